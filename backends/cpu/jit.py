@@ -1,0 +1,47 @@
+"""How kernels are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# No fast-math beyond fused multiply-add: NaN marks missing values, infinity forbids, and
+# `exp` depends on the order of its operations.
+_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def _digest() -> str:
+    """Hash all that compiled code depends on and Numba's own cache key leaves out."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+_DIGEST = _digest()
+
+
+def kernel(function: F) -> F:
+    """Compile an entry point on first use. It releases the GIL, and is cached if it can be."""
+    function.__qualname__ += f"_{_DIGEST}"  # Numba names the cache files after this
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    except RuntimeError:  # no directory can be written
+        return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))
+
+
+def inline(function: F) -> F:
+    """Compile a helper of kernels. It counts no references, so it must not allocate."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False, **_OPTIONS}
+    return cast(F, numba.njit(**options)(function))
+
+
+def allocating(function: F) -> F:
+    """Compile a helper of kernels that returns new memory."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
