@@ -1,0 +1,73 @@
+"""The container of a model file: an .npz of plain arrays, one of which is a JSON header."""
+
+import json
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ._version import __version__
+from .backends.families import Array
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+FORMAT_VERSION = 0  # not yet frozen
+
+
+def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    """Write a file under exactly this name. If that fails, an older one stays whole."""
+    stamp = {"format": "lightnson", "version": FORMAT_VERSION, "written_by": __version__}
+    text = json.dumps({**stamp, **header})
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: its folder does not exist")
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with scratch.open("xb") as file:
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            scratch.chmod(target.stat().st_mode)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
+    """Read one .npy entry, allocating no more than the bytes that it really has."""
+    with archive.open(entry) as file:
+        if np.lib.format.read_magic(file) != (1, 0):
+            raise ValueError(f"{entry.filename} is not a plain array")
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+        if dtype.kind not in "iuf":
+            raise ValueError(f"{entry.filename} holds {dtype} instead of numbers")
+        values = np.frombuffer(file.read(), dtype).astype(dtype.newbyteorder("="))
+    return values.reshape(shape, order="F" if fortran_order else "C")
+
+
+def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return a file's header and arrays. Nothing is ever unpickled."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                arrays = {
+                    entry.filename.removesuffix(".npy"): _read_array(archive, entry)
+                    for entry in archive.infolist()
+                }
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+            raise ValueError(f"it is not a whole .npz file ({error})") from error
+    header = json.loads(arrays.pop("header").tobytes()) if "header" in arrays else None
+    if not isinstance(header, dict) or header.get("format") != "lightnson":
+        raise ValueError("it is not a lightnson model")
+    if header.get("version") != FORMAT_VERSION:
+        raise ValueError(
+            f"its format is version {header.get('version')}, from lightnson "
+            f"{header.get('written_by')}, and this one reads {FORMAT_VERSION}; upgrade lightnson"
+        )
+    return header, arrays

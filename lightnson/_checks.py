@@ -1,0 +1,78 @@
+"""Checks of single arguments, and warnings that point at the user's line."""
+
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Label: TypeAlias = int | str  # a column, by index or by name
+Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
+
+
+def is_integer(value: Any) -> bool:
+    """Return whether this is a whole-number type other than bool."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    """Return an argument that must be an integer of at least `minimum`."""
+    if not is_integer(value) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Return an argument that must be a number strictly between `low` and `high`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not low < float(value) < high
+    ):
+        raise ValueError(f"{name} must be a number in ({low:g}, {high:g}), got {value!r}")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    """Return an argument that must be one of the options."""
+    if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+    return value
+
+
+def generator(random_state: Seed) -> "np.random.Generator":
+    """Return a generator for `random_state`. NumPy's global state is never involved."""
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**31, size=4))
+    if random_state is not None and not isinstance(random_state, np.random.Generator):
+        integer("random_state", random_state, 0)
+    return np.random.default_rng(random_state)
+
+
+def position(argument: str, label: Any, names: Sequence[str], what: str = "output") -> int:
+    """Return the index of a column that `argument` gave by index or by name."""
+    if is_integer(label) and 0 <= label < len(names):
+        return int(label)
+    if isinstance(label, str) and label in names:
+        return list(names).index(label)
+    raise ValueError(
+        f"{argument} names the unknown {what} {label!r}; "
+        f"give an index below {len(names)} or one of {listed(names)}"
+    )
+
+
+def listed(items: Sequence[Any], most: int = 8) -> str:
+    """Return the first few items, for a message."""
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("lightnson."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

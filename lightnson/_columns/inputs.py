@@ -1,0 +1,190 @@
+"""Inputs as compact arrays: a standardised number or a category's code in each cell."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._checks import Label, warn
+from ..backends.families import Array
+from . import text
+from .scaling import bulk_reach, location_and_scale
+from .table import Table
+
+MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
+N_FILLS = 32  # quantiles kept of each number, to stand in where it is missing only after the fit
+_LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
+
+
+@dataclass(frozen=True)
+class Number:
+    """A numeric column."""
+
+    centre: float
+    scale: float  # 0 for a constant
+    limit: float  # in deviations; values beyond it count as lying there
+    fills: list[float]  # encoded quantiles, or none where training saw it missing
+
+    @classmethod
+    def fit(cls, values: Array) -> "Number":
+        """Measure a column of float64."""
+        known = values[~np.isnan(values)]
+        centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
+        if not scale:
+            return cls(centre, 0.0, 0.0, [])
+        limit = 2 * bulk_reach((known - centre) / scale, gap=4, share=0.05)
+        quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
+        fills = cls(centre, scale, limit, []).encode(quantiles)
+        return cls(centre, scale, limit, fills.tolist() if len(known) == len(values) else [])
+
+    def encode(self, values: Array) -> Array:
+        """Standardise, and compress the tails."""
+        with np.errstate(over="ignore"):
+            z = np.clip((values - self.centre) / (self.scale or 1.0), -self.limit, self.limit)
+        inside = np.clip(z, -_LINEAR_REACH, _LINEAR_REACH)
+        return inside + np.arcsinh(z - inside)
+
+
+def _calendar(dates: Array) -> list[Array]:
+    """Return the time in days, and where it falls in the year, the week and the day."""
+    days = (dates.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    angles = [2 * np.pi * (days % period) / period for period in (365.2425, 7, 1)]
+    return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
+
+
+def _keys(values: Array) -> tuple[list[str | None], Array]:
+    """Return the distinct categories, None for missing, and each row's index among them."""
+    if values.dtype.kind == "O":
+        index: dict[Any, int] = {}
+        inverse = np.array([index.setdefault(value, len(index)) for value in values.tolist()], int)
+        distinct = list(index)
+    else:
+        unique, inverse = np.unique(values, return_inverse=True)
+        distinct = unique.tolist()
+    return [None if v is None or v != v else text.key(v) for v in distinct], inverse
+
+
+@dataclass(frozen=True)
+class Input:
+    """How one of the user's columns is read."""
+
+    kind: str  # "numeric", "date", "categorical", or the unused "constant" and "identifier"
+    numbers: list[Number]
+    levels: list[str | None]
+
+    @classmethod
+    def fit(cls, values: Array, label: str, categorical: bool) -> "Input":
+        """Decide what a column is, and measure it."""
+        if not categorical and values.dtype.kind == "O" and text.holds_dates(values, label):
+            values = text.parse_dates(values, label)
+        if categorical or values.dtype.kind == "O":
+            return cls._fit_categories(values, label)
+        is_date = values.dtype.kind == "M"
+        parts = _calendar(values) if is_date else [values.astype(np.float64)]
+        numbers = [Number.fit(part) for part in parts]
+        if numbers[0].scale or 0 < np.isnan(parts[0]).mean() < 1:
+            return cls("date" if is_date else "numeric", numbers, [])
+        return cls("constant", [], [])
+
+    @classmethod
+    def _fit_categories(cls, values: Array, label: str) -> "Input":
+        keys, inverse = _keys(values)
+        counts: Counter[str | None] = Counter()
+        for name, count in zip(keys, np.bincount(inverse).tolist(), strict=True):
+            counts[name] += count
+        if len(counts) == 1:
+            return cls("constant", [], [])
+        # A level that was seen once tells nothing that would carry over to other rows.
+        least = 3 if len(counts) > max(20, len(values) / 2) else 2
+        repeated = [name for name, count in counts.most_common() if count >= least]
+        levels = sorted(repeated[:MOST_LEVELS], key=lambda name: name or "")
+        if sum(counts[name] for name in levels) < 0.02 * len(values):
+            return cls("identifier", [], [])
+        if len(repeated) > MOST_LEVELS:
+            warn(
+                f"{label} has {len(counts)} categories; the {MOST_LEVELS} most frequent are told "
+                "apart, and the others are treated as one"
+            )
+        return cls("categorical", [], levels)
+
+    def encode(self, values: Array, label: str) -> list[Array]:
+        """Return this column's compact columns."""
+        if self.levels:
+            keys, inverse = _keys(values)
+            codes = {level: code for code, level in enumerate(self.levels)}
+            return [np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]]
+        if not self.numbers:
+            return []
+        kind = values.dtype.kind
+        if self.kind == "numeric" and kind in "biuf":
+            parts = [values.astype(np.float64)]
+        elif self.kind == "date" and kind in "MO":
+            parts = _calendar(values if kind == "M" else text.parse_dates(values, label))
+        elif kind == "f" and np.isnan(values).all():  # an empty column has no type of its own
+            parts = [values] * len(self.numbers)
+        else:
+            example = next((value for value in values if isinstance(value, str)), values[:1])
+            raise ValueError(f"{label} was {self.kind} in fit, but now holds {example!r}")
+        return [number.encode(part) for number, part in zip(self.numbers, parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the user's X is read."""
+
+    columns: list[Input]
+    names: list[str] | None
+
+    @classmethod
+    def fit(cls, table: Table, rows: Array, categorical: Collection[int]) -> "Inputs":
+        """Measure each column on these rows."""
+        declared = {*categorical, *table.categorical}
+        columns = [
+            Input.fit(values[rows], table.column_label(j), j in declared)
+            for j, values in enumerate(table.columns)
+        ]
+        return cls(columns, table.names)
+
+    @cached_property
+    def n_levels(self) -> list[int]:
+        """For each compact column, its number of categories, or 0 for a number."""
+        return [
+            n for c in self.columns for n in ([len(c.levels)] if c.levels else [0] * len(c.numbers))
+        ]
+
+    @cached_property
+    def fills(self) -> tuple[Array, Sequence[int]]:
+        """Stand-ins (N_FILLS, C) for numbers that were never missing, and their columns.
+
+        Each compact column has its quantiles in an order of its own, or NaN if it has none.
+        """
+        rng = np.random.default_rng(0)
+        fills, owners = [], []
+        for j, column in enumerate(self.columns):
+            for quantiles in [[]] if column.levels else [number.fills for number in column.numbers]:
+                fills.append(rng.permutation(quantiles or [np.nan] * N_FILLS))
+                owners.append(j)
+        return np.reshape(fills, (-1, N_FILLS)).T, owners
+
+    def newly_missing(self, x: Array) -> list[Label]:
+        """Return the columns that compact inputs lack, although training never did."""
+        fills, owners = self.fills
+        lacking = np.flatnonzero(np.isnan(x).any(axis=0) & ~np.isnan(fills[0])).tolist()
+        labels: Sequence[Label] = self.names or range(len(self.columns))
+        return list(dict.fromkeys(labels[owners[j]] for j in lacking))
+
+    def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
+        """Return the compact array (n, C) of some rows."""
+        n_rows = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
+        compact = np.empty((len(self.n_levels), n_rows), dtype)
+        parts = (
+            part
+            for j, column in enumerate(self.columns)
+            for part in column.encode(table.columns[j][rows], table.column_label(j))
+        )
+        for i, part in enumerate(parts):
+            compact[i] = part
+        return np.ascontiguousarray(compact.T)

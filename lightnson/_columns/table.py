@@ -1,0 +1,230 @@
+"""Read arrays, lists and pandas or Polars frames as columns. Neither library is imported."""
+
+import datetime
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from .._checks import Label, listed
+from ..backends.families import Array
+
+_CELLS_PER_BLOCK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of equal length, which are views of the user's data wherever they can be.
+
+    A column is numeric (NaN for missing), datetime64 (NaT), or of objects (None).
+    """
+
+    argument: str  # what messages call it
+    columns: list[Array]
+    n_rows: int
+    names: list[str] | None = None
+    categorical: frozenset[int] = frozenset()  # columns whose dtype says so
+    flat: bool = False  # whether it came with one axis
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        """The names, or else the indices."""
+        return self.names or range(len(self.columns))
+
+    def names_or(self, prefix: str) -> list[str]:
+        """Return the names, or else numbered ones."""
+        return self.names or [f"{prefix}{j}" for j in range(len(self.columns))]
+
+    def column_label(self, j: int) -> str:
+        """Name a column for a message."""
+        return f"column {self.labels[j]!r} of {self.argument}"
+
+    def numbers(self, rows: Array | slice = slice(None)) -> Array:
+        """Return some rows of a numeric table, as a new float64 array (n, columns)."""
+        return np.array([column[rows] for column in self.columns], np.float64).T
+
+    def blocks(self) -> Iterator[slice]:
+        """Cut the rows into blocks that are small enough to copy."""
+        step = max(1, _CELLS_PER_BLOCK // max(len(self.columns), 1))
+        return (slice(start, start + step) for start in range(0, self.n_rows, step))
+
+    def select(self, names: Sequence[str] | None, count: int, optional: bool = False) -> "Table":
+        """Return the columns that a model was fitted on: by name where both sides have names.
+
+        With `optional`, an absent column is all missing, and an unknown one is an error.
+        """
+        if names is None or self.names is None:
+            if len(self.columns) != count:
+                what = "features" if self.argument == "X" else "outputs"
+                raise ValueError(
+                    f"{self.argument} has {len(self.columns)} {what}, "
+                    f"but NSON is expecting {count} {what} as input"
+                )
+            return self
+        found = dict(zip(self.names, self.columns, strict=True))
+        if optional and (unknown := [name for name in found if name not in names]):
+            raise ValueError(f"{self.argument} has the unknown columns {listed(unknown)}")
+        if not optional and (absent := [name for name in names if name not in found]):
+            raise ValueError(f"{self.argument} lacks the columns {listed(absent)}, which fit saw")
+        columns = [found[n] if n in found else np.full(self.n_rows, np.nan) for n in names]
+        return Table(self.argument, columns, self.n_rows, list(names), flat=self.flat)
+
+    def refuse_infinity(self) -> None:
+        """Raise if any number is infinite."""
+        for rows in self.blocks():
+            for j, column in enumerate(self.columns):
+                if column.dtype.kind == "f" and (infinite := np.isinf(column[rows])).any():
+                    raise ValueError(
+                        f"{self.column_label(j)} is infinite in row "
+                        f"{rows.start + infinite.argmax()}; use NaN for a value that is not known"
+                    )
+
+
+def _library(data: Any) -> str | None:
+    roots = (kind.__module__.partition(".")[0] for kind in type(data).__mro__)
+    return next((root for root in roots if root in ("pandas", "polars")), None)
+
+
+def is_frame(data: Any) -> bool:
+    """Return whether this is a pandas or Polars DataFrame."""
+    return _library(data) is not None and hasattr(data, "columns")
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(value, float | np.floating | Decimal | np.datetime64) and value != value
+
+
+def to_datetime64(value: datetime.date) -> np.datetime64:
+    """Convert a date or a time. One with a time zone is converted to UTC."""
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(value, "us")
+
+
+def _from_objects(values: Array, label: str) -> Array:
+    """Give a column of Python objects the type that they have in common."""
+    items = [None if _is_missing(value) else value for value in values.tolist()]
+    kinds = {type(item) for item in items} - {type(None)}
+    if all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in kinds):
+        return np.array([np.nan if item is None else item for item in items], np.float64)
+    if all(issubclass(kind, datetime.date) for kind in kinds):
+        return np.array([item and to_datetime64(item) for item in items], "datetime64[us]")
+    if all(issubclass(kind, datetime.time) for kind in kinds):
+        return np.array([t and t.hour + t.minute / 60 + t.second / 3600 for t in items], np.float64)
+    for kind in kinds:
+        if not issubclass(kind, str | bytes | numbers.Real | np.bool_ | datetime.date):
+            raise TypeError(
+                f"{label} holds a {kind.__name__}; each argument must be a string or a number"
+            )
+    return np.array(items, object)
+
+
+def _typed(values: Array, label: str) -> Array:
+    kind = values.dtype.kind
+    if kind == "c":
+        raise ValueError(f"Complex data not supported: split {label} into two real columns")
+    if values.ndim != 1 or kind == "V":
+        raise ValueError(f"{label} holds several values in each row; give each its own column")
+    if kind == "m":
+        return values / np.timedelta64(1, "s")
+    return values if kind in "biufM" else _from_objects(values, label)
+
+
+def _from_series(series: Any) -> tuple[Array, bool]:
+    """Return a pandas or Polars column's values, and whether its dtype is categorical."""
+    categorical = str(series.dtype).lower().startswith(("categor", "enum"))
+    if _library(series) == "polars" or isinstance(series.dtype, np.dtype):
+        return series.to_numpy(), categorical
+    if series.dtype.kind in "biuf":
+        return series.to_numpy(dtype=np.float64, na_value=np.nan), categorical
+    return series.to_numpy(dtype=object), categorical
+
+
+def as_array(data: Any, argument: str) -> Array:
+    """Return anything array-like as an array, with masked entries as missing."""
+    if hasattr(data, "toarray"):
+        raise TypeError(f"{argument} is sparse, which is not supported; pass {argument}.toarray()")
+    if isinstance(data, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(data), np.nan, data.data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"the rows of {argument} differ in length: {error}") from None
+    # NumPy turns the numbers in a list into text if it has any.
+    return np.array(data, object) if array.dtype.kind in "US" else array
+
+
+def read(data: Any, argument: str) -> Table:
+    """Read a frame, a series, or an array of one or two axes."""
+    names, categorical = None, []
+    if is_frame(data):
+        if not hasattr(data, "shape"):
+            raise TypeError(f"{argument} is a lazy frame; pass {argument}.collect()")
+        polars = _library(data) == "polars"
+        parts = data.get_columns() if polars else [column for _, column in data.items()]
+        names, flat, n_rows = list(data.columns), False, len(data)
+    elif _library(data) and hasattr(data, "name") and hasattr(data, "to_numpy"):
+        parts, names, flat, n_rows = [data], [data.name or None], True, len(data)
+    else:
+        array = as_array(data, argument)
+        if array.ndim not in (1, 2):
+            raise ValueError(
+                f"{argument} must have rows and columns, but its shape is {array.shape}"
+            )
+        flat, n_rows = array.ndim == 1, len(array)
+        columns = [array] if flat else list(array.T)
+    if names is not None:
+        converted = [_from_series(part) for part in parts]
+        columns = [values for values, _ in converted]
+        categorical = [j for j, (_, is_categorical) in enumerate(converted) if is_categorical]
+        # pandas numbers the columns that have no names.
+        unnamed = names in ([None], list(range(len(names))))
+        names = None if unnamed else [str(name) for name in names]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"{argument} has several columns named {listed(twice)}; rename them")
+    table = Table(argument, columns, n_rows, names, frozenset(categorical), flat)
+    table.columns[:] = [_typed(values, table.column_label(j)) for j, values in enumerate(columns)]
+    return table
+
+
+def read_inputs(data: Any, n_rows: int, names: Sequence[str] | None = None) -> Table:
+    """Read X. None stands for `n_rows` rows of no columns. Of a frame, only `names` are read."""
+    if data is None:
+        return Table("X", [], n_rows)
+    if names and is_frame(data) and set(names) <= set(data.columns):
+        data = data[list(names)]
+    table = read(data, "X")
+    if table.flat:
+        raise ValueError(
+            f"X must have rows and columns, but its shape is ({table.n_rows},). Reshape your data:"
+            " X.reshape(-1, 1) for a single input, or X.reshape(1, -1) for a single row"
+        )
+    table.refuse_infinity()
+    return table
+
+
+def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = None) -> Table:
+    """Read outputs, which must be numbers. Of a frame, only `names` are read."""
+    if names and is_frame(data) and set(names) <= set(data.columns):
+        data = data[list(names)]
+    table = read(data, argument)
+    if not table.columns:
+        raise ValueError(f"{argument} has no columns")
+    for j, column in enumerate(table.columns):
+        if column.dtype.kind not in "biuf":
+            texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))
+            row = next(texts, 0)
+            raise ValueError(
+                f"{table.column_label(j)} holds text or dates, such as {column[row]!r} in row {row}"
+                "; outputs must be numbers"
+            )
+    table.refuse_infinity()
+    return table

@@ -1,0 +1,300 @@
+"""`NSON`, the estimator."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from . import _archive, _checks, _storage
+from ._archive import FilePath
+from ._checks import Label, Seed
+from ._columns.table import read_inputs, read_outputs
+from ._graph import Graph, describe
+from ._model import Model
+from ._posterior.points import PointSet
+from ._posterior.posterior import Floats, Posterior
+from ._posterior.query import Query
+from ._sklearn import Estimator, not_fitted
+from ._training import data
+from ._training.ensemble import fit_ensemble
+from ._training.settings import read_settings
+from .backends import get_backend, threads
+from .backends.families import Array
+from .backends.protocol import Backend
+
+Auto: TypeAlias = Literal["auto"]
+
+
+class NSON(Estimator):
+    """A non-parametric structured output network: learns the whole distribution p(y | x).
+
+    A small MLP reads x and emits the parameters of a graph over the outputs, whose nodes are
+    kernel mixtures. "auto" decides from the data's shape and from validation rows; whatever you
+    set holds for every member of the ensemble.
+
+    Args:
+        graph: "auto", "tree" (the maximum spanning tree of mutual information), "chain",
+            "complete", "independent", "joint" (one node), or a `Graph`.
+        n_kernels: The kernels in each node.
+        kernel: "auto", "gaussian", "student_t", "laplace" or "logistic".
+        bandwidth_form: "full" (centres follow the parents), "block" (the paper's: parents
+            change only the weights) or "diagonal".
+        learn_weights: False keeps each node's joint weights uniform.
+        learn_bandwidths: False keeps one fixed bandwidth for each output.
+        hidden: The widths of the MLP's layers.
+        n_members: The size of the ensemble.
+        output_transform: "auto" evens out skewed outputs; None only standardises them.
+        bounds: ``{output: (low, high)}``, with None for an open end.
+        resolution: "auto", None, or ``{output: step}``: the step to which outputs were rounded.
+            `log_prob` stays a density, and samples are not rounded.
+        categorical: Input columns to read as categories, besides those whose dtype says so.
+        batch_size: The most rows in one step.
+        learning_rate: AdamW's peak rate.
+        max_epochs: The most passes that a member makes over the rows.
+        patience: The epochs without a gain on validation rows after which the rate decays.
+        validation_fraction: The share of rows held out; 0 trains for exactly `max_epochs`.
+        backend: "cpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
+        dtype: "float32" or "float64".
+        n_threads: None for all cores. The results do not depend on it.
+        random_state: A seed or a NumPy generator.
+        verbose: Whether to show progress; None does on a terminal and in a notebook.
+
+    Attributes:
+        graphs_: Each member's `Graph`.
+        members_: Each member's weight and settings, as a dict.
+        history_: Each member's mean log density by epoch, under "train" and "validation".
+        n_features_in_: The number of input columns.
+        feature_names_in_: Their names, after a fit on a frame.
+        input_kinds_: For each input, "numeric", "categorical" or "date"; or "constant" or
+            "identifier", which are not used.
+        output_names_: The outputs' names.
+        output_transforms_: For each output, "asinh" or None.
+        resolution_: For each output, its rounding step, or 0.
+
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(300, 2))
+    >>> y = X + 0.5 * rng.normal(size=(300, 2))
+    >>> model = NSON(n_members=1, random_state=0).fit(X, y)
+    >>> model.posterior(X[:5]).sample(100).shape
+    (100, 5, 2)
+    """
+
+    _model: Model
+
+    def __init__(
+        self,
+        *,
+        graph: str | Graph = "auto",
+        n_kernels: int | Auto = "auto",
+        kernel: str = "auto",
+        bandwidth_form: str = "full",
+        learn_weights: bool = True,
+        learn_bandwidths: bool = True,
+        hidden: Sequence[int] | Auto = "auto",
+        n_members: int | Auto = "auto",
+        output_transform: Auto | None = "auto",
+        bounds: Mapping[Any, tuple[float | None, float | None]] | None = None,
+        resolution: Mapping[Any, float | None] | Auto | None = "auto",
+        categorical: Sequence[Label] | Auto = "auto",
+        batch_size: int | Auto = "auto",
+        learning_rate: float | Auto = "auto",
+        max_epochs: int | Auto = "auto",
+        patience: int | Auto = "auto",
+        validation_fraction: float | Auto = "auto",
+        backend: str | None = None,
+        dtype: str = "float32",
+        n_threads: int | None = None,
+        random_state: Seed = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self.graph = graph
+        self.n_kernels = n_kernels
+        self.kernel = kernel
+        self.bandwidth_form = bandwidth_form
+        self.learn_weights = learn_weights
+        self.learn_bandwidths = learn_bandwidths
+        self.hidden = hidden
+        self.n_members = n_members
+        self.output_transform = output_transform
+        self.bounds = bounds
+        self.resolution = resolution
+        self.categorical = categorical
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.backend = backend
+        self.dtype = dtype
+        self.n_threads = n_threads
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        validation_data: tuple[Any, Any] | None = None,
+        executor: Executor | None = None,
+    ) -> Self:
+        """Learn p(y | x). If this fails or is interrupted, the model stays as it was.
+
+        Args:
+            X: Inputs (n, F), as an array or a frame; None fits a plain density.
+            y: Outputs (n, D) or (n,). NaN entries are integrated out.
+            sample_weight: A weight for each row. Only their ratios matter.
+            validation_data: (X, y) to use in place of held-out rows. It is never trained on.
+            executor: Trains the members, in place of this process's threads.
+        """
+        backend, rng = self._backend(), _checks.generator(self.random_state)
+        if executor is not None and not hasattr(executor, "submit"):
+            raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
+        examples = data.read_examples(X, y, sample_weight)
+        settings = read_settings(self.get_params(), examples.y.names_or("y"))
+        with threads.serial_blas():
+            rows = data.prepare(
+                examples, self.bounds, self.resolution, self.categorical, settings.dtype
+            )
+            held = None if validation_data is None else data.read_validation(validation_data, rows)
+            self._adopt(fit_ensemble(backend, settings, rows, held, rng, self.verbose, executor))
+        return self
+
+    def posterior(
+        self, X: Any = None, *, tol: float | None = None, random_state: Seed = 0
+    ) -> Posterior:
+        """Return p(y | x) for each row of X. After a fit without inputs, None gives one row.
+
+        Args:
+            X: Inputs. A frame's columns are matched by name.
+            tol: The error that summaries should stay within, in standard deviations. The time
+                grows with 1 / tol². None chooses by the size of the model.
+            random_state: Fixes the points behind the summaries.
+        """
+        tol = None if tol is None else _checks.number("tol", tol, 0)
+        return self._posterior(self._encode(X), tol, random_state)
+
+    def predict(self, X: Any) -> Floats:
+        """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y."""
+        mean = self.posterior(X).mean()
+        return mean[:, 0] if self._model.outputs.flat else mean
+
+    def log_prob(self, X: Any, y: Any) -> Floats:
+        """Return each row's log density, (n,). NaN entries of y are integrated out."""
+        x, values = self._pair(X, y)
+        result, rows = np.zeros(len(values)), ~np.isnan(values).all(axis=1)
+        result[rows] = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        return result
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the mean log density of the rows that have outputs. Higher is better."""
+        x, values = self._pair(X, y)
+        weights = data.read_weights(sample_weight, len(values))
+        if not (rows := (weights > 0) & ~np.isnan(values).all(axis=1)).any():
+            raise ValueError("y has no rows with values to score")
+        log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        return float(np.average(log_prob, weights=weights[rows]))
+
+    def save(self, path: FilePath) -> None:
+        """Write the fitted model to one file of plain arrays and JSON, for `load`."""
+        header, arrays = _storage.pack(self._fitted())
+        params = {name: _storage.pack_setting(value) for name, value in self.get_params().items()}
+        params["backend"] = None  # it belongs to the machine, not to the model
+        _archive.write(path, {"kind": "NSON", "params": params, **header}, arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        packed = {"_model": _storage.pack(self._model)} if self.__sklearn_is_fitted__() else {}
+        return {
+            name: value for name, value in vars(self).items() if not name.endswith("_")
+        } | packed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._defaults() | state)
+        if "_model" in state:
+            self._adopt(_storage.unpack(*state["_model"]))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags
+
+        return Tags(
+            estimator_type="regressor",
+            target_tags=TargetTags(required=True, multi_output=True),
+            regressor_tags=RegressorTags(poor_score=True),  # `score` is a log density, not R²
+            input_tags=InputTags(allow_nan=True),
+        )
+
+    def _backend(self) -> Backend:
+        if not _checks.is_integer(self.verbose):
+            _checks.choice("verbose", self.verbose, (None, True, False))
+        every_core = self.n_threads is None or self.n_threads == -1
+        n_threads = None if every_core else _checks.integer("n_threads", self.n_threads, 1)
+        return get_backend(self.backend, n_threads)
+
+    def _fitted(self) -> Model:
+        if not self.__sklearn_is_fitted__():
+            raise not_fitted("this NSON is not fitted yet; call fit first")
+        return self._model
+
+    def _encode(self, X: Any) -> Array:
+        inputs = self._fitted().inputs
+        if X is None and inputs.columns:
+            raise ValueError(f"X is None, but the model was fitted on {len(inputs.columns)} inputs")
+        table = read_inputs(X, 1, inputs.names).select(inputs.names, len(inputs.columns))
+        return inputs.encode(table, self._model.dtype)
+
+    def _pair(self, X: Any, y: Any) -> tuple[Array, Floats]:
+        x, outputs = self._encode(X), self._model.outputs
+        table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs.maps))
+        if X is not None and len(x) != table.n_rows:
+            raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
+        return x, table.numbers()
+
+    def _posterior(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Posterior:
+        model, seed = self._model, int(_checks.generator(random_state).integers(2**32))
+        if labels := model.inputs.newly_missing(x):
+            _checks.warn(
+                f"X has missing values in the columns {_checks.listed(labels)}, which had none in "
+                "fit; those rows are averaged over each column's training values"
+            )
+        points = PointSet(len(model.outputs.maps), seed)
+        query = Query(model, self._backend(), x, None, tol, points, self.verbose)
+        return Posterior(query, range(points.n_outputs))
+
+    def _adopt(self, model: Model) -> None:
+        inputs, labels = model.inputs, model.outputs.labels
+        members = zip(model.members, model.weights, strict=True)
+        skews = ["asinh" if output.skew else None for output in model.outputs.maps]
+        kinds = [column.kind for column in inputs.columns]
+        self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
+        self.members_ = [{"weight": weight, **asdict(m.recipe)} for m, weight in members]
+        self.history_ = model.histories
+        self.n_features_in_ = len(inputs.columns)
+        vars(self).pop("feature_names_in_", None)
+        if inputs.names:
+            self.feature_names_in_ = np.array(inputs.names, object)
+        self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
+        self.output_names_ = model.output_names
+        self.output_transforms_ = dict(zip(labels, skews, strict=True))
+        self.resolution_ = dict(zip(labels, model.outputs.steps, strict=True))
+        self._model = model
+
+
+def load(path: FilePath, *, backend: str | None = None) -> NSON:
+    """Read a model that `NSON.save` wrote, to run on this backend. No code in the file is run."""
+    get_backend(backend)
+    try:
+        header, arrays = _archive.read(path)
+        params = {name: _storage.unpack_setting(value) for name, value in header["params"].items()}
+        estimator = NSON(**{**params, "backend": backend})
+        estimator._adopt(_storage.unpack(header, arrays))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
+        raise ValueError(f"cannot load {os.fspath(path)!r}: {cause}") from error
+    return estimator

@@ -1,0 +1,154 @@
+"""One member of the ensemble: a network from compact inputs to the parameters of a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _encoder
+from ._features import Features
+from ._graph import Factor, Structure
+from .backends.families import Array
+from .backends.layout import Layout, Node, Theta
+from .backends.protocol import Backend, Head
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A member's settings, with nothing left as "auto"."""
+
+    graph: str = "learned"  # or a named graph, or "given" by the user
+    max_parents: int = 4
+    n_kernels: int = 4
+    kernel: str = "student_t"
+    bandwidth_form: str = "full"
+    learn_weights: bool = True
+    learn_bandwidths: bool = True
+    hidden: tuple[int, ...] = (128, 128, 128)
+    bins: int = 0  # linear pieces for each numeric input
+    residual_parents: bool = True  # whether a node sees its parents less their prediction from x
+    shared_scale: bool = True  # whether a predicted scale stretches all of a node's kernels
+    tie_scales: bool = True  # whether the node measures its parents by that scale too
+    # Factors on what the network adds to each kernel's parameters; at 0 they are constants.
+    weight_gain: float = 0.25
+    own_gain: float = 0.25
+    parent_gain: float = 0.0
+    slope_gain: float = 0.1
+    spread: float = 0.3  # 0 starts every kernel at the centre, 1 on a row of the data
+    dropout: float = 0.0
+    input_noise: float = 0.0
+    learning_rate: float = 0.012
+    bias_rate: float = 4.0  # a factor on that rate, for the parameters' constant parts
+    weight_decay: float = 0.1
+    batch_size: int = 128
+    max_epochs: int = 100
+    patience: int = 10
+
+    @property
+    def fixed_groups(self) -> tuple[str, ...]:
+        """The groups of parameters that keep their starting values."""
+        groups = [] if self.learn_weights else ["logit"]
+        if not (self.learn_bandwidths and self.shared_scale):
+            groups += ["log_scale", "parent_log_scale"]
+        if not self.learn_bandwidths:
+            groups += ["log_bandwidth", "parent_log_bandwidth", "slope"]
+        return tuple(groups)
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """The groups of parameters that depend on x, each with its factor."""
+        gains = {"shift": 1.0, "log_scale": 1.0, "parent_shift": float(self.residual_parents)}
+        if self.n_kernels > 1:  # a lone kernel would only repeat the shift and the scale
+            gains["logit"] = self.weight_gain
+            gains["centre"] = gains["log_bandwidth"] = self.own_gain
+            gains["parent_centre"] = gains["parent_log_bandwidth"] = self.parent_gain
+        gains["parent_log_scale"] = float(self.tie_scales)
+        gains["slope"] = self.slope_gain
+        return {group: gain for group, gain in gains.items() if group not in self.fixed_groups}
+
+
+def first_links(factor: Factor, bandwidth_form: str) -> tuple[int, ...]:
+    """Return, for each of a node's dimensions, the first one that its centre follows."""
+    p = len(factor.parents)
+    own = range(p, p + len(factor.outputs))
+    first = {"full": [0] * len(own), "block": [p] * len(own), "diagonal": own}[bandwidth_form]
+    return (*range(p), *first)
+
+
+def make_layout(
+    recipe: Recipe, structure: Structure, frames: Sequence[Array], dtype: str
+) -> Layout:
+    """Compile a graph under a recipe."""
+    nodes = [
+        Node(*factor, frame, first_links(factor, recipe.bandwidth_form))
+        for factor, frame in zip(structure, frames, strict=True)
+    ]
+    return Layout(nodes, recipe.n_kernels, recipe.kernel, recipe.gains, dtype)
+
+
+class Member:
+    """Maps x to θ(x).
+
+    Its weights are the encoder's layers, the output layer ("head.weight", "head.bias"), and a
+    linear "path" from the features straight to the offsets of `path_dims`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, features: Features, layout: Layout, weights: Mapping[str, Array]
+    ) -> None:
+        self.recipe, self.features, self.layout = recipe, features, layout
+        self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
+        self.path_dims = np.concatenate(
+            [
+                np.arange(rows.dims.start, rows.dims.stop)[
+                    0 if recipe.residual_parents else len(node.parents) :
+                ]
+                for node, rows in zip(layout.nodes, layout.rows, strict=True)
+            ]
+        )
+        self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups))
+
+    @property
+    def structure(self) -> Structure:
+        """The graph."""
+        return [Factor(node.parents, node.outputs) for node in self.layout.nodes]
+
+    def with_weights(self, weights: Mapping[str, Array]) -> "Member":
+        """Return the same member with other weights."""
+        return Member(self.recipe, self.features, self.layout, weights)
+
+    def _head(
+        self, backend: Backend, features: Array, dropout: _encoder.Strip | None
+    ) -> tuple[Head, list[_encoder.Layer]]:
+        weights = self.weights
+        depth = len(self.recipe.hidden)
+        hidden, tape = _encoder.forward(backend, weights, depth, features.T, dropout)
+        offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
+        offset[self.path_dims] = weights["path"] @ features.T
+        return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
+
+    def theta(self, backend: Backend, x: Array) -> Theta:
+        """Return the parameters for compact inputs (n, C)."""
+        head, _ = self._head(backend, self.features.expand(x, self.layout.dtype), None)
+        return Theta(head.bias, head.weights @ head.hidden, head.offset)
+
+    def gradient(
+        self,
+        backend: Backend,
+        batch: tuple[Array, Array, Array],
+        gradients: Mapping[str, Array],
+        dropout: _encoder.Strip | None = None,
+    ) -> float:
+        """Return Σ weight · log p(y | x), and write its gradient with respect to every weight.
+
+        The batch is features (n, F), outputs (D, n) and row weights (n,).
+        """
+        features, y, row_weights = batch
+        head, tape = self._head(backend, features, dropout)
+        hidden, offset = (backend.xp.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
+        out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
+        value = backend.head(self.layout, head, y, row_weights, out)
+        out.bias[self._fixed] = 0
+        backend.xp.matmul(offset[self.path_dims], features, out=gradients["path"])
+        _encoder.backward(backend, self.weights, tape, hidden, gradients)
+        return value

@@ -1,0 +1,1 @@
+"""Queries on p(y | x)."""

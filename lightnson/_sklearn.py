@@ -1,0 +1,51 @@
+"""scikit-learn's conventions, without depending on it."""
+
+import inspect
+import sys
+from functools import cache
+from typing import Any, Self
+
+
+class NotFittedError(ValueError, AttributeError):
+    """The model was asked something before `fit`."""
+
+    def __reduce__(self) -> Any:
+        return not_fitted, self.args
+
+
+@cache
+def _joined(theirs: type[Exception]) -> type[Exception]:
+    return type("NotFittedError", (NotFittedError, theirs), {"__module__": __name__})
+
+
+def not_fitted(message: str) -> Exception:
+    """Return the error, which is also scikit-learn's own wherever that is loaded."""
+    exceptions = sys.modules.get("sklearn.exceptions")
+    return (_joined(exceptions.NotFittedError) if exceptions else NotFittedError)(message)
+
+
+class Estimator:
+    """Keeps its constructor's arguments, unchanged and unchecked, as attributes."""
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {name: p.default for name, p in inspect.signature(cls).parameters.items()}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's arguments."""
+        return {name: getattr(self, name) for name in self._defaults()}
+
+    def set_params(self, **params: Any) -> Self:
+        """Change constructor arguments. `backend` and `n_threads` take effect with no refit."""
+        known = self._defaults()
+        if unknown := [name for name in params if name not in known]:
+            raise ValueError(
+                f"{type(self).__name__} has no parameter {unknown[0]!r}; it has {', '.join(known)}"
+            )
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        shown = {name: repr(value) for name, value in self.get_params().items()}
+        changed = [name for name, value in self._defaults().items() if shown[name] != repr(value)]
+        return f"{type(self).__name__}({', '.join(f'{name}={shown[name]}' for name in changed)})"

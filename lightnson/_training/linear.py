@@ -1,0 +1,93 @@
+"""Robust linear fits, from which training starts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._columns.outputs import FLOOR
+from .._features import Features
+from ..backends.families import Array
+
+_DEGREES = 3.0  # of the Student-t likelihood behind the reweighting
+_ROUNDS = 6
+_LEAST_SCALE = FLOOR / 100
+
+
+class LinearFit(NamedTuple):
+    """target ≈ design @ slopes + intercept."""
+
+    slopes: Array
+    intercept: float
+    residuals: Array
+    scale: float  # of the residuals that new rows would have
+
+
+def deviation(residuals: Array) -> Array:
+    """Return each column's deviation, which a second mode moves but rare jumps do not."""
+    return np.maximum(np.quantile(np.abs(residuals), 0.9, axis=0) / 1.645, _LEAST_SCALE)
+
+
+def feature_groups(features: Features) -> Array:
+    """Label the features by kind, from 1. Each kind gets a ridge penalty of its own."""
+    sizes = len(features.plain), len(features.flagged), len(features.ramped), len(features.matched)
+    return np.repeat([1, 2, 3, 4], sizes)
+
+
+def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) -> LinearFit:
+    """Fit by reweighted least squares, with each group's penalty set by the evidence (MacKay)."""
+    n = len(target)
+    members = [groups == group for group in np.unique(groups)]
+    penalty = np.full(len(groups), 1.0 if n > 2 * len(groups) else 10.0)
+    residuals = target - np.median(target)
+    for _ in range(_ROUNDS):
+        typical = max(float(np.median(np.abs(residuals))) / 0.6745, _LEAST_SCALE)
+        trust = weights * (_DEGREES + 1) / (_DEGREES + (residuals / typical) ** 2)
+        means, mean = trust @ design / trust.sum(), trust @ target / trust.sum()
+        weighted = (design - means) * np.sqrt(trust)[:, None]
+        inverse = np.linalg.inv(weighted.T @ weighted + np.diag(penalty))
+        slopes = inverse @ (weighted.T @ (np.sqrt(trust) * (target - mean)))
+        intercept = float(mean - means @ slopes)
+        residuals = target - design @ slopes - intercept
+        determined = 1 - penalty * np.diag(inverse)
+        spare = max(n - 1 - determined.sum(), 0.5)
+        noise = trust @ residuals**2 / spare
+        for member in members:
+            ratio = determined[member].sum() * noise / (slopes[member] @ slopes[member] + 1e-12)
+            penalty[member] = np.clip(ratio, 1e-9 * n if n > 2 * len(groups) else 0.1, 1e3 * n)
+    return LinearFit(slopes, intercept, residuals, float(deviation(residuals)) * n / spare)
+
+
+def whitening(residuals: Array) -> Array:
+    """Return a lower-triangular matrix that makes these columns uncorrelated and of unit size."""
+    n, p = residuals.shape
+    matrix = np.diag(1 / deviation(residuals))
+    for _ in range(3):
+        white = residuals @ matrix.T
+        trust = (_DEGREES + p) / (_DEGREES + (white**2).sum(axis=1))
+        covariance = (white.T * trust) @ white / n + np.eye(p) * max(1e-6, (p + 1 - n / 2) / n)
+        matrix = np.linalg.solve(np.linalg.cholesky(covariance), matrix)
+    return np.tril(matrix / deviation(residuals @ matrix.T)[:, None])
+
+
+def impute(design: Array, z: Array, rng: "np.random.Generator") -> Array:
+    """Return z (n, D) with its NaNs drawn from a linear Gaussian model, by stochastic EM.
+
+    This serves only to choose a graph and a start; training integrates missing values out.
+    """
+    missing = np.isnan(z)
+    if not missing.any():
+        return z
+    design = np.column_stack([design, np.ones(len(z))])
+    solver = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T)
+    filled = np.where(missing, rng.normal(size=z.shape), np.clip(z, -10, 10))
+    for _ in range(40):
+        fitted = design @ (solver @ filled)
+        residuals = filled - fitted
+        covariance = residuals.T @ residuals / len(z)
+        precision = np.linalg.inv(covariance + np.eye(z.shape[1]) * z.shape[1] / len(z) ** 2)
+        for j in np.flatnonzero(missing.any(axis=0)):
+            rows = missing[:, j]
+            noise = rng.normal(size=rows.sum()) / np.sqrt(precision[j, j])
+            residuals[rows, j] += noise - residuals[rows] @ precision[j] / precision[j, j]
+        filled = fitted + residuals
+    return np.where(missing, filled, z)

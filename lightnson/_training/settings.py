@@ -1,0 +1,84 @@
+"""The estimator's arguments that concern training, checked before any work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._graph import Graph, Structure, fixed_structure, named_nodes, resolve
+from ..backends.families import FAMILIES
+
+_FIXED_GRAPHS = ("chain", "complete", "independent", "joint")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user has decided."""
+
+    fixed: dict[str, Any]  # the fields of `Recipe` that every member must have
+    structure: Structure | None  # None where it is to be learned
+    node_names: dict[str, tuple[int, ...]]
+    n_members: int | None
+    validation_fraction: float | None
+    transform: bool
+    dtype: str
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _widths(hidden: Any) -> tuple[int, ...]:
+    if isinstance(hidden, str) or not isinstance(hidden, Sequence):
+        raise ValueError(
+            f"hidden must be 'auto' or a tuple of widths, such as (64,); got {hidden!r}"
+        )
+    return tuple(_checks.integer("each width in hidden", width, 1) for width in hidden)
+
+
+def _dtype(value: Any) -> str:
+    name = np.dtype(value).name if isinstance(value, type | np.dtype) else value
+    return _checks.choice("dtype", name, ("float32", "float64"))
+
+
+def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Settings:
+    """Check the constructor's arguments."""
+    forms = ("full", "block", "diagonal")
+    fixed = {"bandwidth_form": _checks.choice("bandwidth_form", params["bandwidth_form"], forms)}
+    for name in "learn_weights", "learn_bandwidths":
+        fixed[name] = bool(_checks.choice(name, params[name], (True, False)))
+    chosen = {name: value for name, value in params.items() if not _is_auto(value)}
+    for name in "n_kernels", "batch_size", "max_epochs", "patience", "n_members":
+        if name in chosen:
+            fixed[name] = _checks.integer(f"{name}, unless it is 'auto',", chosen[name], 1)
+    if "learning_rate" in chosen:
+        fixed["learning_rate"] = _checks.number("learning_rate", chosen["learning_rate"], 0)
+    if "kernel" in chosen:
+        fixed["kernel"] = _checks.choice("kernel", chosen["kernel"], ("auto", *FAMILIES))
+    if "hidden" in chosen:
+        fixed["hidden"] = _widths(chosen["hidden"])
+    fraction = chosen.get("validation_fraction")
+    if "validation_fraction" in chosen and fraction != 0:
+        fraction = _checks.number("validation_fraction, unless it is 0 or 'auto',", fraction, 0, 1)
+
+    graph, structure, node_names = params["graph"], None, {}
+    if isinstance(graph, Graph):
+        structure, node_names = resolve(graph, output_names), named_nodes(graph, output_names)
+        fixed["graph"] = "given"
+    elif (
+        _checks.choice("graph, unless it is a Graph,", graph, ("auto", "tree", *_FIXED_GRAPHS))
+        == "tree"
+    ):
+        fixed |= {"graph": "tree", "max_parents": 1}
+    elif graph != "auto":
+        structure, fixed["graph"] = fixed_structure(graph, len(output_names)), graph
+    if structure is not None:
+        fixed["max_parents"] = max(len(factor.parents) for factor in structure)
+
+    transform = _checks.choice("output_transform", params["output_transform"], ("auto", None))
+    n_members = fixed.pop("n_members", None)
+    return Settings(
+        fixed, structure, node_names, n_members, fraction, bool(transform), _dtype(params["dtype"])
+    )

@@ -1,0 +1,91 @@
+"""Random and hand-made models, and small fits, for the tests to examine."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+import lightnson as ln
+from lightnson import _encoder
+from lightnson._columns.inputs import Input, Inputs, Number
+from lightnson._columns.output_map import OutputMap
+from lightnson._columns.outputs import Outputs
+from lightnson._features import plan_features
+from lightnson._graph import Factor
+from lightnson._member import Member, Recipe, make_layout
+from lightnson._model import Model
+
+seeds = st.integers(0, 2**32 - 1)
+N_INPUTS = 2
+
+
+def quick(**settings):
+    """An estimator that fits in a fraction of a second."""
+    defaults = {"n_members": 1, "hidden": (32, 32), "max_epochs": 30, "random_state": 0}
+    return ln.NSON(**defaults | settings)
+
+
+def regression(n=400, seed=0):
+    """Two inputs, and two dependent outputs."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 2))
+    first = np.sin(x[:, 0]) + 0.3 * rng.normal(size=n)
+    return x, np.column_stack([first, first + x[:, 1] + 0.3 * rng.normal(size=n)])
+
+
+def random_structure(rng, n_outputs):
+    """A random DAG whose nodes hold one output or two."""
+    left, placed, structure = rng.permutation(n_outputs).tolist(), [], []
+    while left:
+        outputs = [left.pop() for _ in range(min(rng.integers(1, 3), len(left)))]
+        structure.append(Factor(tuple(j for j in placed if rng.random() < 0.7), tuple(outputs)))
+        placed += outputs
+    return structure
+
+
+def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
+    """A member whose output layer and path are zero."""
+    recipe = Recipe(**{"hidden": (5, 5)} | settings)
+    frames = frames or [np.eye(len(f.parents + f.outputs)) for f in structure]
+    layout = make_layout(recipe, structure, frames, dtype)
+    features = plan_features(np.eye(N_INPUTS), [0] * N_INPUTS, 0)
+    weights = _encoder.initial_weights(N_INPUTS, recipe.hidden, rng or np.random.default_rng(0))
+    width = (N_INPUTS, *recipe.hidden)[-1]
+    weights["head.weight"] = np.zeros((len(layout.predicted_rows), width))
+    weights["head.bias"] = np.zeros(layout.n_parameters)
+    member = Member(recipe, features, layout, weights)
+    return member.with_weights(weights | {"path": np.zeros((len(member.path_dims), N_INPUTS))})
+
+
+def random_member(seed, kernel, form, n_outputs=4, dtype="float64", structure=None, **settings):
+    """A member with a random graph, frames, wiring and weights."""
+    rng = np.random.default_rng(seed)
+    structure = structure or random_structure(rng, n_outputs)
+    frames = []
+    for parents, outputs in structure:
+        m = len(parents + outputs)
+        frame = np.tril(0.4 * rng.normal(size=(m, m)), -1) * (form != "diagonal")
+        frame[len(parents) :, : len(parents)] *= form == "full"
+        frames.append(frame + np.diag(rng.uniform(0.7, 1.4, m)))
+    wiring = {
+        "n_kernels": int(rng.integers(1, 4)),
+        "residual_parents": bool(rng.integers(2)),
+        "tie_scales": bool(rng.integers(2)),
+        "parent_gain": float(rng.choice([0, 0.25])),
+        "slope_gain": float(rng.choice([0, 0.25])),
+    }
+    member = blank_member(
+        structure, frames, dtype, rng, kernel=kernel, bandwidth_form=form, **wiring | settings
+    )
+    for name, size in ("head.weight", 0.1), ("head.bias", 0.4), ("path", 0.3):
+        member.weights[name][:] = size * rng.normal(size=member.weights[name].shape)
+    return member
+
+
+def as_estimator(members, weights=None, maps=None, backend=None):
+    """A fitted estimator with these members. Its inputs pass unchanged between -4 and 4."""
+    d = len(members[0].layout.node_of)
+    inputs = Inputs([Input("numeric", [Number(0.0, 1.0, 8.0, [])], [])] * N_INPUTS, None)
+    outputs = Outputs(maps or [OutputMap(0.0, 1.0)] * d, [0.0] * d, [0.0] * d, None, False)
+    weights = weights or [1 / len(members)] * len(members)
+    estimator = ln.NSON(backend=backend)
+    estimator._adopt(Model(inputs, outputs, members, weights, {}, [{}] * len(members)))
+    return estimator

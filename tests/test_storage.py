@@ -1,0 +1,98 @@
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import quick, regression
+
+import lightnson as ln
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    x, y = regression(300)
+    dates = pd.date_range("2020-01-01", periods=300)
+    x = pd.DataFrame({"a": x[:, 0], "b": np.where(x[:, 1] > 1, np.nan, x[:, 1]), "day": dates})
+    x["kind"] = ["p", "q", None] * 100
+    y = pd.DataFrame({"price": np.exp(2 * y[:, 0]), "count": y[:, 1].round(), "z": y.sum(axis=1)})
+    graph = ln.Graph(nodes={"pair": ["price", "count"]}, edges=[("pair", "z")])
+    model = quick(graph=graph, bounds={"price": (0, None)}, n_members=3, max_epochs=5)
+    return model.fit(x, y), x, y
+
+
+@pytest.fixture
+def path(fitted, tmp_path):
+    fitted[0].save(tmp_path / "model.bin")
+    return tmp_path / "model.bin"
+
+
+def rewrite(path, change):
+    with np.load(path) as file:
+        arrays = dict(file)
+    header = json.loads(arrays.pop("header").tobytes())
+    change(header, arrays)
+    with path.open("wb") as file:
+        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def test_a_model_comes_back_whole(fitted, path):
+    model, x, y = fitted
+    for copy in ln.load(path), pickle.loads(pickle.dumps(model)):
+        np.testing.assert_array_equal(copy.log_prob(x, y), model.log_prob(x, y))
+        np.testing.assert_array_equal(copy.predict(x[:3]), model.predict(x[:3]))
+        assert copy.get_params() == model.get_params()
+        for name in "graphs_", "members_", "history_", "resolution_", "input_kinds_":
+            assert getattr(copy, name) == getattr(model, name)
+    assert [file.name for file in path.parent.iterdir()] == ["model.bin"]
+
+
+def test_a_model_loads_on_another_backend(fitted, path):
+    model, x, y = fitted
+    np.testing.assert_allclose(
+        ln.load(path, backend="numpy").log_prob(x, y), model.log_prob(x, y), atol=1e-4
+    )
+
+
+def test_a_failed_save_leaves_the_old_file(fitted, path, monkeypatch):
+    def fail(file, **arrays):
+        file.write(b"half a model")
+        raise OSError("disk full")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(np, "savez", fail)
+    with pytest.raises(OSError, match="disk full"):
+        fitted[0].save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda h, a: h.update(version=99), "version 99"),
+        (lambda h, a: h.pop("format"), "not a lightnson model"),
+        (lambda h, a: h.pop("members"), "damaged"),
+        (lambda h, a: h["members"][0]["nodes"].reverse(), "before one of its parents"),
+        (lambda h, a: h["members"][0]["recipe"].update(n_kernels=10**9), "logit.bias has shape"),
+        (lambda h, a: a.update(extra=np.array([{}], object)), "instead of numbers"),
+        (lambda h, a: a["member0.path"].fill(np.nan), "path is not finite"),
+        (lambda h, a: a.update({"member0.path": np.zeros(3)}), "path has shape"),
+    ],
+)
+def test_an_altered_file_is_refused(path, change, message):
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=f"model.bin.*{message}"):
+        ln.load(path)
+
+
+def test_a_cut_file_and_a_huge_declared_array_are_refused(path):
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="not a whole"):
+        ln.load(path)
+    with zipfile.ZipFile(path, "w") as archive, archive.open("header.npy", "w") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**13,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(ValueError, match="cannot load"):
+        ln.load(path)
