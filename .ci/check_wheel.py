@@ -1,0 +1,32 @@
+"""Check that the installed package is whole, and fits a model away from the checkout."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import lightnson as ln
+
+
+def sources(folder: Path) -> set[Path]:
+    """Return the Python files below a folder."""
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
+checkout, installed = Path(sys.argv[1]).resolve(), Path(ln.__file__).resolve().parent
+assert checkout not in installed.parents, "lightnson was imported from the checkout"
+for ours, theirs in ("lightnson", installed), ("backends", installed / "backends"):
+    missing = sources(checkout / ours) - sources(theirs)
+    assert not missing, f"the wheel lacks {missing}; add their package to pyproject.toml"
+assert (installed / "py.typed").exists()
+for name in "backends", "torch", "jax", "sklearn", "pandas":
+    assert importlib.util.find_spec(name) is None, f"the wheel installed {name}"
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=(1000, 2))
+y = np.cumsum(x + 0.1 * rng.normal(size=x.shape), axis=1)
+ln.NSON(n_members=2, random_state=0).fit(x[200:], y[200:]).save("model.npz")
+score = ln.load("model.npz").score(x[:200], y[:200])
+assert score > 1.5, f"the score is {score:.2f}, where the true density has 1.77"
+print(f"the wheel is whole, and its model scores {score:.2f}")
