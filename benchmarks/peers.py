@@ -15,11 +15,11 @@ import torch
 import zuko
 from ngboost import NGBRegressor
 from ngboost.distns import MultivariateNormal
-from tasks import Task, load_task
+from tasks import Task, load_task, mean_rows
 
 BATCH = 128
 PATIENCE_EPOCHS, PATIENCE_STEPS = 20, 1_000  # a fit stops when both pass without a gain
-MEAN_ROWS, MEAN_DRAWS = 500, 64
+MEAN_DRAWS = 64
 
 
 def make_flow(name: str, outputs: int, inputs: int) -> Any:
@@ -64,8 +64,7 @@ def fit_zuko(name: str, task: Task, held: int, budget: float) -> dict[str, Any]:
     seconds = time.process_time() - start
     with torch.no_grad():
         log_prob = best(x_test).log_prob(y_test).mean().item()
-        # An autoregressive flow draws one output at a time, so wide tasks get fewer rows.
-        rows = MEAN_ROWS // 10 if y.shape[1] >= 100 else MEAN_ROWS
+        rows = mean_rows(task)
         draws = [best(part).sample((MEAN_DRAWS,)) for part in x_test[:rows].split(10)]
     samples = torch.cat(draws, dim=1).double().numpy()
     # The mean of a few draws adds its own variance to the squared error: take that out.
@@ -73,7 +72,6 @@ def fit_zuko(name: str, task: Task, held: int, budget: float) -> dict[str, Any]:
     return {
         "log_prob": log_prob,
         "rmse": float(np.sqrt(errors.mean())),
-        "rmse_rows": min(rows, len(y_test)),
         "seconds": seconds,
         "seconds_to_best": curve[-1],
         "cut_off": seconds >= budget,
@@ -96,11 +94,10 @@ def fit_ngboost(task: Task, held: int, seed: int) -> dict[str, Any]:
     model.fit(x[held:], y[held:], X_val=x[:held], Y_val=y[:held], early_stopping_rounds=20)
     seconds = time.process_time() - start
     fitted = model.pred_dist(task.x_test, max_iter=model.best_val_loss_itr + 1)
-    errors = (fitted.mean() - task.y_test)[:MEAN_ROWS]
+    errors = (fitted.mean() - task.y_test)[: mean_rows(task)]
     return {
         "log_prob": float(fitted.logpdf(task.y_test).mean()),
         "rmse": float(np.sqrt(np.mean(errors**2))),
-        "rmse_rows": len(errors),
         "seconds": seconds,
         "cut_off": len(model.base_models) == trees,
     }

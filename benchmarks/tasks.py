@@ -28,3 +28,11 @@ def load_task(name: str, data: Path) -> Task:
         return Task(x[:n], y[:n], x[n:], y[n:])
     with np.load(data / "tasks" / f"{name}.npz") as file:
         return Task(*(file[key].astype(np.float64) for key in Task._fields))
+
+
+def mean_rows(task: Task) -> int:
+    """Return on how many test rows the mean's error is measured.
+
+    An autoregressive flow draws one output at a time, so wide tasks get fewer.
+    """
+    return 50 if task.y.shape[1] >= 100 else 500

@@ -55,6 +55,11 @@ def generator(random_state: Seed) -> "np.random.Generator":
 def position(argument: str, label: Any, names: Sequence[str], what: str = "output") -> int:
     """Return the index of a column that `argument` gave by index or by name."""
     if is_integer(label) and 0 <= label < len(names):
+        if str(label) in names and names[label] != str(label):
+            raise ValueError(
+                f"{argument} names {what} {label}, which is one column's position and another's "
+                f"label; write {str(label)!r} for the label"
+            )
         return int(label)
     if isinstance(label, str) and label in names:
         return list(names).index(label)
@@ -73,6 +78,6 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("lightnson."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("lightnson.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

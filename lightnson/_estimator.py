@@ -1,5 +1,6 @@
 """`NSON`, the estimator."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -171,8 +172,8 @@ class NSON(Estimator):
 
         Args:
             X: Inputs. A frame's columns are matched by name.
-            tol: The error that summaries should stay within, in standard deviations. The time
-                grows with 1 / tol². None chooses by the size of the model.
+            tol: The error to aim for in means and central quantiles, in standard deviations.
+                The time grows with 1 / tol². None chooses by the size of the model.
             random_state: Fixes the points behind the summaries.
         """
         tol = None if tol is None else _checks.number("tol", tol, 0)
@@ -274,13 +275,13 @@ class NSON(Estimator):
         kinds = [column.kind for column in inputs.columns]
         self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
         self.members_ = [{"weight": weight, **asdict(m.recipe)} for m, weight in members]
-        self.history_ = model.histories
+        self.history_ = copy.deepcopy(model.histories)
         self.n_features_in_ = len(inputs.columns)
         vars(self).pop("feature_names_in_", None)
         if inputs.names:
             self.feature_names_in_ = np.array(inputs.names, object)
         self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
-        self.output_names_ = model.output_names
+        self.output_names_ = list(model.output_names)
         self.output_transforms_ = dict(zip(labels, skews, strict=True))
         self.resolution_ = dict(zip(labels, model.outputs.steps, strict=True))
         self._model = model

@@ -139,16 +139,27 @@ def resolve(graph: Graph, names: Sequence[str]) -> Structure:
     """Return the graph's nodes over outputs with these names."""
     named = named_nodes(graph, names)
     owners = Graph._owners(named)
-    node_of: list[Label] = [owners.get(j, j) for j in range(len(names))]
+    for name, outputs in named.items():
+        if name in names and names.index(name) not in outputs:
+            raise ValueError(f"node {name!r} has the name of an output that it does not hold")
+    node_of: list[Label] = [owners.get(j, name) for j, name in enumerate(names)]
     parents: dict[Label, list[int]] = {node: [] for node in node_of}
 
     def outputs_of(label: Label) -> tuple[int, ...]:
         return named[str(label)] if label in named else (position("graph", label, names),)
 
+    def together(outputs: list[int]) -> tuple[int, ...]:
+        """Put a node that is a parent as a whole in its own order."""
+        held = [named.get(str(node_of[j]), (j,)) for j in outputs]
+        runs = (
+            node if {*node} <= {*outputs} else (j,) for j, node in zip(outputs, held, strict=True)
+        )
+        return tuple(dict.fromkeys(j for run in runs for j in run))
+
     for parent, child in graph.edges:
         parents[node_of[outputs_of(child)[0]]].extend(outputs_of(parent))
     order = _in_order({node: [node_of[j] for j in above] for node, above in parents.items()})
-    return [Factor(tuple(dict.fromkeys(parents[node])), outputs_of(node)) for node in order]
+    return [Factor(together(parents[node]), outputs_of(node)) for node in order]
 
 
 def describe(

@@ -171,10 +171,13 @@ class KernelMixture:
         ones = np.ones(origin.shape[1], u.dtype)
         log_kernel, gradient = self._backend.log_prob_grad(layout, theta, origin[..., 0], ones)
         score = -gradient.predicted[1:].T.reshape(u.shape)
-        log_ratio = log_kernel.reshape(u.shape[:-1]) - self._log_det - self._log_prob(u)[..., None]
+        log_ratio = log_kernel.reshape(u.shape[:-1]) - self._log_det
         with np.errstate(divide="ignore", over="ignore"):
-            share = np.exp(log_ratio + np.log(self.weights))
-            weights = np.exp(log_ratio)  # Eq. 31
+            log_weights = np.log(self.weights)
+            # The peak goes first, or far from the kernels its rounding would swamp their ratios.
+            log_ratio -= np.where(self.weights > 0, log_ratio, -np.inf).max(axis=-1, keepdims=True)
+            log_ratio -= np.logaddexp.reduce(log_ratio + log_weights, axis=-1, keepdims=True)
+            share, weights = np.exp(log_ratio + log_weights), np.exp(log_ratio)  # Eq. 31
         back = -share[..., None, None] * np.swapaxes(self._inverse, -1, -2)
         centers = (back @ score[..., None])[..., 0]  # Eq. 26
         outer = score[..., :, None] * u[..., None, :]

@@ -178,3 +178,13 @@ def test_expect_takes_a_function_with_a_value_for_each_row(model):
 def test_a_bad_question_is_named(model, ask, message):
     with pytest.raises(ValueError, match=message):
         ask(model.posterior(X[:3]))
+
+
+def test_a_series_is_read_by_its_labels(model):
+    frame, posterior = pd.DataFrame(Y[:2], columns=NAMES), model.posterior(X[:2])
+    assert posterior[0].log_prob(frame.iloc[0][::-1]) == posterior[0].log_prob(Y[0])
+    given = posterior.condition(frame["b"])
+    np.testing.assert_array_equal(given.mean(), posterior.condition({"b": Y[:2, 1]}).mean())
+    np.testing.assert_array_equal(given.log_prob(frame[["a"]]), given.log_prob(frame))
+    with pytest.raises(ValueError, match="first two axes"):
+        posterior.expect(lambda y: y[:, 0])

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tracemalloc
+import uuid
 import warnings
 
 import numpy as np
@@ -338,3 +339,47 @@ def test_generated_tables_give_finite_results_or_a_clear_error(seed):
             posterior.sample(9),
         ):
             assert np.isfinite(result).all()
+
+
+def test_a_category_is_recognised_whatever_type_its_batch_has():
+    columns = {
+        "code": ["007", "010", "A12"] * 200,
+        "day": pd.to_datetime(["2024-01-01", "2024-01-02"] * 300).as_unit("ns"),
+        "dose": np.float32([0.1] * 300 + [0.3] * 300),
+    }
+    frame = pd.DataFrame(columns)
+    y = np.resize([1, 2, 3], 600) + np.resize([0, 4], 600) + 9 * frame["dose"] + Y[:, 0] / 9
+    model, rows = quick(categorical=list(columns), max_epochs=3).fit(frame, y), frame[:2]
+    retyped = rows.assign(code=[7, 10], day=rows["day"].dt.as_unit("s"), dose=0.1)
+    np.testing.assert_array_equal(model.predict(retyped), model.predict(rows))
+
+
+def test_less_common_columns_are_read():
+    days = pd.date_range("2020-01-01", periods=600)
+    columns = {
+        "categorical": pd.qcut(X[:, 0], 4),
+        "date": days.to_period("M"),
+        "date 2": days.strftime("%Y/%m/%d"),
+        "date 3": days.strftime("%d %b %Y"),
+        "categorical 2": ["1.0.0", "2.1.3"] * 300,
+        "identifier": [uuid.UUID(int=i) for i in range(600)],
+        "identifier 2": [f"{i + 100}-10-1000" for i in range(600)],
+    }
+    model = quick(max_epochs=1).fit(pd.DataFrame(columns), Y)
+    assert model.input_kinds_ == {name: name.split()[0] for name in columns}
+    with pytest.warns(UserWarning, match="'mass' of X is not used"):
+        quick(max_epochs=1).fit(pd.DataFrame({"mass": [f"{v} kg" for v in X[:, 0]]}), Y)
+    with pytest.raises(ValueError, match="'unknown' is not one"):
+        quick().fit(pd.DataFrame({"day": [*days[:400].strftime("%F"), *["unknown"] * 200]}), Y)
+
+
+def test_numbered_columns_are_matched_by_their_numbers(plain, baseline):
+    x, y = pd.DataFrame(X_TEST), pd.DataFrame(Y_TEST, columns=plain.output_names_)
+    assert plain.score(x[[1, 0]], y[["y1", "y0"]]) == baseline
+
+
+def test_a_far_cluster_of_inputs_keeps_its_detail():
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(0, 10, 960), 10 ** rng.uniform(3, 4, 40)])
+    model = quick(max_epochs=100).fit(x[:, None], np.log1p(x) + 0.1 * rng.normal(size=1000))
+    assert np.diff(model.predict([[1.5e3], [7e3]])).item() > 0.7

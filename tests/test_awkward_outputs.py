@@ -164,7 +164,7 @@ def test_densities_integrate_to_one_and_moments_converge(name, kernel):
     assert posterior.std().item() == pytest.approx(deviation, rel=1e-3)
     for bound, inwards in (low, 1), (high, -1):
         if np.isfinite(bound):
-            near = posterior.log_prob(bound + inwards * np.array([0, 1e-9, 1e-14, -1e-9]))
+            near = posterior.log_prob(bound + inwards * np.array([0, 1e-6, 1e-8, -1e-9]))
             assert np.isfinite(near[:3]).all()
             assert near[2] < max(near[1] + 0.2, 0)  # the density levels off, or falls
             assert near[3] == -np.inf
@@ -201,3 +201,17 @@ def test_a_value_outside_its_bounds_is_an_error_in_fit():
         ValueError, match=r"column 0 of y is -1.0 in row 2, outside its bounds \(0, inf\)"
     ):
         quick(bounds={0: (0, None)}).fit(None, [1, 2, -1, 3])
+
+
+def test_rounding_errors_beside_a_bound_count_as_on_it():
+    y = np.minimum(np.random.default_rng(0).beta(1, 4, 500), 0.6).astype(np.float32)
+    model = quick(kernel="gaussian", bounds={0: (0, 0.6)}).fit(None, y)  # float32's 0.6 is higher
+    assert np.ptp(model.log_prob(None, [0, 1e-300, 1e-16])) == 0
+
+
+def test_counts_on_a_bound_give_a_warning_whose_remedy_works():
+    counts = np.random.default_rng(0).poisson(0.5, 2000)
+    with pytest.warns(UserWarning, match="half a step farther out"):
+        quick(bounds={0: (0, None)}, max_epochs=1).fit(None, counts)
+    model = quick(bounds={0: (-0.5, None)}).fit(None, counts)
+    assert model.predict(None).item() == pytest.approx(counts.mean(), abs=0.05)

@@ -53,7 +53,8 @@ def test_further_parents_are_added_only_where_they_explain_something():
     [
         ({"edges": [(0, 1), (1, 2), (2, 0)]}, "cycle: 0 -> 1 -> 2 -> 0"),
         ({"edges": [(1, 1)]}, "cycle: 1 -> 1"),
-        ({"nodes": {"a": [0, 1]}, "edges": [(0, 2), (2, 1)]}, "cycle: 'a' -> 2 -> 'a'"),
+        ({"nodes": {"a": [0, 1]}, "edges": [(0, 2), (2, 1)]}, "cycle: 'a' -> 'y2' -> 'a'"),
+        ({"nodes": {"y0": [1, 2]}}, "'y0' has the name of an output"),
         ({"edges": [(0, 7)]}, "unknown output 7"),
         ({"edges": [("knee", 0)]}, "unknown output 'knee'"),
         ({"nodes": {"a": [0, 1], "b": [1]}}, "output 1 is in node 'a' and again in 'b'"),

@@ -150,6 +150,12 @@ def test_a_zero_weight_has_its_kernel_density_as_gradient(backend):
     np.testing.assert_allclose(mixture.log_prob_grad([0.3]).weights, expected)
 
 
+def test_far_from_the_kernels_float32_keeps_their_shares(backend):
+    centers, b = np.float32([[0, 0], [1, 1]]), np.float32([np.eye(2)] * 2)
+    gradient = ln.KernelMixture([0.5, 0.5], centers, b, backend=backend).log_prob_grad([1e4, 0])
+    np.testing.assert_allclose(gradient.weights, [0, 2], rtol=1e-6)
+
+
 def test_samples_follow_the_density(kernel):
     (weights, centers, b), _ = draw(2, 2, "full", [0])
     samples = ln.KernelMixture(weights, centers, b, kernel=kernel).sample(40_000, random_state=0)

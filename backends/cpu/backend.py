@@ -4,6 +4,7 @@ Tiles and the order of sums depend on shapes alone, so any number of threads giv
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +17,8 @@ from ..protocol import Backend, Buffers, Conditional, Head, Noise, Step
 from . import conditional, density, network
 
 _TILE_ROWS = 256  # predicted rows whose values and gradients, for a batch, stay in the cache
-_SHARD_WORK = 1 << 18  # the least parameters × points that repay waking a thread
+_SHARD_WORK = 1 << 17  # the least parameters × points that repay waking a thread
+_PRODUCT_WORK = 6  # what a predicted row's matrix products add, in parameters
 _MOST_SHARDS = 8
 
 
@@ -33,23 +35,23 @@ def _cut(start: int, stop: int, n_parts: int) -> list[slice]:
     return [slice(a, b) for a, b in itertools.pairwise(edges)]
 
 
-def _shards(layout: Layout, n_nodes: int, n_points: int) -> list[slice]:
-    """Split a list of nodes into pieces for the threads, a power of two of them."""
-    work = layout.n_parameters * n_nodes // len(layout.nodes) * n_points
+def _shards(n_items: int, work: int) -> list[slice]:
+    """Split items into pieces for the threads, a power of two of them."""
     most = max(1, min(work // _SHARD_WORK, _MOST_SHARDS))
-    return _cut(0, n_nodes, 1 << most.bit_length() - 1)
+    return _cut(0, n_items, 1 << most.bit_length() - 1)
 
 
 @lru_cache(maxsize=64)
 def _tiles(layout: Layout, n_points: int) -> list[list[Tile]]:
     """Split all the nodes into shards, and each shard into tiles."""
     first = layout.first_predicted.tolist()
+    work = (layout.n_parameters + _PRODUCT_WORK * first[-1]) * n_points
     return [
         [
             Tile(np.arange(part.start, part.stop), slice(first[part.start], first[part.stop]))
             for part in _cut(a, b, (first[b] - first[a]) // _TILE_ROWS)
         ]
-        for a, b in ((s.start, s.stop) for s in _shards(layout, len(layout.nodes), n_points))
+        for a, b in ((s.start, s.stop) for s in _shards(len(layout.nodes), work))
     ]
 
 
@@ -74,7 +76,8 @@ class CpuBackend(Backend):
             work = density.Work(nodes[part], shared, 0, row_weights)
             density.density(layout.tables, theta, points, work, grouped[part], out)
 
-        self.map(run, _shards(layout, len(nodes), y[0].size))
+        size = layout.n_parameters * len(nodes) // len(layout.nodes) * y[0].size
+        self.map(run, _shards(len(nodes), size))
         return result
 
     def log_prob(
@@ -154,4 +157,11 @@ class CpuBackend(Backend):
         network.activate_backward(slope, upstream, bias_gradient)
 
     def update(self, buffers: Buffers, segments: Array, step: Step) -> bool:
-        return network.update(buffers, segments, step)
+        size = len(buffers.gradient)
+        parts = _shards(size, size)
+        squares = self.map(lambda part: buffers.gradient[part] @ buffers.gradient[part], parts)
+        if not math.isfinite(norm := math.sqrt(sum(squares))):
+            return False
+        clip = step.max_norm / max(norm, step.max_norm)
+        self.map(lambda p: network.update(buffers, segments, step, clip, (p.start, p.stop)), parts)
+        return True

@@ -1,6 +1,7 @@
 """The activation and the update, each in one pass. Plain twins: `ReferenceBackend`."""
 
 import math
+from typing import Any
 
 from ..families import Array
 from ..protocol import BETA1, BETA2, EPSILON, Buffers, Step
@@ -40,20 +41,13 @@ def activate_backward(slope: Array, upstream: Array, bias_gradient: Array) -> No
 
 
 @kernel
-def update(buffers: Buffers, segments: Array, step: Step) -> bool:
-    """Clip, step and average."""
-    squares = splat(buffers.gradient.dtype.type(0))
-    for i in range(0, len(buffers.gradient), WIDTH):
-        gradient = load(buffers.gradient, i)
-        squares += gradient * gradient
-    norm = math.sqrt(total(squares))
-    if not norm < math.inf:
-        return False
-    clip = step.max_norm / norm if norm > step.max_norm else 1.0
+def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any) -> None:
+    """Step and average the entries from span[0] up to span[1], with the gradient times `clip`."""
     first_unbias = 1 / (1 - math.pow(BETA1, step.number))
     second_unbias = 1 / (1 - math.pow(BETA2, step.number))
     for segment in range(len(segments)):
-        start, stop = int(segments[segment, 0]), int(segments[segment, 1])
+        start = max(int(segments[segment, 0]), span[0])
+        stop = min(int(segments[segment, 1]), span[1])
         rate, decay = step.rate * segments[segment, 2], segments[segment, 3]
         values, average = buffers.values[:stop], buffers.average[:stop]
         firsts, seconds = buffers.first_moment[:stop], buffers.second_moment[:stop]
@@ -68,4 +62,3 @@ def update(buffers: Buffers, segments: Array, step: Step) -> bool:
             store(seconds, i, second)
             store(values, i, value)
             store(average, i, mean + step.averaging * (value - mean))
-    return True

@@ -1,5 +1,6 @@
 """Inputs as compact arrays: a standardised number or a category's code in each cell."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Number:
         centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
         if not scale:
             return cls(centre, 0.0, 0.0, [])
-        limit = 2 * bulk_reach((known - centre) / scale, gap=4, share=0.05)
+        limit = 2 * bulk_reach((known - centre) / scale, gap=4, share=0.005)
         quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
         fills = cls(centre, scale, limit, []).encode(quantiles)
         return cls(centre, scale, limit, fills.tolist() if len(known) == len(values) else [])
@@ -62,6 +63,7 @@ def _keys(values: Array) -> tuple[list[str | None], Array]:
         inverse = np.array([index.setdefault(value, len(index)) for value in values.tolist()], int)
         distinct = list(index)
     else:
+        values = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
         unique, inverse = np.unique(values, return_inverse=True)
         distinct = unique.tolist()
     return [None if v is None or v != v else text.key(v) for v in distinct], inverse
@@ -102,6 +104,11 @@ class Input:
         repeated = [name for name, count in counts.most_common() if count >= least]
         levels = sorted(repeated[:MOST_LEVELS], key=lambda name: name or "")
         if sum(counts[name] for name in levels) < 0.02 * len(values):
+            if re.search(r"\d.*[\s:]|[\s:].*\d", example := keys[0] or keys[-1] or ""):
+                warn(
+                    f"{label} is not used, since its values, such as {example!r}, hardly repeat. "
+                    "If they are times or quantities, convert them to dates or numbers"
+                )
             return cls("identifier", [], [])
         if len(repeated) > MOST_LEVELS:
             warn(
@@ -115,6 +122,9 @@ class Input:
         if self.levels:
             keys, inverse = _keys(values)
             codes = {level: code for code, level in enumerate(self.levels)}
+            if values.dtype.kind != "O":  # a batch with "007" but no "A12" is read as numbers
+                digits = [level for level in self.levels if level and level.isdecimal()]
+                codes = {str(int(level)): codes[level] for level in digits} | codes
             return [np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]]
         if not self.numbers:
             return []

@@ -17,6 +17,7 @@ import numpy as np
 from ..backends.families import Array
 
 _POWER = 4
+TOUCHING = 1e-9  # in knees: a value this near a bound is taken to be on it
 
 
 class Wall(NamedTuple):
@@ -24,7 +25,7 @@ class Wall(NamedTuple):
 
     bound: float  # in the user's units, as are the next two
     knee: float  # the distance within which the map bends; negative for an upper bound
-    margin: float  # a value exactly on the bound is read as lying this far inside
+    margin: float  # a value on the bound is read as lying this far inside
 
 
 class Skew(NamedTuple):
@@ -78,7 +79,7 @@ class OutputMap:
         log_slope = np.full(y.shape, -math.log(self.scale))
         for bound, knee, margin in self.walls:
             distance = (y - bound) / knee
-            near = np.where(distance <= 0, margin / abs(knee), np.minimum(distance, 1))
+            near = np.where(distance <= TOUCHING, margin / abs(knee), np.minimum(distance, 1))
             stretch = near ** (-1 / _POWER)
             bent = (bound - self.centre + knee * (1 - _POWER * (stretch - 1))) / self.scale
             z = np.where(distance < 1, bent, z)

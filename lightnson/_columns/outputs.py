@@ -8,7 +8,7 @@ import numpy as np
 
 from .._checks import Label, listed, warn
 from ..backends.families import Array
-from .output_map import OutputMap, Wall
+from .output_map import TOUCHING, OutputMap, Wall
 from .rounding import find_step
 from .scaling import bulk_reach, location_and_scale
 
@@ -107,8 +107,15 @@ def fit_outputs(
             towers = not step or (len(distinct) > 3 and counts.max() > 10 * np.sort(counts)[-2])
             if towers and counts.max() >= _POINT_MASS * len(values):
                 massed.append((label, distinct[counts.argmax()], counts.max() / len(values)))
-        if len(values) and np.isin(values, (low, high)).any():
+        touching = np.mean(np.minimum(values - low, high - values) <= 10 * TOUCHING * scale)
+        if touching:
             spread = spread or FLOOR * scale
+        if step and touching > _ATOM:
+            warn(
+                f"column {label!r} of y is rounded to {step:g}, and {touching:.0%} of its values "
+                "lie on a bound. They can be spread only inwards, which shifts the mean by up to "
+                f"{touching * step / 4:.2g}; a bound half a step farther out avoids this"
+            )
         maps.append(OutputMap(centre, scale, _walls(values, low, high, scale, spread)))
         found.append(step)
         spreads.append(spread)

@@ -3,8 +3,8 @@
 import datetime
 import numbers
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -57,6 +57,15 @@ class Table:
 
         With `optional`, an absent column is all missing, and an unknown one is an error.
         """
+        numbered = [str(j) for j in range(count)]
+        if names is None and self.names:  # numbered labels are names too
+            options = numbered, [f"y{j}" for j in numbered]
+            names = next((o for o in options if {*self.names} <= {*o}), None)
+            names = names if optional or len(self.names) == count else None
+        elif (
+            names and self.names is None and {*names} == {*numbered} and len(self.columns) == count
+        ):
+            return replace(self, names=numbered).select(names, count)
         if names is None or self.names is None:
             if len(self.columns) != count:
                 what = "features" if self.argument == "X" else "outputs"
@@ -69,7 +78,7 @@ class Table:
         if optional and (unknown := [name for name in found if name not in names]):
             raise ValueError(f"{self.argument} has the unknown columns {listed(unknown)}")
         if not optional and (absent := [name for name in names if name not in found]):
-            raise ValueError(f"{self.argument} lacks the columns {listed(absent)}, which fit saw")
+            raise ValueError(f"{self.argument} lacks the columns {listed(absent)}")
         columns = [found[n] if n in found else np.full(self.n_rows, np.nan) for n in names]
         return Table(self.argument, columns, self.n_rows, list(names), flat=self.flat)
 
@@ -94,6 +103,11 @@ def is_frame(data: Any) -> bool:
     return _library(data) is not None and hasattr(data, "columns")
 
 
+def is_series(data: Any) -> bool:
+    """Return whether this is a pandas or Polars Series."""
+    return _library(data) is not None and not is_frame(data) and hasattr(data, "to_frame")
+
+
 def _is_missing(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
@@ -102,7 +116,7 @@ def _is_missing(value: Any) -> bool:
     return isinstance(value, float | np.floating | Decimal | np.datetime64) and value != value
 
 
-def to_datetime64(value: datetime.date) -> np.datetime64:
+def to_datetime64(value: Any) -> np.datetime64:
     """Convert a date or a time. One with a time zone is converted to UTC."""
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
         value = value.astimezone(datetime.UTC).replace(tzinfo=None)
@@ -112,15 +126,17 @@ def to_datetime64(value: datetime.date) -> np.datetime64:
 def _from_objects(values: Array, label: str) -> Array:
     """Give a column of Python objects the type that they have in common."""
     items = [None if _is_missing(value) else value for value in values.tolist()]
+    items = [getattr(item, "start_time", item) for item in items]  # of a pandas Period
     kinds = {type(item) for item in items} - {type(None)}
     if all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in kinds):
         return np.array([np.nan if item is None else item for item in items], np.float64)
-    if all(issubclass(kind, datetime.date) for kind in kinds):
-        return np.array([item and to_datetime64(item) for item in items], "datetime64[us]")
+    if all(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
+        dates = [None if item is None else to_datetime64(item) for item in items]
+        return np.array(dates, "datetime64[us]")
     if all(issubclass(kind, datetime.time) for kind in kinds):
         return np.array([t and t.hour + t.minute / 60 + t.second / 3600 for t in items], np.float64)
     for kind in kinds:
-        if not issubclass(kind, str | bytes | numbers.Real | np.bool_ | datetime.date):
+        if not issubclass(kind, Hashable) or issubclass(kind, complex):
             raise TypeError(
                 f"{label} holds a {kind.__name__}; each argument must be a string or a number"
             )
@@ -171,7 +187,7 @@ def read(data: Any, argument: str) -> Table:
         polars = _library(data) == "polars"
         parts = data.get_columns() if polars else [column for _, column in data.items()]
         names, flat, n_rows = list(data.columns), False, len(data)
-    elif _library(data) and hasattr(data, "name") and hasattr(data, "to_numpy"):
+    elif is_series(data):
         parts, names, flat, n_rows = [data], [data.name or None], True, len(data)
     else:
         array = as_array(data, argument)
@@ -195,13 +211,18 @@ def read(data: Any, argument: str) -> Table:
     return table
 
 
+def _narrowed(data: Any, names: Sequence[str] | None) -> Any:
+    """Drop a frame's other columns, so that nothing in them can cause an error."""
+    if names and is_frame(data) and set(names) <= set(data.columns):
+        return data[list(names)]
+    return data
+
+
 def read_inputs(data: Any, n_rows: int, names: Sequence[str] | None = None) -> Table:
     """Read X. None stands for `n_rows` rows of no columns. Of a frame, only `names` are read."""
     if data is None:
         return Table("X", [], n_rows)
-    if names and is_frame(data) and set(names) <= set(data.columns):
-        data = data[list(names)]
-    table = read(data, "X")
+    table = read(_narrowed(data, names), "X")
     if table.flat:
         raise ValueError(
             f"X must have rows and columns, but its shape is ({table.n_rows},). Reshape your data:"
@@ -213,9 +234,7 @@ def read_inputs(data: Any, n_rows: int, names: Sequence[str] | None = None) -> T
 
 def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = None) -> Table:
     """Read outputs, which must be numbers. Of a frame, only `names` are read."""
-    if names and is_frame(data) and set(names) <= set(data.columns):
-        data = data[list(names)]
-    table = read(data, argument)
+    table = read(_narrowed(data, names), argument)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
     for j, column in enumerate(table.columns):

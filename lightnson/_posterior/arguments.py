@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._columns.table import as_array, is_frame, read_outputs
+from .._columns.table import as_array, is_frame, is_series, read_outputs
 from ..backends.families import Array
 
 
@@ -18,9 +18,13 @@ def values(
     A frame is matched by name if the model's outputs are `named`.
     """
     d = len(names)
+    if is_series(y) and y.name in names:
+        y = y.to_frame()
+    elif is_series(y) and any(isinstance(i, str) and i in names for i in getattr(y, "index", ())):
+        y = y.to_frame().T  # one row of a frame
     if is_frame(y):
         table = read_outputs(y, argument, names if named else None)
-        by_name = named or (optional and set(table.names or ["?"]) <= set(names))
+        by_name = named or {*(table.names or ["?"])} <= {*names}
         result = table.select(names if by_name else None, d, optional).numbers()
     else:
         array = as_array(y, argument)
@@ -57,7 +61,9 @@ def from_mapping(known: Mapping[Any, Any], names: Sequence[str]) -> Array:
         table = read_outputs(np.atleast_1d(as_array(value, "known")), f"known[{label!r}]")
         if len(table.columns) != 1:
             raise ValueError(f"known[{label!r}] must be one number, or one for each row")
-        columns[_checks.position("known", label, names)] = table.numbers()[:, 0]
+        if not np.isnan(columns[j := _checks.position("known", label, names)]).all():
+            raise ValueError(f"known gives output {names[j]!r} twice")
+        columns[j] = table.numbers()[:, 0]
     if len(lengths := {len(column) for column in columns} - {1}) > 1:
         raise ValueError(f"the values of known differ in length: {sorted(lengths)}")
     return np.column_stack(np.broadcast_arrays(*columns))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .. import _checks
 from .._checks import Label, Seed
+from .._columns.table import is_frame
 from .._graph import describe
 from .._mixture import KernelMixture
 from ..backends import threads
@@ -77,7 +78,11 @@ class Posterior:
         them, and else a particle estimate. After `condition`, only unknown outputs are scored.
         A density can exceed 1, so positive values are normal.
         """
-        values = self._read(y, "y")
+        given = self._query.given_mask[self._columns].all(axis=1)
+        needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
+        values = self._read(
+            y, "y", optional=is_frame(y) and needed <= {*y.columns} < {*self.output_names}
+        )
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
         n, d = len(self), len(self._columns)
         points = np.broadcast_to(values, (*shape, d)).reshape(math.prod(shape) // max(n, 1), n, d)
@@ -102,7 +107,10 @@ class Posterior:
         return np.clip(means, *self._bounds.T)
 
     def std(self) -> Floats:
-        """Return the standard deviation, (n, D)."""
+        """Return the standard deviation, (n, D).
+
+        Particles do not reach the far tails, so it comes out low where those carry the variance.
+        """
         return self._query.summarise(
             self._empty(),
             self._columns,
@@ -175,7 +183,9 @@ class Posterior:
 
         def visit(row: int, cloud: Cloud) -> None:
             values, size = np.asarray(f(cloud.values.T[:, None]), np.float64), cloud.values.shape[1]
-            if values.shape[:2] not in ((size, 1), (size, len(self))):
+            # With as many rows as outputs, y[:, 0] would pass for a value for each row.
+            ambiguous = values.shape[1:] == (len(self._columns),) != (1,)
+            if ambiguous or values.shape[:2] not in ((size, 1), (size, len(self))):
                 raise ValueError(
                     f"f must keep the first two axes of its argument, here ({size}, 1), but gave "
                     f"shape {values.shape}; select outputs with y[..., j]"
@@ -244,6 +254,8 @@ class Posterior:
         chosen = model.members[member]
         named = describe(chosen.structure, model.outputs.labels, model.node_names).nodes
         output = named[node][0] if isinstance(node, str) and node in named else node
+        if output is node and _checks.is_integer(node):
+            output = self.output_names[_checks.position("node", node, self.output_names)]
         index = chosen.layout.node_of[_checks.position("node", output, model.output_names)]
         with threads.serial_blas():
             component = Component(chosen.layout, chosen.theta(query.backend, query.x), 1.0)

@@ -60,12 +60,14 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
     return weights / weights[weights > 0].mean()
 
 
-def read_examples(x: Any, y: Any, sample_weight: Any = None) -> Examples:
-    """Read and check the arguments of `fit`."""
+def read_examples(
+    x: Any, y: Any, sample_weight: Any = None, like: "Rows | None" = None
+) -> Examples:
+    """Read and check the arguments of `fit`. Of frames, only the columns of `like` are read."""
     if y is None:
         raise ValueError("NSON requires y to be passed, but the target y is None")
-    outputs = read_outputs(y)
-    inputs = read_inputs(x, outputs.n_rows)
+    outputs = read_outputs(y, "y", like.outputs.names if like else None)
+    inputs = read_inputs(x, outputs.n_rows, like.inputs.names if like else None)
     if inputs.n_rows != outputs.n_rows:
         raise ValueError(f"X has {inputs.n_rows} rows, but y has {outputs.n_rows}")
     if not outputs.n_rows:
@@ -124,7 +126,7 @@ def refuse_out_of_bounds(y: Table, bounds: Iterable[tuple[float, float]]) -> Non
     """Raise if an output lies outside its bounds."""
     for j, (low, high) in enumerate(bounds):
         for rows in y.blocks() if math.isfinite(low) or math.isfinite(high) else ():
-            values = y.columns[j][rows].astype(np.float64)
+            values = y.columns[j][rows]  # compared in their own precision
             if (outside := (values < low) | (values > high)).any():
                 raise ValueError(
                     f"{y.column_label(j)} is {float(values[outside][0])!r} in row "
@@ -160,7 +162,9 @@ class Rows:
         rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
         rows = rows[rows < self.n_rows]
         rows = rows[self.source.usable(rows)]
-        y = self.source.y.numbers(rows)
+        y = np.clip(
+            self.source.y.numbers(rows), *np.transpose([m.bounds for m in self.outputs.maps])
+        )
         tame = ~((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         x = self.inputs.encode(self.source.x, self.dtype, rows[tame])
         return Block(x, np.ascontiguousarray(y[tame].T), self.source.weights[rows[tame]])
@@ -191,7 +195,7 @@ def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, 
         usable = rows.start + np.flatnonzero(examples.usable(rows))
         picked.append(usable[rng.random(len(usable)) * n_usable < most])
     sample = np.concatenate(picked)
-    values = y.numbers(sample)
+    values = np.clip(y.numbers(sample), *np.transpose(intervals))
     if empty := [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]:
         raise ValueError(f"y has no values in the columns {_checks.listed(empty)}; leave them out")
     if n_usable < 2:
@@ -214,7 +218,7 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError("validation_data must be a pair (X, y)")
     try:
-        x, y, weights = read_examples(*pair)
+        x, y, weights = read_examples(pair[0], pair[1], like=rows)
         x = x.select(rows.inputs.names, len(rows.inputs.columns))
         y = y.select(rows.outputs.names, len(rows.outputs.maps))
         refuse_out_of_bounds(y, [output.bounds for output in rows.outputs.maps])
@@ -222,5 +226,7 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
     except ValueError as error:
         raise ValueError(f"in validation_data, {error}") from None
     if not held.n_rows:
-        raise ValueError("validation_data has no rows with outputs")
+        raise ValueError(
+            "validation_data has no rows with outputs anywhere near the training rows'"
+        )
     return held

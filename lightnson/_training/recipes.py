@@ -99,7 +99,8 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
                 "bias_rate": 1.0,
             }
             tiling |= dict.fromkeys(["weight_gain", "own_gain", "parent_gain"], 0.25)
-            recipe = replace(recipe, **tiling | {"max_parents": min(recipe.max_parents, 2)} | fixed)
+            tiling["max_parents"] = min(recipe.max_parents, 2)
+            recipe = replace(recipe, **tiling | fixed)
         recipes.append(recipe)
     return recipes
 
