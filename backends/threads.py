@@ -27,6 +27,7 @@ class _Process:
         self.blas_users = 0
         self.controller: Any = None
         self.limit: Any = None
+        self.limited: set[int] = set()
 
 
 _process = _Process()
@@ -36,6 +37,7 @@ def _after_fork() -> None:
     global _process
     if _process.blas_users:
         _process.limit.restore_original_limits()
+        _hand_back(_process.controller)
     _process = _Process()
 
 
@@ -50,6 +52,15 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
+def _hand_back(controller: Any) -> None:
+    """Let other threads set limits again.
+
+    threadpoolctl reserves that to the last thread that did, until it leaves a `with` block.
+    """
+    with controller.limit(limits=None):
+        pass
+
+
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Hold the BLAS to one thread. Counted, since overlapping limits would undo each other."""
@@ -59,8 +70,9 @@ def serial_blas() -> Iterator[None]:
             if process.controller is None:
                 from threadpoolctl import ThreadpoolController
 
-                process.controller = ThreadpoolController()
-            process.limit = process.controller.limit(limits=1, user_api="blas")
+                process.controller = ThreadpoolController().select(user_api="blas")
+            process.limit = process.controller.limit(limits=1)
+            _hand_back(process.controller)
         process.blas_users += 1
     try:
         yield
@@ -69,6 +81,16 @@ def serial_blas() -> Iterator[None]:
             process.blas_users -= 1
             if not process.blas_users:
                 process.limit.restore_original_limits()
+                _hand_back(process.controller)
+
+
+def _limit_worker() -> None:
+    """Some BLAS libraries keep a limit for each thread, so the pool's threads set theirs too."""
+    with _process.lock:
+        if _process.blas_users and threading.get_ident() not in _process.limited:
+            _process.controller.limit(limits=1)
+            _hand_back(_process.controller)
+            _process.limited.add(threading.get_ident())
 
 
 def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
@@ -105,7 +127,11 @@ def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
             vars(local).clear()
             vars(local).update(outer)
 
-    helpers = [_process.pool.submit(drain) for _ in range(n_workers - 1)]
+    def help_out() -> None:
+        _limit_worker()
+        drain()
+
+    helpers = [_process.pool.submit(help_out) for _ in range(n_workers - 1)]
     try:
         drain()
         for helper in helpers:

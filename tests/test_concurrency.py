@@ -16,13 +16,14 @@ from builders import quick, regression
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from lightnson._training import data, loop
+from lightnson.backends.threads import serial_blas
 
 ROOT = Path(__file__).parent.parent
 X, Y = regression()
 
 
 def answers(n_outputs=2, executor=None, **settings):
-    y = np.cumsum(np.random.default_rng(0).normal(size=(len(X), n_outputs)), axis=1)
+    y = np.cumsum(np.random.default_rng(1).normal(size=(len(X), n_outputs)), axis=1)
     model = quick(**{"max_epochs": 4, "n_members": 3} | settings).fit(X, y, executor=executor)
     posterior = model.posterior(X[:40], tol=0.1)
     results = posterior.log_prob(y[:40]), posterior.mean(), posterior.sample(50, random_state=0)
@@ -45,11 +46,20 @@ def blas_threads():
 
 
 def test_calls_from_several_threads_agree_and_restore_the_blas():
-    expected = answers()
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as pool:
+    expected, before = answers(), threadpool_info()
+    with ThreadPoolExecutor(4) as pool:
         for result in [pool.submit(answers) for _ in range(4)]:
             np.testing.assert_array_equal(result.result(), expected)
-        assert blas_threads() <= {2}
+    assert threadpool_info() == before
+
+
+def test_any_thread_can_hold_the_blas_after_another_has():
+    def held():
+        with serial_blas():
+            return max(blas_threads(), default=1)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [held(), pool.submit(held).result(), held()] == [1, 1, 1]
 
 
 def test_one_thread_means_one_core(monkeypatch):

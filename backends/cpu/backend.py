@@ -16,8 +16,8 @@ from ..layout import Layout, Theta
 from ..protocol import Backend, Buffers, Conditional, Head, Noise, Step
 from . import conditional, density, network
 
-_TILE_ROWS = 256  # predicted rows whose values and gradients, for a batch, stay in the cache
-_SHARD_WORK = 1 << 17  # the least parameters × points that repay waking a thread
+_TILE_ROWS = 384  # predicted rows whose values and gradients, for a batch, stay in the cache
+_SHARD_WORK = 1 << 18  # the least parameters × points that repay waking a thread
 _PRODUCT_WORK = 6  # what a predicted row's matrix products add, in parameters
 _MOST_SHARDS = 8
 
@@ -159,7 +159,7 @@ class CpuBackend(Backend):
     def update(self, buffers: Buffers, segments: Array, step: Step) -> bool:
         size = len(buffers.gradient)
         parts = _shards(size, size)
-        squares = self.map(lambda part: buffers.gradient[part] @ buffers.gradient[part], parts)
+        squares = self.map(lambda part: network.sum_of_squares(buffers.gradient[part]), parts)
         if not math.isfinite(norm := math.sqrt(sum(squares))):
             return False
         clip = step.max_norm / max(norm, step.max_norm)

@@ -41,6 +41,15 @@ def activate_backward(slope: Array, upstream: Array, bias_gradient: Array) -> No
 
 
 @kernel
+def sum_of_squares(values: Array) -> float:
+    """Return it in a fixed order of summation."""
+    squares = splat(values.dtype.type(0))
+    for i in range(0, len(values), WIDTH):
+        squares += load(values, i) * load(values, i)
+    return total(squares)
+
+
+@kernel
 def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any) -> None:
     """Step and average the entries from span[0] up to span[1], with the gradient times `clip`."""
     first_unbias = 1 / (1 - math.pow(BETA1, step.number))
