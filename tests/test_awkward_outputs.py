@@ -82,7 +82,7 @@ def test_mostly_zeros_give_a_warning_and_keep_both_parts():
     rng = np.random.default_rng(0)
     y = np.where(rng.random(2000) < 0.85, 0, rng.gamma(3, size=2000))
     with pytest.warns(UserWarning, match="column 0 of y has a point mass: 8.% of its values are 0"):
-        model = quick(max_epochs=100).fit(None, y)
+        model = quick(max_epochs=300).fit(None, y)
     assert np.isfinite(model.log_prob(None, y)).all()
     assert model.posterior().marginal_cdf([0.05]).item() == pytest.approx(0.85, abs=0.03)
     assert model.posterior().mean().item() == pytest.approx(y.mean(), rel=0.15)

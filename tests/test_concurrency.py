@@ -42,7 +42,9 @@ def test_any_number_of_threads_gives_the_same_bits(settings):
 
 
 def blas_threads():
-    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+    """Of NumPy's BLAS. SciPy's wheels bring one of their own, which lightnson never calls."""
+    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    return {p["num_threads"] for p in pools if "scipy" not in Path(p["filepath"]).parts[-2]}
 
 
 def test_calls_from_several_threads_agree_and_restore_the_blas():

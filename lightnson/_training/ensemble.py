@@ -146,12 +146,12 @@ def _second_round(
     work -= spent.sum()
     # A recipe that had begun to overfit wants more members; one that had not, a longer fit.
     growth = np.array([1.5 if history.overfitted else 4.0 for _, history in first])
-    seats = allot(weights, _MOST_FURTHER)
-    while len(seats) > 2 and (growth * spent)[seats].sum() > 1.3 * work:
+    wishes, seats = growth * spent, allot(weights, _MOST_FURTHER)
+    while len(seats) > 2 and wishes[seats].sum() > 1.3 * work:
         seats = seats[:-2]
-    seats.sort(key=lambda i: -growth[i] * spent[i])
-    shares = (growth * spent)[seats] / (growth * spent)[seats].sum()
-    plans = zip(seats, np.minimum(shares, 0.5) * work, strict=True)
+    seats.sort(key=lambda i: -wishes[i])  # the longest first, so that the threads end together
+    granted = wishes[seats] * min(work / wishes[seats].sum(), 1.5)
+    plans = zip(seats, np.minimum(granted, work / 2), strict=True)
     second = run(
         [fit.further(first[i].member.recipe, w, turn) for turn, (i, w) in enumerate(plans)]
     )

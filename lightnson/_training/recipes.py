@@ -108,8 +108,8 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
 def budget(shape: Shape) -> float:
     """Return the work that a whole fit may take, in the units of `epoch_cost`."""
     rows = shape.rows * max(1, shape.outputs / 10)
-    table = min(max(8 * (rows / 1000) ** 1.3, 7), 34)
-    return table * max(1, shape.rows * shape.outputs / 2e5) ** 0.54
+    table = min(max(8 * (rows / 1000) ** 1.3, 7), 24)
+    return table * max(1, shape.rows * shape.outputs / 2e5) ** 0.64
 
 
 def epoch_cost(recipe: Recipe, shape: Shape) -> float:
