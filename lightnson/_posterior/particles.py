@@ -84,17 +84,22 @@ class ParticleEngine(NamedTuple):
 
     def cloud(self, components: Sequence[Component], given: Array) -> Cloud:
         """Return one row's cloud, given (D,) with NaN for the outputs that are not."""
-        if not np.isnan(given).all():
-            found, shares, _, size = self.weighted(components, given, move=True)
-            weights = [share * p.weights for share, p in zip(shares, found, strict=True)]
-            return Cloud(np.hstack([p.z[:, 0] for p in found]), np.concatenate(weights), size)
+        if np.isnan(given).all():
+            return Cloud(self.prior(components)[:, 0], None, self.size)
+        found, shares, _, size = self.weighted(components, given, move=True)
+        weights = [share * p.weights for share, p in zip(shares, found, strict=True)]
+        return Cloud(np.hstack([p.z[:, 0] for p in found]), np.concatenate(weights), size)
+
+    def prior(self, components: Sequence[Component]) -> Array:
+        """Return points of equal weight (D, n, M) for rows with no evidence."""
         ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
         parts = []
-        for (layout, theta, _), stretch in zip(components, itertools.pairwise(ends), strict=True):
-            noise = self.points.noise(layout, self.size, *stretch)
-            parts.append(np.full_like(noise.picks, np.nan))
+        for (layout, theta, _), (a, b) in zip(components, itertools.pairwise(ends), strict=True):
+            shape = self.points.n_outputs, theta.offset.shape[1], b - a
+            parts.append(np.full(shape, np.nan, layout.dtype))
+            noise = self.points.noise(layout, self.size, a, b)
             self.backend.sample(layout, theta, parts[-1], noise, range(len(layout.nodes)))
-        return Cloud(np.concatenate(parts, axis=2)[:, 0], None, self.size)
+        return np.concatenate(parts, axis=2)
 
     def weighted(
         self, components: Sequence[Component], given: Array, move: bool

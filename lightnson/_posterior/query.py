@@ -21,9 +21,10 @@ from .particles import Cloud, ParticleEngine
 from .points import PointSet
 
 MOST_POINTS = 1 << 20
-_DEFAULT_POINTS = 1 << 10, 1 << 14
+_DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)  # up to so many kernel terms
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
+_CELLS = 1 << 18  # particle coordinates that are drawn in one call
 _WEAK = 30  # effective particles
 
 
@@ -60,8 +61,7 @@ class Query:
         else:
             layouts = [member.layout for member in self.model.members]
             terms = np.dot(self.model.weights, [a.n_dims * a.n_kernels for a in layouts])
-            # A larger graph gets fewer points, but not in proportion: its errors matter as much.
-            size = int(np.clip(power_of_two(30_000 / terms**0.42), *_DEFAULT_POINTS))
+            size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
         return ParticleEngine(self.backend, self.points, size)
 
     @cached_property
@@ -144,17 +144,32 @@ class Query:
     ) -> None:
         """Call `work` with each row's cloud of at least `least` points, in the user's units."""
         engine = self.engine._replace(size=max(self.engine.size, power_of_two(least)))
+        n_threads = 1 if serial else self.backend.n_threads
         with self.watching_weights() as report:
 
             def run(chunk: Chunk) -> None:
-                def one(i: int) -> None:
+                def with_evidence(i: int) -> None:
                     threads.checkpoint()
                     cloud = engine.cloud(at_row(chunk.components, i), chunk.given[:, i])
                     report(cloud.effective_size)
                     row = int(chunk.rows[i])
                     work(row, cloud._replace(values=self.to_user(cloud.values, columns, row)))
 
-                threads.run(one, range(len(chunk.rows)), 1 if serial else self.backend.n_threads)
+                def without(group: Array) -> None:
+                    # Several rows at once, or the threads would mostly wait for the GIL.
+                    threads.checkpoint()
+                    z = engine.prior([component.take(group) for component in chunk.components])
+                    y = np.empty((len(group), len(columns), engine.size))
+                    for i, j in enumerate(columns):
+                        y[:, i] = self.model.outputs.maps[j].inverse(z[j])
+                    for row, values in zip(chunk.rows[group].tolist(), y, strict=True):
+                        work(row, Cloud(values, None, engine.size))
+
+                free = np.isnan(chunk.given).all(axis=0)
+                plain, step = np.flatnonzero(free), -(-_CELLS // (len(chunk.given) * engine.size))
+                groups = [plain[start : start + step] for start in range(0, len(plain), step)]
+                threads.run(without, groups, n_threads)
+                threads.run(with_evidence, np.flatnonzero(~free).tolist(), n_threads)
 
             self.each_chunk(run, rows, serial=serial)
 

@@ -44,7 +44,7 @@ class _Fit:
     def __init__(
         self, settings: Settings, data: Rows, held: Rows | None, rng: "np.random.Generator"
     ) -> None:
-        self.settings, self.rng, self.holds_out = settings, rng, held is None
+        self.settings, self.rng = settings, rng
         self.order = rng.permutation(data.n_runs)
         self.n_held = self._count_held(data) if held is None else 0
         self.data = data

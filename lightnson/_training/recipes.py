@@ -109,7 +109,7 @@ def budget(shape: Shape) -> float:
     """Return the work that a whole fit may take, in the units of `epoch_cost`."""
     rows = shape.rows * max(1, shape.outputs / 10)
     table = min(max(8 * (rows / 1000) ** 1.3, 7), 24)
-    return table * max(1, shape.rows * shape.outputs / 2e5) ** 0.64
+    return table * max(1, (shape.rows / 8_000) ** 0.3, (shape.rows * shape.outputs / 2e5) ** 0.64)
 
 
 def epoch_cost(recipe: Recipe, shape: Shape) -> float:
