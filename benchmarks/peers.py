@@ -73,7 +73,7 @@ def fit_zuko(name: str, task: Task, held: int, budget: float) -> dict[str, Any]:
         "log_prob": log_prob,
         "rmse": float(np.sqrt(errors.mean())),
         "seconds": seconds,
-        "seconds_to_best": curve[-1],
+        "seconds_to_best": curve[-1] if curve else seconds,
         "cut_off": seconds >= budget,
     }
 

@@ -53,10 +53,11 @@ class NSON(Estimator):
             `log_prob` stays a density, and samples are not rounded.
         categorical: Input columns to read as categories, besides those whose dtype says so.
         batch_size: The most rows in one step.
-        learning_rate: AdamW's peak rate.
+        learning_rate: AdamW's peak rate for the network's weights.
         max_epochs: The most passes that a member makes over the rows.
         patience: The epochs without a gain on validation rows after which the rate decays.
-        validation_fraction: The share of rows held out; 0 trains for exactly `max_epochs`.
+        validation_fraction: The share of rows held out. With 0, and no `validation_data`,
+            training takes exactly `max_epochs`.
         backend: "cpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
         dtype: "float32" or "float64".
         n_threads: None for all cores. The results do not depend on it.
@@ -149,7 +150,8 @@ class NSON(Estimator):
             X: Inputs (n, F), as an array or a frame; None fits a plain density.
             y: Outputs (n, D) or (n,). NaN entries are integrated out.
             sample_weight: A weight for each row. Only their ratios matter.
-            validation_data: (X, y) to use in place of held-out rows. It is never trained on.
+            validation_data: (X, y) to use in place of held-out rows; at most 5,000 of its
+                rows are. It is never trained on.
             executor: Trains the members, in place of this process's threads.
         """
         backend, rng = self._backend(), _checks.generator(self.random_state)

@@ -154,3 +154,11 @@ def test_the_environment_chooses_the_default_backend(monkeypatch):
     monkeypatch.setenv("LIGHTNSON_BACKEND", "abacus")
     with pytest.raises(ValueError, match="LIGHTNSON_BACKEND"):
         quick().fit(*regression())
+
+
+def test_far_more_inputs_than_rows_start_from_those_that_matter():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(400, 2000))
+    y = x[:, :2] + 0.3 * rng.normal(size=(400, 2))
+    model = quick(max_epochs=3).fit(x[:150], y[:150])
+    assert np.abs(model.predict(x[150:]) - x[150:, :2]).mean() < 0.15

@@ -20,7 +20,7 @@ import lightnson as ln
 parser = argparse.ArgumentParser(description="Fit p(clean patch | corrupted patch).")
 parser.add_argument("--backend", default=None, help="cpu (the default) or numpy")
 parser.add_argument("--rows", type=int, default=30_000, help="patches to train on")
-parser.add_argument("--epochs", type=int, default=20)
+parser.add_argument("--epochs", type=int, default=16)
 parser.add_argument("--figure", default="patches.png", help="where to save the picture")
 args, _ = parser.parse_known_args()  # a notebook has arguments of its own
 
@@ -67,10 +67,11 @@ neighbours = np.abs(ends[:, 0] - ends[:, 1]).sum(axis=1) == 1
 print(f"{neighbours.sum()} of the tree's {len(tree.edges)} edges join neighbouring pixels")
 
 # %% [markdown]
-# ## Two models
+# ## Three models
 #
 # One independent Gaussian for each pixel is what a network trained on squared error believes.
-# The other model gives each pixel a mixture of kernels that follows its parent in the tree.
+# The second model gives each pixel a mixture of kernels that follows its parent in the tree.
+# The third is left to choose its graph, and adds further parents to a tree.
 # The score is the mean log density of the held-out patches. It is positive because a density,
 # unlike a probability, exceeds 1 wherever it is narrow.
 
@@ -79,17 +80,23 @@ common = {"n_members": 1, "max_epochs": args.epochs, "backend": args.backend, "r
 gaussian = ln.NSON(
     graph="independent", n_kernels=1, kernel="gaussian", output_transform=None, **common
 )
-model = ln.NSON(graph=tree, n_kernels=8, **common)
-for name, estimator in ("independent Gaussians", gaussian), ("kernel mixtures on the tree", model):
+model = ln.NSON(**common)
+models = {
+    "independent Gaussians": gaussian,
+    "mixtures on the tree": ln.NSON(graph=tree, n_kernels=8, **common),
+    "mixtures, more parents": model,
+}
+for name, estimator in models.items():
     start = time.perf_counter()
     score = estimator.fit(X, y).score(X_test, y_test)
-    print(f"{name:28} {score:6.1f} nats a patch, in {time.perf_counter() - start:.0f} s")
+    print(f"{name:22} {score:6.1f} nats a patch, in {time.perf_counter() - start:.0f} s")
 
 # %% [markdown]
 # ## What it believes
 #
-# The mean is smooth, since it averages over all that the noise could hide. Each sample is one
-# patch that could have been. The Gaussian's samples show what is lost without the tree.
+# The mean is smooth, since it averages over all that the noise could hide, and a model trained
+# for density is no sharp denoiser. Each sample is one patch that could have been. The Gaussian's
+# sample, in which every pixel varies alone, shows what is lost without a graph.
 
 # %%
 by_contrast = np.argsort(y_test.std(axis=1))

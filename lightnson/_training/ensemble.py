@@ -33,6 +33,7 @@ from .validation import Validation
 
 _FIRST_SHARE = 0.45  # of the work, at the most
 _MOST_FURTHER = 6  # members in the second round
+_MOST_BLIND_EPOCHS = 40  # where no validation rows could stop a member from overfitting
 _LEAST_WEIGHT = 0.02
 _LEAST_ROWS_TO_HOLD_OUT = 10
 _MOST_HELD_ROWS, _MOST_SAMPLE_ROWS = 5_000, 20_000
@@ -60,7 +61,7 @@ class _Fit:
         self.start = self.sample(self.runs)
         self.validation = self.held_out(self.order[: self.n_held])
         if held is not None:
-            runs = rng.permutation(held.n_runs)[: 20 * _MOST_HELD_ROWS // held.run]
+            runs = rng.permutation(held.n_runs)[: _MOST_HELD_ROWS // held.run]
             self.validation = Validation(self.data, held.load(runs), rng)
 
         features = plan_features(self.start.x, data.inputs.n_levels, 0)
@@ -84,7 +85,8 @@ class _Fit:
     def sample(self, runs: Array, most: int = _MOST_SAMPLE_ROWS) -> Sample:
         """Return the first of these runs, for linear fits."""
         data = self.data
-        most = min(most, max(2_000, (1 << 23) // (sum(data.inputs.n_levels) + 1)))
+        width = sum(max(levels, 1) for levels in data.inputs.n_levels) + len(data.outputs.maps)
+        most = min(most, max(2_000, (1 << 23) // width))
         block = data.load(runs[: max(most // data.run, 1)])
         block = block.take(self.rng.permutation(len(block.weights)))
         z = data.outputs.forward(data.outputs.spread(block.y, self.rng))[0].T
@@ -122,6 +124,8 @@ class _Fit:
             recipes.scheduled(options[i % len(options)], self.shape, each, fixed)
             for i in range(count)
         ]
+        if self.validation is None and "max_epochs" not in fixed:
+            chosen = [replace(r, max_epochs=min(r.max_epochs, _MOST_BLIND_EPOCHS)) for r in chosen]
         return [self.job(recipe, first=i == 0) for i, recipe in enumerate(chosen)], work
 
     def further(self, recipe: Recipe, work: float, turn: int) -> Job:
@@ -143,7 +147,7 @@ def _second_round(
 ) -> tuple[list[Outcome], Array]:
     """Return all the members, and their weights."""
     spent = np.array([recipes.epoch_cost(m.recipe, fit.shape) * len(h.train) for m, h in first])
-    work -= spent.sum()
+    work = max(work - spent.sum(), 0)
     # A recipe that had begun to overfit wants more members; one that had not, a longer fit.
     growth = np.array([1.5 if history.overfitted else 4.0 for _, history in first])
     wishes, seats = growth * spent, allot(weights, _MOST_FURTHER)
@@ -155,9 +159,11 @@ def _second_round(
     second = run(
         [fit.further(first[i].member.recipe, w, turn) for turn, (i, w) in enumerate(plans)]
     )
-    # A recipe's weight is shared among its members, and the later ones have had more of the work.
+    # A recipe's weight is shared among its members. A later one counts more if it had more work.
+    longer = work > 0 and "max_epochs" not in fit.settings.fixed
     owners = np.array([*range(len(first)), *seats])
-    merit = np.concatenate([np.ones(len(first)), growth[seats]])
+    merit = np.concatenate([np.ones(len(first)), growth[seats] ** longer])
+    merit[[history.diverged for _, history in first + second]] /= 10
     return first + second, weights[owners] * merit / np.bincount(owners, merit)[owners]
 
 

@@ -10,6 +10,7 @@ from ..backends.families import Array
 
 _DEGREES = 3.0  # of the Student-t likelihood behind the reweighting
 _ROUNDS = 6
+_MOST_FEATURES = 600  # the cost is cubic in them; the network still sees those that are left out
 _LEAST_SCALE = FLOOR / 100
 
 
@@ -33,9 +34,28 @@ def feature_groups(features: Features) -> Array:
     return np.repeat([1, 2, 3, 4], sizes)
 
 
+def _screen(design: Array, target: Array, groups: Array) -> Array:
+    """Return the columns of group 0, and the features that correlate more than chance would."""
+    centred = np.clip(target - np.median(target), -5, 5)
+    centred -= centred.mean()
+    strength = np.abs(centred @ design) / np.maximum(
+        design.std(axis=0) * np.linalg.norm(centred), 1e-12
+    )
+    least = max(np.sqrt(2 * np.log(len(groups))), np.sort(strength)[-_MOST_FEATURES // 2])
+    return (groups == 0) | (strength > least)
+
+
 def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) -> LinearFit:
     """Fit by reweighted least squares, with each group's penalty set by the evidence (MacKay)."""
     n = len(target)
+    if np.count_nonzero(groups) > _MOST_FEATURES:
+        kept = _screen(design, target, groups)
+        fit, slopes = (
+            robust_ridge(design[:, kept], target, groups[kept], weights),
+            np.zeros(len(groups)),
+        )
+        slopes[kept] = fit.slopes
+        return fit._replace(slopes=slopes)
     members = [groups == group for group in np.unique(groups)]
     penalty = np.full(len(groups), 1.0 if n > 2 * len(groups) else 10.0)
     residuals = target - np.median(target)
@@ -55,6 +75,15 @@ def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) ->
             ratio = determined[member].sum() * noise / (slopes[member] @ slopes[member] + 1e-12)
             penalty[member] = np.clip(ratio, 1e-9 * n if n > 2 * len(groups) else 0.1, 1e3 * n)
     return LinearFit(slopes, intercept, residuals, float(deviation(residuals)) * n / spare)
+
+
+def ridge_solver(design: Array) -> Array:
+    """Return the matrix that takes targets to their slopes, under a light ridge penalty."""
+    n, f = design.shape
+    if f <= n:
+        return np.linalg.solve(design.T @ design + np.eye(f), design.T)
+    # More features than rows would fit anything, so the penalty grows with them.
+    return np.linalg.solve(design @ design.T + f * np.eye(n), design).T
 
 
 def whitening(residuals: Array) -> Array:
@@ -78,7 +107,7 @@ def impute(design: Array, z: Array, rng: "np.random.Generator") -> Array:
     if not missing.any():
         return z
     design = np.column_stack([design, np.ones(len(z))])
-    solver = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T)
+    solver = ridge_solver(design)
     filled = np.where(missing, rng.normal(size=z.shape), np.clip(z, -10, 10))
     for _ in range(40):
         fitted = design @ (solver @ filled)

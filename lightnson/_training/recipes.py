@@ -142,5 +142,7 @@ def scheduled(recipe: Recipe, shape: Shape, work: float, fixed: dict[str, Any]) 
     """Give a recipe as many epochs as this work pays for, unless the user has set them."""
     steps = math.ceil(shape.rows / recipe.batch_size)
     epochs = min(max(round(work / epoch_cost(recipe, shape)), 2), 4000)
-    patience = max(min(math.ceil(250 / steps), 100), 3, epochs // 6)
+    patience = max(
+        min(math.ceil(250 / steps), 100), 3, max(epochs, fixed.get("max_epochs", 0)) // 6
+    )
     return replace(replace(recipe, max_epochs=epochs, patience=patience), **fixed)

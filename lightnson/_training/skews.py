@@ -7,7 +7,7 @@ import numpy as np
 from .._columns.output_map import Skew
 from .._columns.scaling import location_and_scale
 from ..backends.families import FAMILIES, Array
-from .linear import whitening
+from .linear import ridge_solver, whitening
 
 _LEAST_GAIN = 0.04  # nats a row; the network can learn a mild skew by itself
 _WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
@@ -33,7 +33,7 @@ def choose_skews(design: Array, w: Array, eligible: Sequence[bool]) -> list[Skew
     """Return a skew or None for each column of w (n, D), given features (n, F)."""
     n, d = w.shape
     design = np.column_stack([design - design.mean(axis=0), np.full(n, 1e3)])
-    solver = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T)
+    solver = ridge_solver(design)
 
     def residuals(z: Array) -> Array:
         left = z - design @ (solver @ z)

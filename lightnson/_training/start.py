@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     def first(self, n_features: int) -> "Sample":
         """Return as many rows as it is worth regressing each output on."""
         affordable = int(2e9 / (self.z.shape[1] * (n_features + 10) ** 2))
-        return Sample(*(part[: max(affordable, 1500, 8 * n_features)] for part in self))
+        return Sample(*(part[: max(affordable, 1500, min(8 * n_features, 8000))] for part in self))
 
 
 def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
