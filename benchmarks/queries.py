@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import report
@@ -100,7 +100,10 @@ def speed() -> None:
     rows = []
     for name, query in queries.items():
         query(4)
-        rows.append([f"`{name}`", f"{len(x) / timed(lambda query=query: query(len(x)))[1]:,.0f}"])
+        seconds = np.median(
+            [timed(partial(query, len(x)))[1] for _ in range(1 if name == "mode" else 5)]
+        )
+        rows.append([f"`{name}`", f"{len(x) / seconds:,.0f}"])
     report.print_table([f"`sarcos`, {len(model.members_)} members", "rows a second"], rows)
 
 

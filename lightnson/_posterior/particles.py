@@ -21,6 +21,7 @@ class Cloud(NamedTuple):
     values: Array  # (D, M)
     weights: Array | None  # (M,) with a sum of 1, or None where they are equal
     effective_size: float
+    ordered: bool = False  # whether each output was sorted alone, so that only marginals are left
 
     def average(self, values: Array) -> Array:
         """Return the mean over the last axis."""
@@ -50,7 +51,7 @@ class Cloud(NamedTuple):
         """Return (levels, D)."""
         size = self.values.shape[1]
         if self.weights is None:
-            ordered = np.sort(self.values, axis=1)
+            ordered = self.values if self.ordered else np.sort(self.values, axis=1)
             place = np.clip(levels * size - 0.5, 0, size - 1)
             low = place.astype(int)
             below, above = ordered[:, low], ordered[:, np.minimum(low + 1, size - 1)]

@@ -136,6 +136,7 @@ class Posterior:
             lambda marginal, *_: marginal.quantile(flat),
             lambda _, cloud: cloud.quantile(flat),
             least=min(4 / np.minimum(flat, 1 - flat).min(initial=0.5), 1 << 17),
+            ordered=True,
         )
         return result.reshape(*levels.shape, *result.shape[1:])
 

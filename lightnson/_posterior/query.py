@@ -141,8 +141,12 @@ class Query:
         rows: Array | None = None,
         least: float = 0,
         serial: bool = False,
+        ordered: bool = False,
     ) -> None:
-        """Call `work` with each row's cloud of at least `least` points, in the user's units."""
+        """Call `work` with each row's cloud of at least `least` points, in the user's units.
+
+        With `ordered`, clouds of equal weights come sorted, which is cheaper before the maps.
+        """
         engine = self.engine._replace(size=max(self.engine.size, power_of_two(least)))
         n_threads = 1 if serial else self.backend.n_threads
         with self.watching_weights() as report:
@@ -159,11 +163,13 @@ class Query:
                     # Several rows at once, or the threads would mostly wait for the GIL.
                     threads.checkpoint()
                     z = engine.prior([component.take(group) for component in chunk.components])
+                    if ordered:
+                        z.sort(axis=2)
                     y = np.empty((len(group), len(columns), engine.size))
                     for i, j in enumerate(columns):
                         y[:, i] = self.model.outputs.maps[j].inverse(z[j])
                     for row, values in zip(chunk.rows[group].tolist(), y, strict=True):
-                        work(row, Cloud(values, None, engine.size))
+                        work(row, Cloud(values, None, engine.size, ordered))
 
                 free = np.isnan(chunk.given).all(axis=0)
                 plain, step = np.flatnonzero(free), -(-_CELLS // (len(chunk.given) * engine.size))
@@ -180,6 +186,7 @@ class Query:
         of_marginal: Callable[[exact.Marginal, Array, int], Array],
         of_cloud: Callable[[int, Cloud], Array],
         least: float = 0,
+        ordered: bool = False,
     ) -> Array:
         """Fill out (..., n, columns) from the exact engine where it applies, and else from clouds.
 
@@ -198,7 +205,9 @@ class Query:
             out[..., row, :] = of_cloud(row, cloud)
 
         self.each_chunk(from_marginals, np.flatnonzero(self.exact_rows))
-        self.each_cloud(from_cloud, columns, np.flatnonzero(~self.exact_rows), least)
+        self.each_cloud(
+            from_cloud, columns, np.flatnonzero(~self.exact_rows), least, ordered=ordered
+        )
         if any(unconverged):
             warn("the quadrature did not reach its tolerance in every row")
         return out
