@@ -24,7 +24,7 @@ MOST_POINTS = 1 << 20
 _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)  # up to so many kernel terms
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
-_CELLS = 1 << 18  # particle coordinates that are drawn in one call
+_CELLS = 1 << 17  # particle coordinates that are drawn in one call
 _WEAK = 30  # effective particles
 
 
