@@ -179,10 +179,14 @@ class Inputs:
                 owners.append(j)
         return np.reshape(fills, (-1, N_FILLS)).T, owners
 
+    def needs_fill(self, x: Array) -> Array:
+        """Return the cells of compact inputs that are missing, although in training none were."""
+        return np.isnan(x) & ~np.isnan(self.fills[0][0])
+
     def newly_missing(self, x: Array) -> list[Label]:
-        """Return the columns that compact inputs lack, although training never did."""
-        fills, owners = self.fills
-        lacking = np.flatnonzero(np.isnan(x).any(axis=0) & ~np.isnan(fills[0])).tolist()
+        """Return the user's columns that have such cells."""
+        _, owners = self.fills
+        lacking = np.flatnonzero(self.needs_fill(x).any(axis=0)).tolist()
         labels: Sequence[Label] = self.names or range(len(self.columns))
         return list(dict.fromkeys(labels[owners[j]] for j in lacking))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backends.families import Array
+from ..backends.layout import LOG_LIMIT
 from ..backends.protocol import Backend
 from .components import Component, fill, random_noise
 
@@ -42,7 +43,8 @@ def sweep(
     involved: list[list[int]] = [[] for _ in z]
     for i, index in enumerate(nodes):
         node, p = layout.nodes[index], len(layout.nodes[index].parents)
-        log_scale = np.clip(layout.values(theta, layout.rows[index].log_scale[p:]), -8, 8)
+        log_scale = layout.values(theta, layout.rows[index].log_scale[p:])
+        log_scale = np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT)
         outputs = [*node.parents, *node.outputs]
         precision[outputs, :, 0] += node.frame[p:].T ** 2 @ np.exp(-2 * log_scale)
         for output in outputs:

@@ -115,7 +115,7 @@ class Query:
         """Call `work` on chunks of these rows, or of all. `serial` keeps it on this thread."""
         rows = np.arange(len(self.x)) if rows is None else rows
         fills, _ = self.model.inputs.fills
-        lacking = (np.isnan(self.x[rows]) & ~np.isnan(fills[0])).any(axis=1)
+        lacking = self.model.inputs.needs_fill(self.x[rows]).any(axis=1)
         tasks = [
             (group[start : start + size], stand_ins)
             for group, stand_ins in ((rows[~lacking], None), (rows[lacking], fills))
