@@ -76,6 +76,13 @@ class Backend(ABC):
         """Run independent pieces of work side by side, and return their results in order."""
         return threads.run(work, list(items), self.n_threads)
 
+    def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
+        """Return a @ b, written to `out` or added to it. Either factor may be a transposed view."""
+        if out is not None and add:
+            out += a @ b
+            return out
+        return self.xp.matmul(a, b, out=out)
+
     @abstractmethod
     def log_prob(
         self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None

@@ -63,7 +63,7 @@ def forward(
     """Return the last activations (H, n) for inputs (F, n), and the tape for `backward`."""
     tape = []
     for i in range(depth):
-        z = weights[f"layer{i}.weight"] @ x
+        z = backend.product(weights[f"layer{i}.weight"], x)
         out, residual = backend.xp.empty_like(z), i > 0 and len(z) == len(x)
         # The first layer is spared, so the residual links carry x past the noise.
         keep = dropout.cut(z) if dropout and (i > 0 or depth == 1) else None
@@ -80,13 +80,11 @@ def backward(
     upstream: Array,
     gradients: Mapping[str, Array],
 ) -> None:
-    """Write the weights' gradients, given that of the last activations. Uses up the tape."""
+    """Write the weights' gradients, given the last activations'. Uses up that and the tape."""
     for i in reversed(range(len(tape))):
         inputs, slope, residual = tape[i]
         backend.activate_backward(slope, upstream, gradients[f"layer{i}.bias"])
-        backend.xp.matmul(slope, inputs.T, out=gradients[f"layer{i}.weight"])
+        backend.product(slope, inputs.T, gradients[f"layer{i}.weight"])
         if i > 0:
-            through = weights[f"layer{i}.weight"].T @ slope
-            if residual:
-                through += upstream
-            upstream = through
+            through = upstream if residual else None
+            upstream = backend.product(weights[f"layer{i}.weight"].T, slope, through, add=residual)

@@ -124,13 +124,13 @@ class Member:
         depth = len(self.recipe.hidden)
         hidden, tape = _encoder.forward(backend, weights, depth, features.T, dropout)
         offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
-        offset[self.path_dims] = weights["path"] @ features.T
+        offset[self.path_dims] = backend.product(weights["path"], features.T)
         return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
 
     def theta(self, backend: Backend, x: Array) -> Theta:
         """Return the parameters for compact inputs (n, C)."""
         head, _ = self._head(backend, self.features.expand(x, self.layout.dtype), None)
-        return Theta(head.bias, head.weights @ head.hidden, head.offset)
+        return Theta(head.bias, backend.product(head.weights, head.hidden), head.offset)
 
     def gradient(
         self,
@@ -149,6 +149,6 @@ class Member:
         out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
         value = backend.head(self.layout, head, y, row_weights, out)
         out.bias[self._fixed] = 0
-        backend.xp.matmul(offset[self.path_dims], features, out=gradients["path"])
+        backend.product(offset[self.path_dims], features, gradients["path"])
         _encoder.backward(backend, self.weights, tape, hidden, gradients)
         return value

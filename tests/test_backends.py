@@ -1,5 +1,6 @@
 """The protocol's operations, on random graphs, for every backend, kernel and bandwidth form."""
 
+import itertools
 import platform
 import re
 
@@ -178,6 +179,17 @@ def test_tiles_and_threads_give_the_reference_gradient():
     np.testing.assert_array_equal(results[2], results[1])
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-12)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 0, 3), (0, 4, 2), (13, 400, 33), (6, 7, 64)])
+def test_products_match_numpy_in_every_orientation(shape, dtype, tolerance, backend):
+    (m, k, n), rng, ops = shape, np.random.default_rng(0), get_backend(backend)
+    a, b, start = (rng.normal(size=size).astype(dtype) for size in [(m, k), (k, n), (m, n)])
+    for left, right in itertools.product([a, np.asfortranarray(a)], [b, np.asfortranarray(b)]):
+        np.testing.assert_allclose(ops.product(left, right), a @ b, atol=tolerance)
+        added = ops.product(left, right, start.copy(), add=True)
+        np.testing.assert_allclose(added, start + a @ b, atol=tolerance)
+
+
 def test_update_is_adamw_with_clipping_and_averaging(backend):
     rng = np.random.default_rng(0)
     start = {"a": rng.normal(size=45), "b": rng.normal(size=(2, 3))}
@@ -214,3 +226,5 @@ def test_the_density_kernel_is_made_of_vector_instructions():
     assert vector > 200
     assert vector > 10 * scalar
     assert not re.search(r"\b_?expf?\b", assembly)
+    # The atomic one is LLVM's own choice for Numba's reference counts.
+    assert not re.search(r"llvm\.x86\.(?!atomic)", fresh.inspect_llvm(signature))

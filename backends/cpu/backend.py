@@ -7,26 +7,20 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ..families import Array
 from ..layout import Layout, Theta
 from ..protocol import Backend, Buffers, Conditional, Head, Noise, Step
-from . import conditional, density, network
+from . import conditional, density, network, products
+from .head import Shard
+from .head import head as head_kernel
 
-_TILE_ROWS = 384  # predicted rows whose values and gradients, for a batch, stay in the cache
-_SHARD_WORK = 1 << 18  # the least parameters × points that repay waking a thread
+_TILE_ROWS = 192  # predicted rows whose values and gradients, for a batch, stay in the cache
+_SHARD_WORK = 1 << 17  # the least parameters × points that repay waking a thread
 _PRODUCT_WORK = 6  # what a predicted row's matrix products add, in parameters
 _MOST_SHARDS = 8
-
-
-class Tile(NamedTuple):
-    """Neighbouring nodes, and the rows of the output layer that feed them."""
-
-    nodes: Array
-    rows: slice
 
 
 def _cut(start: int, stop: int, n_parts: int) -> list[slice]:
@@ -42,17 +36,21 @@ def _shards(n_items: int, work: int) -> list[slice]:
 
 
 @lru_cache(maxsize=64)
-def _tiles(layout: Layout, n_points: int) -> list[list[Tile]]:
-    """Split all the nodes into shards, and each shard into tiles."""
-    first = layout.first_predicted.tolist()
-    work = (layout.n_parameters + _PRODUCT_WORK * first[-1]) * n_points
-    return [
-        [
-            Tile(np.arange(part.start, part.stop), slice(first[part.start], first[part.stop]))
-            for part in _cut(a, b, (first[b] - first[a]) // _TILE_ROWS)
-        ]
-        for a, b in ((s.start, s.stop) for s in _shards(len(layout.nodes), work))
-    ]
+def _tiles(layout: Layout, n_points: int) -> list[Array]:
+    """Split all the nodes into shards, and each shard into `Shard.tiles`."""
+    first, result = layout.first_predicted, []
+    work = (layout.n_parameters + _PRODUCT_WORK * int(first[-1])) * n_points
+    for shard in _shards(len(layout.nodes), work):
+        n_rows = first[shard.stop] - first[shard.start]
+        tiles = _cut(shard.start, shard.stop, n_rows // _TILE_ROWS)
+        nodes = [*(tile.start for tile in tiles), shard.stop]
+        result.append(np.column_stack([nodes, first[nodes]]))
+    return result
+
+
+def _in_c_order(matrix: Array) -> tuple[Array, bool]:
+    """Return a matrix or its transpose, whichever has its rows together, and which it is."""
+    return (matrix, False) if matrix.flags.c_contiguous else (np.ascontiguousarray(matrix.T), True)
 
 
 def _as_groups(array: Array, shared: bool) -> Array:
@@ -61,7 +59,7 @@ def _as_groups(array: Array, shared: bool) -> Array:
 
 
 class CpuBackend(Backend):
-    """Numba kernels, with the BLAS for matrix products."""
+    """Numba kernels."""
 
     name = "cpu"
 
@@ -120,31 +118,25 @@ class CpuBackend(Backend):
         y, terms = (_as_groups(a, shared) for a in (y, y[:0] if log_prob is None else log_prob))
         conditional.sample(layout.tables, theta, y, shared, (nodes.start, nodes.stop), noise, terms)
 
+    def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
+        out = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
+        products.product(*_in_c_order(a), *_in_c_order(b), out, add)
+        return out
+
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
-        # Each tile is multiplied out, differentiated and multiplied back while it is in the
-        # cache, so the whole (parameters × batch) array never exists.
         shards, points = _tiles(layout, y.shape[1]), y[:, None]
-        log_prob = np.empty((len(layout.nodes), 1, y.shape[1]), y.dtype)
+        head = head._replace(hidden=np.ascontiguousarray(head.hidden))
+        operands = products.both_operands(head.hidden)
 
-        def run(tiles: list[Tile]) -> Array:
-            hidden_gradient = out.hidden if tiles is shards[0] else np.empty_like(out.hidden)
-            for tile in tiles:
-                weights = head.weights[tile.rows]
-                theta = Theta(head.bias, weights @ head.hidden, head.offset)
-                gradient = Theta(out.bias, np.empty_like(theta.predicted), out.offset)
-                work = density.Work(tile.nodes, False, tile.rows.start, row_weights)
-                result = log_prob[tile.nodes[0] :]
-                density.density(layout.tables, theta, points, work, result, gradient)
-                np.matmul(gradient.predicted, head.hidden.T, out=out.weights[tile.rows])
-                if tile is tiles[0]:
-                    np.matmul(weights.T, gradient.predicted, out=hidden_gradient)
-                else:
-                    hidden_gradient += weights.T @ gradient.predicted
-            return hidden_gradient
+        def run(tiles: Array) -> tuple[float, Array]:
+            own = out if tiles is shards[0] else out._replace(hidden=np.empty_like(out.hidden))
+            shard = Shard(tiles, *operands)
+            return head_kernel(layout.tables, shard, head, points, row_weights, own), own.hidden
 
-        for hidden_gradient in self.map(run, shards)[1:]:
-            np.add(out.hidden, hidden_gradient, out=out.hidden)
-        return float((log_prob @ row_weights).sum())
+        values, hidden_gradients = zip(*self.map(run, shards), strict=True)
+        for gradient in hidden_gradients[1:]:
+            np.add(out.hidden, gradient, out=out.hidden)
+        return sum(values)
 
     def activate(
         self, z: Array, bias: Array, keep: Array | None, residual: Array | None, out: Array

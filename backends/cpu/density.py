@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..families import Array
 from ..layout import FIRST_DIM, FIRST_LINK, FIRST_OWN, FIRST_ROW, LOG_LIMIT, ROW, Tables, Theta
 from .functions import exp_clamped, score
-from .jit import inline, kernel
+from .jit import allocating, inline, kernel, subroutine
 from .lanes import WIDTH, Lanes, item, load, splat, store, total, where
 from .node import (
     Place,
@@ -94,17 +94,33 @@ def _dimension_gradient(
         store(out.predicted, index, load(out.predicted, index) + gain * scale_gradient)
 
 
-@kernel
-def density(tables: Tables, theta: Theta, y: Array, job: Work, result: Array, out: Theta) -> None:
-    """Write the log densities to `result` (nodes, groups, lanes), and any gradient to `out`."""
-    nodes, shared, tile, row_weights = job
-    n, differentiate = tables.n_kernels, len(row_weights) > 0
-    work = make_scratch(tables, tables.most_dims)
+@allocating
+def make_passes(tables: Tables, differentiate: bool) -> tuple[Scratch, Backward]:
+    """Allocate for `walk`."""
     back = Backward(
-        allocate(tables, n),
-        allocate(tables, tables.most_dims * n * differentiate),
+        allocate(tables, tables.n_kernels),
+        allocate(tables, tables.most_dims * tables.n_kernels * differentiate),
         allocate(tables, tables.most_rows * differentiate),
     )
+    return make_scratch(tables, tables.most_dims), back
+
+
+@subroutine
+def walk(
+    tables: Tables,
+    theta: Theta,
+    y: Array,
+    job: Work,
+    passes: tuple[Scratch, Backward],
+    result: Array,
+    out: Theta,
+) -> None:
+    """Write the log densities to `result` (nodes, groups, lanes), and any gradient to `out`.
+
+    A predicted row is last read before its gradient is written, so the two may share memory.
+    """
+    (nodes, shared, tile, row_weights), (work, back) = job, passes
+    n, differentiate = tables.n_kernels, len(row_weights) > 0
     zero = splat(tables.gain.dtype.type(0))
     for index in range(len(nodes)):
         node = nodes[index]
@@ -141,3 +157,9 @@ def density(tables: Tables, theta: Theta, y: Array, job: Work, result: Array, ou
             for row in range(tables.nodes[node + 1, FIRST_ROW] - at.first_row):
                 out.bias[at.first_row + row] = total(back.bias[row])
                 back.bias[row] = zero
+
+
+@kernel
+def density(tables: Tables, theta: Theta, y: Array, job: Work, result: Array, out: Theta) -> None:
+    """Call `walk`."""
+    walk(tables, theta, y, job, make_passes(tables, len(job.row_weights) > 0), result, out)

@@ -42,6 +42,11 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(**options)(function))
 
 
+def subroutine(function: F) -> F:
+    """Compile a helper that is too large to repeat in each caller. It must not allocate."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
+
+
 def allocating(function: F) -> F:
     """Compile a helper of kernels that returns new memory."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

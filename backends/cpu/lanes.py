@@ -10,12 +10,16 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic as _numba_intrinsic
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 32
+# Narrow lanes fill two vector registers, or four of NEON's. Numba's cache follows these features.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+NARROW_BYTES = 128 if "+avx512f" in _FEATURES.split(",") else 64
 
 Lanes: TypeAlias = Any  # a value of `LanesType`, for annotations
 _intrinsic: Callable[[Callable[..., Any]], Any] = _numba_intrinsic
@@ -25,25 +29,29 @@ _I32 = ir.IntType(32)
 class LanesType(types.Type):  # type: ignore[misc]
     """Numba's type for WIDTH floats, or for the outcome of comparing them."""
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, width: int = WIDTH) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Lanes({dtype}, {width})")
 
 
 @register_model(LanesType)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: LanesType) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, WIDTH))
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
 
 
 _MASK = LanesType(types.boolean)
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
+def _narrow(dtype: Any) -> LanesType:
+    return LanesType(dtype, 8 * NARROW_BYTES // dtype.bitwidth)
+
+
+def _broadcast(builder: Any, scalar: Any, width: int = WIDTH) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, width), None)
     first = builder.insert_element(empty, scalar, _I32(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, WIDTH), None))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, width), None))
 
 
 def _common_type(*operands: Any) -> LanesType | None:
@@ -57,7 +65,7 @@ def _widen(context: Any, builder: Any, operands: Any, values: Any) -> list[Any]:
     return [
         value
         if isinstance(operand, LanesType)
-        else _broadcast(builder, context.cast(builder, value, operand, lanes.dtype))
+        else _broadcast(builder, context.cast(builder, value, operand, lanes.dtype), lanes.width)
         for operand, value in zip(operands, values, strict=True)
     ]
 
@@ -68,7 +76,7 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def _suffix(vector: Any) -> str:
-    return f"v{WIDTH}{vector.element.intrinsic_name}"
+    return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
@@ -199,14 +207,12 @@ def exponent(_: Any, x: Any) -> Any:
 
 
 def _locate(context: Any, builder: Any, array: Any, value: Any, indices: list[Any]) -> Any:
-    """Return a vector pointer to this element, and how many elements its last axis has left."""
+    """Return a pointer to this element, and how many elements its last axis has left."""
     view = context.make_array(array)(context, builder, value)
     pointer = cgutils.get_item_pointer(
         context, builder, array, view, indices, boundscheck=context.enable_boundscheck
     )
-    vector = context.get_value_type(LanesType(array.dtype))
-    left = builder.sub(cgutils.unpack_tuple(builder, view.shape)[-1], indices[-1])
-    return builder.bitcast(pointer, vector.as_pointer()), left
+    return pointer, builder.sub(cgutils.unpack_tuple(builder, view.shape)[-1], indices[-1])
 
 
 def _indices(context: Any, builder: Any, index: Any, value: Any) -> list[Any]:
@@ -221,10 +227,11 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array, index = signature.args[:2]
     indices = _indices(context, builder, index, values[1])
     pointer, left = _locate(context, builder, array, values[0], indices)
-    vector = context.get_value_type(LanesType(array.dtype))
     align, storing = array.dtype.bitwidth // 8, len(values) == 3
+    vector = values[2].type if storing else context.get_value_type(signature.return_type)
+    pointer, width = builder.bitcast(pointer, vector.as_pointer()), vector.count
     loaded = cgutils.alloca_once(builder, vector)
-    fits = builder.icmp_signed(">=", left, left.type(WIDTH))
+    fits = builder.icmp_signed(">=", left, left.type(width))
     with builder.if_else(fits, likely=True) as (whole, part):
         with whole:
             if storing:
@@ -232,8 +239,9 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             else:
                 builder.store(builder.load(pointer, align=align), loaded)
         with part:
-            steps = ir.VectorType(_I32, WIDTH)(list(range(WIDTH)))
-            mask = builder.icmp_signed("<", steps, _broadcast(builder, builder.trunc(left, _I32)))
+            steps = ir.VectorType(_I32, width)(list(range(width)))
+            ends = _broadcast(builder, builder.trunc(left, _I32), width)
+            mask = builder.icmp_signed("<", steps, ends)
             name = f"llvm.masked.{'store' if storing else 'load'}.{_suffix(vector)}.p0"
             if storing:
                 _call(builder, name, ir.VoidType(), values[2], pointer, _I32(align), mask)
@@ -251,11 +259,22 @@ def item(_: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         indices = _indices(context, builder, index, values[1])
-        pointer, _ = _locate(context, builder, array, values[0], indices)
-        scalar = context.get_data_type(array.dtype)
-        return builder.load(builder.bitcast(pointer, scalar.as_pointer()))
+        return builder.load(_locate(context, builder, array, values[0], indices)[0])
 
     return array.dtype(array, index), emit
+
+
+@_intrinsic
+def flat(_: Any, array: Any, index: Any) -> Any:
+    """Read one scalar of a C array, by its place in memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        if context.enable_boundscheck:
+            cgutils.do_boundscheck(context, builder, values[1], view.nitems)
+        return builder.load(builder.gep(view.data, [values[1]]))
+
+    return (array.dtype(array, types.intp), emit) if array.layout == "C" else None
 
 
 @_intrinsic
@@ -265,9 +284,22 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @_intrinsic
+def load_narrow(_: Any, array: Any, index: Any) -> Any:
+    """Read as `load` does, but NARROW_BYTES only. Such lanes know arithmetic and `store`."""
+    return (_narrow(array.dtype)(array, index), _access) if array.layout == "C" else None
+
+
+@_intrinsic
+def narrow_zeros(_: Any, array: Any) -> Any:
+    """Return zeros of the type that `load_narrow` gives."""
+    lanes = _narrow(array.dtype)
+    return lanes(array), lambda context, *_: context.get_value_type(lanes)(None)
+
+
+@_intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Write lanes along the last axis of a C array, from `index` on, but not past its end."""
-    fits = array.layout == "C" and value == LanesType(array.dtype)
+    fits = array.layout == "C" and isinstance(value, LanesType) and value.dtype == array.dtype
     return (types.void(array, index, value), _access) if fits else None
 
 

@@ -6,8 +6,6 @@ Parameters are read where they lie: a constant one costs a broadcast, and no arr
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..families import Array
 from ..layout import (
     FARTHEST,
@@ -24,6 +22,7 @@ from ..layout import (
 from .functions import clamp, exp_clamped, exp_negative, log, log_density
 from .jit import allocating, inline
 from .lanes import WIDTH, Lanes, item, load, splat, stack, where
+from .memory import aligned_zeros
 
 
 class Place(NamedTuple):
@@ -53,7 +52,7 @@ class Scratch(NamedTuple):
 @allocating
 def allocate(tables: Tables, size: int) -> Any:
     """Return zeroed scratch lanes of the layout's float type."""
-    return stack(np.zeros((size, WIDTH), tables.gain.dtype))
+    return stack(aligned_zeros(tables.gain, size * WIDTH).reshape(size, WIDTH))
 
 
 @allocating
