@@ -1,6 +1,6 @@
 """Fit one peer on one task, on one core, and print its figures as a line of JSON.
 
-`accuracy.py` runs this in the peers' own environment (`requirements.txt`).
+`accuracy.py` and `race.py` run this in the peers' own environment (`requirements.txt`).
 """
 
 import argparse
@@ -15,7 +15,7 @@ import torch
 import zuko
 from ngboost import NGBRegressor
 from ngboost.distns import MultivariateNormal
-from tasks import Task, load_task, mean_rows
+from tasks import SAMPLING, Task, load_task, mean_rows
 
 BATCH = 128
 PATIENCE_EPOCHS, PATIENCE_STEPS = 20, 1_000  # a fit stops when both pass without a gain
@@ -78,6 +78,17 @@ def fit_zuko(name: str, task: Task, held: int, budget: float) -> dict[str, Any]:
     }
 
 
+def time_sampling(task: Task) -> dict[str, Any]:
+    """Return the autoregressive flow's draws a second. Training does not change them."""
+    flow, rates = make_flow("autoregressive", task.y.shape[1], task.x.shape[1]), []
+    for rows, draws in ((1, 1), *SAMPLING):  # the first warms up
+        x, start = torch.tensor(task.x_test[:rows], dtype=torch.float32), time.perf_counter()
+        with torch.no_grad():
+            flow(x).sample((draws,))
+        rates.append(rows * draws / (time.perf_counter() - start))
+    return {"rates": rates[1:]}
+
+
 def fit_ngboost(task: Task, held: int, seed: int) -> dict[str, Any]:
     """Boost a multivariate normal, with early stopping on the first `held` rows."""
     start = time.process_time()
@@ -108,7 +119,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("task")
-    parser.add_argument("model", choices=["spline", "autoregressive", "mixture", "ngboost"])
+    models = ["spline", "autoregressive", "mixture", "ngboost"]
+    parser.add_argument("model", choices=[*models, "sampling"])
     parser.add_argument("seed", type=int)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -125,6 +137,9 @@ def main() -> None:
         (y_test - y_mean) / y_std,
     )
     held = len(y) // 10
+    if args.model == "sampling":
+        print(json.dumps(time_sampling(task)))
+        return
     if args.model == "ngboost":
         result = fit_ngboost(task, held, args.seed)
     else:

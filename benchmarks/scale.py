@@ -8,11 +8,14 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import report
 
 import lightnson as ln
+from lightnson._training.loop import _Trainer
 
 FIRST_FIT = """
 import numpy as np, lightnson as ln
@@ -48,20 +51,24 @@ def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 
 def epoch_seconds(n: int, d: int, backend: str | None) -> float:
-    """Time an epoch as the difference between a short fit and a longer one."""
-    (x, y), seconds = table(n, d), []
+    """Return the median time from the start of one epoch to that of the next."""
+    starts, epoch = [], _Trainer.epoch
+
+    def noted(*arguments: Any) -> bool:
+        starts.append(time.perf_counter())
+        return epoch(*arguments)
+
     settings = {"graph": "chain", "n_members": 1, "batch_size": 128, "validation_fraction": 0}
-    for epochs in 1, 1, 9:
-        start = time.perf_counter()
-        ln.NSON(max_epochs=epochs, backend=backend, verbose=False, **settings).fit(x, y)
-        seconds.append(time.perf_counter() - start)
-    return (seconds[2] - seconds[1]) / 8
+    model = ln.NSON(max_epochs=50_000_000 // (n * d), backend=backend, verbose=False, **settings)
+    with mock.patch.object(_Trainer, "epoch", noted):
+        model.fit(*table(n, d))
+    return float(np.median(np.diff(starts)))
 
 
 def growth(backend: str | None) -> Iterator[tuple[str, str]]:
     """Time ten times the rows, ten times the outputs, and a large graph."""
     base = epoch_seconds(5_000, 100, backend)
-    yield "an epoch of 5,000 rows and 100 outputs", f"{base:.2f} s"
+    yield "an epoch of 5,000 rows and 100 outputs", f"{base:.3f} s"
     yield "ten times the rows", f"{epoch_seconds(50_000, 100, backend) / base:.1f}×"
     yield "ten times the outputs", f"{epoch_seconds(5_000, 1_000, backend) / base:.1f}×"
     y, start = table(10_000, 1_000)[1], time.perf_counter()

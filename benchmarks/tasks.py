@@ -9,6 +9,7 @@ from simulated import SIMULATED
 
 REAL = ("households", "house", "air", "enb", "sarcos", "pose", "patches")
 SIMULATED_TEST_ROWS = 4_000
+SAMPLING = ((1_000, 1), (10, 100), (2, 1_000))  # the rows and draws on which sampling is timed
 
 
 class Task(NamedTuple):
