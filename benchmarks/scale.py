@@ -1,5 +1,6 @@
 """Start-up time, and how a fit's time and memory grow."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -35,6 +36,8 @@ def process_seconds(code: str, **environment: str) -> float:
 
 def start_up() -> Iterator[tuple[str, str]]:
     """Time the import and a first fit."""
+    for folder in "", "backends":  # pip writes the bytecode on installing, but a checkout may not
+        compileall.compile_dir(Path(ln.__file__).parent / folder, quiet=1)
     seconds = np.median([process_seconds("import lightnson") for _ in range(7)])
     yield "a process that imports lightnson", f"{seconds:.2f} s"
     with tempfile.TemporaryDirectory() as cache:

@@ -12,7 +12,7 @@ from ..families import Array
 from ..layout import Tables, Theta
 from ..protocol import Head
 from .density import Work, make_passes, walk
-from .jit import kernel
+from .jit import NO, YES, kernel
 from .products import multiply, padded
 
 
@@ -34,19 +34,19 @@ def head(
     for i in range(len(tiles) - 1):
         most_nodes = max(most_nodes, tiles[i + 1, 0] - tiles[i, 0])
         most_rows = max(most_rows, tiles[i + 1, 1] - tiles[i, 1])
-    room, passes = padded(y, most_rows, n), make_passes(tables, True)
+    room, passes = padded(y, most_rows, n), make_passes(tables, YES)
     nodes, log_prob = np.empty(most_nodes, np.intp), np.empty((most_nodes, 1, n), y.dtype)
     for i in range(len(tiles) - 1):
         count, first, last = tiles[i + 1, 0] - tiles[i, 0], tiles[i, 1], tiles[i + 1, 1]
         for j in range(count):
             nodes[j] = tiles[i, 0] + j
         weights, tile = inputs.weights[first:last], room[: last - first]
-        multiply(weights, False, shard.hidden, tile, False)
+        multiply(weights, NO, shard.hidden, tile, NO)
         theta, gradient = Theta(inputs.bias, tile, inputs.offset), Theta(out.bias, tile, out.offset)
-        job = Work(nodes[:count], False, first, row_weights)
+        job = Work(nodes[:count], NO, first, row_weights)
         walk(tables, theta, y, job, passes, log_prob, gradient)
-        multiply(tile, False, shard.hidden_transposed, out.weights[first:last], False)
-        multiply(weights, True, tile, out.hidden, i > 0)
+        multiply(tile, NO, shard.hidden_transposed, out.weights[first:last], NO)
+        multiply(weights, YES, tile, out.hidden, i > 0)
         for j in range(count):
             for row in range(n):
                 value += log_prob[j, 0, row] * row_weights[row]

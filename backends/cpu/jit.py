@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +26,9 @@ def _digest() -> str:
 
 
 _DIGEST = _digest()
+
+# Numba would compile a helper anew for the literal True, for False, and for a variable.
+YES, NO = cast(bool, np.True_), cast(bool, np.False_)
 
 
 def kernel(function: F) -> F:

@@ -7,7 +7,7 @@ Each entry is summed in the order of its terms, so it is the same in a batch of 
 from typing import Any
 
 from ..families import Array
-from .jit import allocating, inline, kernel, subroutine
+from .jit import NO, YES, allocating, inline, kernel, subroutine
 from .lanes import NARROW_BYTES, WIDTH, flat, item, load, load_narrow, narrow_zeros, store
 from .memory import LINE, aligned_zeros
 
@@ -112,4 +112,4 @@ def product(
 @kernel
 def both_operands(b: Array) -> tuple[Array, Array]:
     """Return b and its transpose, ready for `multiply`."""
-    return operand(b, False), operand(b, True)
+    return operand(b, NO), operand(b, YES)

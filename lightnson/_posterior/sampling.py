@@ -34,13 +34,14 @@ def _ancestral(
     shares = np.cumsum(np.exp(log_shares - log_shares.max(axis=0)), axis=0)[..., None]
     owners = (shares <= rng.random((given.shape[1], n)) * shares[-1]).sum(axis=0)
     result = np.empty((*given.shape, n), given.dtype)
-    for index, (layout, theta, _) in enumerate(components):
+    for index, component in enumerate(components):
         mine = owners == index
-        counts = mine.sum(axis=1, keepdims=True)
-        z = np.repeat(blank, counts.max(), axis=2)
-        backend.sample(
-            layout, theta, z, random_noise(layout, z.shape, rng), range(len(layout.nodes))
-        )
+        rows = np.flatnonzero(mine.any(axis=1))
+        layout, theta, _ = component if len(rows) == len(mine) else component.take(rows)
+        counts = mine[rows].sum(axis=1, keepdims=True)
+        z = np.repeat(blank.take(rows, axis=1), counts.max(initial=1), axis=2)
+        noise = random_noise(layout, z.shape, rng)
+        backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
         if mine.all():
             return z
         result[:, mine] = z[:, np.arange(z.shape[2]) < counts]
