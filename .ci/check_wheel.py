@@ -10,8 +10,8 @@ import lightnson as ln
 
 
 def sources(folder: Path) -> set[Path]:
-    """Return the Python files below a folder."""
-    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+    """Return the Python and CUDA files below a folder."""
+    return {path.relative_to(folder) for kind in ("*.py", "*.cu") for path in folder.rglob(kind)}
 
 
 checkout, installed = Path(sys.argv[1]).resolve(), Path(ln.__file__).resolve().parent
@@ -20,7 +20,7 @@ for ours, theirs in ("lightnson", installed), ("backends", installed / "backends
     missing = sources(checkout / ours) - sources(theirs)
     assert not missing, f"the wheel lacks {missing}; add their package to pyproject.toml"
 assert (installed / "py.typed").exists()
-for name in "backends", "torch", "jax", "sklearn", "pandas":
+for name in "backends", "torch", "jax", "sklearn", "pandas", "cupy":
     assert importlib.util.find_spec(name) is None, f"the wheel installed {name}"
 
 rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import os
 
 from .protocol import Backend
 
-NAMES = ("cpu", "numpy")
+NAMES = ("cpu", "gpu", "numpy")
 
 
 def get_backend(name: str | None = None, n_threads: int | None = None) -> Backend:
@@ -25,5 +25,7 @@ def get_backend(name: str | None = None, n_threads: int | None = None) -> Backen
 
         return ReferenceBackend(n_threads)
     if name == "gpu":
-        raise ValueError(f"{origin}='gpu': this version has no GPU backend; use 'cpu'")
+        from .cuda import GpuBackend
+
+        return GpuBackend()
     raise ValueError(f"{origin} must be one of {NAMES}, got {name!r}")

@@ -77,7 +77,8 @@ class Theta(NamedTuple):
 
     def take(self, rows: Array | slice) -> "Theta":
         """Return the parameters of some of the rows."""
-        return Theta(self.bias, self.predicted[:, rows].copy(), self.offset[:, rows].copy())
+        rows = np.arange(self.offset.shape[1])[rows]
+        return Theta(self.bias, self.predicted.take(rows, axis=1), self.offset.take(rows, axis=1))
 
 
 class Layout:
@@ -161,6 +162,11 @@ class Layout:
                 parents, own = np.split(getattr(rows, name), [len(node.parents)])
                 group[parents], group[own] = GROUPS.index(f"parent_{name}"), GROUPS.index(name)
         return group
+
+    def locate(self, output: int) -> tuple[int, int]:
+        """Return an output's node, and which of the node's dimensions it is."""
+        node = self.nodes[index := self.node_of[output]]
+        return index, len(node.parents) + node.outputs.index(output)
 
     def mask(self, *groups: str) -> Array:
         """Return which of the R parameters belong to these groups."""

@@ -2,6 +2,9 @@
 
 Arrays are batch last, C-contiguous and of the layout's float type. Outputs ``y`` are
 (D, n, M): M points for each of the n rows of θ. Nothing is checked here.
+
+The four operations on nodes (`log_prob`, `log_prob_grad`, `condition` and `sample`) take host or
+device arrays, and answer where y is. The others serve training, and take device arrays.
 """
 
 from abc import ABC, abstractmethod
@@ -33,6 +36,14 @@ class Noise(NamedTuple):
 
     picks: Array  # uniform on [0, 1): they choose the kernels
     draws: Array  # from κ
+
+
+class Batch(NamedTuple):
+    """Rows to train on."""
+
+    features: Array  # (n, F)
+    y: Array  # (D, n)
+    weights: Array  # (n,)
 
 
 class Head(NamedTuple):
@@ -68,6 +79,7 @@ class Backend(ABC):
 
     name: str
     xp: Any = np
+    batch_factor = 1  # by how much a batch can grow before a step takes longer
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads or threads.available_cores()
@@ -76,12 +88,28 @@ class Backend(ABC):
         """Run independent pieces of work side by side, and return their results in order."""
         return threads.run(work, list(items), self.n_threads)
 
+    def to_device(self, array: Array) -> Array:
+        """Return an array where this backend computes. One that is there is not copied."""
+        return array
+
+    def to_host(self, arrays: Sequence[Array]) -> list[Array]:
+        """Return results of one type as NumPy's, in a single transfer."""
+        return list(arrays)
+
+    def permutation(self, n: int, rng: "np.random.Generator") -> Array:
+        """Return the numbers below n in random order."""
+        return rng.permutation(n)
+
+    def gather(self, block: Batch, rows: Array) -> Batch:
+        """Return a copy of some rows."""
+        return Batch(block.features.take(rows, 0), block.y.take(rows, 1), block.weights[rows])
+
     def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
         """Return a @ b, written to `out` or added to it. Either factor may be a transposed view."""
         if out is not None and add:
-            out += a @ b
+            out += self.xp.dot(a, b)
             return out
-        return self.xp.matmul(a, b, out=out)
+        return self.xp.dot(a, b, out=out)
 
     @abstractmethod
     def log_prob(
@@ -116,7 +144,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
+    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
         """Return Σ row_weights · log p(y) for y (D, n), and write its gradient to `out`."""
 
     @abstractmethod
@@ -125,14 +153,15 @@ class Backend(ABC):
     ) -> None:
         """Write residual + keep · SiLU(z + bias) to `out`, and its derivative over z (H, n)."""
 
-    @abstractmethod
     def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
         """Turn the derivative that `activate` left into the gradient of z, and sum its rows."""
+        slope *= upstream
+        slope.sum(axis=1, out=bias_gradient)
 
     @abstractmethod
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> bool:
+    def update(self, buffers: Buffers, segments: Array, step: Step) -> Array:
         """Clip, take one AdamW step up the gradient, and average.
 
         Each row of `segments` is (start, stop, factor on the rate, weight decay).
-        Returns False, and changes nothing, where the gradient is not finite.
+        Returns the gradient's squared length. Where that is not finite, nothing is changed.
         """

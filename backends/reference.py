@@ -139,8 +139,8 @@ class ReferenceBackend(Backend):
         return result, Theta(full.sum(axis=1), predicted, offset)
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
-        node = _Mixture(layout, layout.node_of[output], theta, y)
-        j = node.outputs.index(output)
+        index, j = layout.locate(output)
+        node = _Mixture(layout, index, theta, y)
         node.absorb_all(range(j))
         return node.conditional(j)
 
@@ -186,14 +186,10 @@ class ReferenceBackend(Backend):
         out[:] = z * kept if residual is None else residual + z * kept
         z[:] = kept * (1 + z * (1 - sigmoid))
 
-    def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
-        slope *= upstream
-        bias_gradient[:] = slope.sum(axis=1)
-
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> bool:
+    def update(self, buffers: Buffers, segments: Array, step: Step) -> float:
         norm = float(np.linalg.norm(buffers.gradient.astype(np.float64)))
         if not np.isfinite(norm):
-            return False
+            return norm
         clip = step.max_norm / max(norm, step.max_norm)
         for start, stop, factor, decay in segments.tolist():
             values, gradient, first, second, average = (b[int(start) : int(stop)] for b in buffers)
@@ -203,4 +199,4 @@ class ReferenceBackend(Backend):
             direction = first / (1 - BETA1**step.number) / spread
             values += step.rate * factor * (direction - decay * values)
             average += step.averaging * (values - average)
-        return True
+        return norm * norm

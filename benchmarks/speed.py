@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightnson._member import Member, Recipe
 from lightnson._optimizer import AdamW
 from lightnson._training.start import Sample, start_member
 from lightnson.backends import get_backend, threads
+from lightnson.backends.protocol import Batch
 
 SHAPES = {"small": (16, 8, 8), "medium": (100, 100, 16), "large": (100, 100, 100)}  # F, D, N
 PEERS = ("torch", "compile", "jax")
@@ -82,36 +84,38 @@ def export(shape: str, path: Path) -> None:
 def time_ours(shape: str, name: str) -> dict[str, float]:
     """Time a backend's density with its gradient, its whole step, and the step's products."""
     (member, batch), backend = problem(shape), get_backend(name)
-    settings = {name: (1.0, DECAY) for name in member.weights}
-    optimizer = AdamW(backend, member.weights, settings, max_norm=1.0, horizon=100)
-    member, theta = member.with_weights(optimizer.weights), member.theta(backend, batch[0])
+    batch, settings = Batch(*map(backend.to_device, batch)), (1.0, DECAY)
+    optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, settings), 1.0, 100)
+    matrices = {name: w.shape for name, w in member.weights.items() if w.ndim == 2}
+    member = member.on(backend, optimizer.weights)
+    theta = member.forward(backend, batch.features)
 
-    def step() -> None:
+    def seconds(work: Callable[[], Any]) -> float:
+        return report.median_seconds(lambda: backend.to_host([work()]))  # waits for a device
+
+    def step() -> Any:
         member.gradient(backend, batch, optimizer.gradients)
-        optimizer.step(RATE)
+        return optimizer.step(RATE)
 
     with threads.serial_blas():
-        density = report.median_seconds(
-            lambda: backend.log_prob_grad(member.layout, theta, *batch[1:])
-        )
-        times = {"density": density, "step": report.median_seconds(step)}
+        density = seconds(lambda: backend.log_prob_grad(member.layout, theta, *batch[1:])[0][0])
+        times = {"density": density, "step": seconds(step)}
 
     # The same products with the BLAS on all cores, each forward and twice backward.
-    matrices = [w for w in member.weights.values() if w.ndim == 2]
-    arrays = [
-        (w, np.ones((w.shape[1], BATCH), "f4"), np.ones((len(w), BATCH), "f4"), w.copy())
-        for w in matrices
-    ]
+    arrays = {
+        name: [backend.to_device(np.ones(s, "f4")) for s in [(m, k), (k, BATCH), (m, BATCH)] * 2]
+        for name, (m, k) in matrices.items()
+    }
 
-    def products() -> None:
-        for (name, _), (weight, inputs, outputs, gradient) in zip(named, arrays, strict=True):
-            np.matmul(weight, inputs, out=outputs)
-            np.matmul(outputs, inputs.T, out=gradient)
+    def products() -> Any:
+        for name, (weight, inputs, outputs, *results) in arrays.items():
+            backend.xp.dot(weight, inputs, out=results[2])
+            backend.xp.dot(outputs, inputs.T, out=results[0])
             if name not in ("layer0.weight", "path"):  # x needs no gradient
-                weight.T @ outputs
+                backend.xp.dot(weight.T, outputs, out=results[1])
+        return results[0][0]
 
-    named = [(name, w) for name, w in member.weights.items() if w.ndim == 2]
-    return times | {"products": report.median_seconds(products)}
+    return times | {"products": seconds(products)}
 
 
 def main() -> None:
@@ -134,8 +138,10 @@ def main() -> None:
                 name: [sys.executable, __file__, "--shapes", shape, "--only", name]
                 for name in (ours, "numpy")
             }
+            device, peers = ("cuda", PEERS[:2]) if ours == "gpu" else ("cpu", PEERS)
+            peers = peers if args.peers else ()
             script = Path(__file__).with_name("speed_peers.py")
-            commands |= {name: [args.peers, script, name, path] for name in PEERS if args.peers}
+            commands |= {name: [args.peers, script, name, path, device] for name in peers}
             for _ in range(args.turns):
                 for name, command in commands.items():
                     for measure, seconds in json.loads(subprocess.check_output(command)).items():

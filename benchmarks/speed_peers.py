@@ -59,16 +59,18 @@ def check(value: Any, gradients: Arrays, data: Arrays) -> None:
         np.testing.assert_allclose(gradient, ours, atol=1e-4 * np.abs(ours).max(), err_msg=name)
 
 
-def with_torch(data: Arrays, weights: Arrays, compiled: bool) -> dict[str, Callable[[], Any]]:
+def with_torch(
+    data: Arrays, weights: Arrays, compiled: bool, device: str
+) -> dict[str, Callable[[], Any]]:
     """Return the two pieces of work in PyTorch."""
     import torch
 
-    tensors = {name: torch.from_numpy(data[name]) for name in ("x", "y", "frame")}
+    tensors = {name: torch.tensor(data[name], device=device) for name in ("x", "y", "frame")}
     model = Model(torch, torch.nn.functional.silu, torch.logsumexp, tensors)
-    w = {name: torch.tensor(array, requires_grad=True) for name, array in weights.items()}
+    w = {name: torch.tensor(a, device=device, requires_grad=True) for name, a in weights.items()}
     value, density = (torch.compile(f) if compiled else f for f in (model.value, model.density))
     (found := value(w)).backward()
-    check(found.item(), {name: tensor.grad for name, tensor in w.items()}, data)
+    check(found.item(), {name: tensor.grad.cpu() for name, tensor in w.items()}, data)
     theta = [
         *(t.detach().requires_grad_() for t in model.theta(w)),
         w["kernel.bias"],
@@ -88,7 +90,11 @@ def with_torch(data: Arrays, weights: Arrays, compiled: bool) -> dict[str, Calla
         with torch.no_grad():
             torch._foreach_lerp_(average, values, 0.01)
 
-    return {"density": lambda: torch.autograd.grad(density(*theta), theta), "step": step}
+    wait = torch.get_device_module(device).synchronize
+    return {
+        "density": lambda: (torch.autograd.grad(density(*theta), theta), wait()),
+        "step": lambda: (step(), wait()),
+    }
 
 
 def with_jax(data: Arrays, weights: Arrays) -> dict[str, Callable[[], Any]]:
@@ -130,11 +136,13 @@ def with_jax(data: Arrays, weights: Arrays) -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
-    """Time one contender ("torch", "compile" or "jax") on an exported problem."""
+    """Time one contender ("torch", "compile" or "jax") on an exported problem, on a device."""
     name, data = sys.argv[1], dict(np.load(sys.argv[2]))
     weights = {key.partition("/")[2]: a for key, a in data.items() if key.startswith("weights/")}
     work = (
-        with_jax(data, weights) if name == "jax" else with_torch(data, weights, name == "compile")
+        with_jax(data, weights)
+        if name == "jax"
+        else with_torch(data, weights, name == "compile", sys.argv[3])
     )
     print(json.dumps({measure: median_seconds(f) for measure, f in work.items()}))
 

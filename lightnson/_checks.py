@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import sys
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
@@ -41,6 +42,12 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
+
+
+def on_host(value: Any) -> Any:
+    """Copy a CuPy array to NumPy, and leave anything else as it is."""
+    device_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+    return value.get() if isinstance(value, device_array) else value
 
 
 def generator(random_state: Seed) -> "np.random.Generator":

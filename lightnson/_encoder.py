@@ -47,6 +47,10 @@ class Strip:
         """Return Gaussian noise of up to `size` entries."""
         return cls(rng.normal(0, scale, size + cls._SLACK).astype(dtype), rng)
 
+    def on(self, backend: Backend) -> "Strip":
+        """Return the strip on a backend's device."""
+        return Strip(backend.to_device(self._values), self._rng)
+
     def cut(self, like: Array) -> Array:
         """Return a piece in the shape of an array."""
         start = int(self._rng.random() * self._SLACK)

@@ -58,9 +58,9 @@ class NSON(Estimator):
         patience: The epochs without a gain on validation rows after which the rate decays.
         validation_fraction: The share of rows held out. With 0, and no `validation_data`,
             training takes exactly `max_epochs`.
-        backend: "cpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
+        backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
         dtype: "float32" or "float64".
-        n_threads: None for all cores. The results do not depend on it.
+        n_threads: None for all cores. The results do not depend on it. A GPU is driven by one.
         random_state: A seed or a NumPy generator.
         verbose: Whether to show progress; None does on a terminal and in a notebook.
 

@@ -1,5 +1,6 @@
 """One member of the ensemble: a network from compact inputs to the parameters of a graph."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from ._features import Features
 from ._graph import Factor, Structure
 from .backends.families import Array
 from .backends.layout import Layout, Node, Theta
-from .backends.protocol import Backend, Head
+from .backends.protocol import Backend, Batch, Head
 
 
 @dataclass(frozen=True)
@@ -117,38 +118,53 @@ class Member:
         """Return the same member with other weights."""
         return Member(self.recipe, self.features, self.layout, weights)
 
+    def on(self, backend: Backend, weights: Mapping[str, Array] | None = None) -> "Member":
+        """Return the member on a backend's device, with its own weights or with these."""
+        placed = copy.copy(self)
+        placed.weights = {k: backend.to_device(w) for k, w in (weights or self.weights).items()}
+        placed.path_dims, placed._fixed = map(backend.to_device, (self.path_dims, self._fixed))
+        return placed
+
+    def theta(self, backend: Backend, x: Array) -> Theta:
+        """Return the parameters for compact inputs (n, C), on the host."""
+        features = backend.to_device(self.features.expand(x, self.layout.dtype))
+        return Theta(*backend.to_host(self.on(backend).forward(backend, features)))
+
+    # The methods below need the member and their arrays to be on the device.
+
     def _head(
         self, backend: Backend, features: Array, dropout: _encoder.Strip | None
     ) -> tuple[Head, list[_encoder.Layer]]:
         weights = self.weights
         depth = len(self.recipe.hidden)
         hidden, tape = _encoder.forward(backend, weights, depth, features.T, dropout)
-        offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
-        offset[self.path_dims] = backend.product(weights["path"], features.T)
+        offset = path = backend.product(weights["path"], features.T)
+        if len(path) < self.layout.n_dims:
+            offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
+            offset[self.path_dims] = path
         return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
 
-    def theta(self, backend: Backend, x: Array) -> Theta:
-        """Return the parameters for compact inputs (n, C)."""
-        head, _ = self._head(backend, self.features.expand(x, self.layout.dtype), None)
+    def forward(self, backend: Backend, features: Array) -> Theta:
+        """Return the parameters for features (n, F)."""
+        head, _ = self._head(backend, features, None)
         return Theta(head.bias, backend.product(head.weights, head.hidden), head.offset)
 
     def gradient(
         self,
         backend: Backend,
-        batch: tuple[Array, Array, Array],
+        batch: Batch,
         gradients: Mapping[str, Array],
         dropout: _encoder.Strip | None = None,
-    ) -> float:
-        """Return Σ weight · log p(y | x), and write its gradient with respect to every weight.
-
-        The batch is features (n, F), outputs (D, n) and row weights (n,).
-        """
+    ) -> Array:
+        """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
         features, y, row_weights = batch
         head, tape = self._head(backend, features, dropout)
         hidden, offset = (backend.xp.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
         out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
         value = backend.head(self.layout, head, y, row_weights, out)
-        out.bias[self._fixed] = 0
-        backend.product(offset[self.path_dims], features, gradients["path"])
+        if len(self._fixed):
+            out.bias[self._fixed] = 0
+        path = offset[self.path_dims] if len(self.path_dims) < len(offset) else offset
+        backend.product(path, features, gradients["path"])
         _encoder.backward(backend, self.weights, tape, hidden, gradients)
         return value

@@ -35,7 +35,7 @@ def _unit_layout(n_dims: int, n_kernels: int, kernel: str, dtype: str) -> Layout
 
 def _floats(name: str, value: ArrayLike, dtype: Any) -> Array:
     try:
-        array = np.array(value)
+        array = np.array(_checks.on_host(value))
         array = array.astype(dtype, casting="unsafe" if array.dtype == object else "same_kind")
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be an array of real numbers") from None
@@ -58,7 +58,7 @@ class KernelMixture:
         centers: μ, (..., N, d).
         bandwidths: B, (..., N, d, d), any invertible matrices.
         kernel: "gaussian", "student_t" (4 degrees of freedom), "laplace" or "logistic".
-        backend: "cpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
+        backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
 
     >>> m = KernelMixture([0.5, 0.5], [[-1.0, -1.0], [1.0, 1.0]], [np.eye(2), np.eye(2)])
     >>> m.condition([0], [1.0]).weights.round(3)

@@ -13,7 +13,7 @@ class AdamW:
 
     Args:
         backend: Where the update runs.
-        weights: The starting values, which are copied.
+        weights: The starting values, which are copied to the device.
         settings: For each name, its factor on the learning rate and its weight decay.
         max_norm: The length to which a longer gradient is scaled down.
         horizon: About how many steps the average spans.
@@ -33,10 +33,9 @@ class AdamW:
             name: (int(end - array.size), int(end), array.shape)
             for (name, array), end in zip(weights.items(), ends, strict=True)
         }
-        self._segments = np.array(
-            [(start, stop, *settings[name]) for name, (start, stop, _) in self._places.items()]
-        )
-        flat = backend.xp.concatenate([array.ravel() for array in weights.values()])
+        segments = [(a, b, *settings[name]) for name, (a, b, _) in self._places.items()]
+        self._segments = backend.to_device(np.array(segments, np.float64))
+        flat = backend.to_device(np.concatenate([array.ravel() for array in weights.values()]))
         self._buffers = Buffers(*(backend.xp.zeros_like(flat) for _ in Buffers._fields))
         self.weights = self.named(self._buffers.values)
         self.gradients = self.named(self._buffers.gradient)
@@ -53,10 +52,9 @@ class AdamW:
         self._buffers.first_moment[:] = self._buffers.second_moment[:] = 0
         self.count = 0
 
-    def step(self, rate: float) -> bool:
-        """Apply `gradients`. Returns False, having changed nothing, if they are not finite."""
-        averaging = max(1 / self._horizon, 9 / (10 + self.count))  # short while it is young
-        step = Step(rate, self.count + 1, self._max_norm, averaging)
-        taken = self._backend.update(self._buffers, self._segments, step)
-        self.count += taken
-        return taken
+    def step(self, rate: float) -> Array:
+        """Apply `gradients` unless their squared length, which is returned, is not finite."""
+        self.count += 1
+        averaging = max(1 / self._horizon, 9 / (9 + self.count))  # short while it is young
+        step = Step(rate, self.count, self._max_norm, averaging)
+        return self._backend.update(self._buffers, self._segments, step)

@@ -1,3 +1,7 @@
+import os
+import sys
+
+import cupy_on_host
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -11,9 +15,46 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The GPU backend runs on the stand-in for CuPy, and with `-m gpu` on a real card.
+GPU = [pytest.param("gpu", id="cuda_on_host"), pytest.param("gpu", marks=pytest.mark.gpu)]
 
-@pytest.fixture(params=["cpu", "numpy"], scope="session")
+
+@pytest.fixture(scope="session")
+def require():
+    def skip_unless(found, tool):
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this needs {tool}")
+
+    return skip_unless
+
+
+@pytest.fixture
+def stand_in(monkeypatch, require):
+    require(cupy_on_host.COMPILER, "a C++ compiler")
+    monkeypatch.setitem(sys.modules, "cupy", cupy_on_host)
+    return cupy_on_host
+
+
+@pytest.fixture(autouse=True)
+def _cupy_for_the_gpu_backend(request):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    wanted = "gpu" in (parameters.get(name) for name in ("backend", "gpu", "compiled"))
+    if wanted and not request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("stand_in")
+
+
+@pytest.fixture(params=["cpu", "numpy", *GPU], scope="session")
 def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", *GPU], scope="session")
+def compiled(request):
+    return request.param
+
+
+@pytest.fixture(params=GPU, scope="session")
+def gpu(request):
     return request.param
 
 

@@ -16,6 +16,7 @@ LAYERS = [
     ["_posterior", "_storage"],
     ["_training"],
     ["_estimator"],
+    ["_selfcheck"],
     ["__init__", "__main__"],
 ]
 
@@ -51,7 +52,7 @@ def test_oracles_import_nothing_from_the_library():
 def test_importing_loads_nothing_heavy():
     loaded = python("import sys, lightnson; print(*sys.modules)").stdout.split()
     assert "lightnson" in loaded
-    assert not {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm"} & set(loaded)
+    assert not {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm", "cupy"} & set(loaded)
 
 
 def test_the_backends_refuse_another_name():

@@ -3,6 +3,7 @@
 import itertools
 import platform
 import re
+from unittest.mock import Mock
 
 import numba
 import numpy as np
@@ -22,6 +23,14 @@ from lightnson.backends.protocol import Noise
 
 def inputs(seed, n):
     return np.random.default_rng(seed + 1).uniform(-2, 2, (n, N_INPUTS))
+
+
+def differentiate(ops, member, batch, dropout=None):
+    """Return the batch's log density and gradients, on the host."""
+    out = {name: ops.to_device(np.full_like(w, np.nan)) for name, w in member.weights.items()}
+    value = member.on(ops).gradient(ops, tuple(map(ops.to_device, batch)), out, dropout)
+    value, *gradients = ops.to_host([value, *out.values()])
+    return value, dict(zip(out, gradients, strict=True))
 
 
 def local_parameters(posterior, factor, row):
@@ -76,12 +85,9 @@ def test_gradients_down_to_the_first_layer_match_differences(seed, backend, kern
         np.random.default_rng(seed),
     )
     batch = inputs(seed, 5), rng.normal(size=(4, 5)), rng.uniform(0, 0.4, 5)
-    found, unused = ({k: np.full_like(w, np.nan) for k, w in member.weights.items()} for _ in "ab")
-    dropout = Strip.dropout(0.3, 25, "float64", rng)
-    mask = dropout.cut(np.empty((5, 5)))
-    dropout.cut = lambda like: mask
-    member.gradient(ops, batch, found, dropout)
-    cpu = get_backend("cpu")
+    mask, cpu = Strip.dropout(0.3, 25, "float64", rng).cut(np.empty((5, 5))), get_backend("cpu")
+    _, found = differentiate(ops, member, batch, Mock(cut=lambda like: ops.to_device(mask)))
+    unused, dropout = {name: g.copy() for name, g in found.items()}, Mock(cut=lambda like: mask)
     for name, array in member.weights.items():
         chosen = [np.unravel_index(i, array.shape) for i in rng.permutation(array.size)[:30]]
         numeric = oracles.central_differences(
@@ -138,12 +144,12 @@ def test_conditionals_multiply_to_the_density(seed, n_points, backend, kernel, f
 
 @pytest.mark.parametrize("n_points", [1, 37])
 @given(seed=seeds)
-def test_backends_fill_the_same_values_from_the_same_noise(seed, n_points, kernel, form):
+def test_backends_fill_the_same_values_from_the_same_noise(seed, n_points, compiled, kernel, form):
     member, rng = random_member(seed, kernel, form), np.random.default_rng(seed)
     y = np.where(rng.random((4, 3, n_points)) < 0.6, np.nan, 0.5)
     noise = Noise(rng.random((4, 1, n_points)), rng.normal(size=(4, 1, n_points)))
     results = []
-    for ops in map(get_backend, ["cpu", "numpy"]):
+    for ops in map(get_backend, [compiled, "numpy"]):
         results.append((y.copy(), np.full_like(y, np.nan)))
         theta, nodes = member.theta(ops, inputs(seed, 3)), range(len(member.structure))
         ops.sample(member.layout, theta, results[-1][0], noise, nodes, results[-1][1])
@@ -184,32 +190,38 @@ def test_tiles_and_threads_give_the_reference_gradient():
 def test_products_match_numpy_in_every_orientation(shape, dtype, tolerance, backend):
     (m, k, n), rng, ops = shape, np.random.default_rng(0), get_backend(backend)
     a, b, start = (rng.normal(size=size).astype(dtype) for size in [(m, k), (k, n), (m, n)])
-    for left, right in itertools.product([a, np.asfortranarray(a)], [b, np.asfortranarray(b)]):
-        np.testing.assert_allclose(ops.product(left, right), a @ b, atol=tolerance)
-        added = ops.product(left, right, start.copy(), add=True)
+    place = ops.to_device
+    for factors in itertools.product([a, np.asfortranarray(a)], [b, np.asfortranarray(b)]):
+        left, right = (place(f) if f.flags.c_contiguous else place(f.T).T for f in factors)
+        added = ops.product(left, right, place(start.copy()), add=True)
+        plain, added = ops.to_host([ops.product(left, right), added])
+        np.testing.assert_allclose(plain, a @ b, atol=tolerance)
         np.testing.assert_allclose(added, start + a @ b, atol=tolerance)
 
 
 def test_update_is_adamw_with_clipping_and_averaging(backend):
     rng = np.random.default_rng(0)
     start = {"a": rng.normal(size=45), "b": rng.normal(size=(2, 3))}
-    optimizer = AdamW(get_backend(backend), start, {"a": (1.0, 0.1), "b": (0.5, 0.0)}, 5.0, 2)
+    ops = get_backend(backend)
+    optimizer = AdamW(ops, start, {"a": (1.0, 0.1), "b": (0.5, 0.0)}, 5.0, 2)
     rates, decays = np.repeat([[0.01, 0.005], [0.1, 0.0]], [45, 6], axis=1)
     values = average = np.concatenate([start["a"], start["b"].ravel()])
     first = second = 0
     for t in range(1, 15):
         gradient = rng.normal(size=51) * rng.choice([0.1, 3])
-        optimizer.gradients["a"][:], optimizer.gradients["b"].flat = gradient[:45], gradient[45:]
-        assert optimizer.step(0.01)
+        for name, part in optimizer.named(ops.to_device(gradient)).items():
+            optimizer.gradients[name][:] = part
+        assert ops.to_host([optimizer.step(0.01)])[0] == pytest.approx(gradient @ gradient)
         gradient *= min(1, 5 / np.linalg.norm(gradient))
         first, second = 0.9 * first + 0.1 * gradient, 0.99 * second + 0.01 * gradient**2
         direction = first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.99**t)) + 1e-8)
         values = values * (1 - rates * decays) + rates * direction
         average = average + max(0.5, 9 / (9 + t)) * (values - average)
     optimizer.gradients["a"][7] = np.nan
-    assert not optimizer.step(0.01)
-    np.testing.assert_allclose(optimizer.weights["a"], values[:45], rtol=1e-12)
-    np.testing.assert_allclose(optimizer.average, average, rtol=1e-12)
+    found = ops.to_host([optimizer.step(0.01), optimizer.weights["a"], optimizer.average])
+    assert np.isnan(found[0])
+    np.testing.assert_allclose(found[1], values[:45], rtol=1e-12)
+    np.testing.assert_allclose(found[2], average, rtol=1e-12)
 
 
 def test_the_density_kernel_is_made_of_vector_instructions():

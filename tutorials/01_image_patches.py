@@ -18,7 +18,7 @@ import skimage
 import lightnson as ln
 
 parser = argparse.ArgumentParser(description="Fit p(clean patch | corrupted patch).")
-parser.add_argument("--backend", default=None, help="cpu (the default) or numpy")
+parser.add_argument("--backend", default=None, help="cpu (the default), gpu or numpy")
 parser.add_argument("--rows", type=int, default=30_000, help="patches to train on")
 parser.add_argument("--epochs", type=int, default=16)
 parser.add_argument("--figure", default="patches.png", help="where to save the picture")

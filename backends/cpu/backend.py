@@ -93,9 +93,7 @@ class CpuBackend(Backend):
         return self._density(layout, theta, y[..., None], nodes, row_weights, out)[..., 0], out
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
-        index, shared = layout.node_of[output], y.shape[2] != 1
-        node = layout.nodes[index]
-        j = len(node.parents) + node.outputs.index(output)
+        (index, j), shared = layout.locate(output), y.shape[2] != 1
         out = np.empty((3, layout.n_kernels, *y.shape[1:]), y.dtype)
         grouped = Conditional(*_as_groups(out, shared))
         conditional.condition(
@@ -148,12 +146,12 @@ class CpuBackend(Backend):
     def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
         network.activate_backward(slope, upstream, bias_gradient)
 
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> bool:
+    def update(self, buffers: Buffers, segments: Array, step: Step) -> float:
         size = len(buffers.gradient)
         parts = _shards(size, size)
-        squares = self.map(lambda part: network.sum_of_squares(buffers.gradient[part]), parts)
-        if not math.isfinite(norm := math.sqrt(sum(squares))):
-            return False
-        clip = step.max_norm / max(norm, step.max_norm)
-        self.map(lambda p: network.update(buffers, segments, step, clip, (p.start, p.stop)), parts)
-        return True
+        squares = sum(self.map(lambda part: network.sum_of_squares(buffers.gradient[part]), parts))
+        if math.isfinite(squares):
+            clip = step.max_norm / max(math.sqrt(squares), step.max_norm)
+            spans = [(part.start, part.stop) for part in parts]
+            self.map(lambda span: network.update(buffers, segments, step, clip, span), spans)
+        return squares

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import Label, listed
+from .._checks import Label, listed, on_host
 from ..backends.families import Array
 
 _CELLS_PER_BLOCK = 1 << 22
@@ -171,7 +171,7 @@ def as_array(data: Any, argument: str) -> Array:
     if isinstance(data, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(data), np.nan, data.data)
     try:
-        array = np.asarray(data)
+        array = np.asarray(on_host(data))
     except ValueError as error:
         raise ValueError(f"the rows of {argument} differ in length: {error}") from None
     # NumPy turns the numbers in a list into text if it has any.

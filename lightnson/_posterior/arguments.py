@@ -82,7 +82,7 @@ def refuse_impossible(known: Array, before: Array, bounds: Array, names: Sequenc
 
 def levels(q: Any) -> Array:
     """Return quantile levels."""
-    array = np.asarray(q)
+    array = np.asarray(_checks.on_host(q))
     if array.dtype.kind not in "iuf" or not ((array > 0) & (array < 1)).all():
         raise ValueError(f"quantile levels must be numbers strictly between 0 and 1, got {q!r}")
     return array.astype(np.float64)

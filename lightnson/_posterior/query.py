@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -63,6 +63,10 @@ class Query:
             terms = np.dot(self.model.weights, [a.n_dims * a.n_kernels for a in layouts])
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
         return ParticleEngine(self.backend, self.points, size)
+
+    @cached_property
+    def _placed(self) -> Model:
+        return replace(self.model, members=[m.on(self.backend) for m in self.model.members])
 
     @cached_property
     def exact_rows(self) -> Array:
@@ -125,7 +129,7 @@ class Query:
 
             def run(task: tuple[Array, Array | None]) -> None:
                 part, stand_ins = task
-                components = build(self.backend, self.model, self.x[part], stand_ins)
+                components = build(self.backend, self._placed, self.x[part], stand_ins)
                 given = np.full((len(self.model.outputs.maps), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:
                     given = self.to_model(self.known[:, part])[0]

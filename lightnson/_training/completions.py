@@ -24,6 +24,11 @@ class Completions:
     def __init__(self) -> None:
         self._state: Array | None = None
 
+    @property
+    def needed(self) -> bool:
+        """Whether the block may lack any output."""
+        return self._state is None or self._state.size > 0
+
     def fill(
         self, backend: Backend, member: Member, x: Array, z: Array, rng: "np.random.Generator"
     ) -> None:

@@ -179,6 +179,9 @@ def fit_ensemble(
     """Fit the members. `held` are the user's validation rows, if there are any."""
     with progress(verbose, 100, "fit") as advance:
         fit = _Fit(settings, data, held, rng)
+        if "batch_size" not in settings.fixed:
+            factor = recipes.batch_factor(data.n_rows, backend.batch_factor)
+            fit.shape = fit.shape._replace(batch_factor=factor)
         jobs, work = fit.first_round()
         automatic = settings.n_members is None and fit.validation is not None
         share = 50 if automatic else 100

@@ -11,13 +11,14 @@ from .._member import Member
 from .._optimizer import AdamW
 from ..backends import threads
 from ..backends.families import Array
-from ..backends.protocol import Backend
+from ..backends.protocol import Backend, Batch
 from .completions import Completions
 from .data import Block, Rows
-from .validation import Validation
+from .validation import Scorer, Validation
 
 _STEADY_SHARE = 0.5  # of `max_epochs`, at the most
 _BLOCK_CELLS = 1 << 23  # features that are expanded at once
+_MOST_KEPT_BLOCKS = 8
 _WARM_UP_STEPS = 20
 _PATH_RATE = 0.1  # the linear path starts near its optimum, and all its inputs pull at once
 
@@ -43,35 +44,51 @@ class _Batches:
         n_blocks = min(math.ceil(len(runs) * data.run * width / _BLOCK_CELLS), len(runs))
         self._blocks = np.array_split(rng.permutation(runs), n_blocks)
         self._completions = [Completions() for _ in self._blocks]
-        self._loaded: tuple[int, Block, Array] | None = None
+        self._loaded: dict[int, tuple[Block, Batch]] = {}
+        self._keep_all = isinstance(data.source, Block) and n_blocks <= _MOST_KEPT_BLOCKS
         self.per_epoch = n_blocks * math.ceil(
             len(self._blocks[0]) * data.run / member.recipe.batch_size
         )
         self.log_jacobian = 0.0  # the mean over the latest block
 
-    def epoch(self, backend: Backend) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield features (n, F), outputs (D, n), and row weights that sum to about 1."""
-        member, outputs, rng = self._member, self._data.outputs, self._rng
-        dtype = member.layout.dtype
-        for index in rng.permutation(len(self._blocks)):
-            if self._loaded is None or self._loaded[0] != index:
-                block = self._data.load(self._blocks[index])
-                self._loaded = index, block, member.features.expand(block.x, dtype)
-            _, block, features = self._loaded
-            n = len(features)
-            if not n:
-                continue
-            z, log_slope = outputs.forward(outputs.spread(block.y, rng))
-            self.log_jacobian = float(log_slope.sum(axis=0) @ block.weights) / n
-            z = z.astype(dtype)
-            self._completions[index].fill(backend, member, block.x, z, rng)
-            # Batches of nearly equal size, so that the last is not a noisy handful.
-            most = member.recipe.batch_size
-            size = min(most, 32 * math.ceil(n / math.ceil(n / most) / 32))
-            order, weights = rng.permutation(n), (block.weights / min(size, n)).astype(dtype)
-            for start in range(0, n, size):
-                rows = order[start : start + size]
-                yield features.take(rows, axis=0), z.take(rows, axis=1), weights[rows]
+    def _outputs(self, backend: Backend, index: int, block: Block) -> Array:
+        """Return the block's outputs in the model's units, spread and completed afresh."""
+        outputs = self._data.outputs
+        z, log_slope = outputs.forward(outputs.spread(block.y, self._rng))
+        self.log_jacobian = float(log_slope.sum(axis=0) @ block.weights) / len(block.weights)
+        z = z.astype(self._data.dtype)
+        self._completions[index].fill(backend, self._member, block.x, z, self._rng)
+        return backend.to_device(z)
+
+    def _batch_size(self, n: int) -> int:
+        """Make the batches nearly equal, so that the last is not a noisy handful."""
+        most = self._member.recipe.batch_size
+        return min(most, n, 32 * math.ceil(n / math.ceil(n / most) / 32))
+
+    def _block(self, backend: Backend, index: int) -> Batch | None:
+        """Return a block on the device. A small table stays there, as far as it does not change."""
+        if index in self._loaded:
+            block, placed = self._loaded[index]
+            if any(self._data.outputs.spreads) or self._completions[index].needed:
+                return placed._replace(y=self._outputs(backend, index, block))
+            return placed
+        block, dtype = self._data.load(self._blocks[index]), self._data.dtype
+        if not (n := len(block.weights)):
+            return None
+        features = backend.to_device(self._member.features.expand(block.x, dtype))
+        weights = backend.to_device((block.weights / self._batch_size(n)).astype(dtype))
+        placed = Batch(features, self._outputs(backend, index, block), weights)
+        self._loaded = (self._loaded if self._keep_all else {}) | {index: (block, placed)}
+        return placed
+
+    def epoch(self, backend: Backend) -> Iterator[Batch]:
+        """Yield batches on the device, whose row weights sum to about 1."""
+        for index in self._rng.permutation(len(self._blocks)):
+            if block := self._block(backend, index):
+                n = len(block.weights)
+                order, size = backend.permutation(n, self._rng), self._batch_size(n)
+                for start in range(0, n, size):
+                    yield backend.gather(block, order[start : start + size])
 
 
 def _settings(member: Member) -> dict[str, tuple[float, float]]:
@@ -95,47 +112,56 @@ class _Trainer:
         validation: Validation | None,
         rng: "np.random.Generator",
     ) -> None:
-        self.backend, self.validation, self.history = backend, validation, History()
-        recipe = member.recipe
+        self.backend, self.history, recipe = backend, History(), member.recipe
         self.optimizer = AdamW(backend, member.weights, _settings(member), 1.0, horizon=100)
-        self.member = member.with_weights(self.optimizer.weights)
-        self.averaged = member.with_weights(self.optimizer.named(self.optimizer.average))
+        self.member = member.on(backend, self.optimizer.weights)
+        self.averaged = member.on(backend, self.optimizer.named(self.optimizer.average))
         self.batches = _Batches(self.member, data, runs, rng)
         size = min(recipe.batch_size, len(runs) * data.run)
         self.dropout = self.noise = None
         if recipe.dropout and recipe.hidden:
-            self.dropout = Strip.dropout(recipe.dropout, size * max(recipe.hidden), data.dtype, rng)
+            most = size * max(recipe.hidden)
+            self.dropout = Strip.dropout(recipe.dropout, most, data.dtype, rng).on(backend)
         if recipe.input_noise:
-            self.noise = Strip.normal(
-                recipe.input_noise, size * member.features.size, data.dtype, rng
-            )
+            most = size * member.features.size
+            self.noise = Strip.normal(recipe.input_noise, most, data.dtype, rng).on(backend)
         self.rate = recipe.learning_rate
         self.best = self.optimizer.average.copy()
-        self.best_score = validation.score(backend, member) if validation else -math.inf
+        self.validation = validation and Scorer(backend, validation, member)
+        self.best_score = self.validation(self.member) if self.validation else -math.inf
         # Some training rows, on which to tell divergence from an outlier in a batch.
-        self.probe = Validation(data, data.load(runs[: 256 // data.run]), rng)
-        self.hopeless = self.probe.score(backend, member) - 10 - 2 * len(data.outputs.maps)
+        some = Validation(data, data.load(runs[: 256 // data.run]), rng)
+        self.probe = Scorer(backend, some, member)
+        self.hopeless = self.probe(self.member) - 10 - 2 * len(data.outputs.maps)
 
-    def epoch(self, first: float, last: float) -> bool:
-        """Train with the rate falling between these shares of its peak. Return if that gained."""
-        backend, optimizer, values, skipped = self.backend, self.optimizer, [], 0
+    def _steps(self, first: float, last: float) -> list[Array]:
+        """Take an epoch's steps. Return each one's log density and squared gradient, in turn."""
+        backend, optimizer, results = self.backend, self.optimizer, []
         for step, batch in enumerate(self.batches.epoch(backend)):
             threads.checkpoint()
             if self.noise:
-                batch[0][:] += self.noise.cut(batch[0])
-            values.append(self.member.gradient(backend, batch, optimizer.gradients, self.dropout))
+                features = batch.features
+                features += self.noise.cut(features)
+            results.append(self.member.gradient(backend, batch, optimizer.gradients, self.dropout))
             share = first + (last - first) * min(step / self.batches.per_epoch, 1)
             warmth = min((optimizer.count + 1) / _WARM_UP_STEPS, 1)
-            skipped += not optimizer.step(self.rate * share * warmth)
+            results.append(optimizer.step(self.rate * share * warmth))
+        return results
+
+    def epoch(self, first: float, last: float) -> bool:
+        """Train with the rate falling between these shares of its peak. Return if that gained."""
+        optimizer, steps, score = self.optimizer, self._steps(first, last), math.inf
+        terms = self.validation.terms(self.averaged) if self.validation else []
+        results = self.backend.to_host(steps + terms)  # the epoch's one wait for a device
+        values, squares = np.array(results[: len(steps)], np.float64).reshape(-1, 2).T
         self.history.train.append(float(np.mean(values)) + self.batches.log_jacobian)
-        score = self.validation.score(backend, self.averaged) if self.validation else math.inf
         if self.validation:
+            score = self.validation.reduce(results[len(steps) :])
             self.history.validation.append(score)
         # A batch is scored before its step, so a young model is probed whatever its batches say.
         doubtful = optimizer.count <= _WARM_UP_STEPS or not self.history.train[-1] > self.hopeless
-        if 2 * skipped >= len(values) or (
-            doubtful and self.probe.score(backend, self.member) < self.hopeless
-        ):
+        stuck = 2 * np.isfinite(squares).sum() <= len(squares)
+        if stuck or (doubtful and self.probe(self.member) < self.hopeless):
             self.history.diverged = True
             self.rate /= 10
             optimizer.restart(self.best)
@@ -183,4 +209,5 @@ def train(
             progress(1)
     history.overfitted = stalled and 2 * history.decay_epochs < length
     progress(recipe.max_epochs - epoch - length)
-    return member.with_weights(trainer.optimizer.named(trainer.best)), history
+    (best,) = backend.to_host([trainer.best])
+    return member.with_weights(trainer.optimizer.named(best)), history

@@ -16,6 +16,7 @@ class Shape(NamedTuple):
     binnable: int  # numeric inputs with more than two values
     outputs: int
     peaked: bool  # whether an output has a point mass
+    batch_factor: int = 1  # by how much batches are larger at no cost, on a GPU
 
     @property
     def wide(self) -> bool:
@@ -86,7 +87,7 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
             bins=bins if bins >= 4 and shape.rows >= 20 * shape.binnable else 0,
             max_parents=min(recipe.max_parents, shape.outputs - 1),
             hidden=recipe.hidden if shape.inputs else (8,),
-            batch_size=recipe.batch_size * (2 if shape.rows >= 50_000 else 1),
+            batch_size=recipe.batch_size * (2 if shape.rows >= 50_000 else 1) * shape.batch_factor,
         )
         recipe = replace(recipe, **fixed)
         if recipe.n_kernels == 1:
@@ -103,6 +104,11 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
             recipe = replace(recipe, **tiling | fixed)
         recipes.append(recipe)
     return recipes
+
+
+def batch_factor(rows: int, most: int) -> int:
+    """Return by how much to enlarge the batches, such that an epoch keeps some 32 steps."""
+    return min(most, 1 << max((rows // 4096).bit_length() - 1, 0))
 
 
 def budget(shape: Shape) -> float:
@@ -133,7 +139,7 @@ def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     widths = [shape.inputs + recipe.bins * shape.binnable / 2, *recipe.hidden, predicted]
     weights = sum(a * b for a, b in itertools.pairwise(widths))
     terms = shape.outputs * recipe.n_kernels * (1 + parents + links / 4)
-    per_row = 1e-10 * weights + 3e-9 * (terms + predicted)
+    per_row = (1e-10 * weights + 3e-9 * (terms + predicted)) / shape.batch_factor
     per_step = 1e-4 + 1e-9 * weights
     return 1.05 * shape.rows * per_row + math.ceil(shape.rows / recipe.batch_size) * per_step + 5e-4
 

@@ -1,6 +1,6 @@
 """Held-out rows, for early stopping and for weighing members."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .data import Block, Rows
 
 _OUTLIER_GAP = 30.0  # nats an output below the median, beyond which a term is compressed
 _ROWS_AT_ONCE = 512
+_MOST_KEPT_CELLS = 1 << 22  # of features; more are expanded anew each time
 _PARTICLES = 256
 
 
@@ -27,12 +28,12 @@ class Validation:
         self.weights = block.weights / block.weights.sum()
         self.log_jacobian = float(log_slope.sum(axis=0) @ self.weights)
 
-    def _chunks(self, backend: Backend, member: Member) -> Iterator[tuple[Component, Array]]:
+    def chunks(self) -> Iterator[tuple[Array, Array]]:
+        """Yield x (n, C) and z (D, n, 1) for a few rows at a time."""
         for start in range(0, len(self.x), _ROWS_AT_ONCE):
             threads.checkpoint()
             rows = slice(start, start + _ROWS_AT_ONCE)
-            component = Component(member.layout, member.theta(backend, self.x[rows]), 1.0)
-            yield component, np.ascontiguousarray(self.z[:, rows, None])
+            yield self.x[rows], np.ascontiguousarray(self.z[:, rows, None])
 
     def seen(self, member: Member) -> Array:
         """Return (nodes, n): where a node was observed together with its parents."""
@@ -41,24 +42,49 @@ class Validation:
             return np.ones((len(member.layout.nodes), len(self.x)), bool)
         return np.array([~missing[[*a, *b]].any(axis=0) for a, b in member.structure])
 
-    def score(self, backend: Backend, member: Member) -> float:
+    def log_density(self, backend: Backend, member: Member) -> Array:
+        """Return each row's log density, with missing outputs integrated out."""
+        engine, parts = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES), []
+        for x, z in self.chunks():
+            component = Component(member.layout, member.theta(backend, x), 1.0)
+            parts.append(engine.log_density([component], z, lambda size: None)[:, 0])
+        return np.concatenate(parts)
+
+
+class Scorer:
+    """Scores one member again and again as its weights change, on rows that stay on the device."""
+
+    def __init__(self, backend: Backend, rows: Validation, member: Member) -> None:
+        self._backend, self._rows, self._features = backend, rows, member.features
+        self._seen = rows.seen(member)
+        small = len(rows.x) * member.features.size <= _MOST_KEPT_CELLS
+        self._kept = list(self._upload()) if small else None
+
+    def _upload(self) -> Iterator[tuple[Array, Array]]:
+        place = self._backend.to_device
+        for x, z in self._rows.chunks():
+            yield place(self._features.expand(x, z.dtype)), place(z)
+
+    def terms(self, member: Member) -> list[Array]:
+        """Return the nodes' log densities in pieces, on the device, where the member must be."""
+        backend, parts = self._backend, []
+        for features, z in self._kept or self._upload():
+            threads.checkpoint()
+            parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
+        return parts
+
+    def reduce(self, parts: Sequence[Array]) -> float:
         """Return the mean log density of the `seen` nodes, which needs no integral.
 
         Terms far below the rest count by their logarithm, or one outlier would decide alone.
         """
-        parts = [backend.log_prob(*c[:2], z)[..., 0] for c, z in self._chunks(backend, member)]
-        terms = np.fmax(np.concatenate(parts, axis=1, dtype=np.float64), -1e30)
-        seen = self.seen(member)
-        floor = np.median(terms[seen] if seen.any() else 0) - _OUTLIER_GAP * len(self.z) / len(
-            terms
-        )
+        rows, seen = self._rows, self._seen
+        terms = np.fmax(np.concatenate(parts, axis=1, dtype=np.float64)[..., 0], -1e30)
+        gap = _OUTLIER_GAP * len(rows.z) / len(terms)
+        floor = np.median(terms[seen] if seen.any() else 0) - gap
         terms = np.maximum(terms, floor) - np.log1p(np.maximum(floor - terms, 0))
-        return float((terms * seen).sum(axis=0) @ self.weights) + self.log_jacobian
+        return float((terms * seen).sum(axis=0) @ rows.weights) + rows.log_jacobian
 
-    def log_density(self, backend: Backend, member: Member) -> Array:
-        """Return each row's log density, with missing outputs integrated out."""
-        engine = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES)
-        chunks = self._chunks(backend, member)
-        return np.concatenate(
-            [engine.log_density([c], z, lambda size: None)[:, 0] for c, z in chunks]
-        )
+    def __call__(self, member: Member) -> float:
+        """Return the score now."""
+        return self.reduce(self._backend.to_host(self.terms(member)))

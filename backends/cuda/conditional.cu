@@ -1,0 +1,70 @@
+// Conditioning and ancestral sampling, one thread for each point. Plain twins: ReferenceBackend.
+
+// Turns the kernels of own dimension j into the units of y.
+struct Units {
+    const real origin, unit;
+
+    HELPER Units(const Node &node, Index j)
+        : origin(-node.framed(j, j) / node.diagonal(j)),
+          unit(exp(node.log_scale(j)) / node.diagonal(j)) {}
+
+    HELPER real centre(const Kernel &at) const { return origin + unit * (at.centre + at.followed); }
+    HELPER real bandwidth(const Kernel &at) const { return unit * exp(at.log_bandwidth); }
+};
+
+// Writes the log weights, centres and bandwidths (3, N, n, M) of a node's dimension j: Eq. 23.
+KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
+    const Problem problem = PROBLEM;
+    const Index field = n_kernels * problem.n_points();
+    FOR_EACH(point, problem.n_points()) {
+        const Node node(problem, index, point);
+        node.absorb(0, j);
+        const Units units(node, j);
+        for (Index k = 0; k < n_kernels; k++) {
+            const Kernel at = node.kernel(j, k);
+            real *entry = out + k * problem.n_points() + point;
+            entry[0] = node.log_weights[k];
+            entry[field] = units.centre(at);
+            entry[2 * field] = units.bandwidth(at);
+        }
+    }
+}
+
+// The last kernel with weight whose stretch begins at or before `pick`.
+HELPER Index choose(const Node &node, real pick) {
+    Index chosen = 0;
+    real below = 0;
+    for (Index k = 0; k < node.p.n_kernels && below <= pick; k++) {
+        real weight = exp(node.log_weights[k]);
+        if (weight > 0) chosen = k;
+        below += weight;
+    }
+    return chosen;
+}
+
+// The noise has `noise_points` for each output, and repeats. `terms` may be null.
+KERNEL sample(
+    PROBLEM_PARAMETERS, Index first, Index last, const real *picks, const real *draws,
+    Index noise_points, real *terms
+) {
+    const Problem problem = PROBLEM;
+    FOR_EACH(point, problem.n_points()) {
+        for (Index index = first; index < last; index++) {
+            const Node node(problem, index, point);
+            node.absorb(0, node.n_parents);
+            for (Index j = node.n_parents; j < node.n_dims; j++) {
+                real &value = y[node.place(j)];
+                const bool given = value == value;
+                if (!given) {
+                    Index noise = node.dim(j, OUTPUT) * noise_points + point % noise_points;
+                    const Kernel at = node.kernel(j, choose(node, picks[noise]));
+                    const Units units(node, j);
+                    value = units.centre(at) + units.bandwidth(at) * draws[noise];
+                }
+                const bool needed = j + 1 < node.n_dims || (given && terms);
+                real term = needed ? node.log_prob(j, j + 1) : 0;
+                if (terms) terms[node.place(j)] = given ? term : 0;
+            }
+        }
+    }
+}

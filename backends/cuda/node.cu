@@ -1,0 +1,124 @@
+// The canonical node's forward steps, for one point. Plain twin: reference._Mixture.
+//
+// Neighbouring threads take neighbouring points, so the batch-last arrays are read coalesced.
+
+// The first parameters of every kernel that walks nodes: the tables, theta, and y (D, n, M).
+#define PROBLEM_PARAMETERS                                                                   \
+    const Index *nodes, const Index *dims, const real *frame, const Index *source,           \
+        const real *gain, Index n_kernels, Index family, Index most_dims, const real *bias,  \
+        const real *predicted, const real *offset, real *y, Index n_rows, Index per_row,     \
+        real *scratch
+#define PROBLEM                                                                              \
+    Problem {                                                                                \
+        nodes, dims, frame, source, gain, n_kernels, family, most_dims, bias, predicted,     \
+            offset, y, n_rows, per_row, scratch                                              \
+    }
+
+struct Problem {
+    const Index *nodes, *dims;
+    const real *frame;
+    const Index *source;
+    const real *gain;
+    Index n_kernels, family, most_dims;
+    const real *bias, *predicted, *offset;
+    real *y;
+    Index n_rows, per_row;
+    real *scratch;
+
+    HELPER Index n_points() const { return n_rows * per_row; }
+};
+
+// One thread's array in scratch memory, which is why nothing limits a node's size.
+struct Slots {
+    real *first;
+
+    HELPER real &operator[](Index i) const { return first[i * thread_count()]; }
+    HELPER Slots after(Index size) const { return Slots{first + size * thread_count()}; }
+};
+
+// One kernel in one dimension.
+struct Kernel {
+    real centre, followed, log_bandwidth;  // `followed` is how far the links move the centre
+
+    HELPER real standardised(real v) const {
+        return clamp((v - centre - followed) * exp(-log_bandwidth), real(FARTHEST));
+    }
+};
+
+struct Node {
+    const Problem p;
+    const Index point, row, first_dim, first_row, n_parents, n_dims;
+    const Slots log_weights, v;  // n_kernels and most_dims slots
+
+    // Starts from the joint mixture's weights.
+    HELPER Node(const Problem &problem, Index node, Index at)
+        : p(problem), point(at), row(at / p.per_row),
+          first_dim(p.nodes[3 * node + FIRST_DIM]), first_row(p.nodes[3 * node + FIRST_ROW]),
+          n_parents(p.nodes[3 * node + FIRST_OWN] - first_dim),
+          n_dims(p.nodes[3 * (node + 1) + FIRST_DIM] - first_dim),
+          log_weights{p.scratch + thread_index()}, v(log_weights.after(p.n_kernels)) {
+        for (Index k = 0; k < p.n_kernels; k++) log_weights[k] = parameter(first_row + k);
+    }
+
+    HELPER Index dim(Index j, int column) const { return p.dims[4 * (first_dim + j) + column]; }
+    HELPER Index first_link(Index j) const { return dim(j, FIRST_LINK) - first_dim; }
+    HELPER Index centre_row(Index j, Index k) const { return dim(j, ROW) + 2 + k; }
+    HELPER Index slope_row(Index j, Index k, Index i) const {
+        return centre_row(j, k) + (2 + i - first_link(j)) * p.n_kernels;
+    }
+    // Where dimension j of this point stands in an array like y.
+    HELPER Index place(Index j) const { return dim(j, OUTPUT) * p.n_points() + point; }
+
+    HELPER real parameter(Index r) const {
+        Index from = p.source[r];
+        return from < 0 ? p.bias[r] : p.bias[r] + p.gain[r] * p.predicted[from * p.n_rows + row];
+    }
+    HELPER real diagonal(Index j) const { return p.frame[dim(j, FRAME) + j]; }
+    HELPER real log_scale(Index j) const {
+        return clamp(parameter(dim(j, ROW) + 1), real(LOG_LIMIT));
+    }
+    HELPER real deviation(Index j, Index k) const { return v[j] - parameter(centre_row(j, k)); }
+
+    // Dimension j before its scaling, counting the node's first `stop` values.
+    HELPER real framed(Index j, Index stop) const {
+        real value = -p.offset[(first_dim + j) * p.n_rows + row] - parameter(dim(j, ROW));
+        const real *entries = p.frame + dim(j, FRAME);
+        for (Index i = 0; i < stop; i++)
+            if (entries[i] != 0) value += entries[i] * p.y[place(i)];
+        return value;
+    }
+
+    HELPER Kernel kernel(Index j, Index k) const {
+        real followed = 0;
+        for (Index i = first_link(j); i < j; i++)
+            followed += parameter(slope_row(j, k, i)) * deviation(i, k);
+        real log_bandwidth = clamp(parameter(centre_row(j, k) + p.n_kernels), real(LOG_LIMIT));
+        return Kernel{parameter(centre_row(j, k)), followed, log_bandwidth};
+    }
+
+    // Multiplies each weight by its kernel's density in these dimensions (Eq. 21), makes the
+    // weights sum to one, and returns the log of their old sum.
+    HELPER real absorb(Index start, Index stop) const {
+        for (Index j = start; j < stop; j++) {
+            real value = framed(j, j < n_parents ? n_parents : j + 1) * exp(-log_scale(j));
+            v[j] = value;
+            for (Index k = 0; k < p.n_kernels; k++) {
+                Kernel at = kernel(j, k);
+                log_weights[k] += log_density(p.family, at.standardised(value)) - at.log_bandwidth;
+            }
+        }
+        real peak = log_weights[0], mass = 0;
+        for (Index k = 1; k < p.n_kernels; k++) peak = fmax(peak, log_weights[k]);
+        for (Index k = 0; k < p.n_kernels; k++) mass += exp(log_weights[k] - peak);
+        real log_mass = log(mass);
+        for (Index k = 0; k < p.n_kernels; k++) log_weights[k] = (log_weights[k] - peak) - log_mass;
+        return peak + log_mass;
+    }
+
+    // Absorbs own outputs, and returns their log density in the units of y: Eq. 22.
+    HELPER real log_prob(Index start, Index stop) const {
+        real jacobian = 0;
+        for (Index j = start; j < stop; j++) jacobian += log(diagonal(j)) - log_scale(j);
+        return absorb(start, stop) + jacobian;
+    }
+};

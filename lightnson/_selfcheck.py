@@ -1,0 +1,93 @@
+"""Check a backend against the reference, on the machine where it is to run."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from ._encoder import Strip
+from ._estimator import NSON
+from ._features import plan_features
+from ._graph import Factor
+from ._member import Member, Recipe
+from ._optimizer import AdamW
+from ._posterior.components import random_noise
+from ._training.start import Sample, start_member
+from .backends import get_backend
+from .backends.families import FAMILIES, Array
+from .backends.protocol import Backend, Batch
+
+TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's largest entry
+SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their random batches
+
+_STRUCTURE = [Factor((), (2,)), Factor((2,), (0, 3)), Factor((0, 2), (1,))]
+
+
+def _table(n: int) -> tuple[Array, Array]:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, 4))
+    return x, np.cumsum(np.sin(x) + 0.3 * rng.normal(size=x.shape), axis=1)
+
+
+def _random_member(kernel: str, dtype: str) -> Member:
+    (x, y), rng = _table(200), np.random.default_rng(1)
+    recipe = Recipe(kernel=kernel, hidden=(24, 24), parent_gain=0.25, residual_parents=False)
+    features, sample = plan_features(x, [0] * 4, 0), Sample(x, y, np.ones(len(x)))
+    member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng)
+    member.weights["head.weight"][:] = rng.normal(0, 0.05, member.weights["head.weight"].shape)
+    return member
+
+
+def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
+    """Run every operation once."""
+    layout, dtype, rng = member.layout, member.layout.dtype, np.random.default_rng(2)
+    x, y = _table(150)
+    y, weights = np.ascontiguousarray(y.T, dtype), rng.random(len(x)).astype(dtype)
+    theta, points = member.theta(backend, x), np.stack([y, y + 0.5, y - 1], axis=-1)
+    drawn, terms = np.where(rng.random(points.shape) < 0.5, np.nan, points), np.zeros_like(points)
+    backend.sample(layout, theta, drawn, random_noise(layout, points.shape, rng), range(3), terms)
+    value, gradient = backend.log_prob_grad(layout, theta, y, weights)
+
+    optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, (1.0, 0.1)), 1.0, 10)
+    block = Batch(*map(backend.to_device, (member.features.expand(x, dtype), y, weights)))
+    batch = backend.gather(block, backend.to_device(rng.permutation(len(x))[:100]))
+    dropout = Strip.dropout(0.1, 2400, dtype, rng).on(backend)
+    member.on(backend, optimizer.weights).gradient(backend, batch, optimizer.gradients, dropout)
+    gradients = [array.copy() for array in backend.to_host(list(optimizer.gradients.values()))]
+    optimizer.gradients["head.weight"][...] = 1  # no entry near 0, whose sign Adam would magnify
+    for _ in range(2):
+        optimizer.step(0.1)
+    return {
+        "network": list(theta),
+        "density": [backend.log_prob(layout, theta, points)],
+        "density with gradient": [value, *gradient],
+        "conditioning": list(backend.condition(layout, theta, points, 3)),
+        "sampling": [drawn, terms],
+        "training gradient": gradients,
+        "update": backend.to_host([optimizer.named(optimizer.average)["head.weight"]]),
+        "shuffling": [np.sort(backend.to_host([backend.permutation(1000, rng)])[0])],
+    }
+
+
+def errors(backend: Backend, dtype: str) -> dict[str, float]:
+    """Return each operation's largest error, over all the kernel families."""
+    found: dict[str, list[float]] = {}
+    for kernel in FAMILIES:
+        member = _random_member(kernel, dtype)
+        ours, truth = _results(backend, member), _results(get_backend("numpy"), member)
+        for name, arrays in ours.items():
+            pairs = zip(arrays, truth[name], strict=True)
+            found.setdefault(name, []).extend(abs(a - b).max() / abs(b).max() for a, b in pairs)
+    return {name: float(np.max(values)) for name, values in found.items()}
+
+
+def fits(names: list[str]) -> Iterator[tuple[str, float, float]]:
+    """Fit a small model on each backend. Yield its name, held-out log density and seconds."""
+    x, y = _table(5000)
+    for name in names:
+        model = NSON(n_members=1, max_epochs=1, backend=name, random_state=0, verbose=False)
+        model.fit(x[:100], y[:100])  # compiles
+        start = time.perf_counter()
+        model.set_params(max_epochs=10).fit(x[1000:], y[1000:])
+        seconds = time.perf_counter() - start
+        yield name, model.score(x[:1000], y[:1000]), seconds
