@@ -5,9 +5,10 @@ import os
 import secrets
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -19,17 +20,16 @@ FilePath: TypeAlias = str | os.PathLike[str]
 FORMAT_VERSION = 0  # not yet frozen
 
 
-def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-    """Write a file under exactly this name. If that fails, an older one stays whole."""
-    stamp = {"format": "lightnson", "version": FORMAT_VERSION, "written_by": __version__}
-    text = json.dumps({**stamp, **header})
+@contextmanager
+def replacing(path: FilePath) -> Iterator[BinaryIO]:
+    """Open a file that takes this name once it is whole. Until then an older one stays."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: its folder does not exist")
     scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         with scratch.open("xb") as file:
-            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -37,6 +37,14 @@ def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    """Write a model file under exactly this name."""
+    stamp = {"format": "lightnson", "version": FORMAT_VERSION, "written_by": __version__}
+    text = json.dumps({**stamp, **header})
+    with replacing(path) as file:
+        np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
 def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:

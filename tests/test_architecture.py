@@ -11,7 +11,7 @@ LAYERS = [
     ["backends", "_version"],
     ["_checks", "_progress", "_sklearn", "_archive"],
     ["_columns", "_graph", "_encoder", "_optimizer", "_features"],
-    ["_mixture", "_structure", "_member"],
+    ["_mixture", "_structure", "_member", "_discrete"],
     ["_model"],
     ["_posterior", "_storage"],
     ["_training"],
@@ -45,8 +45,8 @@ def test_imports_run_one_way():
 
 
 def test_oracles_import_nothing_from_the_library():
-    roots = {name.split(".")[0] for name in imports(ROOT / "tests/oracles.py", "")}
-    assert roots == {"itertools", "numpy", "scipy"}
+    for path in ROOT / "tests/oracles.py", ROOT / "tests/discrete_oracles.py":
+        assert {name.split(".")[0] for name in imports(path, "")} == {"itertools", "numpy", "scipy"}
 
 
 def test_importing_loads_nothing_heavy():

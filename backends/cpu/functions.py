@@ -72,7 +72,7 @@ def exp_negative(x: Lanes) -> Lanes:
 
 @inline
 def log(x: Lanes) -> Lanes:
-    """Return log(x) for x >= 1/2. Infinity gives NaN."""
+    """Return log(x) for positive normal x. Infinity gives NaN."""
     n = exponent(x * math.sqrt(2))
     power = power_of_two(n)
     ratio = (x - power) / (x + power)

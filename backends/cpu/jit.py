@@ -1,7 +1,9 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import inspect
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,17 +17,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def _digest() -> str:
-    """Hash all that compiled code depends on and Numba's own cache key leaves out."""
+@cache
+def _digest(folder: Path) -> str:
+    """Hash all that a folder's kernels depend on and Numba's own cache key leaves out."""
     here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    sources = sorted({path for part in (folder, here, here.parent) for path in part.glob("*.py")})
     digest = hashlib.sha256(str(numba.config.BOUNDSCHECK).encode())
     for source in sources:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
 
-
-_DIGEST = _digest()
 
 # Numba would compile a helper anew for the literal True, for False, and for a variable.
 YES, NO = cast(bool, np.True_), cast(bool, np.False_)
@@ -33,7 +34,8 @@ YES, NO = cast(bool, np.True_), cast(bool, np.False_)
 
 def kernel(function: F) -> F:
     """Compile an entry point on first use. It releases the GIL, and is cached if it can be."""
-    function.__qualname__ += f"_{_DIGEST}"  # Numba names the cache files after this
+    digest = _digest(Path(inspect.getfile(function)).parent)
+    function.__qualname__ += f"_{digest}"  # Numba names the cache files after this
     try:
         return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
     except RuntimeError:  # no directory can be written

@@ -41,9 +41,6 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.VectorType(element, lanes.width))
 
 
-_MASK = LanesType(types.boolean)
-
-
 def _narrow(dtype: Any) -> LanesType:
     return LanesType(dtype, 8 * NARROW_BYTES // dtype.bitwidth)
 
@@ -55,7 +52,7 @@ def _broadcast(builder: Any, scalar: Any, width: int = WIDTH) -> Any:
 
 
 def _common_type(*operands: Any) -> LanesType | None:
-    found = {operand for operand in operands if isinstance(operand, LanesType)} - {_MASK}
+    found = {x for x in operands if isinstance(x, LanesType) and x.dtype != types.boolean}
     return found.pop() if len(found) == 1 else None
 
 
@@ -79,10 +76,10 @@ def _suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def _define_operator(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
+def _define_operator(function: Any, emit: Callable[..., Any], compares: bool = False) -> None:
     def typer(left: Any, right: Any) -> Any:
         lanes = _common_type(left, right)
-        return lanes and (result or lanes)
+        return LanesType(types.boolean, lanes.width) if lanes and compares else lanes
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *_widen(context, builder, signature.args, values))
@@ -99,9 +96,9 @@ def _arithmetic(instruction: str) -> Callable[..., Any]:
 for _name, _instruction in ("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv"):
     _define_operator(getattr(operator, _name), _arithmetic(_instruction))
     _define_operator(getattr(operator, f"i{_name}"), _arithmetic(_instruction))
-_define_operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), _MASK)
-_define_operator(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), _MASK)
-_define_operator(operator.eq, lambda builder, a, b: builder.fcmp_ordered("==", a, b), _MASK)
+_define_operator(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), True)
+_define_operator(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), True)
+_define_operator(operator.eq, lambda builder, a, b: builder.fcmp_ordered("==", a, b), True)
 
 
 def _define_unary(function: Any, emit: Callable[[Any, Any], Any]) -> None:
@@ -146,7 +143,7 @@ def every(_: Any, mask: Any) -> Any:
     """Return whether a comparison holds in all lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bits = ir.IntType(WIDTH)
+        bits = ir.IntType(mask.width)
         return builder.icmp_unsigned("==", builder.bitcast(values[0], bits), bits(-1))
 
     return types.boolean(mask), emit
@@ -157,7 +154,7 @@ def total(_: Any, x: Any) -> Any:
     """Return the sum of the lanes, in a fixed order."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, size = values[0], WIDTH
+        vector, size = values[0], x.width
         while size := size // 2:
             halves = [
                 builder.shuffle_vector(
@@ -174,7 +171,7 @@ def total(_: Any, x: Any) -> Any:
 def _float_format(lanes: LanesType) -> tuple[Any, int, int]:
     """Return the integer vector of the same size, the mantissa's bits, and the exponent's bias."""
     bits = lanes.dtype.bitwidth
-    return (ir.VectorType(ir.IntType(bits), WIDTH), *{32: (23, 127), 64: (52, 1023)}[bits])
+    return (ir.VectorType(ir.IntType(bits), lanes.width), *{32: (23, 127), 64: (52, 1023)}[bits])
 
 
 @_intrinsic
@@ -185,8 +182,8 @@ def power_of_two(_: Any, n: Any) -> Any:
         integers, mantissa, bias = _float_format(n)
         vector = values[0].type
         # Adding 2 ** mantissa leaves the whole number in the low bits, with no conversion.
-        biased = builder.fadd(values[0], vector([2.0**mantissa + bias] * WIDTH))
-        shifted = builder.shl(builder.bitcast(biased, integers), integers([mantissa] * WIDTH))
+        biased = builder.fadd(values[0], vector(2.0**mantissa + bias))
+        shifted = builder.shl(builder.bitcast(biased, integers), integers(mantissa))
         return builder.bitcast(shifted, vector)
 
     return n(n), emit
@@ -198,10 +195,10 @@ def exponent(_: Any, x: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         integers, mantissa, bias = _float_format(x)
-        field = builder.lshr(builder.bitcast(values[0], integers), integers([mantissa] * WIDTH))
-        vector, words = values[0].type, ir.VectorType(_I32, WIDTH)
+        field = builder.lshr(builder.bitcast(values[0], integers), integers(mantissa))
+        vector, words = values[0].type, ir.VectorType(_I32, x.width)
         field = field if integers == words else builder.trunc(field, words)
-        return builder.fsub(builder.sitofp(field, vector), vector([float(bias)] * WIDTH))
+        return builder.fsub(builder.sitofp(field, vector), vector(float(bias)))
 
     return x(x), emit
 
@@ -285,7 +282,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 @_intrinsic
 def load_narrow(_: Any, array: Any, index: Any) -> Any:
-    """Read as `load` does, but NARROW_BYTES only. Such lanes know arithmetic and `store`."""
+    """Read as `load` does, but NARROW_BYTES only."""
     return (_narrow(array.dtype)(array, index), _access) if array.layout == "C" else None
 
 

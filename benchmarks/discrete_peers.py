@@ -1,0 +1,56 @@
+"""Run PyMaxflow or PGMax for `discrete.py`, and print a checksum and the median seconds."""
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+from discrete_problems import ising, random_grid
+from report import median_seconds
+
+
+def with_maxflow() -> Callable[[], float]:
+    """Return the whole way from arrays to labels and their energy."""
+    import maxflow
+
+    unary, across, down = ising(480, 640)
+    padded = np.pad(across, ((0, 0), (0, 1))), np.pad(down, ((0, 1), (0, 0)))
+    directions = np.eye(9)[[5, 7]].reshape(2, 3, 3)
+
+    def cut() -> float:
+        graph = maxflow.Graph[float](unary[..., 0].size, unary.size)
+        nodes = graph.add_grid_nodes(unary.shape[:2])
+        for weights, structure in zip(padded, directions, strict=True):
+            graph.add_grid_edges(nodes, weights, structure, symmetric=True)
+        graph.add_grid_tedges(nodes, unary[..., 1], unary[..., 0])
+        energy = graph.maxflow()
+        graph.get_grid_segments(nodes)
+        return energy
+
+    return cut
+
+
+def with_pgmax() -> Callable[[], float]:
+    """Return 100 compiled sweeps and the marginals, in PGMax's float32."""
+    import jax
+    from pgmax import fgraph, fgroup, infer, vgroup
+
+    unary, table = random_grid()
+    pixels = vgroup.NDVarArray(num_states=8, shape=(100, 100))
+    pairs = [[pixels[r, c], pixels[r, c + 1]] for r, c in np.ndindex(100, 99)]
+    pairs += [[pixels[r, c], pixels[r + 1, c]] for r, c in np.ndindex(99, 100)]
+    graph = fgraph.FactorGraph(variable_groups=pixels)
+    graph.add_factors(fgroup.PairwiseFactorGroup(pairs, log_potential_matrix=-table))
+    bp = infer.build_inferer(graph.bp_state, backend="bp")
+    start = bp.init(evidence_updates={pixels: -unary})
+
+    @jax.jit
+    def run(arrays: object) -> jax.Array:
+        arrays = bp.run(arrays, num_iters=100, damping=0.3, temperature=1.0)
+        return infer.get_marginals(bp.get_beliefs(arrays))[pixels]
+
+    return lambda: float(np.asarray(run(start), float)[..., 0].sum())
+
+
+if __name__ == "__main__":
+    work = {"PyMaxflow": with_maxflow, "PGMax": with_pgmax}[sys.argv[1]]()
+    print(work(), median_seconds(work))

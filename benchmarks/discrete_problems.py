@@ -1,0 +1,19 @@
+"""The arrays on which `discrete.py` and its peers race."""
+
+import numpy as np
+from scipy import ndimage
+
+
+def ising(height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return blobs under noise as unary energies, and edge weights that fall with the contrast."""
+    rng = np.random.default_rng(0)
+    blobs = ndimage.gaussian_filter(rng.normal(size=(height, width)), 20) > 0
+    image = blobs + 0.7 * rng.normal(size=blobs.shape)
+    across, down = (1.5 * np.exp(-(np.diff(image, axis=axis) ** 2) / 4) for axis in (1, 0))
+    return (image[..., None] - [0, 1]) ** 2, across, down
+
+
+def random_grid() -> tuple[np.ndarray, np.ndarray]:
+    """Return unary energies (100, 100, 8), and a table with no structure to exploit."""
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(100, 100, 8)), 0.5 * rng.normal(size=(8, 8))

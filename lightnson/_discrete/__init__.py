@@ -1,0 +1,1 @@
+"""Discrete structured outputs: factor graphs and their inference."""

@@ -1,0 +1,282 @@
+"""`FactorGraph`."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .. import _checks
+from .._checks import Seed
+from ..backends.families import Array
+from . import factors
+from .forms import Form
+from .results import Labeling, Marginals
+
+if TYPE_CHECKING:  # they import Numba
+    from .compiled import Compiled
+    from .inference import Question
+
+MEMORY = 1e9  # bytes that a junction tree may take
+MOST_CELLS = 1 << 29  # of all variables' states together, and of any one table or result
+
+_EXACT = ("auto", "exact", "tree", "junction_tree")
+
+
+def refuse_large(what: str, cells: float) -> None:
+    """Raise if this many numbers are beyond the limit."""
+    if cells > MOST_CELLS:
+        raise ValueError(
+            f"{what} would take {_checks.size(8 * min(cells, 1e300))}, "
+            f"and the limit is {_checks.size(8 * MOST_CELLS)}"
+        )
+
+
+class FactorGraph:
+    """A distribution over discrete variables, p(y) ∝ exp(-Σ factors' energies).
+
+    Lower energy is better, and inf forbids. Inference runs on the CPU. Its methods share these
+    arguments:
+
+    - `evidence`: ``{variable: state}``, or an array of labels with -1 for the unknown ones. On a
+      grid a variable is a (row, column) or a flat index.
+    - `method`: "auto" is exact where that is affordable, and else approximates. "exact" refuses
+      to approximate. "tree" and "junction_tree" name one exact method.
+    - `memory`: The bytes that a junction tree may take.
+
+    Args:
+        n_states: The number of states of each variable.
+
+    >>> g = FactorGraph([2, 2])
+    >>> g.add_factor((0, 1), [[np.inf, 0.0], [0.4, 0.4]])
+    0
+    >>> g.map().labels, g.decide()
+    (array([0, 1]), array([1, 1]))
+    """
+
+    def __init__(self, n_states: ArrayLike) -> None:
+        self._n_states = factors.integers("n_states", n_states)
+        if self._n_states.ndim != 1 or self._n_states.min(initial=1) < 1:
+            raise ValueError("n_states must list one number of at least 1 for each variable")
+        refuse_large("the variables' states", self._n_states.sum(dtype=float))
+        self._shape: tuple[int, ...] = self._n_states.shape
+        self._blocks: list[factors.Block] = []
+        self._n_factors = 0
+        self._cache: Compiled | None = None
+
+    @classmethod
+    def grid(
+        cls,
+        unary: ArrayLike,
+        pairwise: ArrayLike | Form | None = None,
+        edge_weights: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> Self:
+        """Return a grid in which each pixel is joined to its four neighbours.
+
+        The factors are the pixels', then the horizontal edges', then the vertical ones'.
+
+        Args:
+            unary: Each pixel's energies, (H, W, K).
+            pairwise: A form, or a table (K, K) whose rows are for the left or upper pixel.
+                None gives no edges.
+            edge_weights: Factors on `pairwise`: (H, W - 1) and (H - 1, W).
+        """
+        tables = factors.reals("unary", unary)
+        if tables.ndim != 3 or not tables.size:
+            raise ValueError(f"unary must be (H, W, K) and not empty, but is {tables.shape}")
+        (height, width, k), weights = tables.shape, None
+        if edge_weights is not None:
+            if pairwise is None:
+                raise ValueError("edge_weights need a pairwise energy to weigh")
+            weights = factors.along_grid_edges("edge_weights", edge_weights, height, width)
+            weights = factors.read_weights("edge_weights", weights, weights.shape[:1])
+        graph = cls(np.full(height * width, k))
+        graph._shape, pixels = (height, width), np.arange(height * width)[:, None]
+        graph._add(factors.Block(pixels, (k,), tables.reshape(-1, k), None))
+        if pairwise is not None:
+            graph.add_factors(factors.grid_edges(height, width), pairwise, weights=weights)
+        return graph
+
+    @property
+    def n_states(self) -> NDArray[np.int64]:
+        """The number of states of each variable, (V,)."""
+        return self._n_states.copy()
+
+    @property
+    def n_factors(self) -> int:
+        """The number of factors. They are numbered in the order in which they were added."""
+        return self._n_factors
+
+    def __repr__(self) -> str:
+        return f"<FactorGraph of {len(self._n_states)} variables and {self.n_factors} factors>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_blocks": list(self._blocks), "_cache": None}
+
+    def add_factor(self, scope: ArrayLike, energies: ArrayLike | Form) -> int:
+        """Add a factor over these variables, and return its number.
+
+        `energies` is a table with an axis for each variable, or a pairwise form.
+        """
+        variables = factors.integers("scope", scope)
+        if variables.ndim > 1:
+            raise ValueError("scope must list variables; add_factors takes several scopes")
+        return self.add_factors(variables.reshape(1, -1), energies)[0]
+
+    def add_factors(
+        self, scopes: ArrayLike, energies: ArrayLike | Form, *, weights: ArrayLike | None = None
+    ) -> range:
+        """Add m factors at once, and return their numbers.
+
+        Args:
+            scopes: Their variables, (m, k).
+            energies: m tables; or one table or pairwise form, which they share.
+            weights: (m,), to multiply each one's energies. 0 switches a factor off.
+        """
+        variables, first = factors.integers("scopes", scopes), self._n_factors
+        if variables.shape[:1] != (0,):
+            if variables.ndim != 2:
+                raise ValueError(f"scopes must be (m, k), but its shape is {variables.shape}")
+            self._add(factors.read_block(variables, energies, weights, self._n_states))
+        return range(first, self._n_factors)
+
+    def energy(self, labels: ArrayLike) -> float:
+        """Return the energy of a state for each variable."""
+        from ..backends.discrete.flat import energy
+
+        states = factors.read_labels("labels", labels, self._n_states, self._shape, 0)
+        return energy(self._compiled().flat, states) + self._compiled().constant
+
+    def marginals(
+        self,
+        evidence: Any = None,
+        method: str = "auto",
+        *,
+        memory: float = MEMORY,
+        max_sweeps: int | None = None,
+        damping: float = 0.3,
+        tol: float = 1e-6,
+    ) -> Marginals:
+        """Return the marginals and log Z. The approximate method is "loopy" belief propagation.
+
+        That keeps the share `damping` of each old message, and stops when no marginal changes
+        by `tol`, or after `max_sweeps`. None allows 10 to 1,000, by the graph's size.
+        """
+        damping = 0.0 if damping == 0 else _checks.number("damping", damping, 0, 1)
+        tol = 0.0 if tol == 0 else _checks.number("tol", tol, 0)
+        question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
+        graph, found = question.graph, question.marginals()
+        first, sizes = graph.flat.first_state, graph.n_states
+
+        def factor(i: int) -> Array:
+            if not (_checks.is_integer(i) and 0 <= i < graph.n_factors):
+                raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
+            scope, f = graph.locate(i)
+            refuse_large(f"factor {i}'s marginal", math.prod(sizes[scope].tolist()))
+            if len(scope) == 1:
+                return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
+            return found.factor(f) if len(scope) else np.ones(())
+
+        if (sizes == sizes[:1]).all():
+            variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
+        else:
+            variables = np.split(found.probabilities, first[1:-1])
+        exact = found.method != "loopy"
+        return Marginals(variables, found.log_z, exact, found.converged, found.method, factor)
+
+    def map(
+        self,
+        evidence: Any = None,
+        method: str = "auto",
+        *,
+        memory: float = MEMORY,
+        max_sweeps: int | None = None,
+    ) -> Labeling:
+        """Return the most probable labeling.
+
+        "graph_cut" is exact for binary variables that attract each other. The approximate method
+        is "trws", which gives a lower bound. It takes at most `max_sweeps`, as in `marginals`.
+        """
+        found = self._ask(evidence, method, ("graph_cut", "trws"), memory, max_sweeps).map()
+        return replace(found, labels=found.labels.reshape(self._shape))
+
+    def decide(
+        self,
+        loss: str | ArrayLike = "hamming",
+        evidence: Any = None,
+        method: str = "auto",
+        *,
+        memory: float = MEMORY,
+    ) -> NDArray[np.int64]:
+        """Return the labels with the least expected loss. Together they may be infeasible.
+
+        `loss` is "hamming", or each variable's costs ``loss[true state, decision]``. If "auto"
+        has to approximate the marginals, it warns.
+        """
+        if isinstance(loss, str):
+            _checks.choice("loss, unless it is a matrix,", loss, ("hamming",))
+        else:
+            costs = factors.reals("loss", loss)
+            if costs.ndim != 2 or not costs.size or (self._n_states != len(costs)).any():
+                raise ValueError(
+                    f"loss must be a matrix with a row for each state of every variable, not "
+                    f"{costs.shape}"
+                )
+            if np.isinf(costs).any():
+                raise ValueError("loss must be finite")
+        found = self.marginals(evidence, method, memory=memory)
+        if method == "auto" and not found.exact:
+            _checks.warn(
+                "this graph is too wide for exact marginals, so the decision is approximate"
+                f"{'' if found.converged else ', and has not converged'}. "
+                "method='loopy' accepts that"
+            )
+        if isinstance(found.variables, list) or not len(self._n_states):
+            return np.array([p.argmax() for p in found.variables], np.int64)
+        return (-found.variables if isinstance(loss, str) else found.variables @ costs).argmin(-1)
+
+    def sample(
+        self,
+        n: int,
+        evidence: Any = None,
+        random_state: Seed = None,
+        *,
+        method: str = "auto",
+        memory: float = MEMORY,
+    ) -> NDArray[np.int64]:
+        """Return n labelings, (n, V) or (n, H, W).
+
+        They are independent and exact, except with "gibbs". If "auto" comes to that, it warns.
+        """
+        n, rng = _checks.integer("n", n, 0), _checks.generator(random_state)
+        refuse_large(f"{n} samples", n * max(len(self._n_states), 1))
+        samples = self._ask(evidence, method, ("gibbs",), memory).sample(n, rng)
+        return samples.reshape(n, *self._shape)
+
+    def _add(self, block: factors.Block) -> None:
+        self._blocks.append(block)
+        self._n_factors, self._cache = self._n_factors + len(block.scopes), None
+
+    def _compiled(self) -> "Compiled":
+        from .compiled import Compiled
+
+        self._cache = self._cache or Compiled(self._n_states, self._blocks)
+        return self._cache
+
+    def _ask(
+        self,
+        evidence: Any,
+        method: str,
+        others: tuple[str, ...],
+        memory: float,
+        max_sweeps: int | None = None,
+        *loopy: float,
+    ) -> "Question":
+        from .inference import Options, Question
+
+        sweeps = None if max_sweeps is None else _checks.integer("max_sweeps", max_sweeps, 1)
+        method = _checks.choice("method", method, _EXACT + others)
+        options = Options(method, _checks.number("memory", memory, 0), sweeps, *loopy)
+        given = factors.read_evidence(evidence, self._n_states, self._shape)
+        return Question(self._compiled(), given, options)

@@ -1,0 +1,205 @@
+"""Pick a method for a question, and run it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _checks
+from ..backends.discrete import beliefs, cut, labelings, trws
+from ..backends.discrete.flat import TABLE, energy, table
+from ..backends.families import Array
+from . import ordering
+from .compiled import Compiled
+from .junction import JunctionTree
+from .results import Labeling
+
+_WORK = 1.5e9  # states in messages, by which the default number of sweeps is set: some 15 seconds
+_SWEEPS = 10, 1000
+_DECODE_EVERY = 10
+_PROOF = 1e-10  # a gap below this share of the energies is rounding
+_BURN_IN, _THINNING = 200, 10  # Gibbs sweeps
+_MOST_COUNTED = 1e18  # bytes
+_NO_NUMBERS = np.empty((0, 0))
+
+
+class Options(NamedTuple):
+    """The user's settings, checked."""
+
+    method: str
+    memory: float
+    max_sweeps: int | None = None
+    damping: float = 0.0
+    tol: float = 0.0
+
+
+class Solution(NamedTuple):
+    """Marginals, as the methods give them."""
+
+    probabilities: Array  # like `Flat.unary`
+    log_z: float
+    converged: bool
+    method: str
+    factor: Callable[[int], Array]  # for a factor of `Flat`
+
+
+class Question:
+    """A graph with its evidence."""
+
+    def __init__(self, graph: Compiled, evidence: Array | None, options: Options) -> None:
+        self.graph, self.options, self.flat = graph, options, graph.given(evidence)
+        self._evidence = evidence
+        self._refuse_infinite(graph.constant)
+
+    def _refuse_infinite(self, least: float) -> float:
+        """Return a lower bound on the energy, unless it shows that nothing is feasible."""
+        if not least < math.inf:
+            given = self._evidence is not None and (self._evidence >= 0).any()
+            which = "the evidence is impossible: no labeling with it" if given else "no labeling"
+            raise ValueError(f"{which} is feasible; each has an infinite energy")
+        return least
+
+    def _on_forest(self) -> beliefs.Forest | None:
+        if self.options.method not in ("auto", "exact", "tree"):
+            return None
+        if self.graph.forest is None and self.options.method == "tree":
+            raise ValueError("method='tree' needs a graph with no loop; use 'junction_tree'")
+        return self.graph.forest
+
+    def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[beliefs.State, float]:
+        state = beliefs.start(self.flat, soft)
+        return state, self._refuse_infinite(float(beliefs.collect(state, forest).sum()))
+
+    def _junction_tree(self, soft: bool) -> JunctionTree | None:
+        """Return it if it is wanted, and within the budget."""
+        method, budget = self.options.method, self.options.memory
+        if method not in ("auto", "exact", "junction_tree"):
+            return None
+        fixed = np.where(self.graph.n_states == 1, 0, -1)
+        fixed = fixed if self._evidence is None else np.maximum(fixed, self._evidence)
+        most = budget if method == "auto" else max(budget, _MOST_COUNTED)
+        order, memory = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
+        if order is not None and memory <= budget:
+            tree = JunctionTree(self.flat, order, fixed, soft)
+            self._refuse_infinite(tree.minimum)
+            return tree
+        if method != "auto":
+            raise ValueError(
+                f"this graph is too wide for exact inference: its junction tree would need "
+                f"{'about' if order else 'more than'} {_checks.size(memory)} of memory, and the "
+                f"budget is {_checks.size(budget)}; raise memory, or let method='auto' approximate"
+            )
+        return None
+
+    def _max_sweeps(self) -> int:
+        sizes, first = self.graph.n_states[self.flat.variable], self.flat.first_slot
+        cells = np.multiply.reduceat(sizes.astype(float), first[:-1]) * np.diff(first)
+        work = sizes.sum() + 8 * len(sizes) + cells[self.flat.kind == TABLE].sum() / 8
+        return self.options.max_sweeps or int(np.clip(_WORK / max(work, 1), *_SWEEPS))
+
+    def _from_beliefs(
+        self, state: beliefs.State, least: float, converged: bool, method: str
+    ) -> Solution:
+        def factor(f: int) -> Array:
+            energies = table(self.flat, f) + sum(np.ix_(*beliefs.inputs(state, f)))
+            weights = np.exp(energies.min() - energies)
+            return weights / weights.sum()
+
+        log_z = -least - self.graph.constant
+        return Solution(beliefs.probabilities(state), log_z, converged, method, factor)
+
+    def marginals(self) -> Solution:
+        """Return the marginals and log Z."""
+        if forest := self._on_forest():
+            state, least = self._collect(forest, soft=True)
+            beliefs.distribute(state, forest)
+            return self._from_beliefs(state, least, True, "tree")
+        if tree := self._junction_tree(soft=True):
+            log_z = -tree.minimum - self.graph.constant
+            return Solution(tree.probabilities(), log_z, True, "junction_tree", tree.factor)
+        state, change = beliefs.start(self.flat, soft=True), math.inf
+        before = beliefs.probabilities(state)
+        for sweep in range(self._max_sweeps()):
+            beliefs.sweep(state, sweep % 2 == 1, self.options.damping)
+            after = beliefs.probabilities(state)
+            change, before = self._refuse_infinite(np.abs(after - before).max(initial=0)), after
+            if sweep and change < self.options.tol:
+                break
+        least = self._refuse_infinite(beliefs.bethe_energy(state))
+        return self._from_beliefs(state, least, bool(change < self.options.tol), "loopy")
+
+    def _graph_cut(self) -> Array | None:
+        if self.options.method not in ("auto", "exact", "graph_cut"):
+            return None
+        pairwise = len(self.flat.variable) == 2 * len(self.flat.kind) < 2**31
+        if pairwise and (self.graph.n_states == 2).all():
+            network, attractive = cut.build(self.flat)
+            if attractive:
+                return cut.solve(network)
+        if self.options.method == "graph_cut":
+            raise ValueError(
+                "method='graph_cut' needs binary variables, and factors of at most two of them "
+                "with E(0, 0) + E(1, 1) finite and no more than E(0, 1) + E(1, 0)"
+            )
+        return None
+
+    def _trws(self) -> tuple[Array, float, bool]:
+        """Return the best labels that were found, the lower bound, and whether they meet."""
+        flat, links, dual = self.flat, self.graph.links, trws.start(self.flat)
+        best, least, bound, last = np.empty(0), math.inf, -math.inf, self._max_sweeps()
+        for first in range(0, last, _DECODE_EVERY):
+            before = bound
+            for _ in range(min(_DECODE_EVERY, last - first)):
+                bound = max(bound, self._refuse_infinite(trws.ascend(flat, links, dual)))
+            labels = trws.decode(flat, links, dual)
+            labelings.improve(flat, links, labels)
+            if (found := energy(flat, labels)) < least:
+                best, least = labels, found
+            rounding = _PROOF * max(abs(bound), 1)
+            if least - bound <= rounding or (bound - before <= 100 * rounding and len(best)):
+                break
+        if not len(best) and len(self.graph.n_states):
+            raise ValueError(
+                "found no feasible labeling, but could not prove that there is none; "
+                "method='exact' decides that, given the memory"
+            )
+        return best, bound, least - bound <= rounding
+
+    def map(self) -> Labeling:
+        """Return the best labeling that can be found."""
+        bound, exact = math.inf, True
+        if forest := self._on_forest():
+            state, _ = self._collect(forest, soft=False)
+            labels, method = labelings.descend(state, forest, _NO_NUMBERS)[0], "tree"
+        elif (found := self._graph_cut()) is not None:
+            labels, method = found, "graph_cut"
+        elif tree := self._junction_tree(soft=False):
+            labels, method = tree.labels(1, None)[0], "junction_tree"
+        else:
+            (labels, bound, exact), method = self._trws(), "trws"
+        least, constant = self._refuse_infinite(energy(self.flat, labels)), self.graph.constant
+        return Labeling(labels, least + constant, min(bound, least) + constant, exact, method)
+
+    def sample(self, n: int, rng: "np.random.Generator") -> Array:
+        """Return (n, V)."""
+        n_variables = len(self.graph.n_states)
+        if forest := self._on_forest():
+            state, _ = self._collect(forest, soft=True)
+            return labelings.descend(state, forest, rng.random((n, n_variables)))[:n]
+        if tree := self._junction_tree(soft=True):
+            return tree.labels(n, rng)
+        if self.options.method == "auto":
+            _checks.warn(
+                "this graph is too wide for exact samples, so these are approximate: they come "
+                "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
+            )
+        start = self._graph_cut()
+        chain = labelings.gibbs(
+            self.flat, self.graph.links, self._trws()[0] if start is None else start, rng
+        )
+        samples = np.empty((n, n_variables), np.int64)
+        for i in range(n):
+            for _ in range(_THINNING if i else _BURN_IN):
+                samples[i] = next(chain)
+        return samples

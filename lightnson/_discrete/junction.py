@@ -1,0 +1,126 @@
+"""Exact inference on a junction tree, with one clique for each variable that is eliminated.
+
+A table's axes follow the order of elimination, so a clique's own variable is its first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.discrete.flat import Flat, scope, table
+from ..backends.families import Array
+
+
+class _Table(NamedTuple):
+    ranks: tuple[int, ...]  # of its variables in the order, rising
+    values: Array
+
+    def within(self, ranks: Sequence[int]) -> Array:
+        """Return the values, ready to broadcast over more variables."""
+        return self.values[tuple(slice(None) if r in self.ranks else None for r in ranks)]
+
+    def summed_to(self, ranks: Sequence[int]) -> "_Table":
+        values, kept = self.values, 0
+        for rank in self.ranks:  # leading axes first, which keeps NumPy's inner loops long
+            values = values if rank in ranks else values.sum(axis=kept)
+            kept += rank in ranks
+        return _Table(tuple(rank for rank in self.ranks if rank in ranks), values)
+
+
+def _added(tables: Sequence[_Table]) -> _Table:
+    """Add tables from the last axes forwards, so that the sum reaches its full size late."""
+    total, *rest = sorted(tables, key=lambda t: (len(t.ranks), [-rank for rank in t.ranks]))
+    for other in rest:
+        ranks = tuple(sorted({*total.ranks, *other.ranks}))
+        total = _Table(ranks, total.within(ranks) + other.within(ranks))
+    return total
+
+
+def _below(energies: Array, least: Array) -> Array:
+    """Return exp(least - energies), which is 0 where both are infinite."""
+    result = np.where(least < math.inf, least, 0) - energies
+    return np.exp(result, out=result)
+
+
+class JunctionTree:
+    """Eliminates the variables in order. All others must be `fixed` to a state."""
+
+    def __init__(self, flat: Flat, order: list[int], fixed: Array, soft: bool) -> None:
+        self._flat, self._order, self._fixed = flat, order, fixed
+        self._rank = {v: rank for rank, v in enumerate(order)}
+        first, known = flat.first_state, np.flatnonzero(fixed >= 0)
+        # The least energy, or -log Z.
+        self.minimum = float(flat.unary[first[known] + fixed[known]].sum())
+        self._cliques = [
+            [_Table((rank,), flat.unary[first[v] : first[v + 1]])] for rank, v in enumerate(order)
+        ]
+        for f in range(len(flat.kind)):
+            free = [self._rank[v] for v in scope(flat, f).tolist() if v in self._rank]
+            values = table(flat, f, fixed).transpose(np.argsort(free))
+            self._hand_in(_Table(tuple(sorted(free)), values))
+        self._messages: list[_Table] = []
+        for clique in self._cliques:
+            ranks, energies = _added(clique)
+            least = energies.min(axis=0)
+            with np.errstate(divide="ignore"):
+                least = least - np.log(_below(energies, least).sum(axis=0)) if soft else least
+            floor = float(least.min())  # taken out, or long chains would lose their digits
+            self.minimum += floor
+            self._messages.append(_Table(ranks[1:], least - (floor if floor < math.inf else 0)))
+            self._hand_in(self._messages[-1])
+        self._separators: dict[int, _Table] = {}
+
+    def _hand_in(self, part: _Table) -> None:
+        if part.ranks:
+            self._cliques[part.ranks[0]].append(part)
+        else:
+            self.minimum += float(part.values)
+
+    def _marginal(self, rank: int) -> _Table:
+        """Return a clique's marginal: its variable given the others, times their marginal."""
+        ranks, energies = _added(self._cliques[rank])
+        weights = _below(energies, energies.min(axis=0))
+        weights *= self._separators[rank].values / np.maximum(weights.sum(axis=0), 1)
+        return _Table(ranks, weights)
+
+    def probabilities(self) -> Array:
+        """Return the variables' marginals, placed like `Flat.unary`."""
+        first, known = self._flat.first_state, np.flatnonzero(self._fixed >= 0)
+        result = np.zeros(first[-1])
+        result[first[known] + self._fixed[known]] = 1
+        children: list[list[int]] = [[] for _ in self._order]
+        for rank, message in enumerate(self._messages):
+            if message.ranks:
+                children[message.ranks[0]].append(rank)
+            else:
+                self._separators[rank] = _Table((), np.ones(()))
+        for rank, v in reversed(list(enumerate(self._order))):
+            clique = self._marginal(rank)
+            result[first[v] : first[v + 1]] = clique.values.reshape(len(clique.values), -1).sum(1)
+            for child in children[rank]:
+                self._separators[child] = clique.summed_to(self._messages[child].ranks)
+        return result
+
+    def factor(self, f: int) -> Array:
+        """Return a factor's marginal, after `probabilities`."""
+        variables, first = scope(self._flat, f), self._flat.first_state
+        ranks = [self._rank[v] for v in variables.tolist() if v in self._rank]
+        free = self._marginal(min(ranks)).summed_to(ranks).values if ranks else np.ones(())
+        result = np.zeros(first[variables + 1] - first[variables])
+        where = tuple(slice(None) if state < 0 else state for state in self._fixed[variables])
+        result[where] = np.transpose(free, np.argsort(np.argsort(ranks)))
+        return result
+
+    def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
+        """Return (n, V): draws, or without a generator the best labeling."""
+        labels = np.tile(self._fixed, (n, 1))
+        for rank, v in reversed(list(enumerate(self._order))):
+            energies = np.zeros((len(self._cliques[rank][0].values), n))
+            for ranks, values in self._cliques[rank]:
+                rest = tuple(labels[:, self._order[other]] for other in ranks[1:])
+                energies += values[(slice(None), *rest)] if rest else values[:, None]
+            noise = 0 if rng is None else rng.gumbel(size=energies.shape)
+            labels[:, v] = (energies - noise).argmin(axis=0)
+        return labels

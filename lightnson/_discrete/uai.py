@@ -1,0 +1,142 @@
+"""The UAI competition's text formats for models and evidence."""
+
+import decimal
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .._archive import FilePath, replacing
+from ..backends.families import Array
+from .graph import FactorGraph, refuse_large
+
+# Potentials beyond the range of floats pass through decimals, so no energy is lost or forbidden.
+_WIDE = decimal.Context(prec=18, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+_FLOAT_ENERGY, _MOST_ENERGY = 700, 1e15
+_NUMBER = re.compile(r"(\+?|-(?=[0.]+$))(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,15})?", re.ASCII)
+
+
+class _Words:
+    """A file's words, read from the front."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._path = os.fspath(path)
+        self._text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        self._words, self._next = self._text.split(), 0
+
+    @property
+    def left(self) -> int:
+        return len(self._words) - self._next
+
+    def error(self, problem: str, back: int = 1) -> ValueError:
+        """Return an error at the word that was read last, or at an earlier one."""
+        words = itertools.islice(re.finditer(r"\S+", self._text), max(self._next - back, 0), None)
+        line = 1 + self._text.count("\n", 0, next((word.start() for word in words), 0))
+        return ValueError(f"cannot read {self._path!r}, line {line}: {problem}")
+
+    def take(self, count: int, what: str) -> list[str]:
+        if count > self.left:
+            raise self.error(f"the file ends before {what}: {self.left} of {count} values follow")
+        self._next += count
+        return self._words[self._next - count : self._next]
+
+    def integers(self, count: int, what: str) -> list[int]:
+        words = self.take(count, what)
+        for i, word in enumerate(words):
+            if not (word.isascii() and word.isdigit() and len(word) < 19):
+                raise self.error(
+                    f"expected a whole number for {what}, not {word[:20]!r}", count - i
+                )
+        return [int(word) for word in words]
+
+    def energies(self, count: int, what: str) -> Array:
+        words, result = self.take(count, what), np.empty(count)
+        for i, word in enumerate(words):
+            if not _NUMBER.fullmatch(word):
+                problem = f"expected a number of at least 0 in {what}, not {word[:20]!r}"
+                raise self.error(problem, count - i)
+            ordinary = 1e-300 < (value := float(word)) < 1e300
+            result[i] = (
+                -math.log(value) if ordinary else -float(_WIDE.create_decimal(word).ln(_WIDE))
+            )
+        return result
+
+    def finish(self) -> None:
+        if self.left:
+            raise self.error(f"{self.left} values follow where the file should end", 0)
+
+
+def read_uai(path: FilePath) -> FactorGraph:
+    """Read a MARKOV or BAYES model. Each potential ψ becomes the energy -log ψ."""
+    words = _Words(path)
+    if (kind := words.take(1, "its type")[0]).upper() not in ("MARKOV", "BAYES"):
+        raise words.error(
+            f"a UAI model is UTF-8 text that begins with MARKOV or BAYES, not {kind[:20]!r}"
+        )
+    sizes = words.integers(words.integers(1, "the number of variables")[0], "the numbers of states")
+    try:
+        graph = FactorGraph(sizes)
+    except ValueError as error:
+        raise words.error(str(error)) from None
+    scopes = []
+    for i in range(words.integers(1, "the number of factors")[0]):
+        what = f"the scope of factor {i}"
+        scopes.append(scope := words.integers(words.integers(1, what)[0], what))
+        if max(scope, default=-1) >= len(sizes) or len(set(scope)) < len(scope) or len(scope) > 32:
+            raise words.error(f"{what} must be up to 32 different variables below {len(sizes)}")
+    for i, scope in enumerate(scopes):
+        what, shape = f"the table of factor {i}", [sizes[v] for v in scope]
+        if (count := words.integers(1, what)[0]) != math.prod(shape):
+            raise words.error(
+                f"{what} declares {count} entries, but its scope has {math.prod(shape)}"
+            )
+        graph.add_factor(scope, words.energies(count, what).reshape(shape))
+    words.finish()
+    return graph
+
+
+def read_uai_evidence(path: FilePath) -> dict[int, int]:
+    """Read evidence as ``{variable: state}``. A leading count of one sample may be there or not."""
+    words = _Words(path)
+    if not words.left:
+        return {}
+    counted = words.left % 2 == 0
+    if counted and words.integers(1, "the number of samples") != [1]:
+        raise words.error("the file is cut short, or holds several samples; one can be read")
+    values = words.integers(2 * words.integers(1, "the number of variables")[0], "the evidence")
+    evidence: dict[int, int] = {}
+    for i, (variable, state) in enumerate(zip(values[::2], values[1::2], strict=True)):
+        if evidence.setdefault(variable, state) != state:
+            raise words.error(f"variable {variable} is given two states", len(values) - 2 * i)
+    words.finish()
+    return evidence
+
+
+def _potential(energy: float) -> str:
+    if abs(energy) < _FLOAT_ENERGY or energy == math.inf:
+        return repr(math.exp(-energy))
+    if abs(energy) > _MOST_ENERGY:
+        raise ValueError(f"a UAI file cannot hold the energy {energy:g}; use inf to forbid")
+    return f"{decimal.Decimal(-energy).exp(_WIDE):e}"
+
+
+def _lines(graph: FactorGraph) -> Iterator[str]:
+    compiled, sizes = graph._compiled(), graph.n_states.tolist()
+    yield from ("MARKOV", str(len(sizes)), " ".join(map(str, sizes)), str(graph.n_factors))
+    for block in compiled.blocks:
+        yield from (" ".join(map(str, [len(scope), *scope])) for scope in block.scopes.tolist())
+    for table in compiled.tables():
+        yield f"\n{table.size}\n{' '.join(map(_potential, table.ravel().tolist()))}"
+
+
+def write_uai(graph: FactorGraph, path: FilePath) -> None:
+    """Write a MARKOV model, with every factor as a table. If that fails, an older file stays."""
+    if not isinstance(graph, FactorGraph):
+        raise ValueError(f"graph must be a FactorGraph, not a {type(graph).__name__}")
+    refuse_large("the tables", sum(len(b.scopes) * math.prod(b.shape) for b in graph._blocks))
+    with replacing(path) as file:
+        file.writelines(f"{line}\n".encode() for line in _lines(graph))
