@@ -96,16 +96,14 @@ def competition_map(folder: Path) -> Iterator[list[str]]:
     for path in sorted(folder.glob("*.uai")):
         graph, evidence = ln.read_uai(path), ln.read_uai_evidence(f"{path}.evid")
         shipped = graph.energy(_answer(path, "MAP")[1:].astype(int))
-        for memory in 1e9, 8e9:
+        for method in "auto", "trws":
             start = time.perf_counter()
-            found = graph.map(evidence, memory=memory)
+            found = graph.map(evidence, method)
             scores = (
                 f"{-e / math.log(10):.4f}" for e in (shipped, found.energy, found.lower_bound)
             )
             seconds = f"{time.perf_counter() - start:.1f}"
-            yield [path.stem, f"{memory / 1e9:.0f}", found.method, *scores, seconds]
-            if found.exact:
-                break
+            yield [path.stem, found.method, *scores, seconds]
 
 
 def races(python: str, turns: int = 3) -> Iterator[list[str]]:
@@ -144,7 +142,7 @@ if __name__ == "__main__":
     if "uai" in args.parts:
         header = ["model", "method", "error of log10 Z", "largest error of a marginal", "seconds"]
         report.print_table(header, competition(args.data / "uai"))
-        header = ["model", "budget, GB", "method", "shipped", "ours", "bound", "seconds"]
+        header = ["model", "method", "shipped", "ours", "bound", "seconds"]
         report.print_table(header, competition_map(args.data / "uai" / "map"))
     if "races" in args.parts and args.peers:
         report.print_table(["peer", "its seconds", "ours", "ratio"], races(args.peers))

@@ -149,23 +149,46 @@ def every(_: Any, mask: Any) -> Any:
     return types.boolean(mask), emit
 
 
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    size = vector.type.count
+    while size := size // 2:
+        halves = (ir.VectorType(_I32, size)(list(range(i, i + size))) for i in (0, size))
+        vector = combine(*(builder.shuffle_vector(vector, vector, half) for half in halves))
+    return builder.extract_element(vector, _I32(0))
+
+
 @_intrinsic
 def total(_: Any, x: Any) -> Any:
     """Return the sum of the lanes, in a fixed order."""
+    return x.dtype(x), lambda _, builder, __, values: _fold(builder, values[0], builder.fadd)
+
+
+@_intrinsic
+def smallest(_: Any, x: Any) -> Any:
+    """Return the least of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, size = values[0], x.width
-        while size := size // 2:
-            halves = [
-                builder.shuffle_vector(
-                    vector, vector, ir.VectorType(_I32, size)(list(range(start, start + size)))
-                )
-                for start in (0, size)
-            ]
-            vector = builder.fadd(*halves)
-        return builder.extract_element(vector, _I32(0))
+        return _fold(
+            builder, values[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b)
+        )
 
     return x.dtype(x), emit
+
+
+def _first_lanes(builder: Any, count: Any, width: int) -> Any:
+    steps = ir.VectorType(_I32, width)(list(range(width)))
+    return builder.icmp_signed("<", steps, _broadcast(builder, builder.trunc(count, _I32), width))
+
+
+@_intrinsic
+def leading(_: Any, count: Any, x: Any, rest: Any) -> Any:
+    """Return x in the first `count` lanes, and `rest` in the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        choices = _widen(context, builder, signature.args[1:], values[1:])
+        return builder.select(_first_lanes(builder, values[0], x.width), *choices)
+
+    return x(types.intp, x, rest), emit
 
 
 def _float_format(lanes: LanesType) -> tuple[Any, int, int]:
@@ -236,9 +259,7 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             else:
                 builder.store(builder.load(pointer, align=align), loaded)
         with part:
-            steps = ir.VectorType(_I32, width)(list(range(width)))
-            ends = _broadcast(builder, builder.trunc(left, _I32), width)
-            mask = builder.icmp_signed("<", steps, ends)
+            mask = _first_lanes(builder, left, width)
             name = f"llvm.masked.{'store' if storing else 'load'}.{_suffix(vector)}.p0"
             if storing:
                 _call(builder, name, ir.VoidType(), values[2], pointer, _I32(align), mask)

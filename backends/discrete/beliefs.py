@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cpu.jit import inline, kernel
-from ..cpu.lanes import load_narrow, narrow_zeros, store
+from ..cpu.lanes import item, leading, load_narrow, narrow_zeros, store, total, where
 from ..families import Array
 from .flat import Flat, Links, n_states, pair_energy, scope
 from .messages import UNDERFLOW, Work, make_work, send
@@ -77,22 +77,25 @@ def find_forest(flat: Flat, links: Links) -> Forest:
 def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
     """Give a factor its variables' beliefs, less its own messages. What is forbidden stays so."""
     for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
-        v, inputs = flat.variable[slot], work.inputs[slot - flat.first_slot[f]]
-        energies = beliefs.energies[flat.first_state[v] :]
-        messages = beliefs.messages[beliefs.first_message[slot] :]
-        for x in range(n_states(flat, v)):
-            inputs[x] = energies[x] - messages[x] if energies[x] < math.inf else math.inf
+        v, position = flat.variable[slot], slot - flat.first_slot[f]
+        for x in range(0, n_states(flat, v), STEP):
+            energy = load_narrow(beliefs.energies, flat.first_state[v] + x)
+            message = load_narrow(beliefs.messages, beliefs.first_message[slot] + x)
+            store(work.inputs, (position, x), where(energy < math.inf, energy - message, energy))
 
 
 @inline
 def _deliver(flat: Flat, beliefs: Beliefs, work: Work, f: int, slot: int, damping: float) -> None:
-    v, inputs = flat.variable[slot], work.inputs[slot - flat.first_slot[f]]
-    energies = beliefs.energies[flat.first_state[v] :]
-    messages = beliefs.messages[beliefs.first_message[slot] :]
-    for x in range(n_states(flat, v)):
-        kept = damping * messages[x] if inputs[x] < math.inf else 0.0
-        messages[x] = (1 - damping) * work.out[x] + kept
-        energies[x] = inputs[x] + messages[x]
+    v, (energies, messages, first_message) = flat.variable[slot], beliefs
+    for x in range(0, n_states(flat, v), STEP):
+        state, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
+        others, old = (
+            load_narrow(work.inputs, (slot - flat.first_slot[f], x)),
+            load_narrow(messages, entry),
+        )
+        new = (1 - damping) * load_narrow(work.out, x) + where(old < math.inf, damping * old, 0.0)
+        store(messages, entry, leading(left, new, old))
+        store(energies, state, leading(left, others + new, load_narrow(energies, state)))
 
 
 @kernel
@@ -157,21 +160,21 @@ def inputs(state: State, f: int) -> list[Array]:
 def bethe_energy(state: State) -> float:
     """Return the Bethe approximation of -log Z, from messages that have settled."""
     flat, beliefs, work = state
-    total, alone = 0.0, np.empty(len(flat.first_state) - 1)
+    result, alone = 0.0, np.empty(len(flat.first_state) - 1)
     for v in range(len(alone)):
         alone[v] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
-        total += alone[v]
+        result += alone[v]
     for f in range(len(flat.kind)):
         first = flat.first_slot[f]
         read_inputs(flat, beliefs, work, f)
-        total += send(flat, work, f, first)
+        result += send(flat, work, f, first)
         n = n_states(flat, flat.variable[first])
         for x in range(n):
             work.out[x] += work.inputs[0, x]
-        total += minimum(work.out, n, work.soft)
+        result += minimum(work.out, n, work.soft)
         for slot in range(first, flat.first_slot[f + 1]):
-            total -= alone[flat.variable[slot]]
-    return total
+            result -= alone[flat.variable[slot]]
+    return result
 
 
 @kernel
@@ -202,21 +205,18 @@ def count_pairs(state: State) -> Array:
         read_inputs(flat, beliefs, work, f)
         exponentiate(work.inputs[0], m, rows)
         exponentiate(work.inputs[1], n, columns)
-        store(columns, n, narrow_zeros(columns))  # lanes run on into the table's next row
         for b in range(0, n, STEP):
             sums = narrow_zeros(columns)
             for a in range(m):
-                sums += rows[a] * load_narrow(work.potentials, (1, at + a * n + b))
-            store(work.out, b, sums)
-        for b in range(n):
-            mass += work.out[b] * columns[b]
+                sums += item(rows, a) * load_narrow(work.potentials, (1, at + a * n + b))
+            mass += total(leading(n - b, sums * load_narrow(columns, b), 0.0))
         if mass > UNDERFLOW:
             for b in range(0, n, STEP):
                 scaled = load_narrow(columns, b) * (1 / mass)
                 for a in range(m):
                     cell = at + a * n + b
-                    share = rows[a] * scaled * load_narrow(work.potentials, (1, cell))
-                    store(counts, cell, load_narrow(counts, cell) + share)
+                    share = item(rows, a) * scaled * load_narrow(work.potentials, (1, cell))
+                    store(counts, cell, load_narrow(counts, cell) + leading(n - b, share, 0.0))
             continue
         for a in range(m):
             for b in range(n):

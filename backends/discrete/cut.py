@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cpu.jit import inline, kernel
+from ..cpu.jit import NO, YES, inline, kernel
 from ..families import Array
 from .flat import Flat, pair_energy
 
@@ -47,7 +47,7 @@ def build(flat: Flat) -> tuple[Network, bool]:
     )
     for v in range(n):
         excess[v], first_arc[v] = flat.unary[2 * v + 1] - flat.unary[2 * v], _END
-    off, on = np.int64(0), np.int64(1)  # each pair of literals would be compiled for
+    off, on = int(NO), int(YES)
     for f in range(arcs // 2):
         i, j = flat.variable[2 * f], flat.variable[2 * f + 1]
         zeros, ones = pair_energy(flat, f, off, off), pair_energy(flat, f, on, on)

@@ -116,3 +116,19 @@ def spread(
                 _transform(lines, axis, soft)
                 for x in range(size):
                     energies[first + x * stride] = lines.result[x]
+
+
+@subroutine
+def distances(form: Array, weight: float, sign: int, given: int, out: Array) -> None:
+    """Write what `spread` would for a variable with one possible state, but far sooner."""
+    filled, cap = 1, form[1]
+    for at in range(4 * int(form[2]) - 1, 2, -4):  # an outer sum, from the last axis
+        size, power, stiffness, cyclic = int(form[at]), form[0], form[at + 2], form[at + 3]
+        rest = given // filled % size + sign * form[at + 1]
+        for i in range(filled):
+            base = out[i] if at < 4 * int(form[2]) - 1 else 0.0
+            for y in range(size):
+                out[y * filled + i] = base + stiffness * stretch(y - rest, size, power, cyclic)
+        filled *= size
+    for y in range(len(out)):
+        out[y] = weight * min(out[y], cap)

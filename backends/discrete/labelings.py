@@ -1,6 +1,6 @@
 """Choose labels one variable at a time: down a forest, or given all the neighbours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .messages import Work, make_work, send
 from .vectors import choose
 
 # Stands for infinity while a labeling is searched for, so that fewer violations count as better.
-VIOLATION = 1e250
+VIOLATION = 1e200
 _MOST_IMPROVEMENTS = 3
 
 
@@ -54,7 +54,9 @@ def _descend(state: State, forest: Forest, uniform: Array, labels: Array) -> Non
 
 
 @kernel
-def _revise(flat: Flat, links: Links, work: Work, uniform: Array, labels: Array) -> int:
+def _revise(
+    flat: Flat, links: Links, work: Work, uniform: Array, heat: float, labels: Array
+) -> int:
     """Redraw each label given the others (Gibbs), or with no numbers improve it. Count changes."""
     energies, soft, changes = np.empty_like(work.out), len(uniform) > 0, 0
     for v in range(len(labels)):
@@ -66,6 +68,8 @@ def _revise(flat: Flat, links: Links, work: Work, uniform: Array, labels: Array)
             send(flat, work, links.factor[slot], slot)
             for x in range(n):
                 energies[x] += min(work.out[x], VIOLATION)
+        for x in range(n):
+            energies[x] /= heat
         label = choose(energies, n, soft, uniform[v] if soft else 0.0)
         if soft or energies[label] < energies[labels[v]]:
             changes += label != labels[v]
@@ -77,13 +81,15 @@ def improve(flat: Flat, links: Links, labels: Array) -> None:
     """Change single labels for as long as that lowers the energy, or for a few sweeps."""
     work = make_work(flat, False)
     for _ in range(_MOST_IMPROVEMENTS):
-        if not _revise(flat, links, work, np.empty(0), labels):
+        if not _revise(flat, links, work, np.empty(0), 1.0, labels):
             break
 
 
-def gibbs(flat: Flat, links: Links, labels: Array, rng: "np.random.Generator") -> Iterator[Array]:
-    """Yield feasible labels after each further sweep, changed in place."""
+def gibbs(
+    flat: Flat, links: Links, labels: Array, heats: Iterable[float], rng: "np.random.Generator"
+) -> Iterator[Array]:
+    """Yield the labels, changed in place, after a sweep at each of these temperatures."""
     work = make_work(flat, False)
-    while True:
-        _revise(flat, links, work, rng.random(len(labels)), labels)
+    for heat in heats:
+        _revise(flat, links, work, rng.random(len(labels)), heat, labels)
         yield labels

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..cpu.functions import log
 from ..cpu.jit import inline, kernel, subroutine
-from ..cpu.lanes import load_narrow, narrow_zeros, store
+from ..cpu.lanes import every, item, leading, load_narrow, narrow_zeros, store, total
 from ..families import Array
-from .distance import Lines, spread
+from .distance import Lines, distances, spread
 from .flat import DISTANCE, POTTS, TABLE, Flat, n_states, pair_energy, weighted
 from .vectors import STEP, exponentiate, lowest, minimum
 
@@ -120,22 +120,27 @@ def _entry(flat: Flat, work: Work, f: int, position: int, m: int, y: int, soft: 
 
 
 @inline
-def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: int) -> None:
+def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: int) -> bool:
+    """Write the soft message, and return whether no sum underflowed."""
     least, at = exponentiate(work.inputs[1 - position], m, work.terms), flat.start[f]
-    mass = crossing = 0.0
-    if flat.kind[f] == POTTS:
+    potts, whole, mass, crossing = flat.kind[f] == POTTS, True, 0.0, 0.0
+    if potts:
         crossing = math.exp(-weighted(flat, f, flat.values[at]))
-        for x in range(m):
-            mass += work.terms[x]
+        for x in range(0, m, STEP):
+            mass += total(load_narrow(work.terms, x))
     for y in range(0, n, STEP):
-        if flat.kind[f] == POTTS:
+        if potts:
             sums = load_narrow(work.terms, y) * (1 - crossing) + crossing * mass
         else:
             sums = narrow_zeros(work.terms)
             for x in range(m):
-                sums += work.terms[x] * load_narrow(work.potentials, (position, at + x * n + y))
+                sums += item(work.terms, x) * load_narrow(
+                    work.potentials, (position, at + x * n + y)
+                )
+        whole &= every(leading(n - y, sums, 1.0) > UNDERFLOW)
         store(work.sums, y, sums)
         store(work.out, y, least + work.floor[f] - log(sums))
+    return whole
 
 
 @inline
@@ -151,9 +156,12 @@ def _potts_minima(inputs: Array, n: int, penalty: float, out: Array) -> None:
 def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> None:
     m = n_states(flat, flat.variable[flat.first_slot[f] + 1 - position])
     inputs, out, form = work.inputs[1 - position], work.out, flat.values[flat.start[f] :]
-    if work.given[1 - position] >= 0:
+    given = work.given[1 - position]
+    if given >= 0 and flat.kind[f] == DISTANCE:
+        distances(form, flat.weight[f], 2 * position - 1, given, out[:n])
+    elif given >= 0:
         for y in range(n):
-            out[y] = _between(flat, f, position, work.given[1 - position], y)
+            out[y] = _between(flat, f, position, given, y)
     elif flat.kind[f] == DISTANCE:
         for x in range(n):
             out[x] = inputs[x]
@@ -163,8 +171,8 @@ def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> 
         _potts_minima(inputs, n, weighted(flat, f, form[0]), out)
     else:
         fast = soft and (form[0] >= 0 if flat.kind[f] == POTTS else _has_potentials(flat, f))
-        if fast:
-            _sum_potentials(flat, work, f, position, m, n)
+        if fast and _sum_potentials(flat, work, f, position, m, n):
+            return
         for y in range(n):
             if not (fast and work.sums[y] > UNDERFLOW):
                 out[y] = _entry(flat, work, f, position, m, y, soft)
@@ -179,6 +187,6 @@ def send(flat: Flat, work: Work, f: int, slot: int) -> float:
     else:
         _enumerate(flat, work, f, position, work.soft)
     least = lowest(work.out, n)
-    for y in range(n if least < math.inf else 0):
-        work.out[y] -= least
+    for y in range(0, n if least < math.inf else 0, STEP):
+        store(work.out, y, load_narrow(work.out, y) - least)
     return least

@@ -4,7 +4,7 @@ import math
 
 from ..cpu.functions import exp_negative
 from ..cpu.jit import inline
-from ..cpu.lanes import NARROW_BYTES, load_narrow, store
+from ..cpu.lanes import NARROW_BYTES, leading, load_narrow, narrow_zeros, smallest, store, where
 from ..families import Array
 
 STEP = NARROW_BYTES // 8  # the energies in narrow lanes; scratch arrays are padded by this
@@ -14,10 +14,11 @@ _NEGLIGIBLE = 40.0  # this far above the least energy, a term is below float64's
 @inline
 def lowest(energies: Array, n: int) -> float:
     """Return the least."""
-    least = math.inf
-    for x in range(n):
-        least = energies[x] if energies[x] < least else least
-    return least
+    least = narrow_zeros(energies) + math.inf
+    for x in range(0, n, STEP):
+        part = leading(n - x, load_narrow(energies, x), math.inf)
+        least = where(part < least, part, least)
+    return smallest(least)
 
 
 @inline
@@ -34,10 +35,10 @@ def minimum(energies: Array, n: int, soft: bool) -> float:
 
 @inline
 def exponentiate(energies: Array, n: int, out: Array) -> float:
-    """Write exp(least - E) to `out`, followed by rubbish, and return the least."""
+    """Write exp(least - E) to `out`, followed by some zeros, and return the least."""
     least = lowest(energies, n)
     for x in range(0, n, STEP):
-        store(out, x, exp_negative(least - load_narrow(energies, x)))
+        store(out, x, leading(n - x, exp_negative(least - load_narrow(energies, x)), 0.0))
     return least
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
     from .inference import Question
 
-MEMORY = 1e9  # bytes that a junction tree may take
+MEMORY = 2e9  # bytes that a junction tree may take
 MOST_CELLS = 1 << 29  # of all variables' states together, and of any one table or result
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")

@@ -1,5 +1,6 @@
 """Pick a method for a question, and run it."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,11 +16,13 @@ from .compiled import Compiled
 from .junction import JunctionTree
 from .results import Labeling
 
-_WORK = 1.5e9  # states in messages, by which the default number of sweeps is set: some 15 seconds
+_WORK = 1e9  # states in messages, by which the default number of sweeps is set: some 10 seconds
 _SWEEPS = 10, 1000
 _DECODE_EVERY = 10
+_STALL = 1e-3  # of the gap: the least that the bound must gain between two decodings
 _PROOF = 1e-10  # a gap below this share of the energies is rounding
 _BURN_IN, _THINNING = 200, 10  # Gibbs sweeps
+_CELLS_PER_BYTE = 0.2  # of the budget: the most in all cliques for "auto", which bounds its time
 _MOST_COUNTED = 1e18  # bytes
 _NO_NUMBERS = np.empty((0, 0))
 
@@ -79,8 +82,9 @@ class Question:
         fixed = np.where(self.graph.n_states == 1, 0, -1)
         fixed = fixed if self._evidence is None else np.maximum(fixed, self._evidence)
         most = budget if method == "auto" else max(budget, _MOST_COUNTED)
-        order, memory = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
-        if order is not None and memory <= budget:
+        order, memory, cells = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
+        quick = method != "auto" or cells <= _CELLS_PER_BYTE * budget
+        if order is not None and memory <= budget and quick:
             tree = JunctionTree(self.flat, order, fixed, soft)
             self._refuse_infinite(tree.minimum)
             return tree
@@ -147,24 +151,39 @@ class Question:
     def _trws(self) -> tuple[Array, float, bool]:
         """Return the best labels that were found, the lower bound, and whether they meet."""
         flat, links, dual = self.flat, self.graph.links, trws.start(self.flat)
-        best, least, bound, last = np.empty(0), math.inf, -math.inf, self._max_sweeps()
-        for first in range(0, last, _DECODE_EVERY):
+        best, least, bound, left = None, math.inf, -math.inf, self._max_sweeps()
+        while True:
             before = bound
-            for _ in range(min(_DECODE_EVERY, last - first)):
+            for _ in range(min(_DECODE_EVERY, left)):
                 bound = max(bound, self._refuse_infinite(trws.ascend(flat, links, dual)))
+                left -= 1
             labels = trws.decode(flat, links, dual)
             labelings.improve(flat, links, labels)
-            if (found := energy(flat, labels)) < least:
+            if (found := energy(flat, labels)) < least or best is None:
                 best, least = labels, found
             rounding = _PROOF * max(abs(bound), 1)
-            if least - bound <= rounding or (bound - before <= 100 * rounding and len(best)):
+            stalled = bound - before <= (_STALL * (least - bound) if least < math.inf else rounding)
+            if stalled or not left or least - bound <= rounding:
                 break
-        if not len(best) and len(self.graph.n_states):
+        if left and least - bound > rounding:
+            best, least = self._anneal(best, least, bound, left)
+        if least == math.inf:
             raise ValueError(
                 "found no feasible labeling, but could not prove that there is none; "
                 "method='exact' decides that, given the memory"
             )
         return best, bound, least - bound <= rounding
+
+    def _anneal(self, best: Array, least: float, bound: float, sweeps: int) -> tuple[Array, float]:
+        """Search on where the bound has stalled, from a heat that the gap suggests."""
+        flat, links, labels = self.flat, self.graph.links, best.copy()
+        gap = least - bound if least < math.inf else len(best)
+        heats = np.linspace(3 * gap / len(best), 0, sweeps, endpoint=False)
+        for _ in labelings.gibbs(flat, links, labels, heats, np.random.default_rng(0)):
+            if (found := energy(flat, labels)) < least:
+                best, least = labels.copy(), found
+        labelings.improve(flat, links, best)
+        return best, energy(flat, best)
 
     def map(self) -> Labeling:
         """Return the best labeling that can be found."""
@@ -194,12 +213,7 @@ class Question:
                 "this graph is too wide for exact samples, so these are approximate: they come "
                 "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
             )
-        start = self._graph_cut()
-        chain = labelings.gibbs(
-            self.flat, self.graph.links, self._trws()[0] if start is None else start, rng
-        )
-        samples = np.empty((n, n_variables), np.int64)
-        for i in range(n):
-            for _ in range(_THINNING if i else _BURN_IN):
-                samples[i] = next(chain)
-        return samples
+        start, heats = self._trws()[0], itertools.repeat(1.0, _BURN_IN + n * _THINNING)
+        chain = labelings.gibbs(self.flat, self.graph.links, start, heats, rng)
+        kept = itertools.islice(chain, _BURN_IN, None, _THINNING)
+        return np.array([labels.copy() for labels in kept], np.int64).reshape(n, n_variables)

@@ -19,7 +19,8 @@ class Plan(NamedTuple):
     """An order, and the bytes that it takes. Without an order, they are only a part."""
 
     order: list[int] | None
-    memory: float
+    memory: float  # for two tables on each separator, and three on the largest clique
+    cells: float  # in all the cliques
 
 
 def _adjacency(flat: Flat, free: Array) -> sparse.csr_array:
@@ -59,17 +60,21 @@ def _eliminate(adjacency: sparse.csr_array, sizes: list[int], most: float, greed
     """Eliminate greedily, or in the given order, and give up beyond `most` bytes."""
     columns, ends = adjacency.indices.tolist(), adjacency.indptr.tolist()
     neighbours = [set(columns[ends[v] : ends[v + 1]]) - {v} for v in range(len(sizes))]
-    order, total, largest = [], 0.0, 0.0
+    order, separators, total, largest, memory = [], 0.0, 0.0, 0.0, 0.0
     for v in _least_fill_first(neighbours, sizes) if greedy else range(len(sizes)):
         cells = min(math.prod(float(sizes[w]) for w in neighbours[v]) * sizes[v], 1e300)
-        total, largest = total + cells, max(largest, cells)
-        if 8 * (total + 3 * largest) > most:
-            return Plan(None, 8 * (total + 3 * largest))
+        separators, total, largest = (
+            separators + cells / sizes[v],
+            total + cells,
+            max(largest, cells),
+        )
+        if (memory := 8 * (2 * separators + 3 * largest)) > most:
+            return Plan(None, memory, total)
         for w in neighbours[v]:
             neighbours[w] |= neighbours[v]
             neighbours[w] -= {v, w}
         order.append(v)
-    return Plan(order, 8 * (total + 3 * largest))
+    return Plan(order, memory, total)
 
 
 def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
@@ -79,7 +84,7 @@ def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
     The count of bytes goes on up to `most`.
     """
     if not len(free):
-        return Plan([], 0)
+        return Plan([], 0, 0)
     adjacency = _adjacency(flat, free)
     front = csgraph.reverse_cuthill_mckee(adjacency, symmetric_mode=True)
     count = _FIRST_PART
@@ -90,7 +95,7 @@ def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
         greedy = _eliminate(graph, sizes, min(most, best.memory), greedy=True)
         best = min(greedy, best, key=lambda found: (found.order is None, found.memory))
         if best.order is not None and count >= len(free):
-            return Plan(free[part[best.order]].tolist(), best.memory)
+            return best._replace(order=free[part[best.order]].tolist())
         if best.memory > budget:
-            return Plan(None, best.memory)
+            return best._replace(order=None)
         count *= 4
