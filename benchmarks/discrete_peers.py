@@ -1,10 +1,13 @@
-"""Run PyMaxflow or PGMax for `discrete.py`, and print a checksum and the median seconds."""
+"""Run one peer for `discrete.py` or `crf.py`, and print its answer and its seconds."""
 
 import sys
+import tempfile
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
-from discrete_problems import ising, random_grid
+from discrete_problems import ising, random_grid, words
 from report import median_seconds
 
 
@@ -51,6 +54,25 @@ def with_pgmax() -> Callable[[], float]:
     return lambda: float(np.asarray(run(start), float)[..., 0].sum())
 
 
+def with_crfsuite(data: Path) -> tuple[float, float]:
+    """Return the objective at which training on nine folds stops. Loading is not timed."""
+    import pycrfsuite
+
+    trainer = pycrfsuite.Trainer(verbose=False)
+    for pixels, letters in zip(*words(data, range(1, 10)), strict=True):
+        features = [["bias", *map(str, np.flatnonzero(row))] for row in pixels]
+        trainer.append(features, list(map(str, letters)))
+    everything = {"feature.possible_states": True, "feature.possible_transitions": True}
+    trainer.set_params({"c1": 0, "c2": 1, **everything})
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        trainer.train(f"{folder}/model")
+        return trainer.logparser.last_iteration["loss"], time.perf_counter() - start
+
+
 if __name__ == "__main__":
-    work = {"PyMaxflow": with_maxflow, "PGMax": with_pgmax}[sys.argv[1]]()
-    print(work(), median_seconds(work))
+    if sys.argv[1] == "CRFsuite":
+        print(*with_crfsuite(Path(sys.argv[2])))
+    else:
+        work = {"PyMaxflow": with_maxflow, "PGMax": with_pgmax}[sys.argv[1]]()
+        print(work(), median_seconds(work))

@@ -1,4 +1,7 @@
-"""The arrays on which `discrete.py` and its peers race."""
+"""The arrays on which `discrete.py`, `crf.py` and their peers race."""
+
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
@@ -17,3 +20,11 @@ def random_grid() -> tuple[np.ndarray, np.ndarray]:
     """Return unary energies (100, 100, 8), and a table with no structure to exploit."""
     rng = np.random.default_rng(0)
     return rng.normal(size=(100, 100, 8)), 0.5 * rng.normal(size=(8, 8))
+
+
+def words(data: Path, folds: Collection[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the pixels and the letters of these folds' words."""
+    with np.load(data / "ocr.npz") as file:
+        x, y = (np.split(file[key], file["offsets"][1:-1]) for key in "xy")
+        chosen = np.flatnonzero(np.isin(file["fold"], list(folds)))
+    return [x[i] for i in chosen], [y[i] for i in chosen]

@@ -79,3 +79,19 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Array]]:
             f"{header.get('written_by')}, and this one reads {FORMAT_VERSION}; upgrade lightnson"
         )
     return header, arrays
+
+
+def checked_arrays(
+    arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]], dtype: Any
+) -> dict[str, Array]:
+    """Return a file's arrays in this type, if they are finite and have exactly these shapes."""
+    if strange := sorted(arrays.keys() ^ shapes.keys()):
+        raise ValueError(f"its array {strange[0]!r} is missing or has no place")
+    with np.errstate(over="ignore"):
+        result = {name: np.ascontiguousarray(array, dtype) for name, array in arrays.items()}
+    for name, array in result.items():
+        if array.shape != shapes[name]:
+            raise ValueError(f"its array {name!r} is {array.shape}, but should be {shapes[name]}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"its array {name!r} is not finite")
+    return result

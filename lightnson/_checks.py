@@ -19,6 +19,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_text(value: Any, text: str) -> bool:
+    """Compare an argument with a word, even if it is an array."""
+    return isinstance(value, str) and value == text
+
+
 def integer(name: str, value: Any, minimum: int) -> int:
     """Return an argument that must be an integer of at least `minimum`."""
     if not is_integer(value) or value < minimum:
@@ -42,6 +47,13 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
     return value
+
+
+def widths(hidden: Any) -> tuple[int, ...]:
+    """Return the widths of an MLP's layers."""
+    if isinstance(hidden, str) or not isinstance(hidden, Sequence):
+        raise ValueError(f"hidden must be a tuple of widths, such as (64,); got {hidden!r}")
+    return tuple(integer("each width in hidden", width, 1) for width in hidden)
 
 
 def on_host(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """`NSON`, the estimator."""
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict
@@ -9,8 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from . import _archive, _checks, _storage
-from ._archive import FilePath
+from . import _checks, _storage
 from ._checks import Label, Seed
 from ._columns.table import read_inputs, read_outputs
 from ._graph import Graph, describe
@@ -18,7 +16,7 @@ from ._model import Model
 from ._posterior.points import PointSet
 from ._posterior.posterior import Floats, Posterior
 from ._posterior.query import Query
-from ._sklearn import Estimator, not_fitted
+from ._saving import Saved
 from ._training import data
 from ._training.ensemble import fit_ensemble
 from ._training.settings import read_settings
@@ -29,7 +27,7 @@ from .backends.protocol import Backend
 Auto: TypeAlias = Literal["auto"]
 
 
-class NSON(Estimator):
+class NSON(Saved):
     """A non-parametric structured output network: learns the whole distribution p(y | x).
 
     A small MLP reads x and emits the parameters of a graph over the outputs, whose nodes are
@@ -84,6 +82,7 @@ class NSON(Estimator):
     (100, 5, 2)
     """
 
+    _KIND = "NSON"
     _model: Model
 
     def __init__(
@@ -202,27 +201,6 @@ class NSON(Estimator):
         log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
         return float(np.average(log_prob, weights=weights[rows]))
 
-    def save(self, path: FilePath) -> None:
-        """Write the fitted model to one file of plain arrays and JSON, for `load`."""
-        header, arrays = _storage.pack(self._fitted())
-        params = {name: _storage.pack_setting(value) for name, value in self.get_params().items()}
-        params["backend"] = None  # it belongs to the machine, not to the model
-        _archive.write(path, {"kind": "NSON", "params": params, **header}, arrays)
-
-    def __getstate__(self) -> dict[str, Any]:
-        packed = {"_model": _storage.pack(self._model)} if self.__sklearn_is_fitted__() else {}
-        return {
-            name: value for name, value in vars(self).items() if not name.endswith("_")
-        } | packed
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(self._defaults() | state)
-        if "_model" in state:
-            self._adopt(_storage.unpack(*state["_model"]))
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_model")
-
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags
 
@@ -234,16 +212,13 @@ class NSON(Estimator):
         )
 
     def _backend(self) -> Backend:
-        if not _checks.is_integer(self.verbose):
-            _checks.choice("verbose", self.verbose, (None, True, False))
-        every_core = self.n_threads is None or self.n_threads == -1
-        n_threads = None if every_core else _checks.integer("n_threads", self.n_threads, 1)
-        return get_backend(self.backend, n_threads)
+        return get_backend(self.backend, self._n_threads())
 
-    def _fitted(self) -> Model:
-        if not self.__sklearn_is_fitted__():
-            raise not_fitted("this NSON is not fitted yet; call fit first")
-        return self._model
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return _storage.pack(self._model)
+
+    def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        self._adopt(_storage.unpack(header, arrays))
 
     def _encode(self, X: Any) -> Array:
         inputs = self._fitted().inputs
@@ -287,17 +262,3 @@ class NSON(Estimator):
         self.output_transforms_ = dict(zip(labels, skews, strict=True))
         self.resolution_ = dict(zip(labels, model.outputs.steps, strict=True))
         self._model = model
-
-
-def load(path: FilePath, *, backend: str | None = None) -> NSON:
-    """Read a model that `NSON.save` wrote, to run on this backend. No code in the file is run."""
-    get_backend(backend)
-    try:
-        header, arrays = _archive.read(path)
-        params = {name: _storage.unpack_setting(value) for name, value in header["params"].items()}
-        estimator = NSON(**{**params, "backend": backend})
-        estimator._adopt(_storage.unpack(header, arrays))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
-        raise ValueError(f"cannot load {os.fspath(path)!r}: {cause}") from error
-    return estimator

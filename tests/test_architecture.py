@@ -14,9 +14,9 @@ LAYERS = [
     ["_mixture", "_structure", "_member", "_discrete"],
     ["_model"],
     ["_posterior", "_storage"],
-    ["_training"],
-    ["_estimator"],
-    ["_selfcheck"],
+    ["_training", "_saving"],
+    ["_estimator", "_crf"],
+    ["_selfcheck", "_loading"],
     ["__init__", "__main__"],
 ]
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cpu.jit import inline, kernel
-from ..cpu.lanes import item, leading, load_narrow, narrow_zeros, store, total, where
+from ..cpu.jit import YES, inline, kernel
+from ..cpu.lanes import item, leading, load_narrow, store, total, where
 from ..families import Array
 from .flat import Flat, Links, n_states, pair_energy, scope
-from .messages import UNDERFLOW, Work, make_work, send
+from .messages import UNDERFLOW, Work, make_work, send, times_potentials
 from .vectors import STEP, exponentiate, minimum
 
 
@@ -198,25 +198,25 @@ def count_pairs(state: State) -> Array:
     Those that share a table are added up. So this is the gradient of -log Z.
     """
     flat, beliefs, work = state
-    counts, rows, columns = np.zeros(len(flat.values) + STEP), work.terms, work.sums
+    # The potentials are the same for all who share a table, so they are multiplied in last.
+    counts, direct = np.zeros(len(flat.values) + STEP), np.zeros(len(flat.values))
+    rows, columns = work.terms, work.out
+    position = int(YES)
     for f in range(len(flat.kind)):
         first, at, mass = flat.first_slot[f], flat.start[f], 0.0
         m, n = n_states(flat, flat.variable[first]), n_states(flat, flat.variable[first + 1])
         read_inputs(flat, beliefs, work, f)
         exponentiate(work.inputs[0], m, rows)
         exponentiate(work.inputs[1], n, columns)
+        times_potentials(work, position, at, m, n)
         for b in range(0, n, STEP):
-            sums = narrow_zeros(columns)
-            for a in range(m):
-                sums += item(rows, a) * load_narrow(work.potentials, (1, at + a * n + b))
-            mass += total(leading(n - b, sums * load_narrow(columns, b), 0.0))
+            mass += total(leading(n - b, load_narrow(work.sums, b) * load_narrow(columns, b), 0.0))
         if mass > UNDERFLOW:
-            for b in range(0, n, STEP):
+            for b in range(0, n, STEP):  # past a row's end, zeros are added to the next
                 scaled = load_narrow(columns, b) * (1 / mass)
                 for a in range(m):
                     cell = at + a * n + b
-                    share = item(rows, a) * scaled * load_narrow(work.potentials, (1, cell))
-                    store(counts, cell, load_narrow(counts, cell) + leading(n - b, share, 0.0))
+                    store(counts, cell, load_narrow(counts, cell) + item(rows, a) * scaled)
             continue
         for a in range(m):
             for b in range(n):
@@ -226,5 +226,7 @@ def count_pairs(state: State) -> Array:
         for a in range(m):
             for b in range(n):
                 energy = work.inputs[0, a] + work.inputs[1, b] + pair_energy(flat, f, a, b)
-                counts[at + a * n + b] += math.exp(least - energy)
-    return counts[: len(flat.values)]
+                direct[at + a * n + b] += math.exp(least - energy)
+    for cell in range(len(direct)):
+        direct[cell] += counts[cell] * work.potentials[1, cell]
+    return direct

@@ -38,7 +38,7 @@ class _Search(NamedTuple):
 
 
 @kernel
-def build(flat: Flat) -> tuple[Network, bool]:
+def _build(flat: Flat) -> tuple[Network, bool]:
     """Return the network of binary pairwise factors, and whether they are all attractive."""
     n, arcs = len(flat.first_state) - 1, len(flat.variable)
     excess, first_arc = np.empty(n), np.empty(n, np.int32)
@@ -191,8 +191,14 @@ def _flow(net: Network, search: _Search) -> None:
                 _adopt(net, search, _pop(search.orphans), now)
 
 
-def solve(net: Network) -> Array:
-    """Return the best labels. If no labeling is feasible, they are arbitrary."""
+def solve(flat: Flat) -> Array | None:
+    """Return the best labels, which are arbitrary if none are feasible; or None if it cannot."""
+    pairwise = len(flat.variable) == 2 * len(flat.kind) < 2**31
+    if not (pairwise and (np.diff(flat.first_state) == 2).all()):
+        return None
+    net, attractive = _build(flat)
+    if not attractive:
+        return None
     n, sinkward = len(net.excess), net.excess < 0
     parent = np.where(sinkward | (net.excess > 0), np.int32(_TERMINAL), np.int32(_FREE))
     queues = (np.full(n + 2, _END, np.int32) for _ in range(2))

@@ -13,7 +13,18 @@ import numpy as np
 
 from ..cpu.functions import log
 from ..cpu.jit import inline, kernel, subroutine
-from ..cpu.lanes import every, item, leading, load_narrow, narrow_zeros, store, total
+from ..cpu.lanes import (
+    WIDTH,
+    every,
+    item,
+    leading,
+    load,
+    load_narrow,
+    narrow_zeros,
+    splat,
+    store,
+    total,
+)
 from ..families import Array
 from .distance import Lines, distances, spread
 from .flat import DISTANCE, POTTS, TABLE, Flat, n_states, pair_energy, weighted
@@ -50,8 +61,8 @@ def make_work(flat: Flat, soft: bool) -> Work:
     """Allocate for `send`."""
     states, positions, known = 0, 2, -1
     for v in range(len(flat.first_state) - 1):
-        states = max(states, n_states(flat, v) + STEP)
-    potentials = np.zeros((2, len(flat.values) * soft + STEP))
+        states = max(states, n_states(flat, v) + WIDTH)
+    potentials = np.zeros((2, len(flat.values) * soft + WIDTH))
     floors, floor = np.zeros(len(flat.kind) * soft), 0.0
     for f in range(len(flat.kind)):
         first, at = flat.first_slot[f], flat.start[f]
@@ -120,25 +131,39 @@ def _entry(flat: Flat, work: Work, f: int, position: int, m: int, y: int, soft: 
 
 
 @inline
+def times_potentials(work: Work, position: int, at: int, m: int, n: int) -> None:
+    """Write `terms` (m,) times a table (m, n) of the potentials to `sums`."""
+    terms, potentials, y = work.terms, work.potentials[position], 0
+    while n - y > 2 * STEP:  # wide lanes keep more sums under way at once
+        wide = splat(0.0)
+        for x in range(m):
+            wide += item(terms, x) * load(potentials, at + x * n + y)
+        store(work.sums, y, wide)
+        y += WIDTH
+    while y < n:
+        narrow = narrow_zeros(terms)
+        for x in range(m):
+            narrow += item(terms, x) * load_narrow(potentials, at + x * n + y)
+        store(work.sums, y, narrow)
+        y += STEP
+
+
+@inline
 def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: int) -> bool:
     """Write the soft message, and return whether no sum underflowed."""
     least, at = exponentiate(work.inputs[1 - position], m, work.terms), flat.start[f]
-    potts, whole, mass, crossing = flat.kind[f] == POTTS, True, 0.0, 0.0
-    if potts:
-        crossing = math.exp(-weighted(flat, f, flat.values[at]))
+    if flat.kind[f] == POTTS:
+        crossing, mass = math.exp(-weighted(flat, f, flat.values[at])), 0.0
         for x in range(0, m, STEP):
             mass += total(load_narrow(work.terms, x))
+        for y in range(0, n, STEP):
+            store(work.sums, y, load_narrow(work.terms, y) * (1 - crossing) + crossing * mass)
+    else:
+        times_potentials(work, position, at, m, n)
+    whole = True
     for y in range(0, n, STEP):
-        if potts:
-            sums = load_narrow(work.terms, y) * (1 - crossing) + crossing * mass
-        else:
-            sums = narrow_zeros(work.terms)
-            for x in range(m):
-                sums += item(work.terms, x) * load_narrow(
-                    work.potentials, (position, at + x * n + y)
-                )
-        whole &= every(leading(n - y, sums, 1.0) > UNDERFLOW)
-        store(work.sums, y, sums)
+        sums = leading(n - y, load_narrow(work.sums, y), 1.0)
+        whole &= every(sums > UNDERFLOW)
         store(work.out, y, least + work.floor[f] - log(sums))
     return whole
 

@@ -136,17 +136,12 @@ class Question:
     def _graph_cut(self) -> Array | None:
         if self.options.method not in ("auto", "exact", "graph_cut"):
             return None
-        pairwise = len(self.flat.variable) == 2 * len(self.flat.kind) < 2**31
-        if pairwise and (self.graph.n_states == 2).all():
-            network, attractive = cut.build(self.flat)
-            if attractive:
-                return cut.solve(network)
-        if self.options.method == "graph_cut":
+        if (labels := cut.solve(self.flat)) is None and self.options.method == "graph_cut":
             raise ValueError(
                 "method='graph_cut' needs binary variables, and factors of at most two of them "
                 "with E(0, 0) + E(1, 1) finite and no more than E(0, 1) + E(1, 0)"
             )
-        return None
+        return labels
 
     def _trws(self) -> tuple[Array, float, bool]:
         """Return the best labels that were found, the lower bound, and whether they meet."""

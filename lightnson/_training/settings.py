@@ -26,18 +26,6 @@ class Settings:
     dtype: str
 
 
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"
-
-
-def _widths(hidden: Any) -> tuple[int, ...]:
-    if isinstance(hidden, str) or not isinstance(hidden, Sequence):
-        raise ValueError(
-            f"hidden must be 'auto' or a tuple of widths, such as (64,); got {hidden!r}"
-        )
-    return tuple(_checks.integer("each width in hidden", width, 1) for width in hidden)
-
-
 def _dtype(value: Any) -> str:
     name = np.dtype(value).name if isinstance(value, type | np.dtype) else value
     return _checks.choice("dtype", name, ("float32", "float64"))
@@ -49,7 +37,7 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     fixed = {"bandwidth_form": _checks.choice("bandwidth_form", params["bandwidth_form"], forms)}
     for name in "learn_weights", "learn_bandwidths":
         fixed[name] = bool(_checks.choice(name, params[name], (True, False)))
-    chosen = {name: value for name, value in params.items() if not _is_auto(value)}
+    chosen = {name: value for name, value in params.items() if not _checks.is_text(value, "auto")}
     for name in "n_kernels", "batch_size", "max_epochs", "patience", "n_members":
         if name in chosen:
             fixed[name] = _checks.integer(f"{name}, unless it is 'auto',", chosen[name], 1)
@@ -58,7 +46,7 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     if "kernel" in chosen:
         fixed["kernel"] = _checks.choice("kernel", chosen["kernel"], ("auto", *FAMILIES))
     if "hidden" in chosen:
-        fixed["hidden"] = _widths(chosen["hidden"])
+        fixed["hidden"] = _checks.widths(chosen["hidden"])
     fraction = chosen.get("validation_fraction")
     if "validation_fraction" in chosen and fraction != 0:
         fraction = _checks.number("validation_fraction, unless it is 0 or 'auto',", fraction, 0, 1)

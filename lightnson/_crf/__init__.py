@@ -1,0 +1,1 @@
+"""Conditional random fields: learn the energies of a factor graph from examples."""

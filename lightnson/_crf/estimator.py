@@ -1,0 +1,259 @@
+"""`CRF`, the estimator. Its methods import Numba and SciPy when they are first called."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _checks
+from .._checks import Seed
+from .._discrete.graph import FactorGraph, refuse_large
+from .._progress import progress
+from .._saving import Saved
+from ..backends import get_backend, threads
+from ..backends.families import Array
+from ..backends.protocol import Backend
+from . import labels
+from .examples import Example, Scheme, items, read_edges, read_examples
+
+if TYPE_CHECKING:
+    from .model import Model
+    from .training import Settings
+
+
+class CRF(Saved):
+    """A conditional random field: learns a factor graph's energies from labelled examples.
+
+    X and y are lists with one item for each example. A variable's energies are linear in its
+    features, or come from an MLP. An edge has a table, plus one for each edge feature. Labels are
+    integers or strings; -1 and None mean unknown, and are summed out. It runs on the CPU.
+
+    Args:
+        graph: "chain", for features (T, F) and labels (T,); "grid", for (H, W, F) and (H, W); or
+            for (V, F) and (V,), a list of edges or "tree", which is learned from the labels.
+        l2: The objective is l2 / 2 · ‖w‖² over all weights, plus the examples' summed loss.
+        hidden: The widths of the MLP's layers; () for a log-linear model.
+        objective: "likelihood", or "max_margin" for the hinge loss with a Hamming margin.
+        piecewise: Whether to fit the variables' weights alone first, and then the edges'. "auto"
+            does so for the likelihood of graphs with loops and more than 64 variables.
+        share_weights: False gives each variable and each edge of a fixed graph its own weights.
+        fit_intercept: Whether to add a constant feature, which is penalised like the others.
+        max_iter: The most iterations of L-BFGS, or the epochs of Adam, which is used for hidden
+            layers, for the margin and for graphs with loops.
+        tol: L-BFGS stops when an iteration gains less than this share of the objective.
+        n_threads: None for all cores. The results do not depend on it.
+        random_state: A seed or a NumPy generator. Only Adam needs one.
+        verbose: Whether to show progress; None does on a terminal and in a notebook.
+
+    Attributes:
+        classes_: The labels, in the order of the states.
+        edges_: The edges (E, 2) of a listed or learned graph; else None.
+        objective_: The objective's final value.
+        history_: Its value by iteration or epoch.
+        approximation_: None if that objective is exact; else it says what stood in for it.
+        n_features_in_: F.
+
+    >>> X = [[[1.0], [0.1], [-1.0]], [[-0.8], [0.9]]]
+    >>> crf = CRF(l2=0.1).fit(X, [["up", "up", "down"], ["down", "up"]])
+    >>> crf.predict([[[2.0], [-2.0]]])
+    [array(['up', 'down'], dtype='<U4')]
+    """
+
+    _KIND = "CRF"
+    _model: "Model"
+
+    def __init__(
+        self,
+        *,
+        graph: str | Sequence[tuple[int, int]] = "chain",
+        l2: float = 2.0,
+        hidden: Sequence[int] = (),
+        objective: str = "likelihood",
+        piecewise: bool | Literal["auto"] = "auto",
+        share_weights: bool = True,
+        fit_intercept: bool = True,
+        max_iter: int | Literal["auto"] = "auto",
+        tol: float = 1e-8,
+        n_threads: int | None = None,
+        random_state: Seed = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self.graph = graph
+        self.l2 = l2
+        self.hidden = hidden
+        self.objective = objective
+        self.piecewise = piecewise
+        self.share_weights = share_weights
+        self.fit_intercept = fit_intercept
+        self.max_iter = max_iter
+        self.tol = tol
+        self.n_threads = n_threads
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, edges: Any = None, edge_features: Any = None) -> Self:
+        """Learn the energies. If this fails or is interrupted, the model stays as it was.
+
+        Args:
+            X: Each example's features, dense or SciPy-sparse.
+            y: Each example's labels.
+            edges: Each example's own edges (E, 2), in place of the chain. They may form loops.
+            edge_features: Each example's (E, G). A grid also takes a pair: (H, W - 1, G) for
+                the horizontal edges, and (H - 1, W, G) for the vertical ones.
+        """
+        from .model import Model
+        from .structure import learn_tree
+        from .training import train
+
+        settings, backend = self._settings(), self._backend()
+        rng, learned = _checks.generator(self.random_state), _checks.is_text(self.graph, "tree")
+        X, scheme = items("X", X), self._scheme(edges)
+        examples, found = read_examples(X, edges, None if learned else edge_features, scheme)
+        given = labels.read_labels("y", y, examples)
+        classes = labels.find_classes(given)
+        codes = labels.encode(given, classes)
+        if learned or not settings.shared:
+            scheme = scheme._replace(shape=examples[0].shape)
+            if other := [i for i, e in enumerate(examples) if e.shape != scheme.shape]:
+                raise ValueError(
+                    "graph='tree' and share_weights=False need examples of one shape, but X[0] "
+                    f"has {scheme.shape} variables and X[{other[0]}] {examples[other[0]].shape}"
+                )
+            if learned:
+                if edge_features is not None:
+                    raise ValueError("edge_features need known edges, so not graph='tree'")
+                scheme = scheme._replace(edges=learn_tree(np.array(codes), len(classes)))
+            examples, found = read_examples(X, edges, edge_features, scheme)
+        self._refuse_large(found, len(classes), settings)
+        with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
+            fit = train(
+                backend, examples, codes, len(classes), settings, rng, lambda s: advance(100 * s)
+            )
+            advance(100)
+        self._adopt(Model(found, classes, settings.shared, fit))
+        return self
+
+    def predict(
+        self, X: Any, evidence: Any = None, *, edges: Any = None, edge_features: Any = None
+    ) -> list[NDArray[Any]]:
+        """Return each example's most probable labels. It warns if any are not proved to be.
+
+        `evidence` has an item for each example: labels with -1 or None for the unknown ones,
+        ``{variable: label}``, or None.
+        """
+        examples = self._read(X, edges, edge_features)
+        codes = self._model.predict(self._backend(), examples, self._evidence(evidence, examples))
+        return [self._model.classes[row] for row in codes]
+
+    def predict_marginals(
+        self, X: Any, evidence: Any = None, *, edges: Any = None, edge_features: Any = None
+    ) -> list[NDArray[np.float64]]:
+        """Return each example's marginals, with `classes_` on the last axis.
+
+        It warns if any are approximate. After a fit for the margin, they are not calibrated.
+        """
+        examples = self._read(X, edges, edge_features)
+        return self._model.marginals(self._backend(), examples, self._evidence(evidence, examples))
+
+    def log_prob(
+        self, X: Any, y: Any, *, edges: Any = None, edge_features: Any = None
+    ) -> NDArray[np.float64]:
+        """Return each example's log p(known labels | x). It warns if any are approximate."""
+        examples = self._read(X, edges, edge_features)
+        codes = labels.encode(labels.read_labels("y", y, examples), self._model.classes)
+        return self._model.log_prob(self._backend(), examples, codes)
+
+    def score(self, X: Any, y: Any, *, edges: Any = None, edge_features: Any = None) -> float:
+        """Return the share of the known labels that `predict` gets right."""
+        examples = self._read(X, edges, edge_features)
+        codes = labels.encode(labels.read_labels("y", y, examples), self._model.classes)
+        if not (known := sum((row != labels.UNKNOWN).sum() for row in codes)):
+            raise ValueError("y has no known label to score")
+        pairs = zip(self._model.predict(self._backend(), examples, None), codes, strict=True)
+        return float(sum((found.ravel() == truth).sum() for found, truth in pairs) / known)
+
+    def factor_graph(self, x: Any, *, edges: Any = None, edge_features: Any = None) -> FactorGraph:
+        """Return one example's graph: a factor for each variable, and then for each edge."""
+        listed = (None if value is None else [value] for value in (edges, edge_features))
+        (example,) = self._read([x], *listed)
+        return self._model.factor_graph(self._backend(), example)
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, Tags, TargetTags
+
+        return Tags(None, TargetTags(required=True), input_tags=InputTags(two_d_array=False))
+
+    def _backend(self) -> Backend:
+        return get_backend("cpu", self._n_threads())
+
+    def _settings(self) -> "Settings":
+        from .training import Settings
+
+        objective = _checks.choice("objective", self.objective, ("likelihood", "max_margin"))
+        piecewise = _checks.choice("piecewise", self.piecewise, ("auto", True, False))
+        automatic = _checks.is_text(self.max_iter, "auto")
+        return Settings(
+            l2=0.0 if self.l2 == 0 else _checks.number("l2, unless it is 0,", self.l2, 0),
+            hidden=_checks.widths(self.hidden),
+            soft=objective == "likelihood",
+            piecewise=None if piecewise == "auto" else bool(piecewise),
+            shared=bool(_checks.choice("share_weights", self.share_weights, (True, False))),
+            intercept=bool(_checks.choice("fit_intercept", self.fit_intercept, (True, False))),
+            max_iter=None if automatic else _checks.integer("max_iter", self.max_iter, 1),
+            tol=_checks.number("tol", self.tol, 0, 1),
+        )
+
+    def _scheme(self, edges: Any) -> Scheme:
+        if edges is not None:
+            if not (_checks.is_text(self.graph, "chain") and self.share_weights):
+                raise ValueError("edges for each example need the default graph, and share_weights")
+            return Scheme("given")
+        if not isinstance(self.graph, str):
+            return Scheme("fixed", read_edges("graph", self.graph))
+        graph = _checks.choice(
+            "graph, unless it lists edges,", self.graph, ("chain", "grid", "tree")
+        )
+        return Scheme("fixed", np.empty((0, 2), np.int64)) if graph == "tree" else Scheme(graph)
+
+    @staticmethod
+    def _refuse_large(scheme: Scheme, k: int, settings: "Settings") -> None:
+        widths = np.array([scheme.n_features, *settings.hidden], float)
+        factors = widths[-1] * k + 2.0 * (1 + (scheme.n_edge_features or 0)) * k * k
+        groups = 1 if settings.shared else np.prod(scheme.shape or ())
+        copies = 8 if settings.hidden or not settings.soft else 50  # for the optimizer's state
+        what = f"training with {k} classes and {scheme.n_features} features"
+        refuse_large(what, copies * (widths[:-1] @ widths[1:] + groups * factors))
+
+    def _read(self, X: Any, edges: Any, edge_features: Any) -> list[Example]:
+        return read_examples(X, edges, edge_features, self._fitted().scheme)[0]
+
+    def _evidence(self, evidence: Any, examples: Sequence[Example]) -> list[Array] | None:
+        if evidence is None:
+            return None
+        given = labels.read_labels("evidence", evidence, examples)
+        codes = labels.encode(given, self._model.classes)
+        for i, row in enumerate(codes):
+            for v in np.flatnonzero(row == labels.UNSEEN)[:1]:
+                raise ValueError(
+                    f"evidence[{i}] has the label {given[i][v]!r}, which fit never saw"
+                )
+        return codes
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        from .storage import pack
+
+        return pack(self._model)
+
+    def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        from .storage import unpack
+
+        self._adopt(unpack(header, arrays))
+
+    def _adopt(self, model: "Model") -> None:
+        scheme = model.scheme
+        self.classes_, self.n_features_in_ = model.classes.copy(), scheme.n_features
+        self.edges_ = None if scheme.edges is None else scheme.edges.copy()
+        self.objective_, self.history_ = model.fit.objective, list(model.fit.history)
+        self.approximation_ = model.fit.approximation
+        self._model = model

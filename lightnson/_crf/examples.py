@@ -1,0 +1,141 @@
+"""Read a CRF's features and graphs, which come as lists with one item for each example."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._discrete.factors import along_grid_edges, grid_edges, integers
+from ..backends.families import Array
+
+
+class Example(NamedTuple):
+    """One checked example, with V variables and E edges."""
+
+    features: Array  # (V, F), dense or CSR
+    shape: tuple[int, ...]  # of its labels
+    edges: Array  # (E, 2)
+    edge_features: Array  # (E, G)
+
+
+class Scheme(NamedTuple):
+    """What every example must be like. None leaves a size open."""
+
+    graph: str  # "chain", "grid", "fixed" to `edges`, or "given" with each example
+    edges: Array = None
+    shape: tuple[int, ...] | None = None
+    n_features: int | None = None
+    n_edge_features: int | None = None
+
+
+def items(name: str, value: Any, count: int | None = None) -> list[Any]:
+    """Return an argument's item for each example."""
+    unsuited = isinstance(value, str | Mapping) or hasattr(value, "toarray")
+    if unsuited or not np.iterable(value) or hasattr(value, "columns"):
+        kind = type(value).__name__
+        raise ValueError(f"{name} must be a list with one item for each example, not a {kind}")
+    result = list(value)
+    if count is not None and len(result) != count:
+        raise ValueError(f"X has {count} examples, but {name} has {len(result)}")
+    return result
+
+
+def read_edges(name: str, edges: Any, n_variables: float = math.inf) -> Array:
+    """Return pairs of variables, (E, 2)."""
+    pairs = integers(name, edges)
+    if pairs.size and pairs.shape[1:] != (2,):
+        raise ValueError(f"{name} must list pairs of variables, but its shape is {pairs.shape}")
+    pairs = pairs.reshape(-1, 2)
+    bad = ((pairs < 0) | (pairs >= n_variables)).any(axis=1) | (pairs[:, 0] == pairs[:, 1])
+    for pair in pairs[bad][:1].tolist():
+        among = f" of the {n_variables}" if n_variables < math.inf else ""
+        raise ValueError(f"{name} has {tuple(pair)}; an edge joins two different variables{among}")
+    return pairs
+
+
+def _numbers(name: str, value: Any) -> Array:
+    try:
+        array = value.tocsr() if hasattr(value, "tocsr") else np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            array = array.astype(float, casting="unsafe" if array.dtype == object else "same_kind")
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be an array of real numbers") from None
+    if not np.isfinite(array if isinstance(array, np.ndarray) else array.data).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+    return array
+
+
+def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
+    features, grid = _numbers(name, x), scheme.graph == "grid"
+    if features.shape == (0,) and not grid:
+        return features.reshape(0, scheme.n_features or 0), (0,)
+    if features.ndim != 2 + grid or (grid and 0 in features.shape[:2]):
+        raise ValueError(
+            f"{name} must be one example's features, {'(H, W, F)' if grid else '(variables, F)'}, "
+            f"but its shape is {features.shape}. For a single example, pass a list of one"
+        )
+    *shape, n_features = features.shape
+    if scheme.n_features not in (None, n_features):
+        raise ValueError(f"{name} has {n_features} features, but should have {scheme.n_features}")
+    return features.reshape(math.prod(shape), n_features), tuple(shape)
+
+
+def _read_edge_features(name: str, value: Any, example: Example, scheme: Scheme) -> Array:
+    n_edges, grid = len(example.edges), scheme.graph == "grid"
+    if value is None:
+        if scheme.n_edge_features and n_edges:
+            raise ValueError(f"{name} is missing, but this model has edge features")
+        return np.empty((n_edges, scheme.n_edge_features or 0))
+    if grid and isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]) > 1:
+        value = along_grid_edges(name, value, *example.shape)
+    values = _numbers(name, value.toarray() if hasattr(value, "toarray") else value)
+    if not n_edges and not values.size:
+        return np.empty((0, scheme.n_edge_features or 0))
+    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim != 2 or len(values) != n_edges:
+        raise ValueError(f"{name} must have a row for each of the {n_edges} edges: {values.shape}")
+    if scheme.n_edge_features not in (None, values.shape[1]):
+        raise ValueError(
+            f"{name} has {values.shape[1]} features, but should have {scheme.n_edge_features}"
+        )
+    return values
+
+
+def _edges(i: int, given: Any, shape: tuple[int, ...], scheme: Scheme) -> Array:
+    if scheme.graph == "given":
+        return read_edges(f"edges[{i}]", given, shape[0])
+    if scheme.graph == "fixed":
+        return read_edges(f"the graph of X[{i}]", scheme.edges, shape[0])
+    if scheme.graph == "grid":
+        return grid_edges(*shape)
+    return np.arange(shape[0] - 1)[:, None] + np.arange(2)
+
+
+def read_examples(
+    x: Any, edges: Any, edge_features: Any, scheme: Scheme
+) -> tuple[list[Example], Scheme]:
+    """Check the examples. Also return the scheme with their numbers of features."""
+    x = items("X", x)
+    if (edges is None) == (scheme.graph == "given"):
+        how = "with" if edges is None else "without"
+        raise ValueError(
+            f"this model is fitted {how} edges for each example, so call it {how} them"
+        )
+    edges, edge_features = (
+        [None] * len(x) if value is None else items(name, value, len(x))
+        for name, value in (("edges", edges), ("edge_features", edge_features))
+    )
+    examples = []
+    for i, item in enumerate(x):
+        features, shape = _read_features(f"X[{i}]", item, scheme)
+        if scheme.shape not in (None, shape):
+            raise ValueError(f"X[{i}] has {shape} variables, but this model needs {scheme.shape}")
+        example = Example(features, shape, _edges(i, edges[i], shape, scheme), None)
+        values = _read_edge_features(f"edge_features[{i}]", edge_features[i], example, scheme)
+        examples.append(example._replace(edge_features=values))
+        if features.shape[0]:
+            scheme = scheme._replace(n_features=features.shape[1])
+        if len(values):
+            scheme = scheme._replace(n_edge_features=values.shape[1])
+    return examples, scheme._replace(n_edge_features=scheme.n_edge_features or 0)

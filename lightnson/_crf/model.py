@@ -1,0 +1,129 @@
+"""A fitted CRF: its answers to questions about checked examples."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _checks
+from .._discrete.graph import FactorGraph
+from ..backends import threads
+from ..backends.families import Array
+from ..backends.protocol import Backend
+from .batch import Batch, make_batches
+from .energies import Energies
+from .examples import Example, Scheme
+from .labels import UNKNOWN, UNSEEN
+from .training import Fit
+
+_BATCH = 2048  # variables
+
+
+def _graph(batch: Batch, energies: Energies) -> FactorGraph:
+    unary, tables, shape = energies.unary, energies.tables, batch.examples[0].shape
+    if len(shape) == 2 and len(batch.examples) == 1:
+        graph = FactorGraph.grid(unary.reshape(*shape, -1))
+    else:
+        graph = FactorGraph(np.full(len(unary), batch.n_classes))
+        graph.add_factors(np.arange(len(unary))[:, None], unary)
+    graph.add_factors(batch.edges, tables[0] if len(tables) == 1 else tables[batch.table])
+    return graph
+
+
+def _labels(batch: Batch, codes: Sequence[Array] | None) -> Array | None:
+    return None if codes is None else np.concatenate([codes[i] for i in batch.indices])
+
+
+class Model(NamedTuple):
+    """All that `fit` has learned."""
+
+    scheme: Scheme
+    classes: Array
+    shared: bool
+    fit: Fit
+
+    def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
+        """Yield forests in batches, and examples with loops alone."""
+        k, everything = len(self.classes), range(len(examples))
+        for batch in make_batches(examples, everything, _BATCH, k, self.shared):
+            if not batch.loopy or len(batch.indices) == 1:
+                yield batch
+            else:
+                for i in batch.indices:
+                    yield from make_batches(examples, [i], 1, k, self.shared)
+
+    def _answer(
+        self,
+        backend: Backend,
+        examples: Sequence[Example],
+        empty: Array,
+        ask: Callable[[Batch, Energies], tuple[Sequence[Any], bool]],
+        approximation: str,
+    ) -> list[Any]:
+        """Collect the answers of `ask`, which also says whether they are exact."""
+        answers = [empty] * len(examples)
+        inexact: list[int] = []
+
+        def run(batch: Batch) -> None:
+            found, exact = ask(batch, self.fit.network.energies(backend, batch))
+            inexact.extend([] if exact else batch.indices)
+            for i, answer in zip(batch.indices, found, strict=True):
+                answers[i] = answer
+
+        with threads.serial_blas():
+            backend.map(run, self._batches(examples))
+        if inexact:
+            _checks.warn(
+                f"{len(inexact)} of {len(examples)} answers are approximate: {approximation}"
+            )
+        return answers
+
+    def predict(
+        self, backend: Backend, examples: Sequence[Example], evidence: Sequence[Array] | None
+    ) -> list[Array]:
+        """Return each example's most probable labels, as codes."""
+
+        def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
+            found = _graph(batch, energies).map(_labels(batch, evidence))
+            return batch.split(found.labels.ravel()), found.exact
+
+        why = "their labels could not be proved to be the most probable"
+        return self._answer(backend, examples, np.empty(0, np.int64), ask, why)
+
+    def marginals(
+        self, backend: Backend, examples: Sequence[Example], evidence: Sequence[Array] | None
+    ) -> list[Array]:
+        """Return each example's marginals."""
+
+        def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
+            found = _graph(batch, energies).marginals(_labels(batch, evidence))
+            return batch.split(found.variables.reshape(energies.unary.shape)), found.exact
+
+        why = "their graphs are too wide, so they come from loopy belief propagation"
+        return self._answer(backend, examples, np.empty((0, len(self.classes))), ask, why)
+
+    def log_prob(
+        self, backend: Backend, examples: Sequence[Example], codes: Sequence[Array]
+    ) -> Array:
+        """Return each example's log probability, with its unknown labels summed out."""
+        seen = [np.maximum(labels, UNKNOWN) for labels in codes]
+
+        def ask(batch: Batch, energies: Energies) -> tuple[Array, bool]:
+            labels = _labels(batch, seen)
+            if not batch.loopy:
+                terms = batch.loss(labels, energies.unary, energies.tables, soft=True).terms
+                return -np.add.reduceat(terms, batch.first[:-1]), True
+            graph = _graph(batch, energies)
+            given, free = graph.marginals(labels), graph.marginals()
+            return [given.log_z - free.log_z], given.exact and free.exact
+
+        why = "their graphs are too wide, so log Z is the Bethe approximation"
+        result = np.array(self._answer(backend, examples, 0.0, ask, why), np.float64)
+        return np.where([(labels == UNSEEN).any() for labels in codes], -math.inf, result)
+
+    def factor_graph(self, backend: Backend, example: Example) -> FactorGraph:
+        """Return an example's graph."""
+        for batch in self._batches([example]):
+            return _graph(batch, self.fit.network.energies(backend, batch))
+        return FactorGraph([])

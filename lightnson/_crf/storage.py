@@ -1,0 +1,62 @@
+"""A fitted CRF as JSON and named arrays, and back. docs/file-format.md describes them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._archive import checked_arrays
+from ..backends.families import Array
+from .energies import Network
+from .examples import Scheme, read_edges
+from .labels import find_classes
+from .model import Model
+from .training import Fit
+
+
+def pack(model: Model) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the model's header and arrays."""
+    scheme, classes, shared, (network, objective, history, approximation) = model
+    header = scheme._asdict() | {
+        "edges": None if scheme.edges is None else scheme.edges.tolist(),
+        "classes": classes.tolist(),
+        "shared": shared,
+        "approximation": approximation,
+        "objective": objective,
+        "history": history,
+    }
+    return header, {**network.weights, "scaling": network.scaling}
+
+
+def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
+    """Undo `pack`, and check all that the kernels rely on."""
+    graph = _checks.choice("graph", header["graph"], ("chain", "grid", "fixed", "given"))
+    edges = read_edges("edges", header["edges"]) if graph == "fixed" else None
+    shape = header["shape"] and tuple(_checks.integer("shape", n, 1) for n in header["shape"])
+    sizes = (_checks.integer(name, header[name], 0) for name in ("n_features", "n_edge_features"))
+    (width, n_edge_features), classes = sizes, find_classes([header["classes"]])
+    scheme, k = Scheme(graph, edges, shape or None, width, n_edge_features), len(classes)
+    if classes.tolist() != header["classes"]:
+        raise ValueError("its classes are not distinct and sorted")
+    groups = 1, 1
+    if not (shared := _checks.choice("shared", header["shared"], (True, False))):
+        n = math.prod(shape)
+        n_edges = {"chain": n - 1, "grid": 2 * n - sum(shape), "fixed": len(header["edges"] or ())}[
+            graph
+        ]
+        groups = n, max(n_edges, 1)
+    shapes: dict[str, tuple[int, ...]] = {"scaling": (2, width * ("layer0.bias" in arrays))}
+    for i in range((len(arrays) - 3) // 2):
+        size = len(arrays[f"layer{i}.bias"])
+        shapes[f"layer{i}.weight"], shapes[f"layer{i}.bias"], width = (size, width), (size,), size
+    shapes["unary"] = groups[0], width + (arrays["unary"].shape[1] > width), k
+    shapes["pairwise"] = groups[1], 1 + n_edge_features, k * k
+    weights = checked_arrays(arrays, shapes, np.float64)
+    if not (weights["scaling"][1] > 0).all():
+        raise ValueError("its scales are not positive")
+    scaling, history = weights.pop("scaling"), [float(value) for value in header["history"]]
+    approximation = header["approximation"] and str(header["approximation"])
+    fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation)
+    return Model(scheme, classes, shared, fit)

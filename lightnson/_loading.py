@@ -1,0 +1,35 @@
+"""`load`."""
+
+import os
+from typing import Any
+
+from . import _archive, _checks
+from ._archive import FilePath
+from ._crf.estimator import CRF
+from ._estimator import NSON
+from ._storage import unpack_setting
+from .backends import get_backend
+
+_KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF}
+
+
+def load(path: FilePath, *, backend: str | None = None) -> Any:
+    """Read the `NSON` or `CRF` that `save` wrote. No code in the file is run.
+
+    An `NSON` will run on this backend. A `CRF` always runs on the CPU, and refuses another.
+    """
+    if backend is not None:
+        get_backend(backend)
+    try:
+        header, arrays = _archive.read(path)
+        kind = _KINDS[_checks.choice("its kind", header["kind"], _KINDS)]
+        estimator = kind(**{name: unpack_setting(v) for name, v in header["params"].items()})
+        estimator._unpack(header, arrays)
+        if kind is NSON:
+            estimator.backend = backend
+        elif backend not in (None, "cpu"):
+            raise ValueError(f"it holds a CRF, which runs on the CPU and not on {backend!r}")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
+        raise ValueError(f"cannot load {os.fspath(path)!r}: {cause}") from error
+    return estimator

@@ -1,0 +1,57 @@
+"""What both estimators share: a fitted model that is saved, pickled and loaded in one way."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from . import _archive, _checks
+from ._archive import FilePath
+from ._sklearn import Estimator, not_fitted
+from ._storage import pack_setting
+from .backends.families import Array
+
+
+class Saved(Estimator):
+    """An estimator whose `_model` can be packed as JSON and arrays."""
+
+    _KIND: ClassVar[str]
+    _model: Any
+    n_threads: int | None
+    verbose: bool | None
+
+    def save(self, path: FilePath) -> None:
+        """Write the fitted model to one file of plain arrays and JSON, for `load`."""
+        self._fitted()
+        header, arrays = self._pack()
+        params = {name: pack_setting(value) for name, value in self.get_params().items()}
+        params.pop("backend", None)  # it belongs to the machine, not to the model
+        _archive.write(path, {"kind": self._KIND, "params": params, **header}, arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+        return state | ({"_model": self._pack()} if self.__sklearn_is_fitted__() else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(self._defaults() | state)
+        if "_model" in state:
+            self._unpack(*state["_model"])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    def _fitted(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            raise not_fitted(f"this {self._KIND} is not fitted yet; call fit first")
+        return self._model
+
+    def _n_threads(self) -> int | None:
+        """Check the settings that take effect without a refit, and return None for every core."""
+        if not _checks.is_integer(self.verbose):
+            _checks.choice("verbose", self.verbose, (None, True, False))
+        every_core = self.n_threads is None or self.n_threads == -1
+        return None if every_core else _checks.integer("n_threads", self.n_threads, 1)
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        raise NotImplementedError
+
+    def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        raise NotImplementedError
