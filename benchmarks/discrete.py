@@ -98,7 +98,7 @@ def competition_map(folder: Path) -> Iterator[list[str]]:
         shipped = graph.energy(_answer(path, "MAP")[1:].astype(int))
         for method in "auto", "trws":
             start = time.perf_counter()
-            found = graph.map(evidence, method)
+            found = graph.map(evidence, method=method)
             scores = (
                 f"{-e / math.log(10):.4f}" for e in (shipped, found.energy, found.lower_bound)
             )

@@ -1,10 +1,11 @@
 """The container of a model file: an .npz of plain arrays, one of which is a JSON header."""
 
+import io
 import json
+import math
 import os
 import secrets
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +13,16 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from . import _limits
 from ._version import __version__
 from .backends.families import Array
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-FORMAT_VERSION = 0  # not yet frozen
+FORMAT_VERSION = 1
+
+# Another program may have compressed the file, but weights do not shrink by much.
+_MOST_INFLATION, _FREE_BYTES = 10, 1 << 26
 
 
 @contextmanager
@@ -43,34 +48,54 @@ def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]
     """Write a model file under exactly this name."""
     stamp = {"format": "lightnson", "version": FORMAT_VERSION, "written_by": __version__}
     text = json.dumps({**stamp, **header})
+    _limits.refuse_bytes("the file's header", len(text), _limits.TEXT)
+    n_bytes = len(text) + sum(array.nbytes + 256 for array in arrays.values())
+    _limits.refuse_bytes("the file", n_bytes, _limits.MODEL_FILE)
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
 def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
     """Read one .npy entry, allocating no more than the bytes that it really has."""
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{entry.filename} is compressed in an unknown way")
     with archive.open(entry) as file:
-        if np.lib.format.read_magic(file) != (1, 0):
-            raise ValueError(f"{entry.filename} is not a plain array")
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-        if dtype.kind not in "iuf":
-            raise ValueError(f"{entry.filename} holds {dtype} instead of numbers")
-        values = np.frombuffer(file.read(), dtype).astype(dtype.newbyteorder("="))
-    return values.reshape(shape, order="F" if fortran_order else "C")
+        data = io.BytesIO(file.read(entry.file_size + 1))  # to the end, where its CRC is checked
+    if np.lib.format.read_magic(data) != (1, 0):
+        raise ValueError(f"{entry.filename} is not a plain array")
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(data)
+    if dtype.kind not in "iuf":
+        raise ValueError(f"{entry.filename} holds {dtype} instead of numbers")
+    values = np.frombuffer(data.getvalue(), dtype, offset=data.tell())
+    if values.size != math.prod(shape):
+        raise ValueError(
+            f"{entry.filename} declares the shape {shape}, but has {values.size} values"
+        )
+    return values.astype(dtype.newbyteorder("=")).reshape(
+        shape, order="F" if fortran_order else "C"
+    )
+
+
+def _read_arrays(file: BinaryIO) -> dict[str, Array]:
+    most = min(_MOST_INFLATION * os.fstat(file.fileno()).st_size + _FREE_BYTES, _limits.MODEL_FILE)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
+            _limits.refuse_bytes("unpacked, it", sum(entry.file_size for entry in entries), most)
+            return {e.filename.removesuffix(".npy"): _read_array(archive, e) for e in entries}
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # the two parsers have a dozen kinds between them
+        raise ValueError(f"it is not a whole .npz file ({error})") from error
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return a file's header and arrays. Nothing is ever unpickled."""
     with open(path, "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                arrays = {
-                    entry.filename.removesuffix(".npy"): _read_array(archive, entry)
-                    for entry in archive.infolist()
-                }
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
-            raise ValueError(f"it is not a whole .npz file ({error})") from error
-    header = json.loads(arrays.pop("header").tobytes()) if "header" in arrays else None
+        arrays = _read_arrays(file)
+    text = arrays.pop("header", np.frombuffer(b"null", np.uint8))
+    _limits.refuse_bytes("its header", text.nbytes, _limits.TEXT)
+    header = json.loads(text.tobytes())
     if not isinstance(header, dict) or header.get("format") != "lightnson":
         raise ValueError("it is not a lightnson model")
     if header.get("version") != FORMAT_VERSION:

@@ -94,13 +94,6 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
     return shown + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-def size(n_bytes: float) -> str:
-    """Return an amount of memory, for a message."""
-    units = ("bytes", "kB", "MB", "GB", "TB", "PB", "EB")
-    power = min(int(math.log10(max(n_bytes * 1.001, 1)) // 3), len(units) - 1)
-    return f"{n_bytes / 1000**power:.3g} {units[power]}"
-
-
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
     frame, level = inspect.currentframe(), 1

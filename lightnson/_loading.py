@@ -11,6 +11,7 @@ from ._storage import unpack_setting
 from .backends import get_backend
 
 _KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF}
+_FROM_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 def load(path: FilePath, *, backend: str | None = None) -> Any:
@@ -29,7 +30,7 @@ def load(path: FilePath, *, backend: str | None = None) -> Any:
             estimator.backend = backend
         elif backend not in (None, "cpu"):
             raise ValueError(f"it holds a CRF, which runs on the CPU and not on {backend!r}")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except _FROM_DAMAGE as error:
         cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
         raise ValueError(f"cannot load {os.fspath(path)!r}: {cause}") from error
     return estimator

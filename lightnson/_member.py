@@ -10,7 +10,7 @@ from . import _encoder
 from ._features import Features
 from ._graph import Factor, Structure
 from .backends.families import Array
-from .backends.layout import Layout, Node, Theta
+from .backends.layout import GROUPS, OWN_GROUPS, Layout, Node, Theta
 from .backends.protocol import Backend, Batch, Head
 
 
@@ -74,6 +74,22 @@ def first_links(factor: Factor, bandwidth_form: str) -> tuple[int, ...]:
     own = range(p, p + len(factor.outputs))
     first = {"full": [0] * len(own), "block": [p] * len(own), "diagonal": own}[bandwidth_form]
     return (*range(p), *first)
+
+
+def count_parameters(recipe: Recipe, structure: Structure) -> tuple[int, int, int]:
+    """Return the entries of the frames, of θ, and of its predicted part, without building them."""
+    frames, n = 0, recipe.n_kernels
+    counts = dict.fromkeys(GROUPS, 0)
+    for factor in structure:
+        links = first_links(factor, recipe.bandwidth_form)
+        frames += len(links) ** 2
+        counts["logit"] += n
+        counts["slope"] += n * sum(j - first for j, first in enumerate(links))
+        for prefix, dims in ("parent_", factor.parents), ("", factor.outputs):
+            for group, each in zip(OWN_GROUPS, (1, 1, n, n), strict=True):
+                counts[prefix + group] += each * len(dims)
+    predicted = {group for group, gain in recipe.gains.items() if gain} - {"parent_log_scale"}
+    return frames, sum(counts.values()), sum(counts[group] for group in predicted)
 
 
 def make_layout(

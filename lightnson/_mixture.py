@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _checks
 from ._checks import Seed
+from ._limits import refuse_large
 from .backends import get_backend
 from .backends.families import FAMILIES, Array
 from .backends.layout import Layout, Node, Theta
@@ -135,6 +136,8 @@ class KernelMixture:
     def sample(self, n: int, *, random_state: Seed = None) -> NDArray[Any]:
         """Return n independent draws, (n, ..., d)."""
         n, rng = _checks.integer("n", n, 0), _checks.generator(random_state)
+        (n_kernels, d), count = self.centers.shape[-2:], n * math.prod(self._batch)
+        refuse_large(f"drawing {n} samples", count * (d * d + 2 * d + n_kernels // 8))
         cumulative = np.cumsum(self.weights, axis=-1, dtype=np.float64)
         picks = rng.random((n, *self._batch, 1)) * cumulative[..., -1:]
         chosen = (*np.indices(self._batch, sparse=True), (cumulative <= picks).sum(axis=-1))

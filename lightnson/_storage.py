@@ -1,4 +1,4 @@
-"""A fitted model as JSON and named arrays, and back. docs/file-format.md describes them."""
+"""A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ._columns.inputs import N_FILLS, Input, Inputs, Number
-from ._columns.output_map import OutputMap, Skew, Wall
+from . import _limits
+from ._archive import checked_arrays
+from ._columns.inputs import N_FILLS, Inputs
 from ._columns.outputs import Outputs
 from ._features import Features
 from ._graph import Factor, Graph, Structure
-from ._member import Member, Recipe, make_layout
+from ._member import Member, Recipe, count_parameters, make_layout
 from ._model import Model
+from ._records import parse, require, scores
 from .backends.families import Array
 from .backends.layout import GROUPS
+
+_N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
 
 
 def pack_setting(value: Any) -> Any:
@@ -82,89 +86,115 @@ def pack(model: Model) -> tuple[dict[str, Any], dict[str, Array]]:
     return header, arrays
 
 
-def _require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
+def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
+    for j, column in enumerate(inputs.columns):
+        fits = len(column.numbers) == _N_NUMBERS.get(column.kind)
+        require(
+            fits and bool(column.levels) == (column.kind == "categorical"),
+            f"input {j} is malformed",
+        )
+        for number in column.numbers:
+            sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
+            require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
+    d = len(outputs.maps)
+    _limits.refuse_count("outputs", d, _limits.OUTPUTS)
+    require(len(outputs.steps) == len(outputs.spreads) == d > 0, "the outputs' steps are malformed")
+    require(d == 1 or not outputs.flat, "several outputs are said to be one")
+    for names, count in (inputs.names, len(inputs.columns)), (outputs.names, d):
+        require(
+            names is None or len({*names}) == len(names) == count,
+            "the names do not fit the columns",
+        )
+    for j, output in enumerate(outputs.maps):
+        positive = [output.scale, output.bounds[1] - output.bounds[0]]
+        positive += [value for wall in output.walls for value in (abs(wall.knee), wall.margin)]
+        if skew := output.skew:
+            positive += [skew.width, skew.scale, skew.high - skew.low]
+        require(min(positive) > 0, f"the map of output {j} is not increasing")
 
 
 def _check_structure(structure: Structure, n_outputs: int) -> None:
     placed: set[int] = set()
     for parents, outputs in structure:
-        _require(placed.issuperset(parents), "a node stands before one of its parents")
+        require(placed.issuperset(parents), "a node stands before one of its parents")
+        require(outputs and len({*parents}) == len(parents), "a node is empty, or repeats a parent")
         placed.update(outputs)
     every = sorted(output for factor in structure for output in factor.outputs)
-    _require(every == list(range(n_outputs)), "the nodes do not hold each output once")
+    require(every == list(range(n_outputs)), "the nodes do not hold each output once")
+
+
+def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
+    features = Features(*(arrays.pop(f"features.{name}") for name in Features._fields))
+    plain, flagged, ramped, edges, matched, codes = features
+    for columns in plain, flagged, ramped, matched:
+        require(columns.dtype == np.int64 and columns.ndim == 1, "its features are malformed")
+        require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
+    shapes = edges.shape, codes.shape
+    require(shapes == ((len(ramped), 2), matched.shape), "its features are malformed")
+    require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
+    return features
 
 
 def _unpack_member(
-    entry: Mapping[str, Any], arrays: Mapping[str, Array], sizes: tuple[int, int], dtype: str
+    entry: Mapping[str, Any], arrays: dict[str, Array], sizes: tuple[int, int], dtype: str
 ) -> Member:
     """Rebuild a member, checking all that compiled code relies on."""
+    (n_inputs, n_outputs), recipe = sizes, parse(Recipe, entry, "recipe")
+    require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
+    _check_structure(structure := parse(list[Factor], entry, "nodes"), n_outputs)
+    features = _unpack_features(arrays, n_inputs)
+    # Nothing is built that is larger than what the file really holds.
+    n_frames, n_constants, _ = count_parameters(recipe, structure)
+    held = arrays["frames"].size, sum(arrays[f"{group}.bias"].size for group in GROUPS)
+    require(held == (n_frames, n_constants), "its arrays do not fit its graph and its kernels")
+    dims = np.array([len(parents + outputs) for parents, outputs in structure])
+    flat = checked_arrays({"frames": arrays.pop("frames")}, {"frames": (n_frames,)}, np.float64)
+    parts = zip(np.split(flat["frames"], np.cumsum(dims**2)[:-1]), dims, strict=True)
+    frames = [part.reshape(m, m) for part, m in parts]
+    require(all((frame.diagonal() > 0).all() for frame in frames), "a frame is not invertible")
+    with np.errstate(over="ignore"):
+        layout = make_layout(recipe, structure, frames, dtype)
+    require(
+        all(np.isfinite(a).all() for a in (layout.tables.frame, layout.tables.gain)), "it overflows"
+    )
 
-    def take(name: str, *shape: int) -> Array:
-        array = arrays[name]
-        _require(array.shape == shape, f"{name} has shape {array.shape} instead of {shape}")
-        _require(np.isfinite(array).all(), f"{name} is not finite")
-        return array
-
-    n_inputs, n_outputs = sizes
-    recipe = Recipe(**{**entry["recipe"], "hidden": tuple(entry["recipe"]["hidden"])})
-    structure = [Factor(tuple(parents), tuple(outputs)) for parents, outputs in entry["nodes"]]
-    _check_structure(structure, n_outputs)
-    take("logit.bias", len(structure) * recipe.n_kernels)  # before anything of that size is built
-    dims = [len(parents + outputs) for parents, outputs in structure]
-    flat = np.split(take("frames", sum(m * m for m in dims)), np.cumsum(np.square(dims))[:-1])
-    frames = [part.reshape(m, m) for part, m in zip(flat, dims, strict=True)]
-    layout = make_layout(recipe, structure, frames, dtype)
-
-    features = Features(*(arrays[f"features.{name}"] for name in Features._fields))
-    for columns in features.plain, features.flagged, features.ramped, features.matched:
-        _require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
-    weights, width = {}, features.size
+    member, width = Member(recipe, features, layout, {}), features.size
+    shapes: dict[str, tuple[int, ...]] = {"path": (len(member.path_dims), width)}
     for i, size in enumerate(recipe.hidden):
-        weights[f"layer{i}.weight"] = take(f"layer{i}.weight", size, width)
-        weights[f"layer{i}.bias"], width = take(f"layer{i}.bias", size), size
-    weight, bias = np.empty((len(layout.predicted_rows), width)), np.empty(layout.n_parameters)
-    for group in GROUPS:
-        rows, predicted = layout.mask(group), layout.mask(group)[layout.predicted_rows]
-        bias[rows] = take(f"{group}.bias", int(rows.sum()))
-        weight[predicted] = take(f"{group}.weight", int(predicted.sum()), width)
-    member = Member(recipe, features, layout, weights | {"head.weight": weight, "head.bias": bias})
-    path = take("path", len(member.path_dims), features.size)
-    return member.with_weights(member.weights | {"path": path})
+        shapes[f"layer{i}.weight"], shapes[f"layer{i}.bias"], width = (size, width), (size,), size
+    masks = {group: layout.mask(group) for group in GROUPS}
+    for group, rows in masks.items():
+        shapes[f"{group}.bias"] = (int(rows.sum()),)
+        shapes[f"{group}.weight"] = int(rows[layout.predicted_rows].sum()), width
+    weights = checked_arrays(arrays, shapes, dtype)
+    weight = np.empty((len(layout.predicted_rows), width), dtype)
+    bias = np.empty(layout.n_parameters, dtype)
+    for group, rows in masks.items():
+        bias[rows] = weights.pop(f"{group}.bias")
+        weight[rows[layout.predicted_rows]] = weights.pop(f"{group}.weight")
+    return member.with_weights(weights | {"head.weight": weight, "head.bias": bias})
 
 
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
     """Undo `pack`."""
-    columns = [
-        Input(column["kind"], [Number(**number) for number in column["numbers"]], column["levels"])
-        for column in header["inputs"]["columns"]
-    ]
-    fills = (len(number.fills) for column in columns for number in column.numbers)
-    _require(set(fills) <= {0, N_FILLS}, "an input has the wrong number of quantiles")
-    inputs = Inputs(columns, header["inputs"]["names"])
-    maps = [
-        OutputMap(
-            m["centre"],
-            m["scale"],
-            tuple(Wall(*w) for w in m["walls"]),
-            m["skew"] and Skew(*m["skew"]),
-        )
-        for m in header["outputs"]["maps"]
-    ]
-    outputs = Outputs(**{**header["outputs"], "maps": maps})
+    inputs, outputs = parse(Inputs, header, "inputs"), parse(Outputs, header, "outputs")
+    _check_columns(inputs, outputs)
     entries, dtype = header["members"], header["dtype"]
-    _require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
-    members = []
-    for i, entry in enumerate(entries):
-        prefix = f"member{i}."
-        own = {
-            name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)
-        }
-        members.append(_unpack_member(entry, own, (len(inputs.n_levels), len(maps)), dtype))
-    weights = [float(entry["weight"]) for entry in entries]
-    _require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
-    node_names = {name: tuple(held) for name, held in header["node_names"].items()}
-    return Model(
-        inputs, outputs, members, weights, node_names, [entry["history"] for entry in entries]
-    )
+    require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
+    _limits.refuse_count("members", len(entries), _limits.MEMBERS)
+    owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}
+    for name, array in arrays.items():
+        owner, _, rest = name.partition(".")
+        require(owner in owned, f"its array {name!r} has no place")
+        owned[owner][rest] = array
+    sizes = len(inputs.n_levels), len(outputs.maps)
+    members = [
+        _unpack_member(*pair, sizes, dtype) for pair in zip(entries, owned.values(), strict=True)
+    ]
+    weights = [parse(float, entry, "weight") for entry in entries]
+    require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
+    node_names = parse(dict[str, tuple[int, ...]], header, "node_names")
+    histories = [
+        {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
+    ]
+    return Model(inputs, outputs, members, weights, node_names, histories)

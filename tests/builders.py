@@ -1,5 +1,7 @@
 """Random and hand-made models, and small fits, for the tests to examine."""
 
+import json
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -29,6 +31,16 @@ def regression(n=400, seed=0):
     x = rng.normal(size=(n, 2))
     first = np.sin(x[:, 0]) + 0.3 * rng.normal(size=n)
     return x, np.column_stack([first, first + x[:, 1] + 0.3 * rng.normal(size=n)])
+
+
+def rewrite(path, change):
+    """Let `change(header, arrays)` alter a model file."""
+    with np.load(path) as file:
+        arrays = dict(file)
+    header = json.loads(arrays.pop("header").tobytes())
+    change(header, arrays)
+    with path.open("wb") as file:
+        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
 def random_structure(rng, n_outputs):

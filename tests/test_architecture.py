@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 
 # A module may import from its own layer and from those below it.
 LAYERS = [
-    ["backends", "_version"],
+    ["backends", "_version", "_limits", "_records"],
     ["_checks", "_progress", "_sklearn", "_archive"],
     ["_columns", "_graph", "_encoder", "_optimizer", "_features"],
     ["_mixture", "_structure", "_member", "_discrete"],

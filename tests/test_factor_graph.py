@@ -94,7 +94,7 @@ def test_exact_methods_match_enumeration(seed, method, loops):
             with pytest.raises(ValueError, match="feasible"):
                 ask(evidence, method=method)
         return
-    marginals, best = graph.marginals(evidence, method), graph.map(evidence, method)
+    marginals, best = graph.marginals(evidence, method=method), graph.map(evidence, method=method)
     assert (marginals.exact, marginals.converged, best.exact) == (True, True, True)
     assert_marginals(marginals, factors, energies)
     found = best.energy, best.lower_bound, graph.energy(best.labels), energies[tuple(best.labels)]
@@ -108,7 +108,7 @@ def test_exact_samples_follow_the_joint(seed, method, loops):
     graph, _, evidence, energies = random_problem(seed, loops)
     if energies.min() < np.inf:
         cells = np.ravel_multi_index(
-            graph.sample(4000, evidence, 0, method=method).T, energies.shape
+            graph.sample(4000, evidence, random_state=0, method=method).T, energies.shape
         )
         counts = np.bincount(cells, minlength=energies.size)
         p = truth.marginal(energies, range(energies.ndim)).ravel().clip(0, 1)
@@ -169,9 +169,9 @@ def test_the_bound_holds_and_a_proof_is_true(seed):
     graph, _, evidence, energies = random_problem(seed, loops=seed % 3)
     if energies.min() == np.inf:
         with pytest.raises(ValueError, match="feasible"):
-            graph.map(evidence, "trws")
+            graph.map(evidence, method="trws")
         return
-    found = graph.map(evidence, "trws")
+    found = graph.map(evidence, method="trws")
     assert found.energy == pytest.approx(energies[tuple(found.labels)])
     assert found.lower_bound <= energies.min() + 1e-9
     assert not found.exact or found.energy == pytest.approx(energies.min())
@@ -183,7 +183,7 @@ def test_the_bound_holds_and_a_proof_is_true(seed):
 def test_loopy_propagation_finds_the_truth_on_a_forest_and_forbids_nothing_wrongly(seed):
     graph, factors, evidence, energies = random_problem(seed, loops=seed % 2)
     if energies.min() < np.inf:
-        found = graph.marginals(evidence, "loopy", tol=0, max_sweeps=60)
+        found = graph.marginals(evidence, method="loopy", tol=0, max_sweeps=60)
         assert not found.exact
         assert [p.sum() for p in found.variables] == pytest.approx([1] * energies.ndim)
         assert np.isfinite(found.log_z)
@@ -332,7 +332,7 @@ def test_a_result_stays_true_when_the_graph_grows():
         (lambda g: ln.FactorGraph([10**12]), "8 TB"),
         (lambda g: ln.FactorGraph.grid(np.zeros((2, 2))), r"\(H, W, K\)"),
         (lambda g: ln.FactorGraph.grid(np.zeros((2, 3, 2)), np.eye(2), (1, 1)), "horizontal"),
-        (lambda g: ln.FactorGraph.grid(np.zeros((2, 2, 2)), np.eye(2)).map(None, "tree"), "loop"),
+        (lambda g: ln.FactorGraph.grid(np.zeros((2, 2, 2)), np.eye(2)).map(method="tree"), "loop"),
         (lambda g: ln.TruncatedLinear(-1, 1), "weight"),
         (lambda g: ln.Potts(np.nan), "weight"),
         (lambda g: ln.Spring((2, 2), (1, 2, 3)), "offset"),

@@ -1,11 +1,10 @@
-import json
 import pickle
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
-from builders import quick, regression
+from builders import quick, regression, rewrite
 
 import lightnson as ln
 
@@ -26,15 +25,6 @@ def fitted():
 def path(fitted, tmp_path):
     fitted[0].save(tmp_path / "model.bin")
     return tmp_path / "model.bin"
-
-
-def rewrite(path, change):
-    with np.load(path) as file:
-        arrays = dict(file)
-    header = json.loads(arrays.pop("header").tobytes())
-    change(header, arrays)
-    with path.open("wb") as file:
-        np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
 def test_a_model_comes_back_whole(fitted, path):
@@ -75,10 +65,10 @@ def test_a_failed_save_leaves_the_old_file(fitted, path, monkeypatch):
         (lambda h, a: h.pop("format"), "not a lightnson model"),
         (lambda h, a: h.pop("members"), "damaged"),
         (lambda h, a: h["members"][0]["nodes"].reverse(), "before one of its parents"),
-        (lambda h, a: h["members"][0]["recipe"].update(n_kernels=10**9), "logit.bias has shape"),
+        (lambda h, a: h["members"][0]["recipe"].update(n_kernels=10**9), "do not fit its graph"),
         (lambda h, a: a.update(extra=np.array([{}], object)), "instead of numbers"),
-        (lambda h, a: a["member0.path"].fill(np.nan), "path is not finite"),
-        (lambda h, a: a.update({"member0.path": np.zeros(3)}), "path has shape"),
+        (lambda h, a: a["member0.path"].fill(np.nan), "'path' is not finite"),
+        (lambda h, a: a.update({"member0.path": np.zeros(3)}), r"'path' is \(3,\)"),
     ],
 )
 def test_an_altered_file_is_refused(path, change, message):
@@ -94,5 +84,29 @@ def test_a_cut_file_and_a_huge_declared_array_are_refused(path):
     with zipfile.ZipFile(path, "w") as archive, archive.open("header.npy", "w") as file:
         header = {"descr": "<f8", "fortran_order": False, "shape": (10**13,)}
         np.lib.format.write_array_header_1_0(file, header)
-    with pytest.raises(ValueError, match="cannot load"):
+    with pytest.raises(ValueError, match="declares the shape"):
         ln.load(path)
+
+
+def test_a_pickle_is_never_run(path, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    rewrite(path, lambda header, arrays: arrays.update({"member0.path": np.array([Trap()])}))
+    for content in path.read_bytes(), pickle.dumps(Trap()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"cannot load.*model\.bin"):
+            ln.load(path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_compressed_copy_loads_but_not_one_that_inflates(fitted, path):
+    model, x, y = fitted
+    with np.load(path) as file:
+        arrays = dict(file)
+    np.savez_compressed(copy := path.with_suffix(".npz"), **arrays)
+    np.testing.assert_array_equal(ln.load(copy).log_prob(x, y), model.log_prob(x, y))
+    np.savez_compressed(copy, **arrays, padding=np.zeros(10**7))
+    with pytest.raises(ValueError, match="unpacked, it would take 80"):
+        ln.load(copy)

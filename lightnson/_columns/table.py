@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _limits
 from .._checks import Label, listed, on_host
 from ..backends.families import Array
 
@@ -237,6 +238,7 @@ def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = N
     table = read(_narrowed(data, names), argument)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
+    _limits.refuse_count(f"outputs in {argument}", len(table.columns), _limits.OUTPUTS)
     for j, column in enumerate(table.columns):
         if column.dtype.kind not in "biuf":
             texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))

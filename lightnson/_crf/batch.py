@@ -19,6 +19,7 @@ import numpy as np
 from scipy import sparse
 
 from .._discrete.compiled import clamped
+from .._limits import refuse_large
 from ..backends.discrete import beliefs, cut, labelings, trws
 from ..backends.discrete.flat import TABLE, Flat, link
 from ..backends.families import Array
@@ -146,6 +147,8 @@ def make_batches(
 
     def share(example: Example) -> float:
         tables = example.edge_features.size and len(example.edges) * n_classes**2
+        tables += math.prod(example.shape) * n_classes
+        refuse_large(f"the energies of an example of {example.shape} variables", 4 * tables)
         return max(math.prod(example.shape) / size, (example.features.size + tables) / _MOST_CELLS)
 
     for _, alike in itertools.groupby(sorted(loopy, key=loopy.__getitem__), key=loopy.get):

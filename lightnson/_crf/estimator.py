@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from .. import _checks
 from .._checks import Seed
-from .._discrete.graph import FactorGraph, refuse_large
+from .._discrete.graph import FactorGraph
+from .._limits import refuse_large
 from .._progress import progress
 from .._saving import Saved
 from ..backends import get_backend, threads

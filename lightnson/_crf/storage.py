@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _checks
 from .._archive import checked_arrays
+from .._records import parse, require, scores
 from ..backends.families import Array
 from .energies import Network
 from .examples import Scheme, read_edges
@@ -34,14 +35,15 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
     """Undo `pack`, and check all that the kernels rely on."""
     graph = _checks.choice("graph", header["graph"], ("chain", "grid", "fixed", "given"))
     edges = read_edges("edges", header["edges"]) if graph == "fixed" else None
-    shape = header["shape"] and tuple(_checks.integer("shape", n, 1) for n in header["shape"])
+    shape = None if header["shape"] is None else parse(tuple[int, ...], header, "shape")
+    require(not shape or (min(shape) > 0 and len(shape) == 1 + (graph == "grid")), "a bad shape")
     sizes = (_checks.integer(name, header[name], 0) for name in ("n_features", "n_edge_features"))
     (width, n_edge_features), classes = sizes, find_classes([header["classes"]])
     scheme, k = Scheme(graph, edges, shape or None, width, n_edge_features), len(classes)
-    if classes.tolist() != header["classes"]:
-        raise ValueError("its classes are not distinct and sorted")
+    require(classes.tolist() == header["classes"], "its classes are not distinct and sorted")
     groups = 1, 1
     if not (shared := _checks.choice("shared", header["shared"], (True, False))):
+        require(shape := shape or (), "weights that are not shared need a shape")
         n = math.prod(shape)
         n_edges = {"chain": n - 1, "grid": 2 * n - sum(shape), "fixed": len(header["edges"] or ())}[
             graph
@@ -54,9 +56,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
     shapes["unary"] = groups[0], width + (arrays["unary"].shape[1] > width), k
     shapes["pairwise"] = groups[1], 1 + n_edge_features, k * k
     weights = checked_arrays(arrays, shapes, np.float64)
-    if not (weights["scaling"][1] > 0).all():
-        raise ValueError("its scales are not positive")
-    scaling, history = weights.pop("scaling"), [float(value) for value in header["history"]]
+    require((weights["scaling"][1] > 0).all(), "its scales are not positive")
+    scaling, history = weights.pop("scaling"), scores(header["history"])
     approximation = header["approximation"] and str(header["approximation"])
     fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation)
     return Model(scheme, classes, shared, fit)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse, special
 from scipy.sparse import csgraph
 
-from .._discrete.graph import refuse_large
+from .._limits import refuse_large
 from ..backends.families import Array
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks
+from .._limits import refuse_large
 from ..backends.families import Array
 from .forms import Form, Spring
 
@@ -24,6 +25,7 @@ class Block(NamedTuple):
 
 def integers(name: str, value: Any) -> Array:
     """Return a copy of an argument that must hold whole numbers."""
+    refuse_large(name, getattr(value, "size", 0))
     try:
         array = np.asarray(value)
     except ValueError:
@@ -35,6 +37,7 @@ def integers(name: str, value: Any) -> Array:
 
 def reals(name: str, value: Any) -> Array:
     """Return a copy of an argument that must hold energies: numbers, or inf."""
+    refuse_large(name, getattr(value, "size", 0))
     try:
         array = np.asarray(value).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError):

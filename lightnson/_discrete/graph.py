@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .. import _checks
 from .._checks import Seed
+from .._limits import refuse_large
 from ..backends.families import Array
 from . import factors
 from .forms import Form
@@ -19,18 +20,8 @@ if TYPE_CHECKING:  # they import Numba
     from .inference import Question
 
 MEMORY = 2e9  # bytes that a junction tree may take
-MOST_CELLS = 1 << 29  # of all variables' states together, and of any one table or result
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
-
-
-def refuse_large(what: str, cells: float) -> None:
-    """Raise if this many numbers are beyond the limit."""
-    if cells > MOST_CELLS:
-        raise ValueError(
-            f"{what} would take {_checks.size(8 * min(cells, 1e300))}, "
-            f"and the limit is {_checks.size(8 * MOST_CELLS)}"
-        )
 
 
 class FactorGraph:
@@ -151,8 +142,8 @@ class FactorGraph:
     def marginals(
         self,
         evidence: Any = None,
-        method: str = "auto",
         *,
+        method: str = "auto",
         memory: float = MEMORY,
         max_sweeps: int | None = None,
         damping: float = 0.3,
@@ -188,8 +179,8 @@ class FactorGraph:
     def map(
         self,
         evidence: Any = None,
-        method: str = "auto",
         *,
+        method: str = "auto",
         memory: float = MEMORY,
         max_sweeps: int | None = None,
     ) -> Labeling:
@@ -205,8 +196,8 @@ class FactorGraph:
         self,
         loss: str | ArrayLike = "hamming",
         evidence: Any = None,
-        method: str = "auto",
         *,
+        method: str = "auto",
         memory: float = MEMORY,
     ) -> NDArray[np.int64]:
         """Return the labels with the least expected loss. Together they may be infeasible.
@@ -225,7 +216,7 @@ class FactorGraph:
                 )
             if np.isinf(costs).any():
                 raise ValueError("loss must be finite")
-        found = self.marginals(evidence, method, memory=memory)
+        found = self.marginals(evidence, method=method, memory=memory)
         if method == "auto" and not found.exact:
             _checks.warn(
                 "this graph is too wide for exact marginals, so the decision is approximate"
@@ -240,8 +231,8 @@ class FactorGraph:
         self,
         n: int,
         evidence: Any = None,
-        random_state: Seed = None,
         *,
+        random_state: Seed = None,
         method: str = "auto",
         memory: float = MEMORY,
     ) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _checks
+from .. import _checks, _limits
 from ..backends.discrete import beliefs, cut, labelings, trws
 from ..backends.discrete.flat import TABLE, energy, table
 from ..backends.families import Array
@@ -53,6 +53,8 @@ class Question:
     def __init__(self, graph: Compiled, evidence: Array | None, options: Options) -> None:
         self.graph, self.options, self.flat = graph, options, graph.given(evidence)
         self._evidence = evidence
+        n_messages = graph.n_states[self.flat.variable].sum(dtype=float)
+        _limits.refuse_large("the messages between factors and variables", n_messages)
         self._refuse_infinite(graph.constant)
 
     def _refuse_infinite(self, least: float) -> float:
@@ -91,8 +93,8 @@ class Question:
         if method != "auto":
             raise ValueError(
                 f"this graph is too wide for exact inference: its junction tree would need "
-                f"{'about' if order else 'more than'} {_checks.size(memory)} of memory, and the "
-                f"budget is {_checks.size(budget)}; raise memory, or let method='auto' approximate"
+                f"{'about' if order else 'more than'} {_limits.size(memory)} of memory, and the "
+                f"budget is {_limits.size(budget)}; raise memory, or let method='auto' approximate"
             )
         return None
 
@@ -123,13 +125,14 @@ class Question:
             log_z = -tree.minimum - self.graph.constant
             return Solution(tree.probabilities(), log_z, True, "junction_tree", tree.factor)
         state, change = beliefs.start(self.flat, soft=True), math.inf
-        before = beliefs.probabilities(state)
-        for sweep in range(self._max_sweeps()):
-            beliefs.sweep(state, sweep % 2 == 1, self.options.damping)
-            after = beliefs.probabilities(state)
-            change, before = self._refuse_infinite(np.abs(after - before).max(initial=0)), after
-            if sweep and change < self.options.tol:
-                break
+        before, last = beliefs.probabilities(state), self._max_sweeps() - 1
+        for sweep in range(last + 1):
+            beliefs.sweep(state, backwards := sweep % 2 == 1, self.options.damping)
+            if backwards or sweep == last:
+                after = beliefs.probabilities(state)
+                change, before = self._refuse_infinite(np.abs(after - before).max(initial=0)), after
+                if change < self.options.tol:
+                    break
         least = self._refuse_infinite(beliefs.bethe_energy(state))
         return self._from_beliefs(state, least, bool(change < self.options.tol), "loopy")
 

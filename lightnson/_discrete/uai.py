@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from .._archive import FilePath, replacing
+from .._limits import TEXT, refuse_bytes
 from ..backends.families import Array
-from .graph import FactorGraph, refuse_large
+from .graph import FactorGraph
 
 # Potentials beyond the range of floats pass through decimals, so no energy is lost or forbidden.
 _WIDE = decimal.Context(prec=18, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
@@ -25,6 +26,7 @@ class _Words:
 
     def __init__(self, path: FilePath) -> None:
         self._path = os.fspath(path)
+        refuse_bytes(f"reading {self._path!r}", os.path.getsize(path), TEXT)
         self._text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
         self._words, self._next = self._text.split(), 0
 
@@ -137,6 +139,7 @@ def write_uai(graph: FactorGraph, path: FilePath) -> None:
     """Write a MARKOV model, with every factor as a table. If that fails, an older file stays."""
     if not isinstance(graph, FactorGraph):
         raise ValueError(f"graph must be a FactorGraph, not a {type(graph).__name__}")
-    refuse_large("the tables", sum(len(b.scopes) * math.prod(b.shape) for b in graph._blocks))
+    cells = sum(len(block.scopes) * (math.prod(block.shape) + 2) for block in graph._blocks)
+    refuse_bytes("the file", 24 * cells, TEXT)
     with replacing(path) as file:
         file.writelines(f"{line}\n".encode() for line in _lines(graph))

@@ -12,6 +12,7 @@ from .. import _checks
 from .._checks import Label, Seed
 from .._columns.table import is_frame
 from .._graph import describe
+from .._limits import refuse_large
 from .._mixture import KernelMixture
 from ..backends import threads
 from ..backends.families import Array
@@ -23,6 +24,11 @@ from .particles import Cloud
 from .query import Query
 
 Floats: TypeAlias = NDArray[np.float64]
+
+
+def _allocate(*shape: int) -> Array:
+    refuse_large(f"a result of shape {shape}", math.prod(shape))
+    return np.empty(shape)
 
 
 class Posterior:
@@ -85,6 +91,7 @@ class Posterior:
         )
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
         n, d = len(self), len(self._columns)
+        refuse_large(f"points of shape {(*shape, d)}", math.prod(shape) * d)
         points = np.broadcast_to(values, (*shape, d)).reshape(math.prod(shape) // max(n, 1), n, d)
         return densities.log_prob(self._query, self._columns, points.T).T.reshape(shape)
 
@@ -94,6 +101,7 @@ class Posterior:
         Where evidence runs against the arrows they are resampled particles, and may repeat.
         """
         n, rng = _checks.integer("n", n, 0), _checks.generator(random_state)
+        refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
         return sampling.sample(self._query, self._columns, n, rng)
 
     def mean(self) -> Floats:
@@ -268,7 +276,7 @@ class Posterior:
         return np.array([self._query.model.outputs.maps[j].bounds for j in self._columns])
 
     def _empty(self, *leading: int) -> Array:
-        return np.empty((*leading, len(self), len(self._columns)))
+        return _allocate(*leading, len(self), len(self._columns))
 
     def _by_row(
         self,
@@ -277,7 +285,7 @@ class Posterior:
         least: float = 0,
         serial: bool = False,
     ) -> Array:
-        result = np.empty((len(self), *shape))
+        result = _allocate(len(self), *shape)
 
         def visit(row: int, cloud: Cloud) -> None:
             result[row] = summary(row, cloud)

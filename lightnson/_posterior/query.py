@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._checks import warn
+from .._limits import refuse_large
 from .._model import Model
 from .._progress import progress
 from ..backends import threads
@@ -58,6 +59,7 @@ class Query:
         """The particle engine, with as many points as `tol` calls for."""
         if self.tol is not None:
             size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), 64)
+            refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
             layouts = [member.layout for member in self.model.members]
             terms = np.dot(self.model.weights, [a.n_dims * a.n_kernels for a in layouts])

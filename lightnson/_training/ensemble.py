@@ -109,6 +109,7 @@ class _Fit:
         """Return a job on the first round's rows."""
         seed = int(self.rng.integers(2**63))
         structure = self._structure(recipe, first)
+        recipes.refuse_oversized(recipe, structure, self.shape, self.settings.n_members or 1)
         return Job(recipe, structure, self.data, self.runs, self.start, self.validation, seed)
 
     def first_round(self) -> tuple[list[Job], float]:

@@ -5,7 +5,9 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._member import Recipe
+from .. import _limits
+from .._graph import Structure
+from .._member import Recipe, count_parameters
 
 
 class Shape(NamedTuple):
@@ -104,6 +106,19 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
             recipe = replace(recipe, **tiling | fixed)
         recipes.append(recipe)
     return recipes
+
+
+def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
+    """Raise if so many members of this kind are beyond the limits."""
+    frames, constants, predicted = count_parameters(recipe, structure)
+    widths = [shape.inputs + recipe.bins * shape.binnable, *recipe.hidden, predicted]
+    size = frames + constants + sum(a * b for a, b in itertools.pairwise(widths))
+    size += widths[0] * sum(len(factor.parents + factor.outputs) for factor in structure)
+    advice = "(fewer kernels, parents or hidden units need less)"
+    _limits.refuse_count(f"parameters in one member {advice}", size, _limits.PARAMETERS)
+    _limits.refuse_large(f"the weights of {members} members", members * size)
+    rows = max(min(recipe.batch_size, shape.rows), 512)  # validation takes that many at once
+    _limits.refuse_large(f"the activations for {rows} rows {advice}", rows * sum(widths[1:]))
 
 
 def batch_factor(rows: int, most: int) -> int:

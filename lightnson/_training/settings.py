@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
+from .. import _checks, _limits
 from .._graph import Graph, Structure, fixed_structure, named_nodes, resolve
 from ..backends.families import FAMILIES
 
@@ -41,6 +41,8 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     for name in "n_kernels", "batch_size", "max_epochs", "patience", "n_members":
         if name in chosen:
             fixed[name] = _checks.integer(f"{name}, unless it is 'auto',", chosen[name], 1)
+    _limits.refuse_count("kernels", fixed.get("n_kernels", 0), _limits.KERNELS)
+    _limits.refuse_count("members", fixed.get("n_members", 0), _limits.MEMBERS)
     if "learning_rate" in chosen:
         fixed["learning_rate"] = _checks.number("learning_rate", chosen["learning_rate"], 0)
     if "kernel" in chosen:
@@ -61,6 +63,9 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     ):
         fixed |= {"graph": "tree", "max_parents": 1}
     elif graph != "auto":
+        if graph == "complete":
+            what = f"a complete graph of {len(output_names)} outputs"
+            _limits.refuse_bytes(what, 8 * len(output_names) ** 3 / 3, 8 * _limits.PARAMETERS)
         structure, fixed["graph"] = fixed_structure(graph, len(output_names)), graph
     if structure is not None:
         fixed["max_parents"] = max(len(factor.parents) for factor in structure)

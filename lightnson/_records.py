@@ -1,0 +1,52 @@
+"""Rebuild dataclasses and named tuples from a file's JSON, holding it to their annotations."""
+
+import math
+import types
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+_fields = cache(get_type_hints)
+
+
+def require(condition: Any, problem: str) -> None:
+    """Refuse a file."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:  # always with None
+        return None if value is None else _parse(parts[0], value, where)
+    listed = isinstance(value, list | tuple)
+    if origin in (list, tuple) and listed:
+        return origin(_parse(parts[0], item, f"{where}[{i}]") for i, item in enumerate(value))
+    if origin is dict and isinstance(value, Mapping):
+        return {key: _parse(parts[1], item, f"{where}.{key}") for key, item in value.items()}
+    if kind is float:
+        if isinstance(value, int | float) and abs(value) < 1e308 and not isinstance(value, bool):
+            return float(value)
+    elif kind in (int, str, bool):
+        if type(value) is kind:
+            return value
+    elif origin is None:
+        fields = _fields(kind)
+        if listed and len(value) == len(fields):
+            value = dict(zip(fields, value, strict=True))
+        if isinstance(value, Mapping) and value.keys() == fields.keys():
+            return kind(**{k: _parse(fields[k], value[k], f"{where}.{k}") for k in fields})
+    raise ValueError(f"{where} cannot be {value!r:.40}")
+
+
+def parse(kind: type[T], header: Mapping[str, Any], key: str) -> T:
+    """Return an entry as this type. Floats must be finite, and records have just their fields."""
+    return _parse(kind, header[key], key)
+
+
+def scores(values: Any) -> list[float]:
+    """Return a history, in which alone NaN and infinity may stand."""
+    require(isinstance(values, list), "a history is not a list")
+    return [float(value) if math.isfinite(value) else value for value in values]
