@@ -80,6 +80,7 @@ class Backend(ABC):
     name: str
     xp: Any = np
     batch_factor = 1  # by how much a batch can grow before a step takes longer
+    resident_cells = 1 << 26  # of features, that a member may keep on the device between epochs
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads or threads.available_cores()

@@ -10,6 +10,7 @@ KERNELS = 10_000
 MEMBERS = 1_000
 PARAMETERS = 1 << 27  # of one member; training holds about seven copies
 CELLS = 1 << 29  # numbers in one result or table, or in one piece of work
+ENERGY = 1e100  # sums of these stay finite, so that only infinity forbids
 MODEL_FILE = 8e9  # bytes, unpacked
 TEXT = 256e6  # bytes of a UAI file, or of a model file's header
 

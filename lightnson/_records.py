@@ -1,6 +1,7 @@
 """Rebuild dataclasses and named tuples from a file's JSON, holding it to their annotations."""
 
 import math
+import sys
 import types
 from collections.abc import Mapping
 from functools import cache
@@ -21,13 +22,13 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is types.UnionType:  # always with None
         return None if value is None else _parse(parts[0], value, where)
-    listed = isinstance(value, list | tuple)
+    listed = isinstance(value, list)
     if origin in (list, tuple) and listed:
         return origin(_parse(parts[0], item, f"{where}[{i}]") for i, item in enumerate(value))
     if origin is dict and isinstance(value, Mapping):
         return {key: _parse(parts[1], item, f"{where}.{key}") for key, item in value.items()}
     if kind is float:
-        if isinstance(value, int | float) and abs(value) < 1e308 and not isinstance(value, bool):
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max:
             return float(value)
     elif kind in (int, str, bool):
         if type(value) is kind:

@@ -1,5 +1,6 @@
 """What both estimators share: a fitted model that is saved, pickled and loaded in one way."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -28,7 +29,10 @@ class Saved(Estimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.endswith("_")}
-        return state | ({"_model": self._pack()} if self.__sklearn_is_fitted__() else {})
+        if self.__sklearn_is_fitted__():
+            header, arrays = self._pack()
+            state["_model"] = json.loads(json.dumps(header)), arrays  # just as a file has it
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(self._defaults() | state)

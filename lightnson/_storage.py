@@ -1,5 +1,6 @@
 """A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -35,6 +36,8 @@ def pack_setting(value: Any) -> Any:
         return value.item()
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, numbers.Real):
+        return float(value)
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
     return [pack_setting(item) for item in value]

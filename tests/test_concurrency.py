@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,16 @@ def test_the_dask_example_runs(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.strip() == "(2000, 2)"
+
+
+def test_a_streamed_table_may_have_long_stretches_without_outputs(monkeypatch):
+    monkeypatch.setattr(data, "_RESIDENT_CELLS", 0)
+    like = data.Rows.like
+    monkeypatch.setattr(data.Rows, "like", lambda *given: replace(like(*given), run=256))
+    x, y = regression(256 * 30)
+    y[: 256 * 26] = np.nan
+    for seed in range(4):
+        assert quick(max_epochs=2, random_state=seed).fit(x, y).score(x, y) > -1.5
 
 
 def test_a_memory_map_is_streamed(tmp_path, monkeypatch):

@@ -1,10 +1,13 @@
 import pickle
 import re
 import sys
+import tracemalloc
+from enum import Enum
 
 import discrete_oracles as truth
 import numpy as np
 import oracles
+import pandas as pd
 import pytest
 from builders import seeds
 from hypothesis import given, settings
@@ -228,6 +231,44 @@ def test_strings_unknown_labels_and_evidence():
         crf.predict([x[1]], [["adverb"]])
 
 
+def test_frames_are_matched_by_name_and_odd_labels_are_read_or_named(tmp_path):
+    x, y = sequences()
+    frames, tag = (
+        [pd.DataFrame(item, columns=[*"abc"]) for item in x],
+        Enum("Tag", "p q r", type=str),
+    )
+    hidden = [np.ma.masked_array(np.where(b == 2, 9, b), b == 2) for b in y]
+    ln.CRF().fit(frames, hidden).save(tmp_path / "crf")
+    crf = ln.load(tmp_path / "crf")
+    assert crf.classes_.tolist() == [0, 1]
+    assert crf.score([frame[[*"cab"]] for frame in frames], hidden) == crf.score(x, hidden) > 0.8
+    assert ln.CRF().fit(x, [[list(tag)[a] for a in b] for b in y]).classes_.tolist() == [*"123"]
+    for mistake, message in [
+        (lambda: crf.predict([frames[3][["a", "b"]]]), "lacks the columns 'c'"),
+        (lambda: crf.predict(x[3:4], [{None: 0}]), "names variable None"),
+        (lambda: crf.score(x[1:2], [["0"]]), "another type"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mistake()
+    with pytest.warns(UserWarning, match="-1 means unknown"):
+        ln.CRF().fit(x, [np.where(labels, 1, -1) for labels in y])
+
+
+def test_the_first_example_may_lack_the_edges_that_have_features():
+    crf = ln.CRF(max_iter=2).fit(X, Y, [[], {(0, 1), (1, 2), (2, 0)}], [[], np.ones((3, 1))])
+    assert crf.factor_graph(X[0], edges=[]).n_factors == 2
+
+
+def test_an_mlp_makes_only_a_few_wide_sparse_rows_dense_at_once():
+    x, y = [sparse.eye_array(2, 200_000, format="csr")] * 60, [[0, 1]] * 60
+    crf = ln.CRF(hidden=(2,), max_iter=1).fit(x[:2], y[:2])
+    tracemalloc.start()
+    crf.set_params(n_threads=1).predict(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 120 * 200_000 * 8
+
+
 @pytest.mark.parametrize("options", [{}, {"hidden": (4, 4), "max_iter": 3, "random_state": 0}])
 def test_saving_pickling_cloning_and_threads_keep_the_model(options, tmp_path):
     x, y = sequences(700)
@@ -274,6 +315,7 @@ X, Y = [np.ones((2, 3)), np.ones((3, 3))], [[0, 1], [1, 0, 1]]
         ({}, (X, [[0, "a"], [0, 0, 0]]), "all integers or all strings"),
         ({}, (X, [[0, 0.5], [0, 0, 0]]), "all integers or all strings"),
         ({}, (X, [[-1, None], [-1] * 3]), "no known label"),
+        ({}, (X, [[1, 2**63 + 1], [1] * 3]), "fit int64"),
         ({}, ([], []), "no known label"),
         ({}, (X, Y, [[(0, 1)], [(0, 3)]]), r"edges\[1\] has \(0, 3\)"),
         ({}, (X, Y, None, [[1], [1]]), r"edge_features\[1\] must have a row for each of the 2"),

@@ -7,6 +7,7 @@ import pickle
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -274,6 +275,13 @@ def test_without_a_working_cupy_the_error_gives_the_remedy(
     with pytest.raises(error, match=message):
         quick(backend="gpu").fit(*regression(50))
     assert np.isfinite(quick(max_epochs=1).fit(*regression(50)).score(*regression(50)))
+
+
+def test_a_forked_worker_is_told_to_spawn(stand_in, monkeypatch):
+    get_backend("gpu")
+    monkeypatch.setattr(runtime, "os", types.SimpleNamespace(getpid=lambda: -1))
+    with pytest.raises(RuntimeError, match=r"forked.*spawn"):
+        get_backend("gpu")
 
 
 def test_the_real_cupy_without_a_device_gives_the_remedy(require):

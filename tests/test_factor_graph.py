@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 
 import discrete_oracles as truth
 import numpy as np
@@ -208,6 +209,36 @@ def test_approximations_on_a_weakly_coupled_grid_are_close_and_say_what_they_are
         np.testing.assert_array_equal(graph.decide(memory=100), loopy.variables.argmax(axis=-1))
 
 
+def test_hard_constraints_round_loops_are_neither_called_infeasible_nor_converged():
+    unary = np.random.default_rng(0).random((60, 60, 3))
+    found = ln.FactorGraph.grid(unary, ln.Potts(np.inf)).marginals(method="loopy")
+    np.testing.assert_allclose(found.variables.sum(axis=-1), 1)
+    assert not found.converged
+    assert found.log_z < truth.log_z(unary.sum(axis=(0, 1))) + 1
+
+
+@settings(max_examples=60)
+@given(seed=seeds)
+def test_huge_penalties_and_offsets_give_no_false_proof(seed):
+    rng = np.random.default_rng(seed)
+    unary, table = rng.random((3, 3, 3)), 2 * rng.normal(size=(3, 3))
+    table[~np.eye(3, dtype=bool) & (rng.random((3, 3)) < 0.5)] = 1e18
+    graph = ln.FactorGraph.grid(unary + rng.choice([0, 1e9]), table)
+    found, least = graph.map(method="trws"), graph.map(method="exact").energy
+    assert found.lower_bound <= least + 1e-3
+    assert not found.exact or found.energy <= least + 1e-3
+
+
+def test_a_huge_table_keeps_the_small_terms_and_heavy_damping_is_not_convergence():
+    graph = ln.FactorGraph([2, 2])
+    graph.add_factor([0], [0, math.log(3)])
+    graph.add_factor([0, 1], -1e17 * np.eye(2))
+    found = pickle.loads(pickle.dumps(graph.marginals()))
+    np.testing.assert_allclose(found.factor(1), np.diag([0.75, 0.25]))
+    grid = ln.FactorGraph.grid(np.random.default_rng(0).random((3, 3, 2)), ln.Potts(1))
+    assert not grid.marginals(method="loopy", damping=1 - 1e-7).converged
+
+
 def test_a_frustrated_loop_is_not_called_optimal():
     graph = ln.FactorGraph([2] * 3)
     graph.add_factors([(0, 1), (1, 2), (2, 0)], ln.Potts(-1))
@@ -335,6 +366,7 @@ def test_a_result_stays_true_when_the_graph_grows():
         (lambda g: ln.FactorGraph.grid(np.zeros((2, 2, 2)), np.eye(2)).map(method="tree"), "loop"),
         (lambda g: ln.TruncatedLinear(-1, 1), "weight"),
         (lambda g: ln.Potts(np.nan), "weight"),
+        (lambda g: ln.Potts(-1e308), "weight"),
         (lambda g: ln.Spring((2, 2), (1, 2, 3)), "offset"),
         (lambda g: ln.Spring((2, 2), cyclic=[False, True]), "cyclic"),
     ],

@@ -69,7 +69,7 @@ REQUESTS = {
     "ln.load(declared_file())": "unpacked, it would take 10 TB",
     "ln.CRF(hidden=(10**5, 10**5)).fit([x], [[0, 1] * 20])": "training with 2 classes",
     "ln.CRF().fit([np.ones((10**5, 1))], [np.arange(10**5) % 99], None, [np.ones(99_999)])": (
-        "the energies of an example"
+        "the energies and activations of an example"
     ),
 }
 

@@ -1,5 +1,7 @@
 import pickle
+import sys
 import zipfile
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -110,3 +112,11 @@ def test_a_compressed_copy_loads_but_not_one_that_inflates(fitted, path):
     np.savez_compressed(copy, **arrays, padding=np.zeros(10**7))
     with pytest.raises(ValueError, match="unpacked, it would take 80"):
         ln.load(copy)
+
+
+def test_unusual_but_valid_settings_come_back(tmp_path):
+    (x, y), most = regression(100), sys.float_info.max
+    model = quick(kernel=np.str_("laplace"), validation_fraction=Fraction(1, 5), max_epochs=1)
+    model.set_params(bounds={0: (-most, most)}).fit(x, y).save(tmp_path / "model")
+    for copy in ln.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
+        assert -10 < copy.score(x, y) == model.score(x, y)

@@ -20,11 +20,12 @@ class GpuBackend(Backend):
 
     name = "gpu"
     batch_factor = 8
+    resident_cells = 1 << 29
 
     def __init__(self) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
         self.xp = runtime.load_cupy()
-        self._tables: WeakKeyDictionary[Layout, tuple[Any, ...]] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[Layout, dict[int, list[Array]]] = WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return GpuBackend, ()
@@ -55,13 +56,14 @@ class GpuBackend(Backend):
     ) -> None:
         """Launch a kernel that begins with PROBLEM_PARAMETERS, for this many nodes a point."""
         tables, (_, n_rows, per_row) = layout.tables, y.shape
-        if layout not in self._tables:
-            arrays = map(self.to_device, tables[:5])
-            self._tables[layout] = (*arrays, tables.n_kernels, tables.family, tables.most_dims)
+        placed, device = self._tables.setdefault(layout, {}), self.xp.cuda.runtime.getDevice()
+        if device not in placed:
+            placed[device] = [self.to_device(array) for array in tables[:5]]
+        graph = *placed[device], tables.n_kernels, tables.family, tables.most_dims
         slots = 2 * tables.n_kernels + 3 * tables.most_dims
         work = min(n_nodes * n_rows * per_row, max(_MOST_SCRATCH // slots, 1))
         scratch = self.xp.empty(slots * runtime.thread_count(work), layout.dtype)
-        problem = *self._tables[layout], *self._reals(layout, *theta, y), n_rows, per_row, scratch
+        problem = *graph, *self._reals(layout, *theta, y), n_rows, per_row, scratch
         self._launch(name, layout, work, *problem, *arguments)
 
     def log_prob(

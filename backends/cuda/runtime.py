@@ -1,6 +1,7 @@
 """Find a working CuPy, compile the .cu files, and launch their kernels."""
 
 import importlib
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,17 @@ def load_cupy() -> Any:
         absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         state = "is not installed" if absent else f"fails to import ({error})"
         raise ImportError(f"backend='gpu' needs CuPy, which {state}; {_INSTALL}") from error
-    _try_out(cupy)
+    if _try_out(cupy) != os.getpid():
+        raise RuntimeError(
+            "backend='gpu' cannot be used in a process that was forked after CUDA had started; "
+            "start workers with mp_context=multiprocessing.get_context('spawn')"
+        )
     return cupy
 
 
 @cache
-def _try_out(cupy: Any) -> None:
+def _try_out(cupy: Any) -> int:
+    """Return the process in which CUDA was started."""
     try:
         problem = "" if cupy.cuda.runtime.getDeviceCount() else "no device is visible"
     except Exception as error:
@@ -64,6 +70,7 @@ def _try_out(cupy: Any) -> None:
         raise RuntimeError(
             f"backend='gpu' needs CuPy, which cannot compute here ({error}); {_INSTALL}"
         ) from error
+    return os.getpid()
 
 
 @cache

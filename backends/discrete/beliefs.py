@@ -9,7 +9,7 @@ from ..cpu.jit import YES, inline, kernel
 from ..cpu.lanes import item, leading, load_narrow, store, total, where
 from ..families import Array
 from .flat import Flat, Links, n_states, pair_energy, scope
-from .messages import UNDERFLOW, Work, make_work, send, times_potentials
+from .messages import LARGEST_MESSAGE, UNDERFLOW, Work, make_work, send, times_potentials
 from .vectors import STEP, exponentiate, minimum
 
 
@@ -85,17 +85,20 @@ def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
 
 
 @inline
-def _deliver(flat: Flat, beliefs: Beliefs, work: Work, f: int, slot: int, damping: float) -> None:
+def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> None:
+    flat, beliefs, work = state
     v, (energies, messages, first_message) = flat.variable[slot], beliefs
     for x in range(0, n_states(flat, v), STEP):
-        state, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
+        place, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
         others, old = (
             load_narrow(work.inputs, (slot - flat.first_slot[f], x)),
             load_narrow(messages, entry),
         )
-        new = (1 - damping) * load_narrow(work.out, x) + where(old < math.inf, damping * old, 0.0)
+        new = load_narrow(work.out, x)
+        new = where(new > largest, where(new < math.inf, largest, new), new)
+        new = (1 - damping) * new + where(old < math.inf, damping * old, 0.0)
         store(messages, entry, leading(left, new, old))
-        store(energies, state, leading(left, others + new, load_narrow(energies, state)))
+        store(energies, place, leading(left, others + new, load_narrow(energies, place)))
 
 
 @kernel
@@ -112,7 +115,7 @@ def _propagate(state: State, factors: Array, slots: Array, inwards: bool, dampin
         for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
             if (slot == slots[i]) == inwards:
                 totals[flat.variable[slot]] += send(flat, work, f, slot)
-                _deliver(flat, beliefs, work, f, slot, damping)
+                _deliver(state, f, slot, damping, LARGEST_MESSAGE if slots[i] < 0 else math.inf)
     return totals
 
 
@@ -141,6 +144,12 @@ def sweep(state: State, backwards: bool, damping: float) -> None:
     n = len(state.flat.kind)
     factors = np.arange(n - 1, -1, -1) if backwards else np.arange(n)
     _propagate(state, factors, np.full(n, -1), False, damping)
+
+
+def saturated(state: State) -> bool:
+    """Return whether sweeps have cut messages off, which then only look settled."""
+    messages = state.beliefs.messages
+    return bool(messages.max(initial=0, where=messages < math.inf) > LARGEST_MESSAGE / 2)
 
 
 @kernel

@@ -1,7 +1,8 @@
 """Sequential tree-reweighted message passing, for factors of any order (Kolmogorov 2006, 2015).
 
 Messages move energy between factors and variables without changing any labeling's total. So the
-minima of all the parts add up to a lower bound, which each pass raises.
+minima of all the parts add up to a lower bound, which each pass raises. It stays valid where
+less is moved than could be.
 """
 
 import math
@@ -13,7 +14,7 @@ from ..cpu.jit import inline, kernel
 from ..families import Array
 from .flat import Flat, Links, n_states
 from .labelings import VIOLATION, give
-from .messages import Work, make_work, send
+from .messages import LARGEST_MESSAGE, Work, make_work, send
 from .vectors import choose, lowest
 
 
@@ -74,7 +75,9 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
                 bound += least if last else 0.0
                 for x in range(n):
                     forbidden[x] |= work.out[x] == math.inf
-                    message[x] = work.out[x] if work.out[x] < math.inf else 0.0
+                    message[x] = (
+                        min(work.out[x], LARGEST_MESSAGE) if work.out[x] < math.inf else 0.0
+                    )
             n_ahead += not last
             for x in range(n):
                 belief[x] += message[x]
@@ -85,7 +88,7 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
             return least
         bound += least
         for x in range(n):
-            belief[x] = 0.0 if forbidden[x] else share * (belief[x] - least)
+            belief[x] = 0.0 if forbidden[x] else share * min(belief[x] - least, LARGEST_MESSAGE)
         for slot in slots:
             if dual.ends[links.factor[slot], 1 - backwards] != v:
                 message = dual.messages[dual.first_message[slot] :]

@@ -65,7 +65,7 @@ class Batch:
         self.edges = np.concatenate(
             [e.edges + v for e, v in zip(examples, self.first, strict=False)]
         )
-        extra = [e.edge_features for e in examples if len(e.edges)] or [examples[0].edge_features]
+        extra = [example.edge_features for example in examples]
         self.edge_features = np.insert(np.concatenate(extra, dtype=np.float64), 0, 1, axis=1)
         self.n_groups = 1 if shared else max(len(examples[0].edges), 1)  # of the edges
         # The table of each edge. With features, each has its own.
@@ -137,7 +137,12 @@ class Batch:
 
 
 def make_batches(
-    examples: Sequence[Example], order: Iterable[int], size: int, n_classes: int, shared: bool
+    examples: Sequence[Example],
+    order: Iterable[int],
+    size: int,
+    n_classes: int,
+    shared: bool,
+    hidden: Sequence[int] = (),
 ) -> Iterator[Batch]:
     """Group the examples that are not empty, in this order, into about `size` variables.
 
@@ -147,8 +152,11 @@ def make_batches(
 
     def share(example: Example) -> float:
         tables = example.edge_features.size and len(example.edges) * n_classes**2
-        tables += math.prod(example.shape) * n_classes
-        refuse_large(f"the energies of an example of {example.shape} variables", 4 * tables)
+        width = example.features.shape[1] + sum(hidden) if hidden else 0  # an MLP reads dense rows
+        tables += math.prod(example.shape) * (n_classes + width)
+        refuse_large(
+            f"the energies and activations of an example of {example.shape} variables", 4 * tables
+        )
         return max(math.prod(example.shape) / size, (example.features.size + tables) / _MOST_CELLS)
 
     for _, alike in itertools.groupby(sorted(loopy, key=loopy.__getitem__), key=loopy.get):

@@ -52,13 +52,18 @@ class Network(NamedTuple):
     weights: Mapping[str, Array]
     scaling: Array  # (2, F), or empty without an encoder
 
+    @property
+    def hidden(self) -> list[int]:
+        """The widths of the encoder's layers."""
+        return [len(array) for name, array in self.weights.items() if name.endswith(".bias")]
+
     def energies(
         self, backend: Backend, batch: Batch, dropout: _encoder.Strip | None = None
     ) -> Energies:
         """Return the energies."""
         weights, hidden, k = self.weights, batch.features, batch.n_classes
         tape: list[_encoder.Layer] = []
-        if depth := (len(weights) - 2) // 2:
+        if depth := len(self.hidden):
             dense = hidden if isinstance(hidden, np.ndarray) else hidden.toarray()
             x = (dense - self.scaling[0]) / self.scaling[1]
             hidden, tape = _encoder.forward(backend, weights, depth, x.T, dropout)

@@ -113,6 +113,7 @@ class CRF(Saved):
         examples, found = read_examples(X, edges, None if learned else edge_features, scheme)
         given = labels.read_labels("y", y, examples)
         classes = labels.find_classes(given)
+        labels.warn_of_minus_one(given, classes)
         codes = labels.encode(given, classes)
         if learned or not settings.shared:
             scheme = scheme._replace(shape=examples[0].shape)

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks import listed
+from .._columns.table import is_frame
 from .._discrete.factors import along_grid_edges, grid_edges, integers
+from .._limits import ENERGY
 from ..backends.families import Array
 
 
@@ -27,6 +30,7 @@ class Scheme(NamedTuple):
     shape: tuple[int, ...] | None = None
     n_features: int | None = None
     n_edge_features: int | None = None
+    names: list[str] | None = None  # of the features, where they came in frames
 
 
 def items(name: str, value: Any, count: int | None = None) -> list[Any]:
@@ -61,9 +65,23 @@ def _numbers(name: str, value: Any) -> Array:
             array = array.astype(float, casting="unsafe" if array.dtype == object else "same_kind")
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be an array of real numbers") from None
-    if not np.isfinite(array if isinstance(array, np.ndarray) else array.data).all():
-        raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+    values = array if isinstance(array, np.ndarray) else array.data
+    if not -ENERGY <= float(values.min(initial=0)) <= float(values.max(initial=0)) <= ENERGY:
+        raise ValueError(f"{name} must be finite and within ±{ENERGY:g}, with no NaN")
     return array
+
+
+def _names(frame: Any) -> list[str]:
+    return [str(column) for column in frame.columns]
+
+
+def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
+    own = _names(frame)
+    if names is None or own == names:
+        return np.asarray(frame)
+    if absent := [column for column in names if column not in own]:
+        raise ValueError(f"{name} lacks the columns {listed(absent)}")
+    return np.asarray(frame)[:, [own.index(column) for column in names]]
 
 
 def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
@@ -126,8 +144,11 @@ def read_examples(
         [None] * len(x) if value is None else items(name, value, len(x))
         for name, value in (("edges", edges), ("edge_features", edge_features))
     )
-    examples = []
+    examples, fitting = [], scheme.n_features is None
     for i, item in enumerate(x):
+        if is_frame(item):
+            scheme = scheme._replace(names=scheme.names or _names(item)) if fitting else scheme
+            item = _by_name(f"X[{i}]", item, scheme.names)
         features, shape = _read_features(f"X[{i}]", item, scheme)
         if scheme.shape not in (None, shape):
             raise ValueError(f"X[{i}] has {shape} variables, but this model needs {scheme.shape}")
@@ -138,4 +159,6 @@ def read_examples(
             scheme = scheme._replace(n_features=features.shape[1])
         if len(values):
             scheme = scheme._replace(n_edge_features=values.shape[1])
-    return examples, scheme._replace(n_edge_features=scheme.n_edge_features or 0)
+    none = np.empty((0, scheme.n_edge_features or 0))
+    examples = [e if len(e.edges) else e._replace(edge_features=none) for e in examples]
+    return examples, scheme._replace(n_edge_features=none.shape[1])

@@ -24,12 +24,16 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
     if labels is None or isinstance(labels, Mapping):
         array = np.full(shape, None)
         for key, label in (labels or {}).items():
-            try:
-                array[np.unravel_index(key, shape) if _checks.is_integer(key) else key] = label
-            except (ValueError, IndexError):
-                raise ValueError(f"{name} names variable {key!r}, but there are {shape}") from None
+            index, target = (key, array) if isinstance(key, tuple) else ((key,), array.ravel())
+            pairs = zip(index, target.shape, strict=False)
+            inside = all(_checks.is_integer(i) and -size <= i < size for i, size in pairs)
+            if not inside or len(index) != target.ndim:
+                raise ValueError(f"{name} names variable {key!r}, but there are {shape}")
+            target[index] = label
     else:
         array = np.array(list(labels) if isinstance(labels, str) else labels, object)
+        if isinstance(labels, np.ma.MaskedArray):
+            array[np.ma.getmaskarray(labels)] = None
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, like its features: {array.shape}")
     return array.ravel().tolist()
@@ -58,12 +62,30 @@ def find_classes(labels: Sequence[list[Any]]) -> Array:
         raise ValueError(
             f"labels must be all integers or all strings, but y has {_checks.listed(known)}"
         )
-    classes = np.sort(known)
-    return classes.astype(np.int64) if classes.dtype.kind == "f" else classes
+    boolean = all(isinstance(label, bool | np.bool_) for label in known)
+    convert: Any = bool if boolean else int if all(whole) else str.__str__
+    plain = sorted(map(convert, known))
+    classes = np.array(plain)
+    if classes.dtype.kind not in "biU" or classes.tolist() != plain:
+        raise ValueError(f"labels must be text, or fit int64, but y has {_checks.listed(plain)}")
+    return classes
+
+
+def warn_of_minus_one(labels: Sequence[list[Any]], classes: Array) -> None:
+    """Warn where -1 looks as if it were meant otherwise than it is read."""
+    if len(classes) == 1 and -1 in _distinct(labels):
+        _checks.warn("-1 means unknown, so y has only one class; write two classes as 0 and 1")
+    if "-1" in classes.tolist():
+        _checks.warn("the text '-1' is a class like any other; use None for an unknown label")
 
 
 def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
     """Return each label's place among the classes."""
     codes = {label: UNKNOWN if _is_unknown(label) else UNSEEN for label in _distinct(labels)}
+    text = classes.dtype.kind == "U"
+    for label in (a for a, code in codes.items() if code == UNSEEN and isinstance(a, str) != text):
+        raise ValueError(
+            f"the label {label!r} is of another type than {_checks.listed(classes.tolist())}"
+        )
     codes |= {label: code for code, label in enumerate(classes.tolist())}
     return [np.fromiter(map(codes.__getitem__, row), np.int64, len(row)) for row in labels]

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _checks
 from .._discrete.graph import FactorGraph
+from .._limits import ENERGY
 from ..backends import threads
 from ..backends.families import Array
 from ..backends.protocol import Backend
@@ -46,7 +47,9 @@ class Model(NamedTuple):
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """Yield forests in batches, and examples with loops alone."""
         k, everything = len(self.classes), range(len(examples))
-        for batch in make_batches(examples, everything, _BATCH, k, self.shared):
+        for batch in make_batches(
+            examples, everything, _BATCH, k, self.shared, self.fit.network.hidden
+        ):
             if not batch.loopy or len(batch.indices) == 1:
                 yield batch
             else:
@@ -66,7 +69,13 @@ class Model(NamedTuple):
         inexact: list[int] = []
 
         def run(batch: Batch) -> None:
-            found, exact = ask(batch, self.fit.network.energies(backend, batch))
+            with np.errstate(all="ignore"):
+                energies = self.fit.network.energies(backend, batch)
+            if not all(abs(part).max(initial=0) <= ENERGY for part in energies[:2]):
+                raise ValueError(
+                    f"the energies overflow among X{batch.indices[:8]}: its features are too large"
+                )
+            found, exact = ask(batch, energies)
             inexact.extend([] if exact else batch.indices)
             for i, answer in zip(batch.indices, found, strict=True):
                 answers[i] = answer

@@ -41,6 +41,9 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
     (width, n_edge_features), classes = sizes, find_classes([header["classes"]])
     scheme, k = Scheme(graph, edges, shape or None, width, n_edge_features), len(classes)
     require(classes.tolist() == header["classes"], "its classes are not distinct and sorted")
+    if header["names"] is not None:
+        scheme = scheme._replace(names=parse(list[str], header, "names"))
+        require(len(header["names"]) == width, "the names do not fit the features")
     groups = 1, 1
     if not (shared := _checks.choice("shared", header["shared"], (True, False))):
         require(shape := shape or (), "weights that are not shared need a shape")

@@ -190,7 +190,7 @@ def _solve(
     smooth = settings.soft and not settings.hidden and not loopy
     order = range(len(examples)) if smooth else rng.permutation(len(examples)).tolist()
     size = _FULL_BATCH if smooth else _MINIBATCH
-    batches = list(make_batches(examples, order, size, n_classes, settings.shared))
+    batches = list(make_batches(examples, order, size, n_classes, settings.shared, settings.hidden))
     start = _start(batches, settings, rng)
     if frozen:
         start = frozen._replace(weights={**frozen.weights, "pairwise": start.weights["pairwise"]})

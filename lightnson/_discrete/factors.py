@@ -1,17 +1,15 @@
 """Factors as users give them: checked once, and kept in blocks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _checks
-from .._limits import refuse_large
+from .._limits import ENERGY, refuse_large
 from ..backends.families import Array
 from .forms import Form, Spring
-
-_LARGEST_ENERGY = 1e100  # sums of these stay finite, so that only infinity forbids
 
 
 class Block(NamedTuple):
@@ -27,7 +25,7 @@ def integers(name: str, value: Any) -> Array:
     """Return a copy of an argument that must hold whole numbers."""
     refuse_large(name, getattr(value, "size", 0))
     try:
-        array = np.asarray(value)
+        array = np.asarray(list(value) if isinstance(value, Set | Iterator) else value)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length") from None
     if array.size and array.dtype.kind not in "biu":
@@ -43,11 +41,11 @@ def reals(name: str, value: Any) -> Array:
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be an array of real numbers") from None
     largest = array.max(initial=0, where=array != math.inf)
-    if not (array.min(initial=0) >= -_LARGEST_ENERGY and largest <= _LARGEST_ENERGY):
-        bad = ~(np.abs(array) <= _LARGEST_ENERGY) & (array != math.inf)
+    if not (array.min(initial=0) >= -ENERGY and largest <= ENERGY):
+        bad = ~(np.abs(array) <= ENERGY) & (array != math.inf)
         raise ValueError(
             f"{name} has {array[bad][0]} at {tuple(np.argwhere(bad)[0].tolist())}; it may hold "
-            f"numbers within ±{_LARGEST_ENERGY:g}, and inf to forbid"
+            f"numbers within ±{ENERGY:g}, and inf to forbid"
         )
     return array
 

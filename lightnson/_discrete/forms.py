@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _checks
+from .._limits import ENERGY
 
 
 def _real(name: str, value: Any, low: float, infinite: bool) -> float:
     valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (valid and value >= low and (math.isfinite(value) or (infinite and value > 0))):
-        kind = "a number" if low < 0 else "a number of at least 0"
-        raise ValueError(f"{name} must be {kind}{' or inf' * infinite}, got {value!r}")
+    low = max(low, -ENERGY)
+    if not (valid and (low <= value <= ENERGY or (infinite and value == math.inf))):
+        kind = f"a number from {low:g} to {ENERGY:g}{', or inf' * infinite}"
+        raise ValueError(f"{name} must be {kind}, got {value!r}")
     return float(value)
 
 

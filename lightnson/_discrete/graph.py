@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -17,11 +18,21 @@ from .results import Labeling, Marginals
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
-    from .inference import Question
+    from .inference import Question, Solution
 
 MEMORY = 2e9  # bytes that a junction tree may take
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
+
+
+def _factor_marginal(graph: "Compiled", found: "Solution", i: int) -> Array:
+    if not (_checks.is_integer(i) and 0 <= i < graph.n_factors):
+        raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
+    (scope, f), first = graph.locate(i), graph.flat.first_state
+    refuse_large(f"factor {i}'s marginal", math.prod(graph.n_states[scope].tolist()))
+    if len(scope) == 1:
+        return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
+    return found.factor(f) if len(scope) else np.ones(())
 
 
 class FactorGraph:
@@ -160,20 +171,11 @@ class FactorGraph:
         graph, found = question.graph, question.marginals()
         first, sizes = graph.flat.first_state, graph.n_states
 
-        def factor(i: int) -> Array:
-            if not (_checks.is_integer(i) and 0 <= i < graph.n_factors):
-                raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
-            scope, f = graph.locate(i)
-            refuse_large(f"factor {i}'s marginal", math.prod(sizes[scope].tolist()))
-            if len(scope) == 1:
-                return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
-            return found.factor(f) if len(scope) else np.ones(())
-
         if (sizes == sizes[:1]).all():
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
         else:
             variables = np.split(found.probabilities, first[1:-1])
-        exact = found.method != "loopy"
+        exact, factor = found.method != "loopy", partial(_factor_marginal, graph, found)
         return Marginals(variables, found.log_z, exact, found.converged, found.method, factor)
 
     def map(

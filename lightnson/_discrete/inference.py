@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ _WORK = 1e9  # states in messages, by which the default number of sweeps is set:
 _SWEEPS = 10, 1000
 _DECODE_EVERY = 10
 _STALL = 1e-3  # of the gap: the least that the bound must gain between two decodings
-_PROOF = 1e-10  # a gap below this share of the energies is rounding
+_PROOF = 1e-9, 1e-13  # a gap below this, plus this share of the energy, is rounding
 _BURN_IN, _THINNING = 200, 10  # Gibbs sweeps
 _CELLS_PER_BYTE = 0.2  # of the budget: the most in all cliques for "auto", which bounds its time
 _MOST_COUNTED = 1e18  # bytes
@@ -45,6 +46,13 @@ class Solution(NamedTuple):
     converged: bool
     method: str
     factor: Callable[[int], Array]  # for a factor of `Flat`
+
+
+def _factor_marginal(state: beliefs.State, f: int) -> Array:
+    parts = table(state.flat, f), *np.ix_(*beliefs.inputs(state, f))
+    energies: Array = sum(part - part.min() for part in parts)
+    weights = np.exp(energies.min() - energies)
+    return weights / weights.sum()
 
 
 class Question:
@@ -107,12 +115,8 @@ class Question:
     def _from_beliefs(
         self, state: beliefs.State, least: float, converged: bool, method: str
     ) -> Solution:
-        def factor(f: int) -> Array:
-            energies = table(self.flat, f) + sum(np.ix_(*beliefs.inputs(state, f)))
-            weights = np.exp(energies.min() - energies)
-            return weights / weights.sum()
-
         log_z = -least - self.graph.constant
+        factor = partial(_factor_marginal, state)
         return Solution(beliefs.probabilities(state), log_z, converged, method, factor)
 
     def marginals(self) -> Solution:
@@ -131,10 +135,12 @@ class Question:
             if backwards or sweep == last:
                 after = beliefs.probabilities(state)
                 change, before = self._refuse_infinite(np.abs(after - before).max(initial=0)), after
+                change /= 1 - self.options.damping  # or heavy damping would pass for convergence
                 if change < self.options.tol:
                     break
         least = self._refuse_infinite(beliefs.bethe_energy(state))
-        return self._from_beliefs(state, least, bool(change < self.options.tol), "loopy")
+        converged = bool(change < self.options.tol) and not beliefs.saturated(state)
+        return self._from_beliefs(state, least, converged, "loopy")
 
     def _graph_cut(self) -> Array | None:
         if self.options.method not in ("auto", "exact", "graph_cut"):
@@ -159,7 +165,7 @@ class Question:
             labelings.improve(flat, links, labels)
             if (found := energy(flat, labels)) < least or best is None:
                 best, least = labels, found
-            rounding = _PROOF * max(abs(bound), 1)
+            rounding = _PROOF[0] + _PROOF[1] * abs(bound)
             stalled = bound - before <= (_STALL * (least - bound) if least < math.inf else rounding)
             if stalled or not left or least - bound <= rounding:
                 break

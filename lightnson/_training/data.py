@@ -92,6 +92,7 @@ def _read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
         try:
             ends = zip(pair, result[j], strict=True)
             low, high = (default if end is None else float(end) for end, default in ends)
+            low, high = (end * math.inf if abs(end) > 1e300 else end for end in (low, high))
         except (TypeError, ValueError):
             low = high = math.nan
         if not low < high:
@@ -168,6 +169,13 @@ class Rows:
         tame = ~((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         x = self.inputs.encode(self.source.x, self.dtype, rows[tame])
         return Block(x, np.ascontiguousarray(y[tame].T), self.source.weights[rows[tame]])
+
+    def load_first(self, runs: Array, count: int) -> Block:
+        """Return about this many rows, reading on where the first runs have no usable one."""
+        size = max(count // self.run, 1)
+        while not len((block := self.load(runs[:size])).weights) and size < len(runs):
+            size *= 2
+        return block
 
     def like(self, examples: Examples) -> "Rows":
         """Return other rows that are read in the same way."""

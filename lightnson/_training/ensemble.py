@@ -87,7 +87,7 @@ class _Fit:
         data = self.data
         width = sum(max(levels, 1) for levels in data.inputs.n_levels) + len(data.outputs.maps)
         most = min(most, max(2_000, (1 << 23) // width))
-        block = data.load(runs[: max(most // data.run, 1)])
+        block = data.load_first(runs, most)
         block = block.take(self.rng.permutation(len(block.weights)))
         z = data.outputs.forward(data.outputs.spread(block.y, self.rng))[0].T
         if np.isnan(z).any():
@@ -97,7 +97,8 @@ class _Fit:
 
     def held_out(self, runs: Array) -> Validation | None:
         """Return these runs as validation rows."""
-        return Validation(self.data, self.data.load(runs), self.rng) if len(runs) else None
+        block = self.data.load(runs) if len(runs) else None
+        return Validation(self.data, block, self.rng) if block and len(block.weights) else None
 
     def _structure(self, recipe: Recipe, first: bool) -> Structure:
         if self.settings.structure is not None:

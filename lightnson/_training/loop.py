@@ -18,7 +18,6 @@ from .validation import Scorer, Validation
 
 _STEADY_SHARE = 0.5  # of `max_epochs`, at the most
 _BLOCK_CELLS = 1 << 23  # features that are expanded at once
-_MOST_KEPT_BLOCKS = 8
 _WARM_UP_STEPS = 20
 _PATH_RATE = 0.1  # the linear path starts near its optimum, and all its inputs pull at once
 
@@ -45,7 +44,7 @@ class _Batches:
         self._blocks = np.array_split(rng.permutation(runs), n_blocks)
         self._completions = [Completions() for _ in self._blocks]
         self._loaded: dict[int, tuple[Block, Batch]] = {}
-        self._keep_all = isinstance(data.source, Block) and n_blocks <= _MOST_KEPT_BLOCKS
+        self._cells = len(runs) * width if isinstance(data.source, Block) else math.inf
         self.per_epoch = n_blocks * math.ceil(
             len(self._blocks[0]) * data.run / member.recipe.batch_size
         )
@@ -78,7 +77,8 @@ class _Batches:
         features = backend.to_device(self._member.features.expand(block.x, dtype))
         weights = backend.to_device((block.weights / self._batch_size(n)).astype(dtype))
         placed = Batch(features, self._outputs(backend, index, block), weights)
-        self._loaded = (self._loaded if self._keep_all else {}) | {index: (block, placed)}
+        kept = self._loaded if self._cells <= backend.resident_cells else {}
+        self._loaded = kept | {index: (block, placed)}
         return placed
 
     def epoch(self, backend: Backend) -> Iterator[Batch]:
@@ -130,7 +130,7 @@ class _Trainer:
         self.validation = validation and Scorer(backend, validation, member)
         self.best_score = self.validation(self.member) if self.validation else -math.inf
         # Some training rows, on which to tell divergence from an outlier in a batch.
-        some = Validation(data, data.load(runs[: 256 // data.run]), rng)
+        some = Validation(data, data.load_first(runs, 256), rng)
         self.probe = Scorer(backend, some, member)
         self.hopeless = self.probe(self.member) - 10 - 2 * len(data.outputs.maps)
 
