@@ -7,7 +7,7 @@ demo: .venv/tutorials.installed
 	$(BIN)/python tutorials/01_image_patches.py $(ARGS)
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -112,7 +112,9 @@ def test_every_seed_finds_three_separate_modes(seed):
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])
-def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, monkeypatch):
+def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = quick(n_members=4, n_threads=n_threads).fit(X, Y)
     before, steps, step, lock = model.score(X, Y), [], loop.AdamW.step, threading.Lock()
 

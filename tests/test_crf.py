@@ -147,10 +147,11 @@ def test_without_edges_it_is_logistic_regression(kind, diagonal, monkeypatch):
     monkeypatch.setattr(whitening, "_MOST_GRAM_CELLS", 0 if diagonal else 100)
     x, y = sequences()
     crf = ln.CRF(graph=[], l2=4, fit_intercept=False, tol=1e-13).fit(list(map(kind, x)), y)
-    peer = LogisticRegression(C=1 / 4, fit_intercept=False, tol=1e-10)
-    expected = peer.fit(np.vstack(x), np.concatenate(y)).predict_proba(np.vstack(x))
+    halved = np.vstack(x) / 2  # which makes their penalty of 1 ours of 4
+    peer = LogisticRegression(fit_intercept=False, tol=1e-10).fit(halved, np.concatenate(y))
+    expected = peer.predict_proba(halved)
     np.testing.assert_allclose(np.vstack(crf.predict_marginals(x)), expected, atol=1e-5)
-    assert crf.objective_ == pytest.approx(2 * (peer.coef_**2).sum() - crf.log_prob(x, y).sum())
+    assert crf.objective_ == pytest.approx((peer.coef_**2).sum() / 2 - crf.log_prob(x, y).sum())
 
 
 @pytest.mark.parametrize(

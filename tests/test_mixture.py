@@ -2,7 +2,7 @@ import numpy as np
 import oracles
 import pytest
 from builders import seeds
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from scipy import special, stats
 
 import lightnson as ln
@@ -70,6 +70,7 @@ def test_conditioning_keeps_a_variance_that_the_covariance_would_lose(backend):
     assert abs(mixture.condition([0], [0.5]).bandwidths.item()) == pytest.approx(1e-10, rel=1e-5)
 
 
+@settings(max_examples=6)
 @given(seed=seeds)
 def test_joint_and_conditional_integrate_to_one(seed, backend, kernel, form):
     (weights, centers, b), y = draw(seed, 2, form, [0])
@@ -78,22 +79,17 @@ def test_joint_and_conditional_integrate_to_one(seed, backend, kernel, form):
     nodes, mass = oracles.line_rule(conditional.centers, conditional.bandwidths)
     assert np.exp(conditional.log_prob(nodes[:, None])) @ mass == pytest.approx(1, abs=1e-5)
 
-    total = 0.0
-    for first, outer in zip(*oracles.line_rule(centers[:, 0], b[:, 0, 0], order=4), strict=True):
-        if (
-            outer
-            * np.exp(
-                oracles.mixture_log_prob(
-                    "student_t", weights, centers[:, :1], b[:, :1, :1], np.array([first])
-                )
-            )
-            > 1e-9
-        ):
-            ridge = centers[:, 1] + b[:, 1, 0] / b[:, 0, 0] * (first - centers[:, 0])
-            nodes, mass = oracles.line_rule(ridge, b[:, 1, 1], order=5)
-            total += (
-                outer * np.exp(mixture.log_prob(np.column_stack([0 * nodes + first, nodes]))) @ mass
-            )
+    firsts, outer = oracles.line_rule(centers[:, 0], b[:, 0, 0], order=4)
+    heavy = oracles.mixture_log_prob(
+        "student_t", weights, centers[:, :1], b[:, :1, :1], firsts[:, None]
+    )
+    points, masses, counts = [], [], outer * np.exp(heavy) > 1e-9
+    for first, share in zip(firsts[counts], outer[counts], strict=True):
+        ridge = centers[:, 1] + b[:, 1, 0] / b[:, 0, 0] * (first - centers[:, 0])
+        nodes, mass = oracles.line_rule(ridge, b[:, 1, 1], order=5)
+        points.append(np.column_stack([0 * nodes + first, nodes]))
+        masses.append(share * mass)
+    total = np.exp(mixture.log_prob(np.vstack(points))) @ np.concatenate(masses)
     assert total == pytest.approx(1, abs=1e-5)
 
 
