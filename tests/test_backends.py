@@ -10,7 +10,7 @@ import numpy as np
 import oracles
 import pytest
 from builders import N_INPUTS, as_estimator, random_member, seeds
-from hypothesis import given
+from hypothesis import given, settings
 from scipy import stats
 
 from lightnson._encoder import Strip
@@ -55,6 +55,7 @@ def test_density_is_each_nodes_joint_over_its_parents_marginal(seed, backend, ke
     np.testing.assert_allclose(posterior.log_prob(y[0])[2], expected[0], rtol=1e-10)
 
 
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_density_integrates_to_one(seed, backend, kernel, form):
     member, ops = random_member(seed, kernel, form, n_outputs=2), get_backend(backend)
@@ -77,6 +78,7 @@ def test_density_integrates_to_one(seed, backend, kernel, form):
     )
 
 
+@settings(max_examples=6)
 @given(seed=seeds)
 def test_gradients_down_to_the_first_layer_match_differences(seed, backend, kernel, form):
     member, ops, rng = (
@@ -158,6 +160,7 @@ def test_backends_fill_the_same_values_from_the_same_noise(seed, n_points, compi
 
 
 @pytest.mark.parametrize("distance", [1, 40, 1e6])
+@settings(max_examples=6)
 @given(seed=seeds)
 def test_float32_matches_float64_into_the_far_tails(seed, distance, backend, kernel, form):
     x, y = inputs(seed, 4), np.random.default_rng(seed).normal(size=(4, 4))

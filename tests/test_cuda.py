@@ -130,7 +130,7 @@ def test_the_kernels_are_clean_under_address_sanitizer(stand_in, require):
         "from lightnson._selfcheck import errors, get_backend\n"
         "print(max(errors(get_backend('gpu'), 'float32').values()))"
     )
-    flags = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
     error = python(code, CXXFLAGS=flags, LD_PRELOAD=found.strip(), ASAN_OPTIONS="detect_leaks=0")
     assert float(error) < 1e-3
 

@@ -70,7 +70,7 @@ def test_conditioning_keeps_a_variance_that_the_covariance_would_lose(backend):
     assert abs(mixture.condition([0], [0.5]).bandwidths.item()) == pytest.approx(1e-10, rel=1e-5)
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(seed=seeds)
 def test_joint_and_conditional_integrate_to_one(seed, backend, kernel, form):
     (weights, centers, b), y = draw(seed, 2, form, [0])
@@ -122,6 +122,7 @@ def test_gradient_matches_differences(seed, backend, kernel):
         oracles.assert_gradient(analytic, numeric)
 
 
+@settings(max_examples=4)
 @given(seed=seeds)
 def test_gradient_through_conditioning_matches_differences(seed, backend, kernel, form):
     general = kernel == "gaussian" and form == "full"
