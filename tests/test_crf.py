@@ -337,6 +337,14 @@ def test_bad_input_is_named(options, arguments, message):
         ln.CRF(**options).fit(*arguments)
 
 
+def test_the_examples_in_the_manual_run(request):
+    text, names = (request.config.rootpath / "docs/discrete.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    assert names["best"].method == "graph_cut"
+    assert names["crf"].score(names["X"][80:], names["y"][80:]) > 0.85
+
+
 def test_the_optimum_on_handwritten_words_is_crfsuites(shared_data):
     file = dict(np.load(shared_data / "ocr.npz"))
     x, y = (np.array(np.split(file[key], file["offsets"][1:-1]), object) for key in "xy")
