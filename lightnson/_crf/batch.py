@@ -87,6 +87,10 @@ class Batch:
         self._forest = beliefs.find_forest(self._flat, self._links)
         self.loopy = len(self._forest.factors) < len(edges)
 
+    def join(self, codes: Sequence[Array]) -> Array:
+        """Return its variables' labels (N,), from those of all the user's examples."""
+        return np.concatenate([codes[i] for i in self.indices])
+
     def split(self, values: Array) -> list[Array]:
         """Return each example's rows of (N, ...), in its shape."""
         parts = zip(np.split(values, self.first[1:-1]), self.examples, strict=True)

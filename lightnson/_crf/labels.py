@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
+from .._discrete.factors import find_variable
 from ..backends.families import Array
 from .examples import Example, items
 
@@ -24,12 +25,7 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
     if labels is None or isinstance(labels, Mapping):
         array = np.full(shape, None)
         for key, label in (labels or {}).items():
-            index, target = (key, array) if isinstance(key, tuple) else ((key,), array.ravel())
-            pairs = zip(index, target.shape, strict=False)
-            inside = all(_checks.is_integer(i) and -size <= i < size for i, size in pairs)
-            if not inside or len(index) != target.ndim:
-                raise ValueError(f"{name} names variable {key!r}, but there are {shape}")
-            target[index] = label
+            array[find_variable(name, key, shape, from_end=True)] = label
     else:
         array = np.array(list(labels) if isinstance(labels, str) else labels, object)
         if isinstance(labels, np.ma.MaskedArray):

@@ -32,10 +32,6 @@ def _graph(batch: Batch, energies: Energies) -> FactorGraph:
     return graph
 
 
-def _labels(batch: Batch, codes: Sequence[Array] | None) -> Array | None:
-    return None if codes is None else np.concatenate([codes[i] for i in batch.indices])
-
-
 class Model(NamedTuple):
     """All that `fit` has learned."""
 
@@ -94,7 +90,7 @@ class Model(NamedTuple):
         """Return each example's most probable labels, as codes."""
 
         def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
-            found = _graph(batch, energies).map(_labels(batch, evidence))
+            found = _graph(batch, energies).map(batch.join(evidence) if evidence else None)
             return batch.split(found.labels.ravel()), found.exact
 
         why = "their labels could not be proved to be the most probable"
@@ -106,7 +102,7 @@ class Model(NamedTuple):
         """Return each example's marginals."""
 
         def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
-            found = _graph(batch, energies).marginals(_labels(batch, evidence))
+            found = _graph(batch, energies).marginals(batch.join(evidence) if evidence else None)
             return batch.split(found.variables.reshape(energies.unary.shape)), found.exact
 
         why = "their graphs are too wide, so they come from loopy belief propagation"
@@ -119,7 +115,7 @@ class Model(NamedTuple):
         seen = [np.maximum(labels, UNKNOWN) for labels in codes]
 
         def ask(batch: Batch, energies: Energies) -> tuple[Array, bool]:
-            labels = _labels(batch, seen)
+            labels = batch.join(seen)
             if not batch.loopy:
                 terms = batch.loss(labels, energies.unary, energies.tables, soft=True).terms
                 return -np.add.reduceat(terms, batch.first[:-1]), True

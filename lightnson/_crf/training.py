@@ -67,7 +67,7 @@ class _Problem:
         only_pairs: bool,
     ) -> None:
         self.backend, self.batches, self.settings, self.start = backend, batches, settings, start
-        self.labels = [np.concatenate([codes[i] for i in batch.indices]) for batch in batches]
+        self.labels = [batch.join(codes) for batch in batches]
         self.size = sum(map(len, self.labels))
         k, labels = batches[0].n_classes, np.concatenate(self.labels)
         pairs = np.concatenate([y[b.edges] for b, y in zip(batches, self.labels, strict=True)])
@@ -125,9 +125,8 @@ def _lbfgs(problem: _Problem, advance: Callable[[float], object]) -> tuple[Any, 
 
     def note(intermediate_result: Any) -> None:
         history.append(float(intermediate_result.fun))
-        advance(
-            max(1 / most, 0.02 * 0.98 ** len(history))
-        )  # the number that is needed is not known
+        # How many iterations it will take is not known.
+        advance(max(1 / most, 0.02 * 0.98 ** len(history)))
 
     options = {"maxiter": most, "maxfun": 20 * most, "maxcor": 20, "ftol": problem.settings.tol}
     result = optimize.minimize(

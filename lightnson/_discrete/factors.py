@@ -137,6 +137,18 @@ def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...],
     return array
 
 
+def find_variable(
+    name: str, key: Any, shape: tuple[int, ...], from_end: bool = False
+) -> tuple[Any, ...]:
+    """Return where a flat or a full index stands among labels. `from_end` allows negative ones."""
+    index, sizes = (key, shape) if isinstance(key, tuple) else ((key,), (math.prod(shape),))
+    pairs = zip(index, sizes, strict=False)
+    inside = all(_checks.is_integer(i) and -size * from_end <= i < size for i, size in pairs)
+    if not inside or len(index) != len(sizes):
+        raise ValueError(f"{name} names variable {key!r}, but the variables are {shape}")
+    return key if isinstance(key, tuple) else np.unravel_index(int(key) % sizes[0], shape)
+
+
 def read_evidence(evidence: Any, n_states: Array, shape: tuple[int, ...]) -> Array | None:
     """Return each variable's given state, or -1; or None if there is no evidence."""
     if evidence is None:
@@ -144,12 +156,8 @@ def read_evidence(evidence: Any, n_states: Array, shape: tuple[int, ...]) -> Arr
     if isinstance(evidence, Mapping):
         labels = np.full(shape, -1)
         for key, state in evidence.items():
-            index, target = (key, labels) if isinstance(key, tuple) else ((key,), labels.ravel())
-            pairs = zip(index, target.shape, strict=False)
-            inside = all(_checks.is_integer(i) and 0 <= i < size for i, size in pairs)
-            if not inside or len(index) != target.ndim:
-                raise ValueError(f"evidence names variable {key!r}, but the variables are {shape}")
+            index = find_variable("evidence", key, shape)
             state = _checks.integer(f"the evidence for variable {key}", state, 0)
-            target[index] = min(state, 2**62)
+            labels[index] = min(state, 2**62)
         evidence = labels
     return read_labels("evidence", evidence, n_states, shape, -1)

@@ -209,7 +209,7 @@ class Question:
         n_variables = len(self.graph.n_states)
         if forest := self._on_forest():
             state, _ = self._collect(forest, soft=True)
-            return labelings.descend(state, forest, rng.random((n, n_variables)))[:n]
+            return labelings.descend(state, forest, rng.random((n, n_variables)))
         if tree := self._junction_tree(soft=True):
             return tree.labels(n, rng)
         if self.options.method == "auto":
