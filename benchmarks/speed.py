@@ -17,8 +17,9 @@ import report
 
 from lightnson._features import plan_features
 from lightnson._graph import fixed_structure
-from lightnson._member import Member, Recipe
+from lightnson._member import Member
 from lightnson._optimizer import AdamW
+from lightnson._recipe import Recipe
 from lightnson._training.start import Sample, start_member
 from lightnson.backends import get_backend, threads
 from lightnson.backends.protocol import Batch

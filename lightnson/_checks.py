@@ -49,6 +49,13 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     return value
 
 
+def instance(name: str, value: Any, *kinds: type) -> None:
+    """Raise unless an argument is of one of these classes."""
+    if not isinstance(value, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"{name} must be of type {wanted}, not {type(value).__name__}")
+
+
 def widths(hidden: Any) -> tuple[int, ...]:
     """Return the widths of an MLP's layers."""
     if isinstance(hidden, str) or not isinstance(hidden, Sequence):

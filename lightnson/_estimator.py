@@ -3,14 +3,13 @@
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from . import _checks, _storage
 from ._checks import Label, Seed
-from ._columns.table import read_inputs, read_outputs
+from ._columns.reading import read_inputs, read_outputs
 from ._graph import Graph, describe
 from ._model import Model
 from ._posterior.points import PointSet
@@ -18,6 +17,7 @@ from ._posterior.posterior import Floats, Posterior
 from ._posterior.query import Query
 from ._saving import Saved
 from ._training import data
+from ._training.arguments import read_examples, read_weights
 from ._training.ensemble import fit_ensemble
 from ._training.settings import read_settings
 from .backends import get_backend, threads
@@ -25,6 +25,9 @@ from .backends.families import Array
 from .backends.protocol import Backend
 
 Auto: TypeAlias = Literal["auto"]
+
+# The rest of a recipe is private, so that "auto" stays free to change.
+_SHOWN = "n_kernels", "kernel", "hidden", "batch_size", "learning_rate", "max_epochs", "patience"
 
 
 class NSON(Saved):
@@ -64,7 +67,9 @@ class NSON(Saved):
 
     Attributes:
         graphs_: Each member's `Graph`.
-        members_: Each member's weight and settings, as a dict.
+        members_: A dict for each member, the heaviest first: its "weight", and its value of
+            `n_kernels`, `kernel`, `hidden`, `batch_size`, `learning_rate`, `max_epochs` and
+            `patience`.
         history_: Each member's mean log density by epoch, under "train" and "validation".
         n_features_in_: The number of input columns.
         feature_names_in_: Their names, after a fit on a frame.
@@ -156,7 +161,7 @@ class NSON(Saved):
         backend, rng = self._backend(), _checks.generator(self.random_state)
         if executor is not None and not hasattr(executor, "submit"):
             raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
-        examples = data.read_examples(X, y, sample_weight)
+        examples = read_examples(X, y, sample_weight)
         settings = read_settings(self.get_params(), examples.y.names_or("y"))
         with threads.serial_blas():
             rows = data.prepare(
@@ -195,7 +200,7 @@ class NSON(Saved):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean log density of the rows that have outputs. Higher is better."""
         x, values = self._pair(X, y)
-        weights = data.read_weights(sample_weight, len(values))
+        weights = read_weights(sample_weight, len(values))
         if not (rows := (weights > 0) & ~np.isnan(values).all(axis=1)).any():
             raise ValueError("y has no rows with values to score")
         log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
@@ -251,7 +256,10 @@ class NSON(Saved):
         skews = ["asinh" if output.skew else None for output in model.outputs.maps]
         kinds = [column.kind for column in inputs.columns]
         self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
-        self.members_ = [{"weight": weight, **asdict(m.recipe)} for m, weight in members]
+        self.members_ = [
+            {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN}
+            for member, weight in members
+        ]
         self.history_ = copy.deepcopy(model.histories)
         self.n_features_in_ = len(inputs.columns)
         vars(self).pop("feature_names_in_", None)

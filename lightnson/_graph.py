@@ -26,7 +26,7 @@ def _label(value: Any) -> Label:
     return str(value) if isinstance(value, str) else int(value)
 
 
-def _in_order(parents: Mapping[T, Iterable[T]]) -> list[T]:
+def in_order(parents: Mapping[T, Iterable[T]]) -> list[T]:
     """Return the keys, parents first and otherwise as they stand."""
     sorter, keys = TopologicalSorter(parents), list(parents)
     try:
@@ -43,6 +43,20 @@ def _in_order(parents: Mapping[T, Iterable[T]]) -> list[T]:
         order.append(keys[heapq.heappop(ready)])
         sorter.done(order[-1])
     return order
+
+
+def owners(nodes: Mapping[str, Sequence[T]]) -> dict[T, str]:
+    """Return the node that holds each output."""
+    found: dict[T, str] = {}
+    for name, outputs in nodes.items():
+        for output in outputs:
+            if output in found:
+                raise ValueError(
+                    f"output {output!r} is in node {found[output]!r} and again in {name!r}; "
+                    "each output belongs to one node"
+                )
+            found[output] = name
+    return found
 
 
 class Graph:
@@ -77,7 +91,7 @@ class Graph:
             self._nodes[name] = [_label(output) for output in outputs]
             if not self._nodes[name]:
                 raise ValueError(f"node {name!r} has no outputs")
-        self._owners({name: list(outputs) for name, outputs in self._nodes.items()})
+        owners(self._nodes)
 
         pairs = []
         for edge in edges:
@@ -89,7 +103,7 @@ class Graph:
         parents: dict[Label, list[Label]] = {end: [] for edge in pairs for end in edge}
         for parent, child in pairs:
             parents[child].append(parent)
-        _in_order(parents)
+        in_order(parents)
 
     @property
     def edges(self) -> list[tuple[Label, Label]]:
@@ -113,19 +127,6 @@ class Graph:
         edges = repr(self._edges) if len(self._edges) <= 12 else f"<{len(self._edges)} edges>"
         return f"Graph(edges={edges}" + (f", nodes={self._nodes})" if self._nodes else ")")
 
-    @staticmethod
-    def _owners(nodes: Mapping[str, Sequence[T]]) -> dict[T, str]:
-        owners: dict[T, str] = {}
-        for name, outputs in nodes.items():
-            for output in outputs:
-                if output in owners:
-                    raise ValueError(
-                        f"output {output!r} is in node {owners[output]!r} and again in {name!r}; "
-                        "each output belongs to one node"
-                    )
-                owners[output] = name
-        return owners
-
 
 def named_nodes(graph: Graph, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
     """Return the outputs of each named node, by index."""
@@ -138,11 +139,11 @@ def named_nodes(graph: Graph, names: Sequence[str]) -> dict[str, tuple[int, ...]
 def resolve(graph: Graph, names: Sequence[str]) -> Structure:
     """Return the graph's nodes over outputs with these names."""
     named = named_nodes(graph, names)
-    owners = Graph._owners(named)
+    owner = owners(named)
     for name, outputs in named.items():
         if name in names and names.index(name) not in outputs:
             raise ValueError(f"node {name!r} has the name of an output that it does not hold")
-    node_of: list[Label] = [owners.get(j, name) for j, name in enumerate(names)]
+    node_of: list[Label] = [owner.get(j, name) for j, name in enumerate(names)]
     parents: dict[Label, list[int]] = {node: [] for node in node_of}
 
     def outputs_of(label: Label) -> tuple[int, ...]:
@@ -158,7 +159,7 @@ def resolve(graph: Graph, names: Sequence[str]) -> Structure:
 
     for parent, child in graph.edges:
         parents[node_of[outputs_of(child)[0]]].extend(outputs_of(parent))
-    order = _in_order({node: [node_of[j] for j in above] for node, above in parents.items()})
+    order = in_order({node: [node_of[j] for j in above] for node, above in parents.items()})
     return [Factor(together(parents[node]), outputs_of(node)) for node in order]
 
 

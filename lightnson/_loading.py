@@ -7,7 +7,7 @@ from . import _archive, _checks
 from ._archive import FilePath
 from ._crf.estimator import CRF
 from ._estimator import NSON
-from ._storage import unpack_setting
+from ._saving import unpack_setting
 from .backends import get_backend
 
 _KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF}

@@ -21,7 +21,13 @@ from .backends.layout import Layout, Node, Theta
 
 
 class MixtureGradient(NamedTuple):
-    """The gradient of a log density, with one entry for each point."""
+    """The result of `KernelMixture.log_prob_grad`, with the points' leading axes.
+
+    Attributes:
+        weights: ∂ log p / ∂w, (..., N).
+        centers: ∂ log p / ∂μ, (..., N, d).
+        bandwidths: ∂ log p / ∂B, (..., N, d, d).
+    """
 
     weights: NDArray[Any]
     centers: NDArray[Any]

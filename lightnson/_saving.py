@@ -1,13 +1,16 @@
 """What both estimators share: a fitted model that is saved, pickled and loaded in one way."""
 
 import json
+import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from . import _archive, _checks
 from ._archive import FilePath
+from ._graph import Graph
 from ._sklearn import Estimator, not_fitted
-from ._storage import pack_setting
 from .backends.families import Array
 
 
@@ -59,3 +62,38 @@ class Saved(Estimator):
 
     def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         raise NotImplementedError
+
+
+def pack_setting(value: Any) -> Any:
+    """Return a constructor argument as JSON, tagged with its type where JSON lacks it."""
+    if isinstance(value, Graph):
+        return {"graph": {"edges": value.edges, "nodes": value.nodes}}
+    if isinstance(value, Mapping):
+        return {"dict": [[pack_setting(k), pack_setting(v)] for k, v in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": [pack_setting(item) for item in value]}
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return None  # its state has moved on, so it would not repeat the fit
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    return [pack_setting(item) for item in value]
+
+
+def unpack_setting(value: Any) -> Any:
+    """Undo `pack_setting`."""
+    match value:
+        case {"graph": graph}:
+            return Graph(graph["edges"], nodes=graph["nodes"])
+        case {"dict": items}:
+            return {key: unpack_setting(item) for key, item in items}
+        case {"tuple": items}:
+            return tuple(unpack_setting(item) for item in items)
+        case list():
+            return [unpack_setting(item) for item in value]
+    return value

@@ -9,9 +9,10 @@ from ._encoder import Strip
 from ._estimator import NSON
 from ._features import plan_features
 from ._graph import Factor
-from ._member import Member, Recipe
+from ._member import Member
 from ._optimizer import AdamW
 from ._posterior.components import random_noise
+from ._recipe import Recipe
 from ._training.start import Sample, start_member
 from .backends import get_backend
 from .backends.families import FAMILIES, Array

@@ -1,6 +1,5 @@
 """A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -12,49 +11,15 @@ from ._archive import checked_arrays
 from ._columns.inputs import N_FILLS, Inputs
 from ._columns.outputs import Outputs
 from ._features import Features
-from ._graph import Factor, Graph, Structure
-from ._member import Member, Recipe, count_parameters, make_layout
+from ._graph import Factor, Structure
+from ._member import Member
 from ._model import Model
+from ._recipe import Recipe, count_parameters, make_layout
 from ._records import parse, require, scores
 from .backends.families import Array
 from .backends.layout import GROUPS
 
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
-
-
-def pack_setting(value: Any) -> Any:
-    """Return a constructor argument as JSON, tagged with its type where JSON lacks it."""
-    if isinstance(value, Graph):
-        return {"graph": {"edges": value.edges, "nodes": value.nodes}}
-    if isinstance(value, Mapping):
-        return {"dict": [[pack_setting(k), pack_setting(v)] for k, v in value.items()]}
-    if isinstance(value, tuple):
-        return {"tuple": [pack_setting(item) for item in value]}
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        return None  # its state has moved on, so it would not repeat the fit
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, numbers.Real):
-        return float(value)
-    if isinstance(value, np.dtype | type):
-        return np.dtype(value).name
-    return [pack_setting(item) for item in value]
-
-
-def unpack_setting(value: Any) -> Any:
-    """Undo `pack_setting`."""
-    match value:
-        case {"graph": graph}:
-            return Graph(graph["edges"], nodes=graph["nodes"])
-        case {"dict": items}:
-            return {key: unpack_setting(item) for key, item in items}
-        case {"tuple": items}:
-            return tuple(unpack_setting(item) for item in items)
-        case list():
-            return [unpack_setting(item) for item in value]
-    return value
 
 
 def _member_arrays(member: Member) -> dict[str, Array]:

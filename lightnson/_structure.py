@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from . import _checks
-from ._columns.table import read_outputs
+from ._columns.reading import read_outputs
 from ._graph import Factor, Graph, Structure, describe
 from .backends.families import FAMILIES, Array
 from .backends.threads import serial_blas

@@ -12,8 +12,9 @@ from lightnson._columns.output_map import OutputMap
 from lightnson._columns.outputs import Outputs
 from lightnson._features import plan_features
 from lightnson._graph import Factor
-from lightnson._member import Member, Recipe, make_layout
+from lightnson._member import Member
 from lightnson._model import Model
+from lightnson._recipe import Recipe, make_layout
 
 seeds = st.integers(0, 2**32 - 1)
 N_INPUTS = 2

@@ -11,12 +11,13 @@ LAYERS = [
     ["backends", "_version", "_limits", "_records"],
     ["_checks", "_progress", "_sklearn", "_archive"],
     ["_columns", "_graph", "_encoder", "_optimizer", "_features"],
+    ["_recipe"],
     ["_mixture", "_structure", "_member", "_discrete"],
     ["_model"],
     ["_posterior", "_storage"],
     ["_training", "_saving"],
     ["_estimator", "_crf"],
-    ["_selfcheck", "_loading"],
+    ["_selfcheck", "_loading", "plot"],
     ["__init__", "__main__"],
 ]
 
@@ -52,7 +53,8 @@ def test_oracles_import_nothing_from_the_library():
 def test_importing_loads_nothing_heavy():
     loaded = python("import sys, lightnson; print(*sys.modules)").stdout.split()
     assert "lightnson" in loaded
-    assert not {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm", "cupy"} & set(loaded)
+    heavy = {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm", "cupy", "matplotlib"}
+    assert not heavy & set(loaded)
 
 
 def test_the_backends_refuse_another_name():

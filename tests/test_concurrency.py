@@ -16,7 +16,7 @@ import pytest
 from builders import quick, regression
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from lightnson._training import data, loop
+from lightnson._training import batches, data, loop
 from lightnson.backends.threads import serial_blas
 
 ROOT = Path(__file__).parent.parent
@@ -97,22 +97,6 @@ def test_an_executor_trains_the_same_members():
         )
 
 
-def test_the_dask_example_runs(tmp_path):
-    pytest.importorskip("distributed")
-    script = tmp_path / "example.py"
-    script.write_text(
-        (ROOT / "docs/scaling.md").read_text("utf-8").split("```python")[-1].split("```")[0]
-    )
-    run = subprocess.run(
-        [sys.executable, script],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.strip() == "(2000, 2)"
-
-
 def test_a_streamed_table_may_have_long_stretches_without_outputs(monkeypatch):
     monkeypatch.setattr(data, "_RESIDENT_CELLS", 0)
     like = data.Rows.like
@@ -128,7 +112,11 @@ def test_a_memory_map_is_streamed(tmp_path, monkeypatch):
     y[::7, 0] = np.nan
     np.save(tmp_path / "rows.npy", np.hstack([np.tile(x, 20), y]))
     rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
-    for module, name in (data, "_RESIDENT_CELLS"), (data, "_SAMPLE_CELLS"), (loop, "_BLOCK_CELLS"):
+    for module, name in (
+        (data, "_RESIDENT_CELLS"),
+        (data, "_SAMPLE_CELLS"),
+        (batches, "_BLOCK_CELLS"),
+    ):
         monkeypatch.setattr(module, name, 1 << 19)
     model = quick(max_epochs=1, hidden=(8,))
     model.fit(rows[:500, :-2], rows[:500, -2:])

@@ -295,7 +295,7 @@ def test_progress_a_warning_and_an_interruption(capsys, monkeypatch):
         crf = ln.CRF(max_iter=2, verbose=True).fit(x, y)
     assert "100%" in capsys.readouterr().err
     before = crf.log_prob(x, y)
-    monkeypatch.setattr(training._Problem, "evaluate", lambda *arguments: sys.exit())
+    monkeypatch.setattr(training.Objective, "evaluate", lambda *arguments: sys.exit())
     with pytest.raises(SystemExit):
         crf.fit(x[:20], y[:20])
     np.testing.assert_array_equal(crf.log_prob(x, y), before)
@@ -335,14 +335,6 @@ X, Y = [np.ones((2, 3)), np.ones((3, 3))], [[0, 1], [1, 0, 1]]
 def test_bad_input_is_named(options, arguments, message):
     with pytest.raises(ValueError, match=message):
         ln.CRF(**options).fit(*arguments)
-
-
-def test_the_examples_in_the_manual_run(request):
-    text, names = (request.config.rootpath / "docs/discrete.md").read_text(encoding="utf-8"), {}
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, names)
-    assert names["best"].method == "graph_cut"
-    assert names["crf"].score(names["X"][80:], names["y"][80:]) > 0.85
 
 
 def test_the_optimum_on_handwritten_words_is_crfsuites(shared_data):

@@ -18,7 +18,7 @@ from scipy import stats
 import lightnson as ln
 from lightnson.__main__ import main
 from lightnson._graph import Factor
-from lightnson._training import loop, recipes
+from lightnson._training import costs, loop
 from lightnson.backends import get_backend
 from lightnson.backends.cuda import GpuBackend, runtime
 
@@ -194,7 +194,7 @@ def test_an_epoch_uploads_nothing_and_reads_back_once(stand_in, monkeypatch):
 
 
 def test_batches_grow_only_where_the_rows_allow(gpu):
-    factors = [recipes.batch_factor(n, GpuBackend.batch_factor) for n in (5, 8000, 9000, 10**7)]
+    factors = [costs.batch_factor(n, GpuBackend.batch_factor) for n in (5, 8000, 9000, 10**7)]
     assert factors == [1, 1, 2, 8]
     for size, expected in ("auto", 256), (100, 100):
         model = quick(backend=gpu, max_epochs=1, batch_size=size).fit(*regression(9000))

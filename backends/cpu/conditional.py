@@ -6,9 +6,10 @@ from typing import Any
 from ..families import Array
 from ..layout import FIRST_DIM, FIRST_OWN, OUTPUT, Tables, Theta
 from ..protocol import Conditional, Noise
+from .access import load, store
 from .functions import exp_clamped
 from .jit import inline, kernel
-from .lanes import WIDTH, every, load, splat, store, where
+from .lanes import WIDTH, every, splat, where
 from .node import (
     Place,
     absorb,

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from ..families import Array
 from ..layout import FIRST_DIM, FIRST_LINK, FIRST_OWN, FIRST_ROW, LOG_LIMIT, ROW, Tables, Theta
+from .access import item, load, store
 from .functions import exp_clamped, score
 from .jit import allocating, inline, kernel, subroutine
-from .lanes import WIDTH, Lanes, item, load, splat, store, total, where
+from .lanes import WIDTH, Lanes, splat, total, where
 from .node import (
     Place,
     Scratch,

@@ -5,9 +5,10 @@ from typing import Any
 
 from ..families import Array
 from ..protocol import BETA1, BETA2, EPSILON, Buffers, Step
+from .access import load, store
 from .functions import exp_negative
 from .jit import kernel
-from .lanes import WIDTH, load, splat, sqrt, store, total, where
+from .lanes import WIDTH, splat, sqrt, total, where
 
 # Added to Adam's moments, which would else decay into slow subnormal numbers where the
 # gradient stays zero.

@@ -19,9 +19,10 @@ from ..layout import (
     Tables,
     Theta,
 )
+from .access import item, load, stack
 from .functions import clamp, exp_clamped, exp_negative, log, log_density
 from .jit import allocating, inline
-from .lanes import WIDTH, Lanes, item, load, splat, stack, where
+from .lanes import WIDTH, Lanes, splat, where
 from .memory import aligned_zeros
 
 

@@ -7,8 +7,9 @@ Each entry is summed in the order of its terms, so it is the same in a batch of 
 from typing import Any
 
 from ..families import Array
+from .access import NARROW_BYTES, flat, item, load, load_narrow, narrow_zeros, store
 from .jit import NO, YES, allocating, inline, kernel, subroutine
-from .lanes import NARROW_BYTES, WIDTH, flat, item, load, load_narrow, narrow_zeros, store
+from .lanes import WIDTH
 from .memory import LINE, aligned_zeros
 
 _DEPTH = 192  # terms at a time, so that their lanes of b stay in the nearest cache

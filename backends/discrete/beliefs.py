@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cpu.access import item, load_narrow, store
 from ..cpu.jit import YES, inline, kernel
-from ..cpu.lanes import item, leading, load_narrow, store, total, where
+from ..cpu.lanes import leading, total, where
 from ..families import Array
 from .flat import Flat, Links, n_states, pair_energy, scope
 from .messages import LARGEST_MESSAGE, UNDERFLOW, Work, make_work, send, times_potentials
@@ -90,11 +91,8 @@ def _deliver(state: State, f: int, slot: int, damping: float, largest: float) ->
     v, (energies, messages, first_message) = flat.variable[slot], beliefs
     for x in range(0, n_states(flat, v), STEP):
         place, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
-        others, old = (
-            load_narrow(work.inputs, (slot - flat.first_slot[f], x)),
-            load_narrow(messages, entry),
-        )
-        new = load_narrow(work.out, x)
+        others = load_narrow(work.inputs, (slot - flat.first_slot[f], x))
+        old, new = load_narrow(messages, entry), load_narrow(work.out, x)
         new = where(new > largest, where(new < math.inf, largest, new), new)
         new = (1 - damping) * new + where(old < math.inf, damping * old, 0.0)
         store(messages, entry, leading(left, new, old))

@@ -42,9 +42,8 @@ def _build(flat: Flat) -> tuple[Network, bool]:
     """Return the network of binary pairwise factors, and whether they are all attractive."""
     n, arcs = len(flat.first_state) - 1, len(flat.variable)
     excess, first_arc = np.empty(n), np.empty(n, np.int32)
-    net = Network(
-        excess, first_arc, np.empty(arcs, np.int32), np.empty(arcs, np.int32), np.empty(arcs)
-    )
+    next_arc, head = np.empty(arcs, np.int32), np.empty(arcs, np.int32)
+    net = Network(excess, first_arc, next_arc, head, np.empty(arcs))
     for v in range(n):
         excess[v], first_arc[v] = flat.unary[2 * v + 1] - flat.unary[2 * v], _END
     off, on = int(NO), int(YES)

@@ -36,10 +36,8 @@ def _descend(state: State, forest: Forest, uniform: Array, labels: Array) -> Non
     (flat, beliefs, work), soft = state, state.work.soft
     for row in range(len(labels)):
         for v in forest.roots:
-            energies = beliefs.energies[flat.first_state[v] :]
-            labels[row, v] = choose(
-                energies, n_states(flat, v), soft, uniform[row, v] if soft else 0.0
-            )
+            energies, n = beliefs.energies[flat.first_state[v] :], n_states(flat, v)
+            labels[row, v] = choose(energies, n, soft, uniform[row, v] if soft else 0.0)
         for f in forest.factors:
             read_inputs(flat, beliefs, work, f)
             for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):

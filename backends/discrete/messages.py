@@ -11,20 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cpu.access import item, load, load_narrow, narrow_zeros, store
 from ..cpu.functions import log
 from ..cpu.jit import inline, kernel, subroutine
-from ..cpu.lanes import (
-    WIDTH,
-    every,
-    item,
-    leading,
-    load,
-    load_narrow,
-    narrow_zeros,
-    splat,
-    store,
-    total,
-)
+from ..cpu.lanes import WIDTH, every, leading, splat, total
 from ..families import Array
 from .distance import Lines, distances, spread
 from .flat import DISTANCE, POTTS, TABLE, Flat, n_states, pair_energy, weighted

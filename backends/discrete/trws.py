@@ -74,10 +74,9 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
                 least = send(flat, work, f, slot)
                 bound += least if last else 0.0
                 for x in range(n):
-                    forbidden[x] |= work.out[x] == math.inf
-                    message[x] = (
-                        min(work.out[x], LARGEST_MESSAGE) if work.out[x] < math.inf else 0.0
-                    )
+                    sent = work.out[x]
+                    forbidden[x] |= sent == math.inf
+                    message[x] = min(sent, LARGEST_MESSAGE) if sent < math.inf else 0.0
             n_ahead += not last
             for x in range(n):
                 belief[x] += message[x]

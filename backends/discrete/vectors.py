@@ -2,9 +2,10 @@
 
 import math
 
+from ..cpu.access import NARROW_BYTES, load_narrow, narrow_zeros, store
 from ..cpu.functions import exp_negative
 from ..cpu.jit import inline
-from ..cpu.lanes import NARROW_BYTES, leading, load_narrow, narrow_zeros, smallest, store, where
+from ..cpu.lanes import leading, smallest, where
 from ..families import Array
 
 STEP = NARROW_BYTES // 8  # the energies in narrow lanes; scratch arrays are padded by this

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._checks import warn
 from ..backends.families import Array
-from .table import to_datetime64
+from .reading import to_datetime64
 
 _MOSTLY = 0.8
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s?[%$€£)]?")

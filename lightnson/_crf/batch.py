@@ -62,9 +62,8 @@ class Batch:
             self.features = sparse.vstack([sparse.csr_array(p) for p in parts], "csr", np.float64)
         else:
             self.features = np.concatenate(parts, dtype=np.float64)
-        self.edges = np.concatenate(
-            [e.edges + v for e, v in zip(examples, self.first, strict=False)]
-        )
+        placed = zip(examples, self.first[:-1], strict=True)
+        self.edges = np.concatenate([example.edges + first for example, first in placed])
         extra = [example.edge_features for example in examples]
         self.edge_features = np.insert(np.concatenate(extra, dtype=np.float64), 0, 1, axis=1)
         self.n_groups = 1 if shared else max(len(examples[0].edges), 1)  # of the edges
@@ -131,9 +130,10 @@ class Batch:
     def loss(self, labels: Array, unary: Array, tables: Array, soft: bool) -> Minimum:
         """Return the loss, for labels (N,) with -1 where they are unknown."""
         flat, known = self._flat._replace(unary=unary.ravel(), values=tables.ravel()), labels >= 0
-        truth = (
-            self._count(flat, labels) if known.all() else self._minimum(clamped(flat, labels), soft)
-        )
+        if known.all():
+            truth = self._count(flat, labels)
+        else:
+            truth = self._minimum(clamped(flat, labels), soft)
         if not soft:
             wrong = (labels[:, None] != np.arange(self.n_classes)) & known[:, None]
             flat = flat._replace(unary=(unary - wrong).ravel())

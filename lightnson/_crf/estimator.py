@@ -20,7 +20,7 @@ from .examples import Example, Scheme, items, read_edges, read_examples
 
 if TYPE_CHECKING:
     from .model import Model
-    from .training import Settings
+    from .objective import Settings
 
 
 class CRF(Saved):
@@ -190,7 +190,7 @@ class CRF(Saved):
         return get_backend("cpu", self._n_threads())
 
     def _settings(self) -> "Settings":
-        from .training import Settings
+        from .objective import Settings
 
         objective = _checks.choice("objective", self.objective, ("likelihood", "max_margin"))
         piecewise = _checks.choice("piecewise", self.piecewise, ("auto", True, False))

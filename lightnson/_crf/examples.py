@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import listed
-from .._columns.table import is_frame
+from .._columns.reading import is_frame
 from .._discrete.factors import along_grid_edges, grid_edges, integers
 from .._limits import ENERGY
 from ..backends.families import Array

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._discrete.factors import find_variable
+from .._discrete.labels import find_variable
 from ..backends.families import Array
 from .examples import Example, items
 

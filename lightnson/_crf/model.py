@@ -42,10 +42,8 @@ class Model(NamedTuple):
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """Yield forests in batches, and examples with loops alone."""
-        k, everything = len(self.classes), range(len(examples))
-        for batch in make_batches(
-            examples, everything, _BATCH, k, self.shared, self.fit.network.hidden
-        ):
+        k, hidden = len(self.classes), self.fit.network.hidden
+        for batch in make_batches(examples, range(len(examples)), _BATCH, k, self.shared, hidden):
             if not batch.loopy or len(batch.indices) == 1:
                 yield batch
             else:

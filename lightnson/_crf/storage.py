@@ -48,10 +48,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Model:
     if not (shared := _checks.choice("shared", header["shared"], (True, False))):
         require(shape := shape or (), "weights that are not shared need a shape")
         n = math.prod(shape)
-        n_edges = {"chain": n - 1, "grid": 2 * n - sum(shape), "fixed": len(header["edges"] or ())}[
-            graph
-        ]
-        groups = n, max(n_edges, 1)
+        n_edges = {"chain": n - 1, "grid": 2 * n - sum(shape), "fixed": len(header["edges"] or ())}
+        groups = n, max(n_edges[graph], 1)
     shapes: dict[str, tuple[int, ...]] = {"scaling": (2, width * ("layer0.bias" in arrays))}
     for i in range((len(arrays) - 3) // 2):
         size = len(arrays[f"layer{i}.bias"])

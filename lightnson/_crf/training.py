@@ -1,7 +1,7 @@
-"""Minimise l2 / 2 · ‖w‖² + Σ loss: by L-BFGS for an exact linear likelihood, and else by Adam."""
+"""Minimise the objective: by L-BFGS for an exact linear likelihood, and else by Adam."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from ..backends.protocol import Backend
 from .batch import SWEEPS, Batch, make_batches
 from .energies import Network
 from .examples import Example
+from .objective import Objective, Settings
 from .structure import has_loop
-from .whitening import fit_whitener
 
 _FULL_BATCH, _MINIBATCH = 2048, 256  # variables
 _MOST_ITERATIONS = 1000
@@ -32,19 +32,6 @@ _APPROXIMATIONS = {
 }
 
 
-class Settings(NamedTuple):
-    """The estimator's arguments that concern training, checked."""
-
-    l2: float
-    hidden: tuple[int, ...]
-    soft: bool  # the likelihood, and not the margin
-    piecewise: bool | None
-    shared: bool
-    intercept: bool
-    max_iter: int | None
-    tol: float
-
-
 class Fit(NamedTuple):
     """The outcome of training."""
 
@@ -54,73 +41,16 @@ class Fit(NamedTuple):
     approximation: str | None
 
 
-class _Problem:
-    """The objective, as a function of weights in whitened coordinates."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        batches: Sequence[Batch],
-        codes: Sequence[Array],
-        settings: Settings,
-        start: Network,
-        only_pairs: bool,
-    ) -> None:
-        self.backend, self.batches, self.settings, self.start = backend, batches, settings, start
-        self.labels = [batch.join(codes) for batch in batches]
-        self.size = sum(map(len, self.labels))
-        k, labels = batches[0].n_classes, np.concatenate(self.labels)
-        pairs = np.concatenate([y[b.edges] for b, y in zip(batches, self.labels, strict=True)])
-        pairs = pairs[(pairs >= 0).all(axis=1)] @ [k, 1]
-        inputs = {"pairwise": ([batch.edge_features for batch in batches], pairs)}
-        # Where the search begins, for the weights that it may change.
-        self.free = {k: w for k, w in start.weights.items() if k == "pairwise" or not only_pairs}
-        if not settings.hidden and not only_pairs:
-            inputs["unary"] = [batch.features for batch in batches], labels[labels >= 0]
-        self._whiteners = {}
-        for name, (rows, outputs) in inputs.items():
-            shape, curvature = start.weights[name].shape, self.size / 4 / k
-            counts = np.bincount(outputs, minlength=shape[2])
-            self._whiteners[name] = fit_whitener(rows, shape, counts, settings.l2, curvature)
-
-    def network(self, whitened: Mapping[str, Array]) -> Network:
-        changed = {name: w.weights(whitened[name]) for name, w in self._whiteners.items()}
-        return self.start._replace(weights={**self.start.weights, **whitened, **changed})
-
-    def evaluate(
-        self,
-        whitened: Mapping[str, Array],
-        chosen: Sequence[int],
-        dropout: _encoder.Strip | None = None,
-    ) -> tuple[float, dict[str, Array]]:
-        """Return these batches' loss with their share of the penalty, and its gradient."""
-        network, soft = self.network(whitened), self.settings.soft
-        l2 = self.settings.l2 * sum(len(self.labels[i]) for i in chosen) / self.size
-
-        def of_batch(i: int) -> tuple[float, dict[str, Array]]:
-            return network.gradient(self.backend, self.batches[i], self.labels[i], soft, dropout)
-
-        value = l2 / 2 * sum(np.square(w).sum() for w in network.weights.values())
-        total = {name: l2 * w for name, w in network.weights.items() if name in self.free}
-        step = 16 * self.backend.n_threads  # so that not all the gradients exist at once
-        for first in range(0, len(chosen), step):
-            for loss, gradients in self.backend.map(of_batch, chosen[first : first + step]):
-                value += loss
-                for name in total:
-                    total[name] += gradients[name]
-        return float(value), total | {n: w.pull_back(total[n]) for n, w in self._whiteners.items()}
-
-
-def _lbfgs(problem: _Problem, advance: Callable[[float], object]) -> tuple[Any, list[float]]:
-    shapes = {name: w.shape for name, w in problem.free.items()}
+def _lbfgs(objective: Objective, advance: Callable[[float], object]) -> tuple[Any, list[float]]:
+    shapes = {name: w.shape for name, w in objective.free.items()}
     ends, history = np.cumsum([math.prod(shape) for shape in shapes.values()]), []
-    most = problem.settings.max_iter or _MOST_ITERATIONS
+    most = objective.settings.max_iter or _MOST_ITERATIONS
 
     def named(flat: Array) -> dict[str, Array]:
         return {n: a.reshape(shapes[n]) for n, a in zip(shapes, np.split(flat, ends), strict=False)}
 
-    def objective(flat: Array) -> tuple[float, Array]:
-        value, gradients = problem.evaluate(named(flat), range(len(problem.batches)))
+    def evaluate(flat: Array) -> tuple[float, Array]:
+        value, gradients = objective.evaluate(named(flat), range(len(objective.batches)))
         return value, np.concatenate([gradient.ravel() for gradient in gradients.values()])
 
     def note(intermediate_result: Any) -> None:
@@ -128,9 +58,9 @@ def _lbfgs(problem: _Problem, advance: Callable[[float], object]) -> tuple[Any, 
         # How many iterations it will take is not known.
         advance(max(1 / most, 0.02 * 0.98 ** len(history)))
 
-    options = {"maxiter": most, "maxfun": 20 * most, "maxcor": 20, "ftol": problem.settings.tol}
+    options = {"maxiter": most, "maxfun": 20 * most, "maxcor": 20, "ftol": objective.settings.tol}
     result = optimize.minimize(
-        objective, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", callback=note, options=options
+        evaluate, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", callback=note, options=options
     )
     if result.status == 1:
         _checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
@@ -138,22 +68,22 @@ def _lbfgs(problem: _Problem, advance: Callable[[float], object]) -> tuple[Any, 
 
 
 def _adam(
-    problem: _Problem, rng: "np.random.Generator", advance: Callable[[float], object]
+    objective: Objective, rng: "np.random.Generator", advance: Callable[[float], object]
 ) -> tuple[Any, list[float]]:
-    settings, weights, count = problem.settings, problem.free, len(problem.batches)
+    settings, weights, count = objective.settings, objective.free, len(objective.batches)
     steps, rate = _SCHEDULES["unary" in weights]
     epochs = settings.max_iter or int(np.clip(steps / count, *_EPOCHS))
-    optimizer = AdamW(problem.backend, weights, dict.fromkeys(weights, (1.0, 0.0)), 10.0, 100)
-    size, dropout, history = max(map(len, problem.labels)), None, []
+    optimizer = AdamW(objective.backend, weights, dict.fromkeys(weights, (1.0, 0.0)), 10.0, 100)
+    size, dropout, history = max(map(len, objective.labels)), None, []
     if "layer0.weight" in weights:
         dropout = _encoder.Strip.dropout(_DROPOUT, size * max(settings.hidden), np.float64, rng)
     for _ in range(epochs):
         history.append(0.0)
         for i in rng.permutation(count).tolist():
-            value, gradients = problem.evaluate(optimizer.weights, [i], dropout)
+            value, gradients = objective.evaluate(optimizer.weights, [i], dropout)
             history[-1] += value
             for name, gradient in gradients.items():
-                np.multiply(gradient, -count / problem.size, out=optimizer.gradients[name])
+                np.multiply(gradient, -count / objective.size, out=optimizer.gradients[name])
             optimizer.step(rate * (1 - optimizer.count / (epochs * count)))
         advance(1 / epochs)
     return optimizer.named(optimizer.average.copy()), history
@@ -193,11 +123,11 @@ def _solve(
     start = _start(batches, settings, rng)
     if frozen:
         start = frozen._replace(weights={**frozen.weights, "pairwise": start.weights["pairwise"]})
-    problem = _Problem(backend, batches, codes, settings, start, bool(frozen))
-    whitened, history = _lbfgs(problem, advance) if smooth else _adam(problem, rng, advance)
-    objective, _ = problem.evaluate(whitened, range(len(batches)))
+    objective = Objective(backend, batches, codes, settings, start, bool(frozen))
+    whitened, history = _lbfgs(objective, advance) if smooth else _adam(objective, rng, advance)
+    value, _ = objective.evaluate(whitened, range(len(batches)))
     approximation = _APPROXIMATIONS[settings.soft] if loopy else None
-    return Fit(problem.network(whitened), objective, history, approximation)
+    return Fit(objective.network(whitened), value, history, approximation)
 
 
 def train(

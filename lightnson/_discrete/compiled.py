@@ -30,6 +30,12 @@ def _values(block: Block) -> tuple[int, Array]:
     return DISTANCE, np.array([power, form.cap, 1, block.shape[0], 0, form.weight, 0], np.float64)
 
 
+def _offsets(block: Block) -> Array:
+    """Return where each factor begins in its block's values. Those that share them all have 0."""
+    own = isinstance(block.energies, np.ndarray) and len(block.energies) > 1
+    return np.arange(len(block.scopes)) * (math.prod(block.shape) if own else 0)
+
+
 def _weighted(block: Block) -> Array:
     """Return a block's tables with their weights applied, (m, cells)."""
     tables = np.broadcast_to(block.energies, (len(block.scopes), block.energies.shape[1]))
@@ -67,12 +73,8 @@ class Compiled:
         first_state, joint = _starts(n_states), [b for b in blocks if len(b.shape) > 1]
         described = [_values(block) for block in joint]
         values, counts = [v for _, v in described], [len(block.scopes) for block in joint]
-        starts = [
-            first + np.arange(m) * (len(v) // m if kind == TABLE and len(b.energies) > 1 else 0)
-            for first, m, b, (kind, v) in zip(
-                _starts([len(v) for v in values]), counts, joint, described, strict=False
-            )
-        ]
+        firsts = _starts([len(v) for v in values])[:-1]
+        starts = [first + _offsets(block) for first, block in zip(firsts, joint, strict=True)]
         weights = [np.ones(len(b.scopes)) if b.weights is None else b.weights for b in joint]
         self.flat = Flat(
             first_state,

@@ -1,12 +1,11 @@
 """Factors as users give them: checked once, and kept in blocks."""
 
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _checks
 from .._limits import ENERGY, refuse_large
 from ..backends.families import Array
 from .forms import Form, Spring
@@ -122,42 +121,3 @@ def along_grid_edges(name: str, pair: Any, height: int, width: int) -> Array:
         )
     parts = parts if found == shapes else parts[::-1]
     return np.concatenate([p.reshape(math.prod(p.shape[:2]), *p.shape[2:]) for p in parts])
-
-
-def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...], low: int) -> Array:
-    """Return a state of at least `low` for each variable, (V,)."""
-    array = integers(name, labels)
-    if array.shape not in (shape, n_states.shape):
-        raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
-    array = array.ravel()
-    for v in np.flatnonzero((array < low) | (array >= n_states))[:1]:
-        raise ValueError(
-            f"{name} has state {array[v]} for variable {v}, which has {n_states[v]}, counted from 0"
-        )
-    return array
-
-
-def find_variable(
-    name: str, key: Any, shape: tuple[int, ...], from_end: bool = False
-) -> tuple[Any, ...]:
-    """Return where a flat or a full index stands among labels. `from_end` allows negative ones."""
-    index, sizes = (key, shape) if isinstance(key, tuple) else ((key,), (math.prod(shape),))
-    pairs = zip(index, sizes, strict=False)
-    inside = all(_checks.is_integer(i) and -size * from_end <= i < size for i, size in pairs)
-    if not inside or len(index) != len(sizes):
-        raise ValueError(f"{name} names variable {key!r}, but the variables are {shape}")
-    return key if isinstance(key, tuple) else np.unravel_index(int(key) % sizes[0], shape)
-
-
-def read_evidence(evidence: Any, n_states: Array, shape: tuple[int, ...]) -> Array | None:
-    """Return each variable's given state, or -1; or None if there is no evidence."""
-    if evidence is None:
-        return None
-    if isinstance(evidence, Mapping):
-        labels = np.full(shape, -1)
-        for key, state in evidence.items():
-            index = find_variable("evidence", key, shape)
-            state = _checks.integer(f"the evidence for variable {key}", state, 0)
-            labels[index] = min(state, 2**62)
-        evidence = labels
-    return read_labels("evidence", evidence, n_states, shape, -1)

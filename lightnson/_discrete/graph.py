@@ -14,6 +14,7 @@ from .._limits import refuse_large
 from ..backends.families import Array
 from . import factors
 from .forms import Form
+from .labels import read_evidence, read_labels
 from .results import Labeling, Marginals
 
 if TYPE_CHECKING:  # they import Numba
@@ -147,7 +148,7 @@ class FactorGraph:
         """Return the energy of a state for each variable."""
         from ..backends.discrete.flat import energy
 
-        states = factors.read_labels("labels", labels, self._n_states, self._shape, 0)
+        states = read_labels("labels", labels, self._n_states, self._shape, 0)
         return energy(self._compiled().flat, states) + self._compiled().constant
 
     def marginals(
@@ -271,5 +272,5 @@ class FactorGraph:
         sweeps = None if max_sweeps is None else _checks.integer("max_sweeps", max_sweeps, 1)
         method = _checks.choice("method", method, _EXACT + others)
         options = Options(method, _checks.number("memory", memory, 0), sweeps, *loopy)
-        given = factors.read_evidence(evidence, self._n_states, self._shape)
+        given = read_evidence(evidence, self._n_states, self._shape)
         return Question(self._compiled(), given, options)

@@ -63,11 +63,8 @@ def _eliminate(adjacency: sparse.csr_array, sizes: list[int], most: float, greed
     order, separators, total, largest, memory = [], 0.0, 0.0, 0.0, 0.0
     for v in _least_fill_first(neighbours, sizes) if greedy else range(len(sizes)):
         cells = min(math.prod(float(sizes[w]) for w in neighbours[v]) * sizes[v], 1e300)
-        separators, total, largest = (
-            separators + cells / sizes[v],
-            total + cells,
-            max(largest, cells),
-        )
+        separators += cells / sizes[v]
+        total, largest = total + cells, max(largest, cells)
         if (memory := 8 * (2 * separators + 3 * largest)) > most:
             return Plan(None, memory, total)
         for w in neighbours[v]:

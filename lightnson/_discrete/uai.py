@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from .._archive import FilePath, replacing
+from .._checks import instance
 from .._limits import TEXT, refuse_bytes
 from ..backends.families import Array
 from .graph import FactorGraph
@@ -137,8 +138,7 @@ def _lines(graph: FactorGraph) -> Iterator[str]:
 
 def write_uai(graph: FactorGraph, path: FilePath) -> None:
     """Write a MARKOV model, with every factor as a table. If that fails, an older file stays."""
-    if not isinstance(graph, FactorGraph):
-        raise ValueError(f"graph must be a FactorGraph, not a {type(graph).__name__}")
+    instance("graph", graph, FactorGraph)
     cells = sum(len(block.scopes) * (math.prod(block.shape) + 2) for block in graph._blocks)
     refuse_bytes("the file", 24 * cells, TEXT)
     with replacing(path) as file:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._columns.table import as_array, is_frame, is_series, read_outputs
+from .._columns.reading import as_array, is_frame, is_series, read_outputs
 from ..backends.families import Array
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..backends.families import Array
-from .particles import Cloud
+from .cloud import Cloud
 
 _CANDIDATES = 64
 _FINEST_STEP = 2e-3  # in standard deviations

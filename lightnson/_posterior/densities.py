@@ -65,9 +65,8 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
                 kept = scored | ~np.isnan(given)
                 cloud = query.engine.cloud(components, given)
                 if any((ancestry(c.layout, kept) != kept).any() for c in components):
-                    cloud = cloud._replace(
-                        values=cloud.thinned(_NESTED_POINTS, scored.argmax()), weights=None
-                    )
+                    few = cloud.thinned(_NESTED_POINTS, scored.argmax())
+                    cloud = cloud._replace(values=few, weights=None)
                 slopes = np.column_stack([log_slope, modes.log_slope(outputs, cloud.values)])
                 points = np.column_stack([np.where(scored, z, given), cloud.values])
                 points[~kept] = np.nan
@@ -109,9 +108,8 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
             best = order[np.arange(len(rows)) - np.searchsorted(rows, rows) < 3]
             z, rows, most = z[:, best], rows[best], 30
         z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], most)
-        for i, row in enumerate(chunk.rows):
-            lane = np.nanargmax(np.where(rows == i, values, np.nan))
-            result[row] = query.to_user(z[:, lane, None], columns, row)[:, 0]
+        lanes = [np.nanargmax(np.where(rows == i, values, np.nan)) for i in range(len(starts))]
+        result[chunk.rows] = query.to_user(z[:, lanes, None], columns, chunk.rows)[..., 0]
 
     with query.watching_weights() as report:
         query.each_chunk(run)

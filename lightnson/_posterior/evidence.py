@@ -80,9 +80,8 @@ class _Problem:
         gram += np.diag(np.diag(gram) * 1e-12 + 1e-30)
         slopes = np.linalg.solve(gram, known @ points.T).T
         points -= slopes @ known
-        return mean[hidden] + slopes @ (self.given - mean)[
-            self.known
-        ], points @ points.T / self.size
+        surprise = (self.given - mean)[self.known]
+        return mean[hidden] + slopes @ surprise, points @ points.T / self.size
 
     def with_gaussian(self, first: Particles, hidden: Array) -> Particles:
         mean, covariance = self._gaussian(first, hidden)

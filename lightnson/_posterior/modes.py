@@ -9,8 +9,9 @@ import numpy as np
 from .._columns.outputs import Outputs
 from ..backends.families import Array
 from ..backends.protocol import Backend
+from .cloud import Cloud
 from .components import Component, at_row, frame_gradient, log_density, mix
-from .particles import Cloud, ParticleEngine
+from .particles import ParticleEngine
 
 # Points (D, lanes), and each lane's row, to log densities (lanes,) and their gradients.
 Objective: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
@@ -139,9 +140,8 @@ def climb(
         value, gradient = objective(points, rows[lanes])
         if curved:
             value += (log_slope(outputs, points) * (units[:, lanes] > 0)).sum(axis=0)
-            gradient += (
-                log_slope(outputs, points + 1e-4) - log_slope(outputs, points - 1e-4)
-            ) / 2e-4
+            above, below = log_slope(outputs, points + 1e-4), log_slope(outputs, points - 1e-4)
+            gradient += (above - below) / 2e-4
         pressed = ((points <= low) & (gradient < 0)) | ((points >= high) & (gradient > 0))
         return value, np.where(pressed, 0, gradient) * units[:, lanes]
 

@@ -10,17 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from .. import _checks
 from .._checks import Label, Seed
-from .._columns.table import is_frame
+from .._columns.reading import is_frame
 from .._graph import describe
 from .._limits import refuse_large
 from .._mixture import KernelMixture
 from ..backends import threads
 from ..backends.families import Array
 from . import arguments, densities, sampling
+from .cloud import Cloud
 from .components import Component
 from .decisions import least_risk
 from .local import joint_kernels
-from .particles import Cloud
 from .query import Query
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -84,11 +84,10 @@ class Posterior:
         them, and else a particle estimate. After `condition`, only unknown outputs are scored.
         A density can exceed 1, so positive values are normal.
         """
-        given = self._query.given_mask[self._columns].all(axis=1)
+        given = self._given.all(axis=1)
         needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
-        values = self._read(
-            y, "y", optional=is_frame(y) and needed <= {*y.columns} < {*self.output_names}
-        )
+        partial = is_frame(y) and needed <= {*y.columns} < {*self.output_names}
+        values = self._read(y, "y", optional=partial)
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
         n, d = len(self), len(self._columns)
         refuse_large(f"points of shape {(*shape, d)}", math.prod(shape) * d)
@@ -157,7 +156,7 @@ class Posterior:
         if not _checks.choice("joint", joint, (False, True)) or len(self._columns) == 1:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
-        d, free = len(self._columns), ~self._query.given_mask[self._columns]
+        d, free = len(self._columns), ~self._given
         # Each of the 2 D faces is placed by the points beyond it, so it needs some.
         least = min(20 * d / (1 - level), 1 << 17)
         box = self._by_row(lambda row, cloud: cloud.box(level, free[:, row]), (2, d), least)
@@ -239,9 +238,7 @@ class Posterior:
         if len(self) == 1 and values.ndim == 2 and len(values) != 1:
             return self[np.zeros(len(values), int)].condition(values)
         values, query = arguments.by_row(values, len(self), "known"), self._query
-        merged = (
-            np.full(query.given_mask.shape, np.nan) if query.known is None else query.known.copy()
-        )
+        merged = np.full(query.given_mask.shape, np.nan if query.known is None else query.known)
         before = merged[self._columns].T
         arguments.refuse_impossible(values, before, self._bounds, self.output_names)
         merged[self._columns] = np.where(np.isnan(values), before, values).T
@@ -262,8 +259,10 @@ class Posterior:
             raise ValueError(f"member must be below {len(model.members)}, got {member}")
         chosen = model.members[member]
         named = describe(chosen.structure, model.outputs.labels, model.node_names).nodes
-        output = named[node][0] if isinstance(node, str) and node in named else node
-        if output is node and _checks.is_integer(node):
+        output = node
+        if isinstance(node, str) and node in named:
+            output = named[node][0]
+        elif _checks.is_integer(node):  # it counts among this posterior's outputs
             output = self.output_names[_checks.position("node", node, self.output_names)]
         index = chosen.layout.node_of[_checks.position("node", output, model.output_names)]
         with threads.serial_blas():
@@ -274,6 +273,10 @@ class Posterior:
     @property
     def _bounds(self) -> Array:
         return np.array([self._query.model.outputs.maps[j].bounds for j in self._columns])
+
+    @property
+    def _given(self) -> Array:
+        return self._query.given_mask[self._columns]
 
     def _empty(self, *leading: int) -> Array:
         return _allocate(*leading, len(self), len(self._columns))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,9 @@ from ..backends import threads
 from ..backends.families import Array
 from ..backends.protocol import Backend
 from . import exact
-from .components import BATCH, Component, at_row, build
-from .particles import Cloud, ParticleEngine
+from .cloud import Cloud
+from .components import BATCH, Component, build
+from .particles import ParticleEngine
 from .points import PointSet
 
 MOST_POINTS = 1 << 20
@@ -35,6 +36,21 @@ class Chunk(NamedTuple):
     rows: Array
     components: list[Component]
     given: Array  # (D, rows) in the model's units, NaN where not given
+
+    def take(self, places: Array) -> "Chunk":
+        """Return some of its rows."""
+        components = [component.take(places) for component in self.components]
+        return Chunk(self.rows[places], components, self.given[:, places])
+
+    def groups(self, size: int) -> list[Array]:
+        """Return its rows' places: those with evidence alone, and the others `size` at a time.
+
+        Drawn one by one, those would leave the threads mostly waiting for the GIL.
+        """
+        free = np.isnan(self.given).all(axis=0)
+        plain = np.flatnonzero(free)
+        together = [plain[start : start + size] for start in range(0, len(plain), size)]
+        return [*together, *np.flatnonzero(~free)[:, None]]
 
 
 def power_of_two(size: float) -> int:
@@ -91,12 +107,14 @@ class Query:
             z, log_slope = self.model.outputs.forward(y)
         return np.clip(z, -_FARTHEST, _FARTHEST).astype(self.model.dtype), log_slope
 
-    def to_user(self, z: Array, columns: Sequence[int], row: int) -> Array:
-        """Return these outputs of one row's points z (D, M), with the known ones as given."""
-        y = np.empty((len(columns), z.shape[1]))
+    def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
+        """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given."""
+        y = np.empty((len(rows), len(columns), z.shape[2]))
         for i, j in enumerate(columns):
-            given = math.nan if self.known is None else self.known[j, row]
-            y[i] = self.model.outputs.maps[j].inverse(z[j]) if math.isnan(given) else given
+            y[:, i] = self.model.outputs.maps[j].inverse(z[j])
+        if self.known is not None:
+            given = self.known[np.ix_(columns, rows)].T[..., None]
+            np.copyto(y, given, where=~np.isnan(given))
         return y
 
     @contextmanager
@@ -155,34 +173,27 @@ class Query:
         """
         engine = self.engine._replace(size=max(self.engine.size, power_of_two(least)))
         n_threads = 1 if serial else self.backend.n_threads
+        step = -(-_CELLS // (self.points.n_outputs * engine.size))
+
+        def visit(chunk: Chunk, group: Array) -> None:
+            threads.checkpoint()
+            chosen, components, given = chunk.take(group)
+            if np.isnan(given).all():
+                z = engine.prior(components)
+                if ordered:
+                    z.sort(axis=2)
+                cloud = Cloud(None, None, engine.size, ordered)
+            else:
+                cloud = engine.cloud(components, given[:, 0])
+                z = cloud.values[:, None]
+                report(cloud.effective_size)
+            for row, y in zip(chosen.tolist(), self.to_user(z, columns, chosen), strict=True):
+                work(row, cloud._replace(values=y))
+
+        def run(chunk: Chunk) -> None:
+            threads.run(partial(visit, chunk), chunk.groups(step), n_threads)
+
         with self.watching_weights() as report:
-
-            def run(chunk: Chunk) -> None:
-                def with_evidence(i: int) -> None:
-                    threads.checkpoint()
-                    cloud = engine.cloud(at_row(chunk.components, i), chunk.given[:, i])
-                    report(cloud.effective_size)
-                    row = int(chunk.rows[i])
-                    work(row, cloud._replace(values=self.to_user(cloud.values, columns, row)))
-
-                def without(group: Array) -> None:
-                    # Several rows at once, or the threads would mostly wait for the GIL.
-                    threads.checkpoint()
-                    z = engine.prior([component.take(group) for component in chunk.components])
-                    if ordered:
-                        z.sort(axis=2)
-                    y = np.empty((len(group), len(columns), engine.size))
-                    for i, j in enumerate(columns):
-                        y[:, i] = self.model.outputs.maps[j].inverse(z[j])
-                    for row, values in zip(chunk.rows[group].tolist(), y, strict=True):
-                        work(row, Cloud(values, None, engine.size, ordered))
-
-                free = np.isnan(chunk.given).all(axis=0)
-                plain, step = np.flatnonzero(free), -(-_CELLS // (len(chunk.given) * engine.size))
-                groups = [plain[start : start + step] for start in range(0, len(plain), step)]
-                threads.run(without, groups, n_threads)
-                threads.run(with_evidence, np.flatnonzero(~free).tolist(), n_threads)
-
             self.each_chunk(run, rows, serial=serial)
 
     def summarise(

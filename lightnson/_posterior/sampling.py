@@ -50,7 +50,7 @@ def _ancestral(
 
 def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generator") -> Array:
     """Return (n, rows, columns) in the user's units."""
-    maps, entropy = query.model.outputs.maps, int(rng.integers(2**63))
+    entropy = int(rng.integers(2**63))
     result = np.empty((n, len(query.x), len(columns)))
     known = query.given_mask
     upstream = np.zeros(len(query.x), bool)  # rows with evidence that runs against the arrows
@@ -63,11 +63,8 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
         def draw(start: int) -> None:
             own = np.random.default_rng([entropy, chunk.rows[0], start])
             z = _ancestral(query.backend, chunk.components, chunk.given, min(step, n - start), own)
-            y = np.array([maps[j].inverse(z[j]) for j in columns])
-            if query.known is not None:
-                given = query.known[list(columns)][:, chunk.rows, None]
-                y = np.where(np.isnan(given), y, given)
-            result[start : start + step, chunk.rows] = y.T
+            y = query.to_user(z, columns, chunk.rows)
+            result[start : start + step, chunk.rows] = np.moveaxis(y, 2, 0)
 
         query.backend.map(draw, range(0, n, step))
 
@@ -76,13 +73,12 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
         for i, row in enumerate(chunk.rows):
             threads.checkpoint()
             own = np.random.default_rng([entropy, row])
-            engine = ParticleEngine(
-                query.backend, PointSet(len(maps), int(own.integers(2**32))), size
-            )
+            points = PointSet(len(known), int(own.integers(2**32)))
+            engine = ParticleEngine(query.backend, points, size)
             cloud = engine.cloud(at_row(chunk.components, i), chunk.given[:, i])
             report(cloud.effective_size)
             chosen = own.choice(cloud.values.shape[1], n, p=cloud.weights)
-            result[:, row] = query.to_user(cloud.values[:, chosen], columns, row).T
+            result[:, row] = query.to_user(cloud.values[:, None, chosen], columns, [row])[0].T
 
     with query.watching_weights() as report:
         query.each_chunk(forward, np.flatnonzero(~upstream), BATCH * (1 if n >= 16 else 8))

@@ -15,13 +15,13 @@ import numpy as np
 from .._checks import warn
 from .._features import plan_features
 from .._graph import Structure
-from .._member import Recipe
 from .._model import Model
 from .._progress import progress
+from .._recipe import Recipe
 from .._structure import Dependence
 from ..backends.families import Array
 from ..backends.protocol import Backend
-from . import recipes
+from . import costs, recipes
 from .data import Rows
 from .jobs import Job, Outcome, run_jobs
 from .linear import impute
@@ -66,7 +66,7 @@ class _Fit:
 
         features = plan_features(self.start.x, data.inputs.n_levels, 0)
         binnable = len(set(plan_features(self.start.x, data.inputs.n_levels, 2).ramped))
-        self.shape = recipes.Shape(
+        self.shape = costs.Shape(
             data.n_rows, features.size, binnable, len(data.outputs.maps), any(data.outputs.floored)
         )
         if settings.structure is None:
@@ -110,20 +110,20 @@ class _Fit:
         """Return a job on the first round's rows."""
         seed = int(self.rng.integers(2**63))
         structure = self._structure(recipe, first)
-        recipes.refuse_oversized(recipe, structure, self.shape, self.settings.n_members or 1)
+        costs.refuse_oversized(recipe, structure, self.shape, self.settings.n_members or 1)
         return Job(recipe, structure, self.data, self.runs, self.start, self.validation, seed)
 
     def first_round(self) -> tuple[list[Job], float]:
         """Return its jobs, and the work that the whole fit may take."""
         fixed, count = self.settings.fixed, self.settings.n_members
-        options, work = recipes.candidates(self.shape, fixed), recipes.budget(self.shape)
+        options, work = recipes.candidates(self.shape, fixed), costs.budget(self.shape)
         if count is None:
             count = len(options)
             each = (_FIRST_SHARE if self.validation else 0.5) * work / count
         else:
             each = work / 4 if self.validation else work / 8
         chosen = [
-            recipes.scheduled(options[i % len(options)], self.shape, each, fixed)
+            costs.scheduled(options[i % len(options)], self.shape, each, fixed)
             for i in range(count)
         ]
         if self.validation is None and "max_epochs" not in fixed:
@@ -132,7 +132,7 @@ class _Fit:
 
     def further(self, recipe: Recipe, work: float, turn: int) -> Job:
         """Return a second-round job. It holds out other rows, so every row is learned from."""
-        job = self.job(recipes.scheduled(recipe, self.shape, work, self.settings.fixed))
+        job = self.job(costs.scheduled(recipe, self.shape, work, self.settings.fixed))
         if not self.n_held:
             return job
         size = self.n_held if self.settings.validation_fraction else math.ceil(self.n_held / 2)
@@ -148,7 +148,7 @@ def _second_round(
     run: Callable[[list[Job]], list[Outcome]],
 ) -> tuple[list[Outcome], Array]:
     """Return all the members, and their weights."""
-    spent = np.array([recipes.epoch_cost(m.recipe, fit.shape) * len(h.train) for m, h in first])
+    spent = np.array([costs.epoch_cost(m.recipe, fit.shape) * len(h.train) for m, h in first])
     work = max(work - spent.sum(), 0)
     # A recipe that had begun to overfit wants more members; one that had not, a longer fit.
     growth = np.array([1.5 if history.overfitted else 4.0 for _, history in first])
@@ -182,7 +182,7 @@ def fit_ensemble(
     with progress(verbose, 100, "fit") as advance:
         fit = _Fit(settings, data, held, rng)
         if "batch_size" not in settings.fixed:
-            factor = recipes.batch_factor(data.n_rows, backend.batch_factor)
+            factor = costs.batch_factor(data.n_rows, backend.batch_factor)
             fit.shape = fit.shape._replace(batch_factor=factor)
         jobs, work = fit.first_round()
         automatic = settings.n_members is None and fit.validation is not None

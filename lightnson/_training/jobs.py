@@ -8,7 +8,8 @@ import numpy as np
 
 from .._features import plan_features
 from .._graph import Structure
-from .._member import Member, Recipe
+from .._member import Member
+from .._recipe import Recipe
 from ..backends import get_backend, threads
 from ..backends.families import Array
 from ..backends.protocol import Backend

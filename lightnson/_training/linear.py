@@ -38,9 +38,8 @@ def _screen(design: Array, target: Array, groups: Array) -> Array:
     """Return the columns of group 0, and the features that correlate more than chance would."""
     centred = np.clip(target - np.median(target), -5, 5)
     centred -= centred.mean()
-    strength = np.abs(centred @ design) / np.maximum(
-        design.std(axis=0) * np.linalg.norm(centred), 1e-12
-    )
+    by_chance = np.maximum(design.std(axis=0) * np.linalg.norm(centred), 1e-12)
+    strength = np.abs(centred @ design) / by_chance
     least = max(np.sqrt(2 * np.log(len(groups))), np.sort(strength)[-_MOST_FEATURES // 2])
     return (groups == 0) | (strength > least)
 
@@ -50,10 +49,8 @@ def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) ->
     n = len(target)
     if np.count_nonzero(groups) > _MOST_FEATURES:
         kept = _screen(design, target, groups)
-        fit, slopes = (
-            robust_ridge(design[:, kept], target, groups[kept], weights),
-            np.zeros(len(groups)),
-        )
+        fit = robust_ridge(design[:, kept], target, groups[kept], weights)
+        slopes = np.zeros(len(groups))
         slopes[kept] = fit.slopes
         return fit._replace(slopes=slopes)
     members = [groups == group for group in np.unique(groups)]

@@ -1,7 +1,7 @@
 """Train one member: a steady learning rate until validation stalls, then a decay to zero."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,13 +11,12 @@ from .._member import Member
 from .._optimizer import AdamW
 from ..backends import threads
 from ..backends.families import Array
-from ..backends.protocol import Backend, Batch
-from .completions import Completions
-from .data import Block, Rows
+from ..backends.protocol import Backend
+from .batches import Batches
+from .data import Rows
 from .validation import Scorer, Validation
 
 _STEADY_SHARE = 0.5  # of `max_epochs`, at the most
-_BLOCK_CELLS = 1 << 23  # features that are expanded at once
 _WARM_UP_STEPS = 20
 _PATH_RATE = 0.1  # the linear path starts near its optimum, and all its inputs pull at once
 
@@ -32,63 +31,6 @@ class History:
     decay_epochs: int = 0
     overfitted: bool = False  # whether it stalled, and the decay did not help either
     diverged: bool = False
-
-
-class _Batches:
-    """A member's training rows, shuffled anew in each epoch."""
-
-    def __init__(self, member: Member, data: Rows, runs: Array, rng: "np.random.Generator") -> None:
-        self._member, self._data, self._rng = member, data, rng
-        width = member.features.size + 4 * len(data.outputs.maps)
-        n_blocks = min(math.ceil(len(runs) * data.run * width / _BLOCK_CELLS), len(runs))
-        self._blocks = np.array_split(rng.permutation(runs), n_blocks)
-        self._completions = [Completions() for _ in self._blocks]
-        self._loaded: dict[int, tuple[Block, Batch]] = {}
-        self._cells = len(runs) * width if isinstance(data.source, Block) else math.inf
-        self.per_epoch = n_blocks * math.ceil(
-            len(self._blocks[0]) * data.run / member.recipe.batch_size
-        )
-        self.log_jacobian = 0.0  # the mean over the latest block
-
-    def _outputs(self, backend: Backend, index: int, block: Block) -> Array:
-        """Return the block's outputs in the model's units, spread and completed afresh."""
-        outputs = self._data.outputs
-        z, log_slope = outputs.forward(outputs.spread(block.y, self._rng))
-        self.log_jacobian = float(log_slope.sum(axis=0) @ block.weights) / len(block.weights)
-        z = z.astype(self._data.dtype)
-        self._completions[index].fill(backend, self._member, block.x, z, self._rng)
-        return backend.to_device(z)
-
-    def _batch_size(self, n: int) -> int:
-        """Make the batches nearly equal, so that the last is not a noisy handful."""
-        most = self._member.recipe.batch_size
-        return min(most, n, 32 * math.ceil(n / math.ceil(n / most) / 32))
-
-    def _block(self, backend: Backend, index: int) -> Batch | None:
-        """Return a block on the device. A small table stays there, as far as it does not change."""
-        if index in self._loaded:
-            block, placed = self._loaded[index]
-            if any(self._data.outputs.spreads) or self._completions[index].needed:
-                return placed._replace(y=self._outputs(backend, index, block))
-            return placed
-        block, dtype = self._data.load(self._blocks[index]), self._data.dtype
-        if not (n := len(block.weights)):
-            return None
-        features = backend.to_device(self._member.features.expand(block.x, dtype))
-        weights = backend.to_device((block.weights / self._batch_size(n)).astype(dtype))
-        placed = Batch(features, self._outputs(backend, index, block), weights)
-        kept = self._loaded if self._cells <= backend.resident_cells else {}
-        self._loaded = kept | {index: (block, placed)}
-        return placed
-
-    def epoch(self, backend: Backend) -> Iterator[Batch]:
-        """Yield batches on the device, whose row weights sum to about 1."""
-        for index in self._rng.permutation(len(self._blocks)):
-            if block := self._block(backend, index):
-                n = len(block.weights)
-                order, size = backend.permutation(n, self._rng), self._batch_size(n)
-                for start in range(0, n, size):
-                    yield backend.gather(block, order[start : start + size])
 
 
 def _settings(member: Member) -> dict[str, tuple[float, float]]:
@@ -116,7 +58,7 @@ class _Trainer:
         self.optimizer = AdamW(backend, member.weights, _settings(member), 1.0, horizon=100)
         self.member = member.on(backend, self.optimizer.weights)
         self.averaged = member.on(backend, self.optimizer.named(self.optimizer.average))
-        self.batches = _Batches(self.member, data, runs, rng)
+        self.batches = Batches(self.member, data, runs, rng)
         size = min(recipe.batch_size, len(runs) * data.run)
         self.dropout = self.noise = None
         if recipe.dropout and recipe.hidden:

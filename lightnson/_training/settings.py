@@ -10,7 +10,7 @@ from .. import _checks, _limits
 from .._graph import Graph, Structure, fixed_structure, named_nodes, resolve
 from ..backends.families import FAMILIES
 
-_FIXED_GRAPHS = ("chain", "complete", "independent", "joint")
+_GRAPHS = ("auto", "tree", "chain", "complete", "independent", "joint")
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,7 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     if isinstance(graph, Graph):
         structure, node_names = resolve(graph, output_names), named_nodes(graph, output_names)
         fixed["graph"] = "given"
-    elif (
-        _checks.choice("graph, unless it is a Graph,", graph, ("auto", "tree", *_FIXED_GRAPHS))
-        == "tree"
-    ):
+    elif _checks.choice("graph, unless it is a Graph,", graph, _GRAPHS) == "tree":
         fixed |= {"graph": "tree", "max_parents": 1}
     elif graph != "auto":
         if graph == "complete":

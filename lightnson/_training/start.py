@@ -12,7 +12,8 @@ import numpy as np
 from .. import _encoder
 from .._features import Features
 from .._graph import Factor, Structure
-from .._member import Member, Recipe, first_links, make_layout
+from .._member import Member
+from .._recipe import Recipe, first_links, make_layout
 from ..backends import threads
 from ..backends.families import FAMILIES, Array
 from ..backends.layout import NodeRows
