@@ -1,13 +1,15 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
+from . import plot
 from ._crf.estimator import CRF
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._discrete.graph import FactorGraph
+from ._discrete.results import Labeling, Marginals
 from ._discrete.uai import read_uai, read_uai_evidence, write_uai
 from ._estimator import NSON
 from ._graph import Graph
 from ._loading import load
-from ._mixture import KernelMixture
+from ._mixture import KernelMixture, MixtureGradient
 from ._posterior.posterior import Posterior
 from ._structure import learn_graph
 from ._version import __version__
@@ -18,6 +20,9 @@ __all__ = [
     "FactorGraph",
     "Graph",
     "KernelMixture",
+    "Labeling",
+    "Marginals",
+    "MixtureGradient",
     "Posterior",
     "Potts",
     "Spring",
@@ -26,6 +31,7 @@ __all__ = [
     "__version__",
     "learn_graph",
     "load",
+    "plot",
     "read_uai",
     "read_uai_evidence",
     "write_uai",

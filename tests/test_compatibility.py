@@ -10,8 +10,6 @@ import pytest
 
 import lightnson as ln
 from lightnson._archive import FORMAT_VERSION
-from lightnson._discrete.results import Labeling, Marginals
-from lightnson._mixture import MixtureGradient
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -38,15 +36,9 @@ def signature(function):
 
 
 def interface():
-    for thing in [
-        *(getattr(ln, name) for name in ln.__all__),
-        Labeling,
-        Marginals,
-        MixtureGradient,
-    ]:
-        if isinstance(thing, str):
-            continue
-        made_by_users = thing not in (ln.Posterior, Labeling, Marginals, MixtureGradient)
+    results = ln.Posterior, ln.Labeling, ln.Marginals, ln.MixtureGradient
+    for thing in filter(callable, (getattr(ln, name) for name in ln.__all__)):
+        made_by_users = thing not in results
         yield thing.__name__ + (signature(thing) if made_by_users else "")
         if inspect.isclass(thing):
             fields = {name for base in thing.__mro__ for name in inspect.get_annotations(base)}
@@ -55,6 +47,7 @@ def interface():
                 if not name.startswith("_"):
                     member = getattr(thing, name, None)
                     yield f"{thing.__name__}.{name}{signature(member) if callable(member) else ''}"
+    yield from (f"plot.{name}{signature(getattr(ln.plot, name))}" for name in ln.plot.__all__)
     x, y = pd.DataFrame({"a": [0.0, 1.0, 2.0]}), [0.1, 0.7, 0.3]
     for fitted in ln.NSON(n_members=1, max_epochs=1).fit(x, y), ln.CRF().fit([x], [[0, 1, 0]]):
         yield from (f"{type(fitted).__name__}.{n}" for n in sorted(vars(fitted)) if n.endswith("_"))
@@ -64,7 +57,5 @@ def test_the_public_interface_is_the_listed_one():
     """Adding a line is a promise for good. Changing or removing one breaks users' programs."""
     listed = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8")
     assert list(interface()) == listed.splitlines()
-    submodules = {name for name in dir(ln) if inspect.ismodule(getattr(ln, name))}
-    assert {name for name in dir(ln) if name[0] != "_"} - submodules == {*ln.__all__} - {
-        "__version__"
-    }
+    for package, others in (ln, {"backends"}), (ln.plot, set()):
+        assert {name for name in dir(package) if name[0] != "_"} <= {*package.__all__, *others}
