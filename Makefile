@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test examples lint api
 
 demo: .venv/tutorials.installed
 	$(BIN)/python tutorials/01_image_patches.py $(ARGS)
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+examples: .venv/test.installed
+	$(BIN)/python -m pytest -n 2 -m examples tests/test_docs.py $(ARGS)
+
+api: .venv/test.installed
+	$(BIN)/python docs/make_api.py
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

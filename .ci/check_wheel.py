@@ -20,7 +20,7 @@ for ours, theirs in ("lightnson", installed), ("backends", installed / "backends
     missing = sources(checkout / ours) - sources(theirs)
     assert not missing, f"the wheel lacks {missing}; add their package to pyproject.toml"
 assert (installed / "py.typed").exists()
-for name in "backends", "torch", "jax", "sklearn", "pandas", "cupy":
+for name in "backends", "torch", "jax", "sklearn", "pandas", "cupy", "matplotlib":
     assert importlib.util.find_spec(name) is None, f"the wheel installed {name}"
 
 rng = np.random.default_rng(0)

@@ -79,10 +79,11 @@ class NSON(Saved):
         output_transforms_: For each output, "asinh" or None.
         resolution_: For each output, its rounding step, or 0.
 
+    >>> import lightnson as ln
     >>> rng = np.random.default_rng(0)
     >>> X = rng.normal(size=(300, 2))
     >>> y = X + 0.5 * rng.normal(size=(300, 2))
-    >>> model = NSON(n_members=1, random_state=0).fit(X, y)
+    >>> model = ln.NSON(n_members=1, random_state=0).fit(X, y)
     >>> model.posterior(X[:5]).sample(100).shape
     (100, 5, 2)
     """

@@ -68,9 +68,10 @@ class Graph:
         edges: (parent, child) pairs. Each end is a node's name, or an output's index or name.
         nodes: Names for nodes that hold several outputs, such as a joint's two coordinates.
 
-    >>> Graph(edges=[(0, 1), (1, 2)]).edges
+    >>> import lightnson as ln
+    >>> ln.Graph(edges=[(0, 1), (1, 2)]).edges
     [(0, 1), (1, 2)]
-    >>> Graph(nodes={"neck": [0, 1], "head": [2, 3]}, edges=[("neck", "head")]).nodes["head"]
+    >>> ln.Graph(nodes={"neck": [0, 1], "head": [2, 3]}, edges=[("neck", "head")]).nodes["head"]
     [2, 3]
     """
 

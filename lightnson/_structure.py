@@ -113,9 +113,10 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
         y: Outputs (n, D), as an array or a data frame. At most 10,000 evenly spaced rows are read.
         max_parents: The most parents that an output may have.
 
+    >>> import lightnson as ln
     >>> rng = np.random.default_rng(0)
     >>> a, noise, other = rng.normal(size=(3, 1000))
-    >>> graph = learn_graph(np.column_stack([a, a**2 + 0.3 * noise, a + other]))
+    >>> graph = ln.learn_graph(np.column_stack([a, a**2 + 0.3 * noise, a + other]))
     >>> sorted(graph.edges)
     [(0, 1), (0, 2)]
     """

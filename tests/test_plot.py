@@ -41,12 +41,14 @@ def arrows(ax):
     return {tuple(map(nearest, a.get_path().vertices[[0, -2]])) for a in ax.patches}, places
 
 
-def test_a_graph_has_its_arrows_and_no_two_nodes_in_one_place():
-    edges = [("r", "a"), ("r", "b"), ("a", "c"), ("b", "c"), ("r", "c"), ("c", "d")]
+@pytest.mark.parametrize("more", [[], [("r", "c"), ("a", "d")]])
+def test_a_graph_has_its_arrows_and_none_runs_through_a_node(more):
+    edges = [("r", "a"), ("r", "b"), ("a", "c"), ("b", "c"), ("c", "d"), *more]
     found, places = arrows(ln.plot.graph(ln.Graph(edges)))
     assert found == set(edges)
-    assert all(places[parent][1] > places[child][1] for parent, child in edges)
-    assert all(np.abs(a - b).max() >= 1 for a, b in itertools.combinations(places.values(), 2))
+    for (parent, child), other in itertools.product(edges, places):
+        path = np.linspace(places[parent], places[child])
+        assert other in (parent, child) or np.linalg.norm(path - places[other], axis=1).min() > 0.4
 
 
 def test_an_output_is_drawn_as_its_node_and_where_it_is_told():

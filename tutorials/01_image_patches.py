@@ -9,7 +9,9 @@
 
 # %%
 import argparse
+import sys
 import time
+import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,11 +20,11 @@ import skimage
 import lightnson as ln
 
 parser = argparse.ArgumentParser(description="Fit p(clean patch | corrupted patch).")
-parser.add_argument("--backend", default=None, help="cpu (the default), gpu or numpy")
-parser.add_argument("--rows", type=int, default=30_000, help="patches to train on")
-parser.add_argument("--epochs", type=int, default=16)
+parser.add_argument("--backend", help="cpu (the default), gpu or numpy")
+parser.add_argument("--quick", action="store_true", help="a smaller, rougher run")
 parser.add_argument("--figure", default="patches.png", help="where to save the picture")
-args, _ = parser.parse_known_args()  # a notebook has arguments of its own
+args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook has its own
+ROWS, EPOCHS = (1_200, 2) if args.quick else (30_000, 16)
 
 # %% [markdown]
 # ## The data
@@ -51,8 +53,8 @@ def patches(photographs: list[str], n: int) -> tuple[np.ndarray, np.ndarray]:
     return np.where(rng.random(clean.shape) < 0.3, rng.integers(2, size=clean.shape), noisy), clean
 
 
-X, y = patches(["astronaut", "brick", "chelsea", "coins", "gravel", "rocket"], args.rows)
-X_test, y_test = patches(["camera", "coffee"], max(args.rows // 8, 100))
+X, y = patches(["astronaut", "brick", "chelsea", "coins", "gravel", "rocket"], ROWS)
+X_test, y_test = patches(["camera", "coffee"], ROWS // 8)
 
 # %% [markdown]
 # ## The graph
@@ -76,7 +78,7 @@ print(f"{neighbours.sum()} of the tree's {len(tree.edges)} edges join neighbouri
 # unlike a probability, exceeds 1 wherever it is narrow.
 
 # %%
-common = {"n_members": 1, "max_epochs": args.epochs, "backend": args.backend, "random_state": 0}
+common = {"n_members": 1, "max_epochs": EPOCHS, "backend": args.backend, "random_state": 0}
 gaussian = ln.NSON(
     graph="independent", n_kernels=1, kernel="gaussian", output_transform=None, **common
 )
@@ -102,7 +104,7 @@ for name, estimator in models.items():
 by_contrast = np.argsort(y_test.std(axis=1))
 shown = by_contrast[(np.array([0.5, 0.85, 0.94, 0.97, 0.99]) * len(y_test)).astype(int)]
 posterior = model.posterior(X_test[shown])
-samples = posterior.sample(3, random_state=0)
+samples = posterior.sample(2, random_state=0)
 columns = {
     "corrupted": X_test[shown],
     "clean": y_test[shown],
@@ -111,19 +113,36 @@ columns = {
     "Gaussian's\nsample": gaussian.posterior(X_test[shown]).sample(1, random_state=0)[0],
 }
 
-figure = plt.figure(figsize=(11.5, 5), layout="constrained")
-left, right = figure.subfigures(1, 2, width_ratios=[5, 7])
-axes = left.subplots()
-for parent, child in ends[..., ::-1]:
-    arrow = {"arrowstyle": "-|>", "color": "tab:blue", "shrinkA": 3, "shrinkB": 3}
-    axes.annotate("", xy=child, xytext=parent, arrowprops=arrow)
-axes.scatter(*np.divmod(np.arange(SIDE * SIDE), SIDE), s=14, color="black")
-axes.set(title="The learned tree on the pixel grid", aspect="equal", ylim=(SIDE - 0.5, -0.5))
-axes.axis("off")
+# %% [markdown]
+# ## What if some pixels were known?
+#
+# The same model answers questions that it was never trained for. We reveal a quarter of the clean
+# pixels, and NaN marks the rest. The edges come back, because the graph carries each known pixel
+# to its neighbours.
+#
+# This answer comes from weighted particles. So much evidence leaves only some of them with weight,
+# and the library would warn that the answer is rough. We print their number instead.
+
+# %%
+revealed = (np.indices((SIDE, SIDE)) % 2).all(axis=0).ravel()
+known = np.where(revealed, y_test[shown], np.nan)
+informed = posterior.condition(known)
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "the importance weights are weak")
+    columns |= {"25 clean\npixels": known, "mean,\ngiven those": informed.mean()}
+    print("effective particles:", informed.effective_sample_size.round())
+
+# %%
+figure = plt.figure(figsize=(12.5, 5), layout="constrained")
+left, right = figure.subfigures(1, 2, width_ratios=[5, 8])
+row, column = np.divmod(np.arange(SIDE * SIDE), SIDE)
+axes = ln.plot.graph(tree, positions=np.column_stack([column, -row]), ax=left.subplots())
+axes.set_title("The learned tree on the pixel grid")
 grid = right.subplots(len(shown), len(columns), subplot_kw={"xticks": [], "yticks": []})
 for panels, (title, images) in zip(grid.T, columns.items(), strict=True):
     panels[0].set_title(title, fontsize=10)
     for panel, image in zip(panels, images, strict=True):
+        panel.set_facecolor("lightblue")  # it shows through where a pixel is NaN
         panel.imshow(image.reshape(SIDE, SIDE), cmap="gray", vmin=0, vmax=1)
 figure.savefig(args.figure, dpi=90)
 print(f"saved {args.figure}")

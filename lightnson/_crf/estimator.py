@@ -55,8 +55,9 @@ class CRF(Saved):
         approximation_: None if that objective is exact; else it says what stood in for it.
         n_features_in_: F.
 
+    >>> import lightnson as ln
     >>> X = [[[1.0], [0.1], [-1.0]], [[-0.8], [0.9]]]
-    >>> crf = CRF(l2=0.1).fit(X, [["up", "up", "down"], ["down", "up"]])
+    >>> crf = ln.CRF(l2=0.1).fit(X, [["up", "up", "down"], ["down", "up"]])
     >>> crf.predict([[[2.0], [-2.0]]])
     [array(['up', 'down'], dtype='<U4')]
     """

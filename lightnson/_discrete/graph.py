@@ -51,7 +51,8 @@ class FactorGraph:
     Args:
         n_states: The number of states of each variable.
 
-    >>> g = FactorGraph([2, 2])
+    >>> import lightnson as ln
+    >>> g = ln.FactorGraph([2, 2])
     >>> g.add_factor((0, 1), [[np.inf, 0.0], [0.4, 0.4]])
     0
     >>> g.map().labels, g.decide()

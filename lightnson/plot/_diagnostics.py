@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LEVELS = np.linspace(0, 1, 51)
 _MOST_NAMED = 8  # curves in a legend
+_MOST_MEMBERS = 3  # that get a colour
 _KOLMOGOROV = 1.358  # over √n: the farthest that a calibrated curve strays, 19 times in 20
 
 
@@ -71,26 +72,35 @@ def calibration(
 
 
 def _members(ax: "Axes", model: NSON) -> None:
-    settled = []
+    settled, legend = [], []
     for i, (member, scores) in enumerate(zip(model.members_, model.history_, strict=True)):
         train, held = scores["train"], scores["validation"]
-        label = f"member {i}, weight {member['weight']:.2f}" if i < _MOST_NAMED else None
-        ax.plot(range(1, len(train) + 1), train, f"C{i}:", label=None if held else label)
+        color, zorder = (f"C{i}", 3) if i < _MOST_MEMBERS else ("0.85", 2)
+        for curve, line in (train, ":"), (held, "-"):
+            epochs = np.arange(1, len(curve) + 1)
+            drawn = ax.plot(epochs, curve, line, color=color, zorder=zorder)
         if held:
-            ax.plot(range(1, len(held) + 1), held, f"C{i}-", label=label)
-        settled += [*train[len(train) // 20 :], *held[len(held) // 20 :]]
+            kept = int(np.argmax(np.nan_to_num(held, nan=-np.inf)))
+            ax.scatter(kept + 1, held[kept], s=25, color=color, zorder=zorder + 0.5)
+        if i < _MOST_MEMBERS:
+            drawn[0].set_label(f"member {i}, weight {member['weight']:.2f}")
+            legend += drawn
+            settled += [*train[len(train) // 20 :], *held[len(held) // 20 :]]
     # The first epochs lie so low that they would flatten all the rest.
     if len(finite := np.unique(np.compress(np.isfinite(settled), settled))) > 1:
         low, high = np.quantile(finite, [0.02, 1])
-        ax.set_ylim(low - 0.3 * (high - low), high + 0.05 * (high - low))
+        ax.set_ylim(low - 0.4 * (high - low), high + 0.05 * (high - low))
     ax.set(xlabel="epoch", ylabel="mean log density")
-    ax.legend(title="solid: held out; dotted: training", fontsize="small", title_fontsize="small")
+    ax.set_title("dotted: training     solid: held out     dot: the best epoch", fontsize="small")
+    ax.legend(handles=legend, fontsize="small")
 
 
 def history(model: NSON | CRF, *, ax: "Axes | None" = None) -> "Axes":
     """Draw a fit's progress: each member's log density by epoch, or a CRF's objective.
 
-    Members may hold out different rows, so compare their curves' shapes rather than their heights.
+    The three heaviest members are in colour. Each keeps the weights of its best held-out epoch;
+    a jump shows where it stalled, and went back to them to finish at a falling rate.
+    They may hold out different rows, so compare their curves' shapes rather than their heights.
     """
     _checks.instance("model", model, NSON, CRF)
     model._fitted()

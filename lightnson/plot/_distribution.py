@@ -150,5 +150,5 @@ def pairs(
         ax.tick_params(labelbottom=i == d - 1, labelleft=j == 0)
     handles, labels = axes[0, 0].get_legend_handles_labels()
     if handles:
-        axes[0, -1].legend(handles, labels, loc="upper right")
+        axes[0, -1].legend(handles, labels, loc="upper right").set_in_layout(False)
     return axes

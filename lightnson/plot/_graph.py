@@ -1,4 +1,4 @@
-"""Lay a graph out in layers, and draw it."""
+"""Lay a graph out, and draw it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -38,15 +38,39 @@ def _parents(source: Graph | NSON) -> Parents:
 
 def _layers(parents: Parents) -> dict[Label, tuple[int, float]]:
     """Return each node's depth, and its place across that layer, near its parents'."""
+    from scipy.optimize import isotonic_regression
+
     depth: dict[Label, int] = {}
     for node in in_order(parents):
         depth[node] = 1 + max((depth[parent] for parent in parents[node]), default=-1)
     across: dict[Label, float] = {}
     for level in range(max(depth.values()) + 1):
         layer = [node for node in depth if depth[node] == level]
-        layer.sort(key=lambda node: np.mean([across[parent] for parent in parents[node]] or 0))
-        across |= {node: i - (len(layer) - 1) / 2 for i, node in enumerate(layer)}
+        wish = {node: np.mean([across[parent] for parent in parents[node]] or 0) for node in layer}
+        layer.sort(key=wish.__getitem__)
+        # The places nearest to those wishes that keep the order, and a distance of 1.
+        steps = np.arange(len(layer))
+        places = isotonic_regression([wish[node] for node in layer] - steps).x + steps
+        across.update(zip(layer, places, strict=True))
     return {node: (depth[node], across[node]) for node in parents}
+
+
+def _arranged(parents: Parents) -> tuple[dict[Label, Array], tuple[float, float]]:
+    """Return the nodes' places, and the figure's size in inches."""
+    layers = _layers(parents)
+    if any(layers[node][0] - layers[parent][0] > 1 for node in parents for parent in parents[node]):
+        # An arrow that passed over a layer would run through its nodes. On a circle none does.
+        order = in_order(parents)
+        angles = 2 * np.pi * np.arange(len(order)) / len(order)
+        side = min(3 + 0.25 * len(order), 10)
+        points = np.column_stack([np.sin(angles), np.cos(angles)])
+        return dict(zip(order, points, strict=True)), (1.25 * side, side)
+    widths = Counter(depth for depth, _ in layers.values())
+    short, long = sorted([len(widths), max(widths.values())])
+    # Names are wide, so the longer side runs down the page.
+    turn = np.array([[0, 1], [-1, 0]] if len(widths) == long else [[1, 0], [0, -1]])
+    size = np.clip(1.5 * short, 4, 12), np.clip(0.7 * long, 2.5, 10)
+    return {node: turn @ place for node, place in layers.items()}, size
 
 
 def _read_positions(positions: Any, nodes: list[Label]) -> dict[Label, Array]:
@@ -70,10 +94,13 @@ def _draw_nodes(ax: "Axes", places: Mapping[Label, Array]) -> dict[Label, Any]:
         return dict.fromkeys(places)
     box = {"boxstyle": "round", "facecolor": "white", "edgecolor": "0.3"}
     style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 9, "bbox": box}
-    return {
-        node: ax.text(x, y, literal(node), **style).get_bbox_patch()
-        for node, (x, y) in places.items()
-    }
+    boxes = {}
+    for node, (x, y) in places.items():
+        ax.text(x, y, literal(node), zorder=3, **style)
+        # A box gets its size when it is drawn, so an unseen one goes before the arrows.
+        unseen = ax.text(x, y, literal(node), zorder=1, alpha=0, **style)
+        boxes[node] = unseen.get_bbox_patch()
+    return boxes
 
 
 def graph(
@@ -86,21 +113,17 @@ def graph(
 
     Args:
         source: A `Graph`; or a fitted `NSON`, for the graph of its heaviest member.
-        positions: ``{node: (x, y)}``, or (D, 2) for numbered outputs. None makes layers.
+        positions: ``{node: (x, y)}``, or (D, 2) for numbered outputs. None makes layers, or a
+            circle if arrows would pass over layers.
         ax: Where to draw.
     """
     instance("source", source, Graph, NSON)
     parents = _parents(source)
     if positions is None:
-        layers = _layers(parents)
-        widths = Counter(depth for depth, _ in layers.values())
-        short, long = sorted([len(widths), max(widths.values())])
-        # Names are wide, so the longer side runs down the page.
-        turn = np.array([[0, 1], [-1, 0]] if len(widths) == long else [[1, 0], [0, -1]])
-        places = {node: turn @ place for node, place in layers.items()}
-        ax = single(ax, (np.clip(1.5 * short, 4, 12), np.clip(0.7 * long, 2.5, 10)))
+        places, size = _arranged(parents)
+        ax = single(ax, size)
     else:
-        places, layers = _read_positions(positions, list(parents)), {}
+        places = _read_positions(positions, list(parents))
         ax = single(ax, (5, 5))
         ax.set_aspect("equal")
 
@@ -109,22 +132,20 @@ def graph(
     boxes = _draw_nodes(ax, places)
     for child, above in parents.items():
         for parent in above:
-            # An arrow that passes over layers bends round their nodes, to either side in turn.
-            span = layers[child][0] - layers[parent][0] if layers else 1
             arrow = FancyArrowPatch(
                 tuple(places[parent]),
                 tuple(places[child]),
                 patchA=boxes[parent],
                 patchB=boxes[child],
-                connectionstyle=f"arc3,rad={(-1) ** span * min(span - 1, 1) * (0.3 + 0.8 / span)}",
                 arrowstyle="-|>",
                 mutation_scale=11,
                 color="C0",
                 clip_on=False,
                 in_layout=False,
-                zorder=4,  # the boxes get their size only when they are drawn
+                zorder=2,
             )
             ax.add_artist(arrow)
     ax.margins(0.15 if len(places) <= _MOST_NAMED else 0.04)
+    ax.autoscale_view()  # now, since the layout measures the names before it would happen
     ax.set_axis_off()
     return ax

@@ -1,0 +1,99 @@
+"""The manual and the tutorials. Their code is run by `make examples`."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jupytext
+import matplotlib.image
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
+
+# What the text says of each example's results. It is checked after the example has run.
+CLAIMS = {
+    "README": "-2.0 < model.score(X[900:], y[900:]) < -1.3",  # the true density gives -1.63
+    "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
+    "guide": "0.8 < inside.min() and narrow[0, 0] < 0.6 * wide[0, 0] and 0 < risk.max() < 1",
+    "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
+    "01_image_patches": "neighbours.mean() > 0.9 "
+    "and model.score(X_test, y_test) > gaussian.score(X_test, y_test) + 30",
+    "02_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
+    "and 3 * misses['kernel mixture', 'mode'] < misses['kernel mixture', 'mean']",
+    "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1",
+    "04_your_table": "covered.min() > 0.8 and risks[1] > 2 * risks[0] "
+    "and 2 * errors[1] < errors[0]",
+    "05_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
+    "06_factor_graphs": "best.exact and not beliefs.exact and accuracy['learned'] > 0.95 "
+    "and accuracy['learned'] > accuracy['by hand']",
+    "07_backends": "disagreement < 1e-2 and np.array_equal(*on_cpu)",
+}
+
+
+def stem(path):
+    return path.stem
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+def run(code, name, folder, *arguments):
+    script = folder / "example.py"
+    script.write_text(f"{code}\nassert {CLAIMS[name]}\n", encoding="utf-8")
+    command = [sys.executable, "-W", "error::UserWarning", script, *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=stem)
+def test_a_pages_code_runs_and_does_what_it_says(page, tmp_path):
+    run(code_of(page), page.stem, tmp_path)
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("path", TUTORIALS, ids=stem)
+def test_a_tutorial_runs_and_does_what_it_says(path, tmp_path):
+    code = path.read_text("utf-8")
+    run(code, path.stem, tmp_path, "--figure", "out.png", *["--quick"] * ('"--quick"' in code))
+    assert matplotlib.image.imread(tmp_path / "out.png")[..., :3].std() > 0.05
+
+
+@pytest.mark.parametrize("path", TUTORIALS, ids=stem)
+def test_a_tutorial_opens_as_a_notebook_from_its_question_to_its_picture(path):
+    first, *cells = jupytext.read(path).cells
+    assert first.cell_type == "markdown"
+    assert re.match(r"# .+\n\n\*\*.+\?\*\*", first.source)
+    assert "savefig" in cells[-1].source
+    for cell in cells:
+        if cell.cell_type == "code":
+            compile(cell.source, path.name, "exec")
+    assert f"tutorials/{path.name}" in PAGES[0].read_text("utf-8")
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert text == runpy.run_path(ROOT / "docs/make_api.py")["page"](), "run: make api"
+    for line in (ROOT / "tests/interface.txt").read_text("utf-8").splitlines():
+        name = line.partition("(")[0]
+        owner, _, member = name.rpartition(".")
+        section = text.partition(f"### {name if owner in ('', 'plot') else owner}\n")[2]
+        assert re.search(rf"\b{member}\b", member * (not owner) + " " + section.split("###")[0])
+        assert section, name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles}
