@@ -22,6 +22,7 @@ INTRODUCTION = """\
 
 Everything here is reached from `import lightnson as ln`, and stays [supported](limits.md);
 so does `ln.__version__`. All else is private. `n` counts rows, `D` outputs and `N` kernels.
+The pairwise forms are immutable, and have their arguments as attributes.
 The examples also assume `import numpy as np`.
 This page is made from the docstrings, by `make api`.
 """

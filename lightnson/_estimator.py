@@ -73,11 +73,11 @@ class NSON(Saved):
         history_: Each member's mean log density by epoch, under "train" and "validation".
         n_features_in_: The number of input columns.
         feature_names_in_: Their names, after a fit on a frame.
-        input_kinds_: For each input, "numeric", "categorical" or "date"; or "constant" or
-            "identifier", which are not used.
+        input_kinds_: A dict from each input's name, or index if it has none, to "numeric",
+            "categorical" or "date"; or to "constant" or "identifier", which are not used.
         output_names_: The outputs' names.
-        output_transforms_: For each output, "asinh" or None.
-        resolution_: For each output, its rounding step, or 0.
+        output_transforms_: Such a dict from each output to "asinh" or None.
+        resolution_: Such a dict from each output to its rounding step, or 0.
 
     >>> import lightnson as ln
     >>> rng = np.random.default_rng(0)

@@ -21,7 +21,7 @@ from .backends.layout import Layout, Node, Theta
 
 
 class MixtureGradient(NamedTuple):
-    """The result of `KernelMixture.log_prob_grad`, with the points' leading axes.
+    """The result of `KernelMixture.log_prob_grad`: a named tuple of three arrays, in this order.
 
     Attributes:
         weights: ∂ log p / ∂w, (..., N).

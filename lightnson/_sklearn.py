@@ -36,7 +36,7 @@ class Estimator:
         return {name: getattr(self, name) for name in self._defaults()}
 
     def set_params(self, **params: Any) -> Self:
-        """Change constructor arguments. `backend` and `n_threads` take effect with no refit."""
+        """Change constructor arguments. `n_threads`, and an NSON's `backend`, need no refit."""
         known = self._defaults()
         if unknown := [name for name in params if name not in known]:
             raise ValueError(

@@ -111,6 +111,7 @@ def test_every_seed_finds_three_separate_modes(seed):
     np.testing.assert_allclose(shares, [0.2, 0.5, 0.3], atol=0.08)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there os.kill ends the process")
 @pytest.mark.parametrize("n_threads", [1, 2])
 def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, monkeypatch, request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import jupytext
-import matplotlib.image
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -19,14 +18,17 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 CLAIMS = {
     "README": "-2.0 < model.score(X[900:], y[900:]) < -1.3",  # the true density gives -1.63
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
-    "guide": "0.8 < inside.min() and narrow[0, 0] < 0.6 * wide[0, 0] and 0 < risk.max() < 1",
+    "guide": "abs(inside - 0.9).max() < 0.08 and narrow[0, 0] < 0.6 * wide[0, 0] "
+    "and 0 < risk.max() < 1",
     "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
     "01_image_patches": "neighbours.mean() > 0.9 "
-    "and model.score(X_test, y_test) > gaussian.score(X_test, y_test) + 30",
+    "and np.diff([m.score(X_test, y_test) for m in models.values()]).min() > 10 "
+    "and np.std([*columns.values()][-1] - y_test[shown]) "
+    "< 0.7 * np.std(columns['mean'] - y_test[shown])",
     "02_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
     "and 3 * misses['kernel mixture', 'mode'] < misses['kernel mixture', 'mean']",
     "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1",
-    "04_your_table": "covered.min() > 0.8 and risks[1] > 2 * risks[0] "
+    "04_your_table": "abs(covered - 0.9).max() < 0.08 and risks[1] > 2 * risks[0] "
     "and 2 * errors[1] < errors[0]",
     "05_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
     "06_factor_graphs": "best.exact and not beliefs.exact and accuracy['learned'] > 0.95 "
@@ -43,9 +45,9 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-def run(code, name, folder, *arguments):
+def run(code, claims, folder, *arguments):
     script = folder / "example.py"
-    script.write_text(f"{code}\nassert {CLAIMS[name]}\n", encoding="utf-8")
+    script.write_text(code + "".join(f"\nassert {claim}" for claim in claims), encoding="utf-8")
     command = [sys.executable, "-W", "error::UserWarning", script, *arguments]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -55,15 +57,19 @@ def run(code, name, folder, *arguments):
 @pytest.mark.examples
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=stem)
 def test_a_pages_code_runs_and_does_what_it_says(page, tmp_path):
-    run(code_of(page), page.stem, tmp_path)
+    run(code_of(page), [CLAIMS[page.stem]], tmp_path)
 
 
 @pytest.mark.examples
 @pytest.mark.parametrize("path", TUTORIALS, ids=stem)
 def test_a_tutorial_runs_and_does_what_it_says(path, tmp_path):
-    code = path.read_text("utf-8")
-    run(code, path.stem, tmp_path, "--figure", "out.png", *["--quick"] * ('"--quick"' in code))
-    assert matplotlib.image.imread(tmp_path / "out.png")[..., :3].std() > 0.05
+    code, drawn = path.read_text("utf-8"), "all(a.has_data() for a in figure.axes if a.axison)"
+    if '"--quick"' in code:
+        run(code, [CLAIMS[path.stem], drawn], tmp_path, "--quick")
+    else:  # as in a notebook, whose kernel has arguments of its own
+        code = f"import sys; sys.modules['ipykernel'] = None\n{code}"
+        run(code, [CLAIMS[path.stem], drawn], tmp_path, "--f=kernel.json")
+    assert len(list(tmp_path.glob("*.png"))) == 1
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=stem)
@@ -84,9 +90,10 @@ def test_the_reference_is_current_and_has_every_public_name():
     for line in (ROOT / "tests/interface.txt").read_text("utf-8").splitlines():
         name = line.partition("(")[0]
         owner, _, member = name.rpartition(".")
-        section = text.partition(f"### {name if owner in ('', 'plot') else owner}\n")[2]
-        assert re.search(rf"\b{member}\b", member * (not owner) + " " + section.split("###")[0])
-        assert section, name
+        if owner in ("", "plot"):
+            assert f"### {name}\n" in text
+        else:
+            assert re.search(rf"\b{member}\b", text.partition(f"### {owner}\n")[2].split("###")[0])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=stem)

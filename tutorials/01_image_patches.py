@@ -96,9 +96,12 @@ for name, estimator in models.items():
 # %% [markdown]
 # ## What it believes
 #
-# The mean is smooth, since it averages over all that the noise could hide, and a model trained
-# for density is no sharp denoiser. Each sample is one patch that could have been. The Gaussian's
-# sample, in which every pixel varies alone, shows what is lost without a graph.
+# We ask the third model. Each sample is one patch that could have been, and has the texture of a
+# photograph; in the Gaussian's sample, every pixel varies alone.
+#
+# The mean is blurred, more than it need be. Nearly all of the log density comes from predicting a
+# pixel from its neighbours, so training for density makes little use of x. A denoiser would keep
+# more of the edges, but could not say how likely a patch is.
 
 # %%
 by_contrast = np.argsort(y_test.std(axis=1))
@@ -137,7 +140,7 @@ figure = plt.figure(figsize=(12.5, 5), layout="constrained")
 left, right = figure.subfigures(1, 2, width_ratios=[5, 8])
 row, column = np.divmod(np.arange(SIDE * SIDE), SIDE)
 axes = ln.plot.graph(tree, positions=np.column_stack([column, -row]), ax=left.subplots())
-axes.set_title("The learned tree on the pixel grid")
+axes.set_title("The tree that learn_graph finds")
 grid = right.subplots(len(shown), len(columns), subplot_kw={"xticks": [], "yticks": []})
 for panels, (title, images) in zip(grid.T, columns.items(), strict=True):
     panels[0].set_title(title, fontsize=10)

@@ -94,8 +94,8 @@ print(f"given the parent, the weights go from {w} to {weights.round(3)}")
 # \frac{\partial \log p}{\partial B_k} = r_k B_k^{-\top} (u_k u_k^\top - I), \qquad
 # \frac{\partial \log p}{\partial w_k} = \frac{r_k}{w_k} - \frac{1}{\sum_j w_j}.$$
 #
-# So each kernel is drawn towards the point by its share, and widens if the point lies more than
-# one bandwidth away.
+# So, in its own units and by its share, each kernel is drawn towards the point. It widens if the
+# point lies more than one bandwidth away.
 
 
 # %%
@@ -129,7 +129,9 @@ print("the gradient by hand equals the library's")
 # ## The check
 #
 # Two derivations can share a mistake, so we ask a witness that knows no calculus. It nudges one
-# parameter up and down by h, and takes the slope of the conditional log density.
+# parameter up and down by h, and takes the slope of the conditional log density. Nudging
+# $B_{k01}$ spoils the triangle, but that changes the parent's variance only by $h^2$, so the
+# corners still give the right slope.
 #
 # If the gradient is right, the disagreement falls as $h^2$, until rounding errors take over. If
 # it is wrong, the disagreement stays. To see that, we also test the gradient of the joint density,

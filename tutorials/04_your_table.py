@@ -29,9 +29,9 @@ args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebo
 # %% [markdown]
 # ## The table
 #
-# To use your own, replace this cell. Columns stay in their own units, and inputs may be
-# categories, text or dates. Set some rows aside first, since a model cannot be judged on the rows
-# that it has learned.
+# To use your own, replace this cell, and put your columns into the "what if" below. Columns stay in
+# their own units, and inputs may be categories, text or dates. Set some rows aside first, since a
+# model cannot be judged on the rows that it has learned.
 #
 # Real tables have gaps, so we also erase one in seven of the training rows' test results. Leave
 # such gaps as NaN: `fit` learns from the rest of the row, with no filling in.
@@ -51,7 +51,9 @@ print(pd.concat([X, y], axis=1).head())
 # %% [markdown]
 # ## Fit
 #
-# The defaults try several kinds of model, and weigh them on rows that they hold out themselves.
+# The defaults train an ensemble: several small models, its *members*, which are weighed on rows
+# that `fit` holds out itself.
+#
 # Afterwards, look at how the columns were read. The model has noticed which outputs were rounded,
 # and to what step, so that it does not mistake ties for sharp peaks.
 #
@@ -77,7 +79,7 @@ print(f"held-out log density: {model.score(test, test):.2f}")
 p = model.posterior(test)
 lower, upper = p.interval(0.9)
 truth = test[outputs].to_numpy()
-covered = ((lower <= truth) & (truth <= upper)).mean(axis=0)
+covered = ((lower <= truth) & (truth <= upper)).mean(axis=0, where=~np.isnan(truth))
 report = {"first patient: low": lower[0], "high": upper[0], "true": truth[0]}
 print(pd.DataFrame(report | {"all: % covered": 100 * covered}, index=outputs).round())
 
@@ -118,12 +120,13 @@ print(f"the loaded model scores {loaded.score(test, test):.2f}")
 # On the left is the first patient, before and after the cholesterol is known. The calibration
 # curves repeat our count for every level, and should stay within the grey band. The history shows
 # how soon so small a table is learned by heart: training scores rise while held-out ones fall.
-# That does no harm, since each member keeps the weights of its best held-out epoch.
+# That does no harm, since each member then goes back to its best held-out epoch, which is the
+# jump, and finishes from there with smaller steps.
 
 # %%
 figure = plt.figure(figsize=(13, 7.5), layout="constrained")
 left, right = figure.subfigures(1, 2, width_ratios=[8, 5])
-corner = left.subplots(4, 4)
+corner = left.subplots(len(outputs), len(outputs))
 ln.plot.pairs(patient, axes=corner, label="from age, sex, BMI and pressure")
 ln.plot.pairs(informed, axes=corner, label="if the cholesterol is 250")
 above, below = right.subplots(2, 1, height_ratios=[4, 3])

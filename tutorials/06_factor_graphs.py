@@ -113,7 +113,8 @@ X, edges = [features(p) for p in pictures], [contrast(p) for p in pictures]
 # %% [markdown]
 # For images, the margin is a better objective than the likelihood. It asks that the true labeling
 # beat every other one, by more the more pixels they differ in. We hold ten scenes out, and compare
-# with the energies that we wrote by hand.
+# with the energies that we wrote by hand. That is no even contest: ours have one feature, and were
+# made for another picture. The point is that the CRF weighs more features with no tuning by us.
 
 # %%
 crf = ln.CRF(graph="grid", objective="max_margin", max_iter=EPOCHS, random_state=0)

@@ -36,7 +36,8 @@ y = np.cumsum(np.sin(X @ rng.normal(size=(8, 24))) + 0.3 * rng.normal(size=(ROWS
 # The GPU needs an NVIDIA card, and `pip install ".[cuda13]"` or `".[cuda12]"`. A backend that
 # cannot be used raises an error with the remedy; it never falls back to another. In a terminal,
 # `python -m lightnson` gives the same report, and `python -m lightnson --backend gpu` checks every
-# operation on your card. Do run that, as docs/backends.md explains.
+# operation on your card. Do run that: our CUDA kernels have been tested only by compiling them
+# for a CPU, and what this page says of a GPU is design, not measurement.
 #
 # These tiny fits also compile the kernels, which must not be counted in a timing.
 

@@ -35,7 +35,8 @@ class Posterior:
     """The distribution p(y | x) for n rows of inputs, from `NSON.posterior`.
 
     It is immutable, and computes nothing until it is asked. Results are in the user's units and
-    keep their axis of D outputs. Index it to get some of its rows: ``p[:10]``.
+    keep their axis of D outputs. Like a list it has a length, and can be indexed and iterated:
+    ``p[0]`` and ``p[:10]`` are posteriors of those rows.
     """
 
     def __init__(self, query: Query, columns: Sequence[int]) -> None:
@@ -84,10 +85,7 @@ class Posterior:
         them, and else a particle estimate. After `condition`, only unknown outputs are scored.
         A density can exceed 1, so positive values are normal.
         """
-        given = self._given.all(axis=1)
-        needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
-        partial = is_frame(y) and needed <= {*y.columns} < {*self.output_names}
-        values = self._read(y, "y", optional=partial)
+        values = self._read_scored(y)
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
         n, d = len(self), len(self._columns)
         refuse_large(f"points of shape {(*shape, d)}", math.prod(shape) * d)
@@ -299,6 +297,13 @@ class Posterior:
     def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
         named = self._query.model.outputs.names is not None
         return arguments.values(y, argument, self.output_names, named, len(self), optional)
+
+    def _read_scored(self, y: Any) -> Array:
+        """Read y, of which a frame may lack the outputs that are given."""
+        given = self._given.all(axis=1)
+        needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
+        partial = is_frame(y) and needed <= {*y.columns} < {*self.output_names}
+        return self._read(y, "y", optional=partial)
 
     def _read_rows(self, y: Any, argument: str) -> Array:
         return arguments.by_row(self._read(y, argument), len(self), argument)

@@ -30,18 +30,18 @@ def single(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.2)) -> "Axes":
 
 
 def several(axes: Any, count: int, columns: int, size: tuple[float, float]) -> NDArray[Any]:
-    """Return the user's axes in a flat array, or new ones of this size each."""
+    """Return the first of the user's axes in a flat array, or new ones of this size each."""
     plt = pyplot()
     if axes is None:
         rows = -(-count // columns)
         figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     flat = np.array(axes, object).ravel()
-    if len(flat) != count or not all(isinstance(ax, plt.Axes) for ax in flat):
+    if len(flat) < count or not all(isinstance(ax, plt.Axes) for ax in flat):
         raise ValueError(f"axes must hold {count} matplotlib Axes, but has {len(flat)} items")
-    return flat
+    return flat[:count]
 
 
 def literal(name: object) -> str:
-    """Return a column's name such that matplotlib does not read it as a formula."""
-    return str(name).replace("$", r"\$")
+    """Return a name that matplotlib neither reads as a formula, nor hides for its underscore."""
+    return " " * str(name).startswith("_") + str(name).replace("$", r"\$")

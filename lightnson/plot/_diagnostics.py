@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _checks
+from .._checks import Seed
 from .._crf.estimator import CRF
 from .._estimator import NSON
 from .._posterior.posterior import Posterior
 from ..backends.families import Array
 from ._axes import literal, single
+from ._observed import read_observed, unrounded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LEVELS = np.linspace(0, 1, 51)
 _MOST_NAMED = 8  # curves in a legend
+_BAND = "lightnson band"  # its id, for a later call to find
 _MOST_MEMBERS = 3  # that get a colour
 _KOLMOGOROV = 1.358  # over √n: the farthest that a calibrated curve strays, 19 times in 20
 
@@ -25,49 +28,69 @@ def _coverage(needed: Array) -> Array:
     return np.mean(needed[~np.isnan(needed)] <= _LEVELS[:, None], axis=1)
 
 
+def _backdrop(ax: "Axes", n: int) -> None:
+    margin = _KOLMOGOROV / np.sqrt(n)
+    ax.fill_between(_LEVELS, _LEVELS - margin, _LEVELS + margin, color="0.92", gid=_BAND)
+    ax.plot([0, 1], [0, 1], color="0.5", linewidth=1)
+    ax.text(0.04, 0.96, "too wide", va="top", color="0.4")
+    ax.text(0.96, 0.04, "too narrow", ha="right", color="0.4")
+    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal")
+    ax.set(xlabel="level of the interval", ylabel="share of the values inside it")
+
+
 def calibration(
-    posterior: Posterior, y: Any, *, joint: bool = False, ax: "Axes | None" = None
+    posterior: Posterior,
+    y: Any,
+    *,
+    joint: bool = False,
+    ax: "Axes | None" = None,
+    label: str | None = None,
+    random_state: Seed = 0,
 ) -> "Axes":
     """Draw how often each output's `interval(level)` holds y, against that level.
 
     Use rows that were not trained on. Above the diagonal the intervals are too wide, and below it
     too narrow. A calibrated curve stays in the grey band 19 times in 20; the band is that of the
-    output with the fewest values. Outputs that are NaN or given do not count.
+    output with the fewest values. Outputs that are NaN or given do not count. Rounded values are
+    first spread at random over their step, as in training, or the curves would be staircases.
 
     Args:
-        posterior: Of n rows.
-        y: Their outputs, (n, D).
+        posterior: Of n rows; or of one, for all the rows of y.
+        y: The outputs, (n, D).
         joint: Whether to add the densest regions of all outputs at once, by `credible_level`.
-        ax: Where to draw.
+        ax: Where to draw. Pass it to a second call to compare two models.
+        label: This posterior's name in the legend.
+        random_state: A seed or a NumPy generator.
     """
     _checks.instance("posterior", posterior, Posterior)
-    joint = _checks.choice("joint", joint, (False, True))
-    values = np.where(posterior._given.T, np.nan, posterior._read_rows(y, "y"))
+    joint, rng = _checks.choice("joint", joint, (False, True)), _checks.generator(random_state)
+    values = unrounded(posterior, read_observed(posterior, y), rng)
+    if len(posterior) == 1:
+        posterior = posterior[np.zeros(len(values), int)]
+    values[posterior._given.T] = np.nan
     counts = (present := ~np.isnan(values)).sum(axis=0)
     if not counts.any():
         raise ValueError("y has no values of outputs that are not given")
     ax = single(ax, (4.8, 4.8))
-    needed = np.abs(2 * posterior.marginal_cdf(values) - 1)
+    if not any(artist.get_gid() == _BAND for artist in ax.collections):
+        _backdrop(ax, counts[counts > 0].min())
 
-    margin = _KOLMOGOROV / np.sqrt(counts[counts > 0].min())
-    ax.fill_between(_LEVELS, _LEVELS - margin, _LEVELS + margin, color="0.92")
-    ax.plot([0, 1], [0, 1], color="0.5", linewidth=1)
-    named = np.count_nonzero(counts) <= _MOST_NAMED
-    style: dict[str, Any] = {} if named else {"color": "C0", "alpha": 0.25, "linewidth": 0.8}
-    curves, names = [], posterior.output_names
-    for j in np.flatnonzero(counts):
-        curves += ax.plot(_LEVELS, _coverage(needed[:, j]), label=literal(names[j]), **style)
-    if not named:
-        curves = ax.plot(_LEVELS, _coverage(needed), "C0", linewidth=2, label="mean of the outputs")
+    def curve(needed: Array, name: str, **style: Any) -> Any:
+        name = literal(f"{label}: {name}" if label else name)
+        return ax.plot(_LEVELS, _coverage(needed), label=name, **style)[0]
+
+    needed, counted = np.abs(2 * posterior.marginal_cdf(values) - 1), np.flatnonzero(counts)
+    if len(counted) <= _MOST_NAMED:
+        for j in counted:
+            curve(needed[:, j], posterior.output_names[j])
+    else:
+        color = curve(needed, "mean of the outputs", linewidth=2).get_color()
+        for j in counted:
+            ax.plot(_LEVELS, _coverage(needed[:, j]), color=color, alpha=0.25, linewidth=0.8)
     if joint:
         rows = present.any(axis=1)
-        levels = posterior[rows].credible_level(values[rows])
-        curves += ax.plot(_LEVELS, _coverage(levels), "k--", label="all at once")
-    ax.text(0.04, 0.96, "too wide", va="top", color="0.4")
-    ax.text(0.96, 0.04, "too narrow", ha="right", color="0.4")
-    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    ax.set(xlabel="level of the interval", ylabel="share of the values inside it")
-    ax.legend(handles=curves, loc="lower right", bbox_to_anchor=(1, 0.08), fontsize="small")
+        curve(posterior[rows].credible_level(values[rows]), "all at once", linestyle="--")
+    ax.legend(loc="lower right", bbox_to_anchor=(1, 0.08), fontsize="small")
     return ax
 
 
@@ -91,7 +114,9 @@ def _members(ax: "Axes", model: NSON) -> None:
         low, high = np.quantile(finite, [0.02, 1])
         ax.set_ylim(low - 0.4 * (high - low), high + 0.05 * (high - low))
     ax.set(xlabel="epoch", ylabel="mean log density")
-    ax.set_title("dotted: training     solid: held out     dot: the best epoch", fontsize="small")
+    validated = any(scores["validation"] for scores in model.history_)
+    key = "dotted: training" + "     solid: held out     dot: the best epoch" * validated
+    ax.set_title(key, fontsize="small")
     ax.legend(handles=legend, fontsize="small")
 
 
@@ -110,5 +135,5 @@ def history(model: NSON | CRF, *, ax: "Axes | None" = None) -> "Axes":
     else:
         ax.plot(range(1, len(model.history_) + 1), model.history_)
         ax.set(xlabel="iteration or epoch", ylabel="objective (lower is better)")
-    ax.locator_params(axis="x", integer=True)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     return ax

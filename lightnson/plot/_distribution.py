@@ -10,6 +10,7 @@ from .._checks import Seed
 from .._posterior.posterior import Posterior
 from ..backends.families import Array
 from ._axes import literal, pyplot, several
+from ._observed import read_observed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 _MOST_MARGINALS, _MOST_PAIRED = 36, 10  # outputs; more panels could not be read
 _MOST_DOTS = 2_000
 _BINS = 60
-_TAIL = 0.002  # the share beyond each end of a panel, so that heavy tails do not flatten it
+_TAILS = 0.002, 0.02  # the least and the most that is cut from each end of a panel
+_MARK = "lightnson density of "  # in the id of what is drawn, for a later call to find
 
 
 class _Output(NamedTuple):
@@ -30,9 +32,11 @@ class _Output(NamedTuple):
 
     @property
     def span(self) -> tuple[float, float]:
-        """The range of all but the tails."""
-        low, high = np.quantile(self.draws, [_TAIL, 1 - _TAIL])
-        return low, high
+        """The range to show. Heavy tails lose more, or they would squeeze the bulk into a bin."""
+        levels = np.array([*_TAILS, 0.25])
+        low, high = np.quantile(self.draws, [levels, 1 - levels])
+        reach = 4 * (high[2] - low[2])
+        return np.clip(low[2] - reach, *low[:2]), np.clip(high[2] + reach, high[1], high[0])
 
 
 def _read(
@@ -48,21 +52,33 @@ def _read(
         )
     if not (color is None or pyplot().matplotlib.colors.is_color_like(color)):
         raise ValueError(f"color must be one of matplotlib's colours, got {color!r}")
-    observed = np.full(len(names), np.nan) if y is None else posterior._read_rows(y, "y")[0]
+    observed = read_observed(posterior, {} if y is None else y)
+    if len(observed) != 1:
+        raise ValueError(f"y must be the one row that is shown, but has {len(observed)}")
     draws = posterior.sample(_checks.integer("n_samples", n, 2), random_state=random_state)[:, 0]
-    columns = zip(map(literal, names), draws.T, observed, posterior._given[:, 0], strict=True)
+    columns = zip(map(literal, names), draws.T, observed[0], posterior._given[:, 0], strict=True)
     return [_Output(*column) for column in columns]
+
+
+def _edges(ax: "Axes", output: _Output) -> Array:
+    """Return bins that look equally wide on this axis, even if it is logarithmic."""
+    low, high = output.span
+    if ax.get_xscale() == "log" and high > 0:
+        low = max(low, output.draws[output.draws > 0].min())
+    scale = ax.xaxis.get_transform()
+    first, last = scale.transform([low, high])
+    return np.unique(scale.inverted().transform(np.linspace(first, last, _BINS + 1)))
 
 
 def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None:
     """Draw a histogram whose height is the density, or a line for an output that is given."""
-    low, high = output.span
-    if output.given or low == high:
-        ax.axvline(low, color=color, linewidth=3, label=label)
+    style: dict[str, Any] = {"label": label and literal(label), "gid": _MARK + output.name}
+    if output.given or len(edges := _edges(ax, output)) < 2:
+        ax.axvline(output.draws[0], color=color, linewidth=3, **style)
     else:
-        counts, edges = np.histogram(output.draws, _BINS, (low, high))
-        density = counts / len(output.draws) / np.diff(edges)
-        ax.stairs(density, edges, fill=True, color=color, alpha=0.55, label=label)
+        density = np.histogram(output.draws, edges)[0] / len(output.draws) / np.diff(edges)
+        fill = (color, 0.5)  # the outline keeps a very narrow one in sight
+        ax.stairs(density, edges, fill=True, facecolor=fill, edgecolor=color, lw=0.8, **style)
     if not np.isnan(output.observed):
         first = "observed" not in ax.get_legend_handles_labels()[1]
         ax.axvline(output.observed, color="black", linestyle="--", label="observed" * first or None)
@@ -70,10 +86,24 @@ def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None
     ax.spines[["left", "top", "right"]].set_visible(False)
 
 
-def _next_color(ax: "Axes", color: str | None) -> str:
-    """Return the user's colour, or else one that tells this posterior from those already drawn."""
-    drawn = len(ax.patches) + sum(line.get_linestyle() == "-" for line in ax.lines)
-    return f"C{drawn}" if color is None else color
+def _choose_color(axes: NDArray[Any], outputs: list[_Output], color: str | None) -> str:
+    """Return the user's colour or the next one. Refuse axes that show other outputs."""
+    for ax, output in zip(axes, outputs, strict=True):
+        marks = (artist.get_gid() or "" for artist in ax.get_children())
+        shown = [mark.removeprefix(_MARK) for mark in marks if mark.startswith(_MARK)]
+        if shown and shown[0] != output.name:
+            raise ValueError(f"the axes for {output.name!r} already show {shown[0]!r}")
+    return f"C{len(shown)}" if color is None else color
+
+
+def _share(axes: NDArray[Any]) -> None:
+    """Give each column of a corner one x, and each row one y, unless the user has shared them."""
+    for i, j in zip(*np.tril_indices(len(axes), -1), strict=True):
+        ax = axes[i, j]
+        if len(ax.get_shared_x_axes().get_siblings(ax)) == 1:
+            ax.sharex(axes[j, j])
+        if j > 0 and len(ax.get_shared_y_axes().get_siblings(ax)) == 1:
+            ax.sharey(axes[i, 0])
 
 
 def marginals(
@@ -92,17 +122,18 @@ def marginals(
 
     Args:
         posterior: One row, such as ``p[0]``, of up to 36 outputs.
-        y: That row's observed outputs, to mark.
-        axes: D axes to draw on.
+        y: That row's observed outputs, to mark: an array, a frame, or ``{output: value}``.
+        axes: At least D axes to draw on. A logarithmic x axis gets logarithmic bins.
         color: None takes the next one.
         label: This posterior's name in the legend.
-        n_samples: How many to draw. The outermost 0.2% at each end are not shown.
+        n_samples: How many to draw. The outermost 0.2% at each end are not shown, or up to 2%
+            of a heavy tail.
         random_state: A seed or a NumPy generator.
     """
     outputs = _read(posterior, y, color, _MOST_MARGINALS, n_samples, random_state)
     rows = -(-len(outputs) // (4 if len(outputs) <= 16 else 6))
     axes = several(axes, len(outputs), -(-len(outputs) // rows), (3, 2.3))
-    color = _next_color(axes[0], color)
+    color = _choose_color(axes, outputs, color)
     for ax, output in zip(axes, outputs, strict=True):
         _density(ax, output, color, label)
         ax.set_xlabel(output.name)
@@ -129,7 +160,10 @@ def pairs(
     d = len(outputs)
     side = float(np.clip(7 / d, 1.4, 3))
     axes = several(axes, d * d, d, (side, side)).reshape(d, d)
-    color = _next_color(axes[0, 0], color)
+    if d > 1 and axes[1, 1].get_shared_y_axes().joined(axes[1, 1], axes[1, 0]):
+        raise ValueError("the axes must not share y, since the diagonal shows densities")
+    color = _choose_color(axes.diagonal(), outputs, color)
+    _share(axes)
     draws = np.array([output.draws[:_MOST_DOTS] for output in outputs])
     low, high = np.transpose([output.span for output in outputs])[..., None]
     shown = (low <= draws) & (draws <= high)
@@ -142,9 +176,6 @@ def pairs(
         else:
             ax.scatter(*draws[[j, i]][:, shown[i] & shown[j]], s=4, color=color, alpha=0.3, lw=0)
             ax.plot(outputs[j].observed, outputs[i].observed, "k+", markersize=11, mew=2)
-            ax.sharex(axes[j, j])
-            if j > 0:
-                ax.sharey(axes[i, 0])
             ax.set_ylabel(outputs[i].name if j == 0 else "")
         ax.set_xlabel(outputs[j].name if i == d - 1 else "")
         ax.tick_params(labelbottom=i == d - 1, labelleft=j == 0)

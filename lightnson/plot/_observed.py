@@ -1,0 +1,26 @@
+"""Read the observed outputs that a plot compares with a posterior."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._posterior import arguments
+from .._posterior.posterior import Posterior
+from ..backends.families import Array
+
+
+def read_observed(posterior: Posterior, y: Any) -> Array:
+    """Return y as (n, D); or as (m, D) for a posterior of one row."""
+    if isinstance(y, Mapping):
+        y = arguments.from_mapping(y, posterior.output_names)
+    values = np.atleast_2d(posterior._read_scored(y))
+    return arguments.by_row(values, len(values) if len(posterior) == 1 else len(posterior), "y")
+
+
+def unrounded(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
+    """Spread y (n, D) over its rounding steps and point masses, as training does."""
+    outputs, columns = posterior._query.model.outputs, posterior._columns
+    every = np.full((len(outputs.maps), len(y)), np.nan)
+    every[columns] = y.T
+    return outputs.spread(every, rng)[columns].T
