@@ -77,7 +77,8 @@ def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None
         ax.axvline(output.draws[0], color=color, linewidth=3, **style)
     else:
         density = np.histogram(output.draws, edges)[0] / len(output.draws) / np.diff(edges)
-        fill = (color, 0.5)  # the outline keeps a very narrow one in sight
+        # The outline keeps a very narrow one in sight.
+        fill = pyplot().matplotlib.colors.to_rgba(color, 0.5)
         ax.stairs(density, edges, fill=True, facecolor=fill, edgecolor=color, lw=0.8, **style)
     if not np.isnan(output.observed):
         first = "observed" not in ax.get_legend_handles_labels()[1]
