@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -29,14 +30,9 @@ def test_a_file_of_every_version_gives_its_log_densities(kind, version, tmp_path
             assert json.loads(json.dumps(getattr(copy, name), default=np.ndarray.tolist)) == value
 
 
-def signature(function):
-    full = inspect.signature(function)
-    kept = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
-    return str(inspect.Signature(kept))
-
-
 def interface():
-    results = ln.Posterior, ln.Labeling, ln.Marginals, ln.MixtureGradient
+    reference = runpy.run_path(Path(__file__).parent.parent / "docs/make_api.py")
+    signature, results = reference["signature"], reference["RESULTS"]
     for thing in filter(callable, (getattr(ln, name) for name in ln.__all__)):
         made_by_users = thing not in results
         yield thing.__name__ + (signature(thing) if made_by_users else "")
