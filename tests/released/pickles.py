@@ -1,0 +1,112 @@
+"""Small objects of every public class, and the questions that they must go on answering.
+
+Run this at a release, to add that release's pickles and answers to this folder.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import lightnson as ln
+
+HERE = Path(__file__).parent
+
+
+def rows(kind):
+    """Return the x, y and keywords that go with the first released file of this kind."""
+    stored = json.loads((HERE / f"{kind}-1.json").read_text(encoding="utf-8"))
+    x, y = (pd.DataFrame(stored[key]) if kind == "nson" else stored[key] for key in "Xy")
+    return x, y, stored["keywords"]
+
+
+def factor_graph():
+    """A graph with loops, and every form of factor."""
+    rng = np.random.default_rng(0)
+    graph = ln.FactorGraph.grid(rng.normal(size=(2, 3, 4)), ln.Potts(0.4))
+    graph.add_factor((0, 4), ln.TruncatedLinear(0.3, 0.7))
+    graph.add_factor((1, 5), ln.Spring((2, 2), offset=(0, 1), stiffness=0.2, cyclic=1))
+    graph.add_factors([(0, 5), (2, 3)], ln.TruncatedQuadratic(0.2, 1.0), weights=[1.0, 0.5])
+    graph.add_factor((0, 1, 2), rng.normal(size=(4, 4, 4)))
+    return graph
+
+
+def objects():
+    """Return what is to be pickled, by name."""
+    rng = np.random.default_rng(0)
+    nson = ln.load(HERE / "nson-1.npz")
+    x, y, _ = rows("nson")
+    asked = nson.posterior(x, tol=0.05, random_state=3).condition(y[["plain"]])
+    asked = asked.marginal(["share", "price"])
+    asked.mean()  # fills its caches, which are pickled too
+    train = rng.normal(size=(60, 3))
+    plain = ln.NSON(n_members=2, hidden=(3,), max_epochs=3, backend="numpy", random_state=0)
+    plain.fit(train[:, :1], train[:, 1:])
+    bandwidths = np.tril(np.eye(2) + 0.3 * rng.normal(size=(3, 2, 2)))
+    mixture = ln.KernelMixture([1, 2, 3], rng.normal(size=(3, 2)), bandwidths, kernel="laplace")
+    chain = ln.FactorGraph.grid(rng.normal(size=(1, 4, 3)), rng.normal(size=(3, 3)))
+    try:
+        ln.NSON().predict(x)
+    except ValueError as error:
+        not_fitted = error
+    return {
+        "nson": nson,
+        "nson-unfitted": ln.NSON(graph=ln.Graph([(0, 1)]), n_kernels=3),
+        "crf": ln.load(HERE / "crf-1.npz"),
+        "graph": nson.graph,
+        "mixture": mixture,
+        "mixture-gradient": mixture.log_prob_grad([0.1, 0.2]),
+        "posterior": nson.posterior(x),
+        "posterior-asked": asked,
+        "posterior-numpy": plain.posterior(train[:3, :1]),
+        "factor-graph": factor_graph(),
+        "labeling": factor_graph().map(),
+        "marginals-junction-tree": factor_graph().marginals({0: 1}),
+        "marginals-loopy": factor_graph().marginals(method="loopy"),
+        "marginals-tree": chain.marginals({2: 0}),
+        "not-fitted": not_fitted,
+        "functions": [ln.load, ln.learn_graph, ln.read_uai, ln.read_uai_evidence, ln.write_uai],
+    }
+
+
+def answers(thing):
+    """Return what an object says, by the name of the question."""
+    match thing:
+        case ln.NSON() if hasattr(thing, "graphs_"):
+            x, y, _ = rows("nson")
+            return {"repr": repr(thing), "log_prob": thing.log_prob(x, y)}
+        case ln.CRF():
+            x, y, keywords = rows("crf")
+            return {"repr": repr(thing), "log_prob": thing.log_prob(x, y, **keywords)}
+        case ln.Posterior():
+            point = np.full(len(thing.output_names), 0.5)
+            return {"repr": repr(thing), "log_prob": thing.log_prob(point), "mean": thing.mean()}
+        case ln.KernelMixture():
+            given = thing.condition([0], [0.3])
+            return {"log_prob": thing.log_prob([0.1, 0.2]), "weights": given.weights}
+        case ln.MixtureGradient():
+            return thing._asdict()
+        case ln.FactorGraph():
+            found = thing.marginals()
+            return {"repr": repr(thing), "log_z": found.log_z, "variables": found.variables}
+        case ln.Labeling():
+            return {"repr": repr(thing), "labels": thing.labels}
+        case ln.Marginals():
+            factors = {f"factor {i}": thing.factor(i) for i in (0, 4, 6)}
+            return {"method": thing.method, "variables": thing.variables, **factors}
+        case list():
+            return {"repr": " ".join(function.__name__ for function in thing)}
+    return {"repr": repr(thing)}
+
+
+if __name__ == "__main__":
+    folder = HERE / ln.__version__
+    folder.mkdir()  # a release's pickles are never rewritten
+    expected = {}
+    for name, thing in objects().items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing))
+        expected[name] = answers(thing)
+    text = json.dumps(expected, default=np.ndarray.tolist)
+    (folder / "answers.json").write_text(text + "\n", encoding="utf-8")
