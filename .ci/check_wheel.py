@@ -16,11 +16,10 @@ def sources(folder: Path) -> set[Path]:
 
 checkout, installed = Path(sys.argv[1]).resolve(), Path(ln.__file__).resolve().parent
 assert checkout not in installed.parents, "lightnson was imported from the checkout"
-for ours, theirs in ("lightnson", installed), ("backends", installed / "backends"):
-    missing = sources(checkout / ours) - sources(theirs)
-    assert not missing, f"the wheel lacks {missing}; add their package to pyproject.toml"
+missing = sources(checkout / "lightnson") - sources(installed)
+assert not missing, f"the wheel lacks {missing}"
 assert (installed / "py.typed").exists()
-for name in "backends", "torch", "jax", "sklearn", "pandas", "cupy", "matplotlib":
+for name in "tests", "torch", "jax", "sklearn", "pandas", "cupy", "matplotlib":
     assert importlib.util.find_spec(name) is None, f"the wheel installed {name}"
 
 rng = np.random.default_rng(0)

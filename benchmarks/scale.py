@@ -16,7 +16,7 @@ import numpy as np
 import report
 
 import lightnson as ln
-from lightnson._training.loop import _Trainer
+from lightnson._nson.training.trainer import Trainer
 
 FIRST_FIT = """
 import numpy as np, lightnson as ln
@@ -36,8 +36,8 @@ def process_seconds(code: str, **environment: str) -> float:
 
 def start_up() -> Iterator[tuple[str, str]]:
     """Time the import and a first fit."""
-    for folder in "", "backends":  # pip writes the bytecode on installing, but a checkout may not
-        compileall.compile_dir(Path(ln.__file__).parent / folder, quiet=1)
+    # pip writes the bytecode on installing, but a checkout may not have it.
+    compileall.compile_dir(Path(ln.__file__).parent, quiet=1)
     seconds = np.median([process_seconds("import lightnson") for _ in range(7)])
     yield "a process that imports lightnson", f"{seconds:.2f} s"
     with tempfile.TemporaryDirectory() as cache:
@@ -55,7 +55,7 @@ def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 def epoch_seconds(n: int, d: int, backend: str | None) -> float:
     """Return the median time from the start of one epoch to that of the next."""
-    starts, epoch = [], _Trainer.epoch
+    starts, epoch = [], Trainer.epoch
 
     def noted(*arguments: Any) -> bool:
         starts.append(time.perf_counter())
@@ -63,7 +63,7 @@ def epoch_seconds(n: int, d: int, backend: str | None) -> float:
 
     settings = {"graph": "chain", "n_members": 1, "batch_size": 128, "validation_fraction": 0}
     model = ln.NSON(max_epochs=50_000_000 // (n * d), backend=backend, verbose=False, **settings)
-    with mock.patch.object(_Trainer, "epoch", noted):
+    with mock.patch.object(Trainer, "epoch", noted):
         model.fit(*table(n, d))
     return float(np.median(np.diff(starts)))
 

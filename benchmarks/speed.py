@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import report
 
-from lightnson._features import plan_features
-from lightnson._graph import fixed_structure
-from lightnson._member import Member
-from lightnson._optimizer import AdamW
-from lightnson._recipe import Recipe
-from lightnson._training.start import Sample, start_member
+from lightnson._graphs.graph import fixed_structure
+from lightnson._networks.features import plan_features
+from lightnson._networks.optimizer import AdamW
+from lightnson._nson.model.member import Member
+from lightnson._nson.model.recipe import Recipe
+from lightnson._nson.training.sample import Sample
+from lightnson._nson.training.start import start_member
 from lightnson.backends import get_backend, threads
 from lightnson.backends.protocol import Batch
 

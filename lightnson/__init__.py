@@ -6,12 +6,13 @@ from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._discrete.graph import FactorGraph
 from ._discrete.results import Labeling, Marginals
 from ._discrete.uai import read_uai, read_uai_evidence, write_uai
-from ._estimator import NSON
-from ._graph import Graph
+from ._files import old_pickles as _old_pickles
+from ._graphs.graph import Graph
+from ._graphs.learning import learn_graph
 from ._loading import load
-from ._mixture import KernelMixture, MixtureGradient
-from ._posterior.posterior import Posterior
-from ._structure import learn_graph
+from ._nson.estimator import NSON
+from ._nson.model.mixture import KernelMixture, MixtureGradient
+from ._nson.posterior.posterior import Posterior
 from ._version import __version__
 
 __all__ = [
@@ -36,3 +37,9 @@ __all__ = [
     "read_uai_evidence",
     "write_uai",
 ]
+
+# Pickles name a class or a function by its module. This one stays, wherever the code moves.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__
+_old_pickles.register_old_paths()

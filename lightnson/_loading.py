@@ -3,11 +3,13 @@
 import os
 from typing import Any
 
-from . import _archive, _checks
-from ._archive import FilePath
+from ._base import checks
 from ._crf.estimator import CRF
-from ._estimator import NSON
-from ._saving import unpack_setting
+from ._files import archive
+from ._files.archive import FilePath
+from ._files.saving import unpack_setting
+from ._files.upgrade import upgrade
+from ._nson.estimator import NSON
 from .backends import get_backend
 
 _KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF}
@@ -22,8 +24,8 @@ def load(path: FilePath, *, backend: str | None = None) -> Any:
     if backend is not None:
         get_backend(backend)
     try:
-        header, arrays = _archive.read(path)
-        kind = _KINDS[_checks.choice("its kind", header["kind"], _KINDS)]
+        header, arrays = upgrade(*archive.read(path))
+        kind = _KINDS[checks.choice("its kind", header["kind"], _KINDS)]
         estimator = kind(**{name: unpack_setting(v) for name, v in header["params"].items()})
         estimator._unpack(header, arrays)
         if kind is NSON:

@@ -5,23 +5,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ._encoder import Strip
-from ._estimator import NSON
-from ._features import plan_features
-from ._graph import Factor
-from ._member import Member
-from ._optimizer import AdamW
-from ._posterior.components import random_noise
-from ._recipe import Recipe
-from ._training.start import Sample, start_member
+from ._graphs.graph import GraphNode
+from ._networks.features import plan_features
+from ._networks.noise import RandomPool
+from ._networks.optimizer import AdamW
+from ._nson.estimator import NSON
+from ._nson.inference.components import random_noise
+from ._nson.model.member import Member
+from ._nson.model.recipe import Recipe
+from ._nson.training.sample import Sample
+from ._nson.training.start import start_member
 from .backends import get_backend
-from .backends.families import FAMILIES, Array
+from .backends.arrays import Array
+from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's largest entry
 SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their random batches
 
-_STRUCTURE = [Factor((), (2,)), Factor((2,), (0, 3)), Factor((0, 2), (1,))]
+_STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1,))]
 
 
 def _table(n: int) -> tuple[Array, Array]:
@@ -52,7 +54,7 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, (1.0, 0.1)), 1.0, 10)
     block = Batch(*map(backend.to_device, (member.features.expand(x, dtype), y, weights)))
     batch = backend.gather(block, backend.to_device(rng.permutation(len(x))[:100]))
-    dropout = Strip.dropout(0.1, 2400, dtype, rng).on(backend)
+    dropout = RandomPool.dropout(0.1, 2400, dtype, rng).on(backend)
     member.on(backend, optimizer.weights).gradient(backend, batch, optimizer.gradients, dropout)
     gradients = [array.copy() for array in backend.to_host(list(optimizer.gradients.values()))]
     optimizer.gradients["head.weight"][...] = 1  # no entry near 0, whose sign Adam would magnify

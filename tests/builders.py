@@ -6,15 +6,14 @@ import numpy as np
 from hypothesis import strategies as st
 
 import lightnson as ln
-from lightnson import _encoder
 from lightnson._columns.inputs import Input, Inputs, Number
 from lightnson._columns.output_map import OutputMap
-from lightnson._columns.outputs import Outputs
-from lightnson._features import plan_features
-from lightnson._graph import Factor
-from lightnson._member import Member
-from lightnson._model import Model
-from lightnson._recipe import Recipe, make_layout
+from lightnson._columns.outputs import Outputs, RealOutput
+from lightnson._graphs.graph import GraphNode
+from lightnson._networks.features import plan_features
+from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.model.member import Member
+from lightnson._nson.model.recipe import Recipe, make_layout
 
 seeds = st.integers(0, 2**32 - 1)
 N_INPUTS = 2
@@ -49,7 +48,7 @@ def random_structure(rng, n_outputs):
     left, placed, structure = rng.permutation(n_outputs).tolist(), [], []
     while left:
         outputs = [left.pop() for _ in range(min(rng.integers(1, 3), len(left)))]
-        structure.append(Factor(tuple(j for j in placed if rng.random() < 0.7), tuple(outputs)))
+        structure.append(GraphNode(tuple(j for j in placed if rng.random() < 0.7), tuple(outputs)))
         placed += outputs
     return structure
 
@@ -60,9 +59,9 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
     frames = frames or [np.eye(len(f.parents + f.outputs)) for f in structure]
     layout = make_layout(recipe, structure, frames, dtype)
     features = plan_features(np.eye(N_INPUTS), [0] * N_INPUTS, 0)
-    weights = _encoder.initial_weights(N_INPUTS, recipe.hidden, rng or np.random.default_rng(0))
-    width = (N_INPUTS, *recipe.hidden)[-1]
-    weights["head.weight"] = np.zeros((len(layout.predicted_rows), width))
+    encoder = recipe.encoder(N_INPUTS)
+    weights = encoder.initial_weights(rng or np.random.default_rng(0))
+    weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = np.zeros(layout.n_parameters)
     member = Member(recipe, features, layout, weights)
     return member.with_weights(weights | {"path": np.zeros((len(member.path_dims), N_INPUTS))})
@@ -97,8 +96,12 @@ def as_estimator(members, weights=None, maps=None, backend=None):
     """A fitted estimator with these members. Its inputs pass unchanged between -4 and 4."""
     d = len(members[0].layout.node_of)
     inputs = Inputs([Input("numeric", [Number(0.0, 1.0, 8.0, [])], [])] * N_INPUTS, None)
-    outputs = Outputs(maps or [OutputMap(0.0, 1.0)] * d, [0.0] * d, [0.0] * d, None, False)
+    outputs = Outputs([RealOutput(m) for m in maps or [OutputMap(0.0, 1.0)] * d], None, False)
     weights = weights or [1 / len(members)] * len(members)
     estimator = ln.NSON(backend=backend)
-    estimator._adopt(Model(inputs, outputs, members, weights, {}, [{}] * len(members)))
+    estimator._adopt(
+        Ensemble(
+            inputs, outputs, members, weights, {}, [{"train": [], "validation": []}] * len(members)
+        )
+    )
     return estimator

@@ -2,24 +2,27 @@ import ast
 import importlib.util
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-# A module may import from its own layer and from those below it.
+# A module may import from its own layer and from those before it.
 LAYERS = [
-    ["backends", "_version", "_limits", "_records"],
-    ["_checks", "_progress", "_sklearn", "_archive"],
-    ["_columns", "_graph", "_encoder", "_optimizer", "_features"],
-    ["_recipe"],
-    ["_mixture", "_structure", "_member", "_discrete"],
-    ["_model"],
-    ["_posterior", "_storage"],
-    ["_training", "_saving"],
-    ["_estimator", "_crf"],
+    ["backends", "_version"],
+    ["_base"],
+    ["_columns", "_networks"],
+    ["_graphs"],
+    ["_files"],
+    ["_nson.model", "_discrete"],
+    ["_nson.inference", "_nson.settings"],
+    ["_nson.posterior", "_nson.training"],
+    ["_nson.auto"],
+    ["_nson.estimator", "_nson.__init__", "_crf"],
     ["_selfcheck", "_loading", "plot"],
     ["__init__", "__main__"],
 ]
+SOURCES = sorted(ROOT.glob("lightnson/**/*.py"))
 
 
 def python(code):
@@ -35,14 +38,27 @@ def imports(path, package):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+def layer(module):
+    name = module.removeprefix("lightnson.") + "."
+    return next(i for i, parts in enumerate(LAYERS) for p in parts if name.startswith(p + "."))
+
+
 def test_imports_run_one_way():
-    level = {name: i for i, layer in enumerate(LAYERS) for name in layer}
-    for path in [*ROOT.glob("backends/**/*.py"), *ROOT.glob("lightnson/**/*.py")]:
+    for path in SOURCES:
         parts = path.relative_to(ROOT).with_suffix("").parts
-        parts = parts if parts[0] == "lightnson" else ("lightnson", *parts)
         for name in imports(path, ".".join(parts[:-1])):
             if name.startswith("lightnson."):
-                assert level[name.split(".")[1]] <= level[parts[1]], f"{path} imports {name}"
+                assert layer(name) <= layer(".".join(parts)), f"{path} imports {name}"
+
+
+def test_few_modules_lie_loose():
+    assert len(list(ROOT.glob("lightnson/*.py"))) <= 8
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in SOURCES for node in ast.walk(ast.parse(path.read_bytes())))
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_oracles_import_nothing_from_the_library():
@@ -55,10 +71,6 @@ def test_importing_loads_nothing_heavy():
     assert "lightnson" in loaded
     heavy = {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm", "cupy", "matplotlib"}
     assert not heavy & set(loaded)
-
-
-def test_the_backends_refuse_another_name():
-    assert "import this package as 'lightnson.backends'" in python("import backends").stderr
 
 
 def test_the_command_lists_the_backends():

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import Label, warn
-from ..backends.families import Array
+from lightnson._base.checks import Label, warn
+from lightnson.backends.arrays import Array
+
 from . import text
 from .scaling import bulk_reach, location_and_scale
 from .table import Table

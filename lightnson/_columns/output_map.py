@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
 
 _POWER = 4
-TOUCHING = 1e-9  # in knees: a value this near a bound is taken to be on it
+TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
 
 
-class Wall(NamedTuple):
-    """A bound."""
+class Bound(NamedTuple):
+    """A limit to an output's values, in the user's units."""
 
-    bound: float  # in the user's units, as are the next two
-    knee: float  # the distance within which the map bends; negative for an upper bound
+    value: float
+    reach: float  # the distance within which the map bends; negative for an upper bound
     margin: float  # a value on the bound is read as lying this far inside
 
 
@@ -55,33 +55,45 @@ class Skew(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputMap:
-    """An increasing map of the interval between the walls onto the real line."""
+    """An increasing map of the interval between the bounds onto the real line."""
 
     centre: float
     scale: float
-    walls: tuple[Wall, ...] = ()
+    bounds: tuple[Bound, ...] = ()
     skew: Skew | None = None
 
     @property
     def affine(self) -> bool:
         """Whether the map only shifts and scales."""
-        return not self.walls and self.skew is None
+        return not self.bounds and self.skew is None
 
     @property
-    def bounds(self) -> tuple[float, float]:
+    def support(self) -> tuple[float, float]:
         """The lowest and highest value that the output can take."""
-        low = max((wall.bound for wall in self.walls if wall.knee > 0), default=-math.inf)
-        return low, min((wall.bound for wall in self.walls if wall.knee < 0), default=math.inf)
+        low = max((bound.value for bound in self.bounds if bound.reach > 0), default=-math.inf)
+        high = min((bound.value for bound in self.bounds if bound.reach < 0), default=math.inf)
+        return low, high
+
+    @property
+    def is_increasing(self) -> bool:
+        """Whether the fields make a valid map. Those of a damaged file may not."""
+        low, high = self.support
+        positive = [self.scale, high - low]
+        for bound in self.bounds:
+            positive += [abs(bound.reach), bound.margin]
+        if self.skew:
+            positive += [self.skew.width, self.skew.scale, self.skew.high - self.skew.low]
+        return min(positive) > 0
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and log dz/dy for float64 y. Outside the bounds that is -inf; NaN gives 0."""
         z = (y - self.centre) / self.scale
         log_slope = np.full(y.shape, -math.log(self.scale))
-        for bound, knee, margin in self.walls:
-            distance = (y - bound) / knee
-            near = np.where(distance <= TOUCHING, margin / abs(knee), np.minimum(distance, 1))
+        for bound, reach, margin in self.bounds:
+            distance = (y - bound) / reach
+            near = np.where(distance <= TOUCHING, margin / abs(reach), np.minimum(distance, 1))
             stretch = near ** (-1 / _POWER)
-            bent = (bound - self.centre + knee * (1 - _POWER * (stretch - 1))) / self.scale
+            bent = (bound - self.centre + reach * (1 - _POWER * (stretch - 1))) / self.scale
             z = np.where(distance < 1, bent, z)
             log_slope = np.where(distance < 0, -np.inf, log_slope + (_POWER + 1) * np.log(stretch))
         if self.skew:
@@ -94,8 +106,8 @@ class OutputMap:
         w = np.asarray(z, np.float64)
         offset = (self.skew.inverse(w) if self.skew else w) * self.scale
         y = self.centre + offset
-        for bound, knee, _ in self.walls:
-            beyond = 1 - (offset - (bound - self.centre)) / knee
+        for bound, reach, _ in self.bounds:
+            beyond = 1 - (offset - (bound - self.centre)) / reach
             shrink = 1 / (1 + np.maximum(beyond, 0) / _POWER)
-            y = np.where(beyond > 0, bound + knee * np.square(np.square(shrink)), y)
+            y = np.where(beyond > 0, bound + reach * np.square(np.square(shrink)), y)
         return y

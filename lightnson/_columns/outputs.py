@@ -1,152 +1,76 @@
-"""Outputs in the model's units: a map and a rounding step for each, measured from the data."""
+"""Outputs in the model's units: an object for each column, whose class is its kind."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._checks import Label, listed, warn
-from ..backends.families import Array
-from .output_map import TOUCHING, OutputMap, Wall
-from .rounding import find_step
-from .scaling import bulk_reach, location_and_scale
+from lightnson._base.checks import Label
+from lightnson.backends.arrays import Array
 
-FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
-_POINT_MASS = 0.2  # the share of rows on one value that earns a warning
-_ATOM = 0.02  # and the share that is enough to draw a kernel to it
+from .output_map import OutputMap, Skew
+
+
+@dataclass(frozen=True)
+class RealOutput:
+    """An output that is a real number, perhaps bounded or rounded."""
+
+    map: OutputMap
+    step: float = 0.0  # the rounding; 0 for none
+    spread_width: float = 0.0  # over which training spreads a value: its step, or else a floor
+    kind: str = "real"  # the class's name in a file
+
+    @property
+    def floored(self) -> bool:
+        """Whether it has a peak that only the floor keeps finite."""
+        return self.spread_width > self.step
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        """Return y (n,) with each value moved at random within its step and the bounds."""
+        if not self.spread_width:
+            return y
+        low, high = self.map.support
+        below = np.maximum(y - self.spread_width / 2, low)
+        above = np.minimum(y + self.spread_width / 2, high)
+        return below + (above - below) * rng.random(len(y))
 
 
 @dataclass(frozen=True)
 class Outputs:
     """How the user's y is read."""
 
-    maps: list[OutputMap]
-    steps: list[float]  # the rounding; 0 for none
-    spreads: list[float]  # the width over which training spreads a value: its step, or the floor
+    columns: list[RealOutput]
     names: list[str] | None
     flat: bool  # whether y had one axis
+
+    def __len__(self) -> int:
+        return len(self.columns)
 
     @property
     def labels(self) -> Sequence[Label]:
         """The names, or else the indices."""
-        return self.names or range(len(self.maps))
+        return self.names or range(len(self))
 
     @property
-    def floored(self) -> list[bool]:
-        """Which outputs have a peak that only the floor keeps finite."""
-        return [spread > step for spread, step in zip(self.spreads, self.steps, strict=True)]
+    def any_spread(self) -> bool:
+        """Whether `spread` changes any value."""
+        return any(column.spread_width for column in self.columns)
+
+    def with_skews(self, skews: Sequence[Skew | None]) -> "Outputs":
+        """Return the outputs with these transforms in their maps."""
+        pairs = zip(self.columns, skews, strict=True)
+        columns = [replace(column, map=replace(column.map, skew=skew)) for column, skew in pairs]
+        return replace(self, columns=columns)
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and log dz/dy for y (D, ...)."""
-        z, log_slope = np.empty(y.shape), np.empty(y.shape)
-        for j, output in enumerate(self.maps):
-            z[j], log_slope[j] = output.forward(y[j])
+        z = np.empty(y.shape)
+        log_slope = np.empty(y.shape)
+        for j, column in enumerate(self.columns):
+            z[j], log_slope[j] = column.map.forward(y[j])
         return z, log_slope
 
     def spread(self, y: Array, rng: "np.random.Generator") -> Array:
-        """Return y (D, n) with each value moved at random within its step and the bounds."""
-        y = y.copy()
-        for j in np.flatnonzero(self.spreads):
-            low, high = self.maps[j].bounds
-            half = self.spreads[j] / 2
-            below, above = np.maximum(y[j] - half, low), np.minimum(y[j] + half, high)
-            y[j] = below + (above - below) * rng.random(y.shape[1])
-        return y
-
-
-def _walls(values: Array, low: float, high: float, scale: float, spread: float) -> tuple[Wall, ...]:
-    walls = []
-    for bound, side in (low, 1), (high, -1):
-        if math.isfinite(bound):
-            distances = side * (values - bound)
-            knee = min(max(float(np.median(distances)), scale / 2, spread), (high - low) / 2)
-            margin = spread / 4 if spread else float(distances[distances > 0].min(initial=knee))
-            walls.append(
-                Wall(bound, side * knee, min(margin, knee / 2 if spread else FLOOR * knee))
-            )
-    return tuple(walls)
-
-
-def _exactly_related(z: Array) -> list[list[int]]:
-    """Return the sets of columns of z (n, D) in which one is a linear function of the others."""
-    z = z[~np.isnan(z).any(axis=1)][:5000]
-    z = z[np.abs(z).max(axis=1, initial=0) < 1e3]
-    if len(z) < z.shape[1] + 5:
-        return []
-    z = z - z.mean(axis=0)
-    variances, directions = np.linalg.eigh(z.T @ z / len(z))
-    null = directions[:, variances < 1e-12]
-    related = np.abs(null @ null.T) > 1e-6
-    groups = {tuple(np.flatnonzero(row).tolist()) for row in related}
-    return sorted(list(group) for group in groups if len(group) > 1)
-
-
-def fit_outputs(
-    y: Array,
-    names: list[str] | None,
-    flat: bool,
-    bounds: Sequence[tuple[float, float]],
-    steps: Sequence[float | None],
-) -> Outputs:
-    """Measure y (n, D), and warn of what has no density. A step of None is looked for."""
-    labels = names or range(y.shape[1])
-    maps, found, spreads, constant, massed = [], [], [], [], []
-    for label, column, (low, high), step in zip(labels, y.T, bounds, steps, strict=True):
-        values = column[~np.isnan(column)]
-        centre, scale = location_and_scale(values)
-        distinct, counts = np.unique(values, return_counts=True)
-        spread = step = (find_step(values) if scale else 0.0) if step is None else step
-        if not scale:
-            constant.append(label)
-            scale = step or min(abs(centre) or 1.0, high - low)
-            spread = step or FLOOR * scale
-        elif counts.max() >= max(5, _ATOM * len(values)):
-            spread = step or FLOOR * scale
-            # Counts pile up too, but hardly ten times as high as on any other value.
-            towers = not step or (len(distinct) > 3 and counts.max() > 10 * np.sort(counts)[-2])
-            if towers and counts.max() >= _POINT_MASS * len(values):
-                massed.append((label, distinct[counts.argmax()], counts.max() / len(values)))
-        touching = np.mean(np.minimum(values - low, high - values) <= 10 * TOUCHING * scale)
-        if touching:
-            spread = spread or FLOOR * scale
-        if step and touching > _ATOM:
-            warn(
-                f"column {label!r} of y is rounded to {step:g}, and {touching:.0%} of its values "
-                "lie on a bound. They can be spread only inwards, which shifts the mean by up to "
-                f"{touching * step / 4:.2g}; a bound half a step farther out avoids this"
-            )
-        maps.append(OutputMap(centre, scale, _walls(values, low, high, scale, spread)))
-        found.append(step)
-        spreads.append(spread)
-
-    floor = "its density is set by a floor on the bandwidth"
-    if constant:
-        warn(f"y is constant in the columns {listed(constant)}, so {floor}")
-    for label, value, share in massed:
-        warn(
-            f"column {label!r} of y has a point mass: {share:.0%} of its values are {value:g}. "
-            "It is modelled as a narrow peak, which adds much to the log density"
-        )
-    standardised = (y - [m.centre for m in maps]) / [m.scale for m in maps]
-    for group in _exactly_related(standardised):
-        warn(
-            f"the columns {listed([labels[j] for j in group])} of y are exactly related, so {floor}"
-            "; leave out those that follow from the others"
-        )
-        for j in group:
-            spreads[j] = spreads[j] or FLOOR * maps[j].scale
-    return Outputs(maps, found, spreads, names, flat)
-
-
-def wild_limits(outputs: Outputs, y: Array) -> Array:
-    """Return for each output (D, 2) the range outside which a value is a gross error.
-
-    Such values are very few, and thirty times farther out than all the others.
-    """
-    limits = []
-    for output, column in zip(outputs.maps, y.T, strict=True):
-        z = (column[~np.isnan(column)] - output.centre) / output.scale
-        reach = 30 * bulk_reach(z, gap=30, share=0.005) * output.scale
-        limits.append((output.centre - reach, output.centre + reach))
-    return np.array(limits)
+        """Return a copy of y (D, n) in which the rounded outputs are spread over their steps."""
+        pairs = zip(self.columns, y, strict=True)
+        return np.array([column.spread(values, rng) for column, values in pairs])

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _limits
-from .._checks import listed, on_host
-from ..backends.families import Array
+from lightnson._base import limits
+from lightnson._base.checks import listed, on_host
+from lightnson.backends.arrays import Array
+
 from .table import Table
 
 
@@ -159,7 +160,7 @@ def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = N
     table = read(_narrowed(data, names), argument)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
-    _limits.refuse_count(f"outputs in {argument}", len(table.columns), _limits.OUTPUTS)
+    limits.refuse_count(f"outputs in {argument}", len(table.columns), limits.OUTPUTS)
     for j, column in enumerate(table.columns):
         if column.dtype.kind not in "biuf":
             texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
 
 _LEAST_TIED = 0.05  # with fewer tied rows no kernel can collapse, and the step does not matter
 _MOSTLY = 2 / 3

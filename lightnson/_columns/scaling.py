@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
 
 
 def location_and_scale(values: Array) -> tuple[float, float]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._checks import Label, listed
-from ..backends.families import Array
+from lightnson._base.checks import Label, listed
+from lightnson.backends.arrays import Array
 
 _CELLS_PER_BLOCK = 1 << 22
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import warn
-from ..backends.families import Array
+from lightnson._base.checks import warn
+from lightnson.backends.arrays import Array
+
 from .reading import to_datetime64
 
 _MOSTLY = 0.8

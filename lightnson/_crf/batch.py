@@ -18,11 +18,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .._discrete.compiled import clamped
-from .._limits import refuse_large
-from ..backends.discrete import beliefs, cut, labelings, trws
-from ..backends.discrete.flat import TABLE, Flat, link
-from ..backends.families import Array
+from lightnson._base.limits import refuse_large
+from lightnson._discrete.compiled import clamped
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete import beliefs, cut, labelings, trws
+from lightnson.backends.discrete.flat import TABLE, Flat, link
+
 from .examples import Example
 from .structure import has_loop
 
@@ -38,7 +39,7 @@ class Minimum(NamedTuple):
     pairs: Array  # like the tables, but flat
 
 
-class Batch:
+class GraphBatch:
     """N variables in all, with K states each.
 
     Args:
@@ -147,7 +148,7 @@ def make_batches(
     n_classes: int,
     shared: bool,
     hidden: Sequence[int] = (),
-) -> Iterator[Batch]:
+) -> Iterator[GraphBatch]:
     """Group the examples that are not empty, in this order, into about `size` variables.
 
     Those with loops are kept apart from the others.
@@ -167,4 +168,4 @@ def make_batches(
         indices = np.array(list(alike))
         filled = np.cumsum([share(examples[i]) for i in indices]).astype(int)
         for part in np.split(indices, np.flatnonzero(np.diff(filled[:-1], prepend=0)) + 1):
-            yield Batch(part.tolist(), [examples[i] for i in part], n_classes, shared)
+            yield GraphBatch(part.tolist(), [examples[i] for i in part], n_classes, shared)

@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _encoder
-from ..backends.families import Array
-from ..backends.protocol import Backend
-from .batch import Batch
+from lightnson._networks.mlp import MLP, Layer
+from lightnson._networks.noise import RandomPool
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .batch import GraphBatch
 
 
 class Energies(NamedTuple):
     """A batch's energies."""
 
     unary: Array  # (N, K)
-    tables: Array  # (T, K, K), for `Batch.table`
+    tables: Array  # (T, K, K), for `GraphBatch.table`
     hidden: Array  # (N, H) what the unary weights multiply
-    tape: list[_encoder.Layer]
+    tape: list[Layer]
 
 
 def grouped(rows: Array, n_groups: int) -> Sequence[Array]:
@@ -53,20 +55,20 @@ class Network(NamedTuple):
     scaling: Array  # (2, F), or empty without an encoder
 
     @property
-    def hidden(self) -> list[int]:
-        """The widths of the encoder's layers."""
-        return [len(array) for name, array in self.weights.items() if name.endswith(".bias")]
+    def encoder(self) -> MLP:
+        """The network before the unary weights. A linear CRF's has no layers."""
+        return MLP.from_weights(self.scaling.shape[1], self.weights)
 
     def energies(
-        self, backend: Backend, batch: Batch, dropout: _encoder.Strip | None = None
+        self, backend: Backend, batch: GraphBatch, dropout: RandomPool | None = None
     ) -> Energies:
         """Return the energies."""
         weights, hidden, k = self.weights, batch.features, batch.n_classes
-        tape: list[_encoder.Layer] = []
-        if depth := len(self.hidden):
+        tape: list[Layer] = []
+        if self.encoder.layer_widths:
             dense = hidden if isinstance(hidden, np.ndarray) else hidden.toarray()
             x = (dense - self.scaling[0]) / self.scaling[1]
-            hidden, tape = _encoder.forward(backend, weights, depth, x.T, dropout)
+            hidden, tape = self.encoder.forward(backend, weights, x.T, dropout)
             hidden = hidden.T
         tables = weights["pairwise"]
         if tables.shape[1] > 1:
@@ -76,10 +78,10 @@ class Network(NamedTuple):
     def gradient(
         self,
         backend: Backend,
-        batch: Batch,
+        batch: GraphBatch,
         labels: Array,
         soft: bool,
-        dropout: _encoder.Strip | None = None,
+        dropout: RandomPool | None = None,
     ) -> tuple[float, dict[str, Array]]:
         """Return the batch's summed loss, and its gradient."""
         unary, tables, hidden, tape = self.energies(backend, batch, dropout)
@@ -93,5 +95,7 @@ class Network(NamedTuple):
             out["pairwise"].flat = pairs
         if tape:
             upstream = _linear(states, self.weights["unary"][:, : hidden.shape[1]].swapaxes(1, 2))
-            _encoder.backward(backend, self.weights, tape, np.ascontiguousarray(upstream.T), out)
+            self.encoder.backward(
+                backend, self.weights, tape, np.ascontiguousarray(upstream.T), out
+            )
         return float(terms.sum()), out

@@ -6,21 +6,22 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _checks
-from .._checks import Seed
-from .._discrete.graph import FactorGraph
-from .._limits import refuse_large
-from .._progress import progress
-from .._saving import Saved
-from ..backends import get_backend, threads
-from ..backends.families import Array
-from ..backends.protocol import Backend
+from lightnson._base import checks
+from lightnson._base.checks import Seed
+from lightnson._base.limits import refuse_large
+from lightnson._base.progress import progress
+from lightnson._discrete.graph import FactorGraph
+from lightnson._files.saving import Saved
+from lightnson.backends import get_backend, threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
 from . import labels
 from .examples import Example, Scheme, items, read_edges, read_examples
 
 if TYPE_CHECKING:
-    from .model import Model
-    from .objective import Settings
+    from .model import CrfModel
+    from .objective import CrfSettings
 
 
 class CRF(Saved):
@@ -63,7 +64,7 @@ class CRF(Saved):
     """
 
     _KIND = "CRF"
-    _model: "Model"
+    _model: "CrfModel"
 
     def __init__(
         self,
@@ -104,12 +105,12 @@ class CRF(Saved):
             edge_features: Each example's (E, G). A grid also takes a pair: (H, W - 1, G) for
                 the horizontal edges, and (H - 1, W, G) for the vertical ones.
         """
-        from .model import Model
+        from .model import CrfModel
         from .structure import learn_tree
         from .training import train
 
         settings, backend = self._settings(), self._backend()
-        rng, learned = _checks.generator(self.random_state), _checks.is_text(self.graph, "tree")
+        rng, learned = checks.generator(self.random_state), checks.is_text(self.graph, "tree")
         X, scheme = items("X", X), self._scheme(edges)
         examples, found = read_examples(X, edges, None if learned else edge_features, scheme)
         given = labels.read_labels("y", y, examples)
@@ -134,7 +135,7 @@ class CRF(Saved):
                 backend, examples, codes, len(classes), settings, rng, lambda s: advance(100 * s)
             )
             advance(100)
-        self._adopt(Model(found, classes, settings.shared, fit))
+        self._adopt(CrfModel(found, classes, settings.shared, fit))
         return self
 
     def predict(
@@ -190,37 +191,37 @@ class CRF(Saved):
     def _backend(self) -> Backend:
         return get_backend("cpu", self._n_threads())
 
-    def _settings(self) -> "Settings":
-        from .objective import Settings
+    def _settings(self) -> "CrfSettings":
+        from .objective import CrfSettings
 
-        objective = _checks.choice("objective", self.objective, ("likelihood", "max_margin"))
-        piecewise = _checks.choice("piecewise", self.piecewise, ("auto", True, False))
-        automatic = _checks.is_text(self.max_iter, "auto")
-        return Settings(
-            l2=0.0 if self.l2 == 0 else _checks.number("l2, unless it is 0,", self.l2, 0),
-            hidden=_checks.widths(self.hidden),
+        objective = checks.choice("objective", self.objective, ("likelihood", "max_margin"))
+        piecewise = checks.choice("piecewise", self.piecewise, ("auto", True, False))
+        automatic = checks.is_text(self.max_iter, "auto")
+        return CrfSettings(
+            l2=0.0 if self.l2 == 0 else checks.number("l2, unless it is 0,", self.l2, 0),
+            hidden=checks.widths(self.hidden),
             soft=objective == "likelihood",
             piecewise=None if piecewise == "auto" else bool(piecewise),
-            shared=bool(_checks.choice("share_weights", self.share_weights, (True, False))),
-            intercept=bool(_checks.choice("fit_intercept", self.fit_intercept, (True, False))),
-            max_iter=None if automatic else _checks.integer("max_iter", self.max_iter, 1),
-            tol=_checks.number("tol", self.tol, 0, 1),
+            shared=bool(checks.choice("share_weights", self.share_weights, (True, False))),
+            intercept=bool(checks.choice("fit_intercept", self.fit_intercept, (True, False))),
+            max_iter=None if automatic else checks.integer("max_iter", self.max_iter, 1),
+            tol=checks.number("tol", self.tol, 0, 1),
         )
 
     def _scheme(self, edges: Any) -> Scheme:
         if edges is not None:
-            if not (_checks.is_text(self.graph, "chain") and self.share_weights):
+            if not (checks.is_text(self.graph, "chain") and self.share_weights):
                 raise ValueError("edges for each example need the default graph, and share_weights")
             return Scheme("given")
         if not isinstance(self.graph, str):
             return Scheme("fixed", read_edges("graph", self.graph))
-        graph = _checks.choice(
+        graph = checks.choice(
             "graph, unless it lists edges,", self.graph, ("chain", "grid", "tree")
         )
         return Scheme("fixed", np.empty((0, 2), np.int64)) if graph == "tree" else Scheme(graph)
 
     @staticmethod
-    def _refuse_large(scheme: Scheme, k: int, settings: "Settings") -> None:
+    def _refuse_large(scheme: Scheme, k: int, settings: "CrfSettings") -> None:
         widths = np.array([scheme.n_features, *settings.hidden], float)
         factors = widths[-1] * k + 2.0 * (1 + (scheme.n_edge_features or 0)) * k * k
         groups = 1 if settings.shared else np.prod(scheme.shape or ())
@@ -253,7 +254,7 @@ class CRF(Saved):
 
         self._adopt(unpack(header, arrays))
 
-    def _adopt(self, model: "Model") -> None:
+    def _adopt(self, model: "CrfModel") -> None:
         scheme = model.scheme
         self.classes_, self.n_features_in_ = model.classes.copy(), scheme.n_features
         self.edges_ = None if scheme.edges is None else scheme.edges.copy()

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checks import listed
-from .._columns.reading import is_frame
-from .._discrete.factors import along_grid_edges, grid_edges, integers
-from .._limits import ENERGY
-from ..backends.families import Array
+from lightnson._base.checks import listed
+from lightnson._base.limits import ENERGY
+from lightnson._columns.reading import is_frame
+from lightnson._discrete.factors import along_grid_edges, grid_edges, integers
+from lightnson.backends.arrays import Array
 
 
 class Example(NamedTuple):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .._discrete.labels import find_variable
-from ..backends.families import Array
+from lightnson._base import checks
+from lightnson._discrete.labels import find_variable
+from lightnson.backends.arrays import Array
+
 from .examples import Example, items
 
 UNKNOWN, UNSEEN = -1, -2  # codes: not given; and not among the classes
@@ -56,23 +57,23 @@ def find_classes(labels: Sequence[list[Any]]) -> Array:
     whole = [isinstance(a, numbers.Real | np.bool_) and float(a).is_integer() for a in known]
     if not (all(whole) or all(isinstance(label, str) for label in known)):
         raise ValueError(
-            f"labels must be all integers or all strings, but y has {_checks.listed(known)}"
+            f"labels must be all integers or all strings, but y has {checks.listed(known)}"
         )
     boolean = all(isinstance(label, bool | np.bool_) for label in known)
     convert: Any = bool if boolean else int if all(whole) else str.__str__
     plain = sorted(map(convert, known))
     classes = np.array(plain)
     if classes.dtype.kind not in "biU" or classes.tolist() != plain:
-        raise ValueError(f"labels must be text, or fit int64, but y has {_checks.listed(plain)}")
+        raise ValueError(f"labels must be text, or fit int64, but y has {checks.listed(plain)}")
     return classes
 
 
 def warn_of_minus_one(labels: Sequence[list[Any]], classes: Array) -> None:
     """Warn where -1 looks as if it were meant otherwise than it is read."""
     if len(classes) == 1 and -1 in _distinct(labels):
-        _checks.warn("-1 means unknown, so y has only one class; write two classes as 0 and 1")
+        checks.warn("-1 means unknown, so y has only one class; write two classes as 0 and 1")
     if "-1" in classes.tolist():
-        _checks.warn("the text '-1' is a class like any other; use None for an unknown label")
+        checks.warn("the text '-1' is a class like any other; use None for an unknown label")
 
 
 def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
@@ -81,7 +82,7 @@ def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
     text = classes.dtype.kind == "U"
     for label in (a for a, code in codes.items() if code == UNSEEN and isinstance(a, str) != text):
         raise ValueError(
-            f"the label {label!r} is of another type than {_checks.listed(classes.tolist())}"
+            f"the label {label!r} is of another type than {checks.listed(classes.tolist())}"
         )
     codes |= {label: code for code, label in enumerate(classes.tolist())}
     return [np.fromiter(map(codes.__getitem__, row), np.int64, len(row)) for row in labels]

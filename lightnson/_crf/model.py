@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _checks
-from .._discrete.graph import FactorGraph
-from .._limits import ENERGY
-from ..backends import threads
-from ..backends.families import Array
-from ..backends.protocol import Backend
-from .batch import Batch, make_batches
+from lightnson._base import checks
+from lightnson._base.limits import ENERGY
+from lightnson._discrete.graph import FactorGraph
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .batch import GraphBatch, make_batches
 from .energies import Energies
 from .examples import Example, Scheme
 from .labels import UNKNOWN, UNSEEN
@@ -21,7 +22,7 @@ from .training import Fit
 _BATCH = 2048  # variables
 
 
-def _graph(batch: Batch, energies: Energies) -> FactorGraph:
+def _graph(batch: GraphBatch, energies: Energies) -> FactorGraph:
     unary, tables, shape = energies.unary, energies.tables, batch.examples[0].shape
     if len(shape) == 2 and len(batch.examples) == 1:
         graph = FactorGraph.grid(unary.reshape(*shape, -1))
@@ -32,7 +33,7 @@ def _graph(batch: Batch, energies: Energies) -> FactorGraph:
     return graph
 
 
-class Model(NamedTuple):
+class CrfModel(NamedTuple):
     """All that `fit` has learned."""
 
     scheme: Scheme
@@ -40,9 +41,9 @@ class Model(NamedTuple):
     shared: bool
     fit: Fit
 
-    def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
+    def _batches(self, examples: Sequence[Example]) -> Iterator[GraphBatch]:
         """Yield forests in batches, and examples with loops alone."""
-        k, hidden = len(self.classes), self.fit.network.hidden
+        k, hidden = len(self.classes), self.fit.network.encoder.layer_widths
         for batch in make_batches(examples, range(len(examples)), _BATCH, k, self.shared, hidden):
             if not batch.loopy or len(batch.indices) == 1:
                 yield batch
@@ -55,14 +56,14 @@ class Model(NamedTuple):
         backend: Backend,
         examples: Sequence[Example],
         empty: Array,
-        ask: Callable[[Batch, Energies], tuple[Sequence[Any], bool]],
+        ask: Callable[[GraphBatch, Energies], tuple[Sequence[Any], bool]],
         approximation: str,
     ) -> list[Any]:
         """Collect the answers of `ask`, which also says whether they are exact."""
         answers = [empty] * len(examples)
         inexact: list[int] = []
 
-        def run(batch: Batch) -> None:
+        def run(batch: GraphBatch) -> None:
             with np.errstate(all="ignore"):
                 energies = self.fit.network.energies(backend, batch)
             if not all(abs(part).max(initial=0) <= ENERGY for part in energies[:2]):
@@ -77,7 +78,7 @@ class Model(NamedTuple):
         with threads.serial_blas():
             backend.map(run, self._batches(examples))
         if inexact:
-            _checks.warn(
+            checks.warn(
                 f"{len(inexact)} of {len(examples)} answers are approximate: {approximation}"
             )
         return answers
@@ -87,7 +88,7 @@ class Model(NamedTuple):
     ) -> list[Array]:
         """Return each example's most probable labels, as codes."""
 
-        def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
+        def ask(batch: GraphBatch, energies: Energies) -> tuple[list[Array], bool]:
             found = _graph(batch, energies).map(batch.join(evidence) if evidence else None)
             return batch.split(found.labels.ravel()), found.exact
 
@@ -99,7 +100,7 @@ class Model(NamedTuple):
     ) -> list[Array]:
         """Return each example's marginals."""
 
-        def ask(batch: Batch, energies: Energies) -> tuple[list[Array], bool]:
+        def ask(batch: GraphBatch, energies: Energies) -> tuple[list[Array], bool]:
             found = _graph(batch, energies).marginals(batch.join(evidence) if evidence else None)
             return batch.split(found.variables.reshape(energies.unary.shape)), found.exact
 
@@ -112,7 +113,7 @@ class Model(NamedTuple):
         """Return each example's log probability, with its unknown labels summed out."""
         seen = [np.maximum(labels, UNKNOWN) for labels in codes]
 
-        def ask(batch: Batch, energies: Energies) -> tuple[Array, bool]:
+        def ask(batch: GraphBatch, energies: Energies) -> tuple[Array, bool]:
             labels = batch.join(seen)
             if not batch.loopy:
                 terms = batch.loss(labels, energies.unary, energies.tables, soft=True).terms

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _encoder
-from ..backends.families import Array
-from ..backends.protocol import Backend
-from .batch import Batch
+from lightnson._networks.noise import RandomPool
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .batch import GraphBatch
 from .energies import Network
 from .whitening import fit_whitener
 
 
-class Settings(NamedTuple):
+class CrfSettings(NamedTuple):
     """The estimator's arguments that concern training, checked."""
 
     l2: float
@@ -32,9 +33,9 @@ class Objective:
     def __init__(
         self,
         backend: Backend,
-        batches: Sequence[Batch],
+        batches: Sequence[GraphBatch],
         codes: Sequence[Array],
-        settings: Settings,
+        settings: CrfSettings,
         start: Network,
         only_pairs: bool,
     ) -> None:
@@ -64,7 +65,7 @@ class Objective:
         self,
         whitened: Mapping[str, Array],
         chosen: Sequence[int],
-        dropout: _encoder.Strip | None = None,
+        dropout: RandomPool | None = None,
     ) -> tuple[float, dict[str, Array]]:
         """Return these batches' loss with their share of the penalty, and its gradient."""
         network, soft = self.network(whitened), self.settings.soft

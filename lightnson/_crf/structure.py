@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse, special
 from scipy.sparse import csgraph
 
-from .._limits import refuse_large
-from ..backends.families import Array
+from lightnson._base.limits import refuse_large
+from lightnson.backends.arrays import Array
 
 
 def learn_tree(codes: Array, n_classes: int) -> Array:

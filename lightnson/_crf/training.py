@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from .. import _checks, _encoder
-from .._optimizer import AdamW
-from ..backends.families import Array
-from ..backends.protocol import Backend
-from .batch import SWEEPS, Batch, make_batches
+from lightnson._base import checks
+from lightnson._networks.mlp import MLP
+from lightnson._networks.noise import RandomPool
+from lightnson._networks.optimizer import AdamW
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .batch import SWEEPS, GraphBatch, make_batches
 from .energies import Network
 from .examples import Example
-from .objective import Objective, Settings
+from .objective import CrfSettings, Objective
 from .structure import has_loop
 
 _FULL_BATCH, _MINIBATCH = 2048, 256  # variables
@@ -63,7 +66,7 @@ def _lbfgs(objective: Objective, advance: Callable[[float], object]) -> tuple[An
         evaluate, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", callback=note, options=options
     )
     if result.status == 1:
-        _checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
+        checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
     return named(result.x), history
 
 
@@ -75,8 +78,8 @@ def _adam(
     epochs = settings.max_iter or int(np.clip(steps / count, *_EPOCHS))
     optimizer = AdamW(objective.backend, weights, dict.fromkeys(weights, (1.0, 0.0)), 10.0, 100)
     size, dropout, history = max(map(len, objective.labels)), None, []
-    if "layer0.weight" in weights:
-        dropout = _encoder.Strip.dropout(_DROPOUT, size * max(settings.hidden), np.float64, rng)
+    if settings.hidden and "unary" in weights:
+        dropout = RandomPool.dropout(_DROPOUT, size * max(settings.hidden), np.float64, rng)
     for _ in range(epochs):
         history.append(0.0)
         for i in rng.permutation(count).tolist():
@@ -89,11 +92,14 @@ def _adam(
     return optimizer.named(optimizer.average.copy()), history
 
 
-def _start(batches: Sequence[Batch], settings: Settings, rng: "np.random.Generator") -> Network:
+def _start(
+    batches: Sequence[GraphBatch], settings: CrfSettings, rng: "np.random.Generator"
+) -> Network:
     first, scaling = batches[0], np.empty((2, 0))
     n_features, k = first.features.shape[1], first.n_classes
-    weights = _encoder.initial_weights(n_features, settings.hidden, rng)
-    width = (n_features, *settings.hidden)[-1] + settings.intercept
+    encoder = MLP(n_features, tuple(settings.hidden))
+    weights = encoder.initial_weights(rng)
+    width = encoder.width + settings.intercept
     weights["unary"] = np.zeros((1 if settings.shared else first.first[1], width, k))
     weights["pairwise"] = np.zeros((first.n_groups, first.edge_features.shape[1], k * k))
     if settings.hidden:
@@ -108,7 +114,7 @@ def _start(batches: Sequence[Batch], settings: Settings, rng: "np.random.Generat
 def _solve(
     backend: Backend,
     rows: tuple[Sequence[Example], Sequence[Array], int],
-    settings: Settings,
+    settings: CrfSettings,
     rng: "np.random.Generator",
     advance: Callable[[float], object],
     frozen: Network | None = None,
@@ -135,7 +141,7 @@ def train(
     examples: Sequence[Example],
     codes: Sequence[Array],
     n_classes: int,
-    settings: Settings,
+    settings: CrfSettings,
     rng: "np.random.Generator",
     advance: Callable[[float], object],
 ) -> Fit:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
+
 from .energies import grouped
 
 _MOST_GRAM_CELLS = 1 << 20  # beyond this, only the diagonal is used

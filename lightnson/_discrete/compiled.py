@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..backends.discrete import beliefs
-from ..backends.discrete.flat import DISTANCE, POTTS, TABLE, Flat, Links, link, table
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete import beliefs
+from lightnson.backends.discrete.flat import DISTANCE, POTTS, TABLE, Flat, Links, link, table
+
 from .factors import Block
 from .forms import Potts, Spring, TruncatedLinear
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._limits import ENERGY, refuse_large
-from ..backends.families import Array
+from lightnson._base.limits import ENERGY, refuse_large
+from lightnson.backends.arrays import Array
+
 from .forms import Form, Spring
 
 

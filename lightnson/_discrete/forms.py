@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import _checks
-from .._limits import ENERGY
+from lightnson._base import checks
+from lightnson._base.limits import ENERGY
 
 
 def _real(name: str, value: Any, low: float, infinite: bool) -> float:
@@ -70,10 +70,10 @@ class Spring:
 
     def __post_init__(self) -> None:
         sizes, axes = (np.ravel(value).tolist() for value in (self.shape, self.cyclic))
-        shape = tuple(_checks.integer("each size in shape", size, 1) for size in sizes)
+        shape = tuple(checks.integer("each size in shape", size, 1) for size in sizes)
         if not shape:
             raise ValueError("shape must have at least one axis")
-        if not all(_checks.is_integer(axis) and -len(shape) <= axis < len(shape) for axis in axes):
+        if not all(checks.is_integer(axis) and -len(shape) <= axis < len(shape) for axis in axes):
             raise ValueError(f"cyclic must list axes of {shape} by number, got {self.cyclic!r}")
         fields: dict[str, Any] = {"shape": shape, "cyclic": tuple(a % len(shape) for a in axes)}
         for name, low in ("offset", -math.inf), ("stiffness", 0):

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .. import _checks
-from .._checks import Seed
-from .._limits import refuse_large
-from ..backends.families import Array
+from lightnson._base import checks
+from lightnson._base.checks import Seed
+from lightnson._base.limits import refuse_large
+from lightnson.backends.arrays import Array
+
 from . import factors
 from .forms import Form
 from .labels import read_evidence, read_labels
@@ -27,7 +28,7 @@ _EXACT = ("auto", "exact", "tree", "junction_tree")
 
 
 def _factor_marginal(graph: "Compiled", found: "Solution", i: int) -> Array:
-    if not (_checks.is_integer(i) and 0 <= i < graph.n_factors):
+    if not (checks.is_integer(i) and 0 <= i < graph.n_factors):
         raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
     (scope, f), first = graph.locate(i), graph.flat.first_state
     refuse_large(f"factor {i}'s marginal", math.prod(graph.n_states[scope].tolist()))
@@ -116,7 +117,11 @@ class FactorGraph:
         return f"<FactorGraph of {len(self._n_states)} variables and {self.n_factors} factors>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_blocks": list(self._blocks), "_cache": None}
+        return vars(self) | {"_blocks": [tuple(block) for block in self._blocks], "_cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._blocks = [factors.Block(*fields) for fields in state["_blocks"]]
 
     def add_factor(self, scope: ArrayLike, energies: ArrayLike | Form) -> int:
         """Add a factor over these variables, and return its number.
@@ -147,7 +152,7 @@ class FactorGraph:
 
     def energy(self, labels: ArrayLike) -> float:
         """Return the energy of a state for each variable."""
-        from ..backends.discrete.flat import energy
+        from lightnson.backends.discrete.flat import energy
 
         states = read_labels("labels", labels, self._n_states, self._shape, 0)
         return energy(self._compiled().flat, states) + self._compiled().constant
@@ -167,8 +172,8 @@ class FactorGraph:
         That keeps the share `damping` of each old message, and stops when no marginal changes
         by `tol`, or after `max_sweeps`. None allows 10 to 1,000, by the graph's size.
         """
-        damping = 0.0 if damping == 0 else _checks.number("damping", damping, 0, 1)
-        tol = 0.0 if tol == 0 else _checks.number("tol", tol, 0)
+        damping = 0.0 if damping == 0 else checks.number("damping", damping, 0, 1)
+        tol = 0.0 if tol == 0 else checks.number("tol", tol, 0)
         question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
         graph, found = question.graph, question.marginals()
         first, sizes = graph.flat.first_state, graph.n_states
@@ -210,7 +215,7 @@ class FactorGraph:
         has to approximate the marginals, it warns.
         """
         if isinstance(loss, str):
-            _checks.choice("loss, unless it is a matrix,", loss, ("hamming",))
+            checks.choice("loss, unless it is a matrix,", loss, ("hamming",))
         else:
             costs = factors.reals("loss", loss)
             if costs.ndim != 2 or not costs.size or (self._n_states != len(costs)).any():
@@ -222,7 +227,7 @@ class FactorGraph:
                 raise ValueError("loss must be finite")
         found = self.marginals(evidence, method=method, memory=memory)
         if method == "auto" and not found.exact:
-            _checks.warn(
+            checks.warn(
                 "this graph is too wide for exact marginals, so the decision is approximate"
                 f"{'' if found.converged else ', and has not converged'}. "
                 "method='loopy' accepts that"
@@ -244,7 +249,7 @@ class FactorGraph:
 
         They are independent and exact, except with "gibbs". If "auto" comes to that, it warns.
         """
-        n, rng = _checks.integer("n", n, 0), _checks.generator(random_state)
+        n, rng = checks.integer("n", n, 0), checks.generator(random_state)
         refuse_large(f"{n} samples", n * max(len(self._n_states), 1))
         samples = self._ask(evidence, method, ("gibbs",), memory).sample(n, rng)
         return samples.reshape(n, *self._shape)
@@ -270,8 +275,8 @@ class FactorGraph:
     ) -> "Question":
         from .inference import Options, Question
 
-        sweeps = None if max_sweeps is None else _checks.integer("max_sweeps", max_sweeps, 1)
-        method = _checks.choice("method", method, _EXACT + others)
-        options = Options(method, _checks.number("memory", memory, 0), sweeps, *loopy)
+        sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
+        method = checks.choice("method", method, _EXACT + others)
+        options = Options(method, checks.number("memory", memory, 0), sweeps, *loopy)
         given = read_evidence(evidence, self._n_states, self._shape)
         return Question(self._compiled(), given, options)

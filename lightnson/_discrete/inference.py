@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _checks, _limits
-from ..backends.discrete import beliefs, cut, labelings, trws
-from ..backends.discrete.flat import TABLE, energy, table
-from ..backends.families import Array
+from lightnson._base import checks, limits
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete import beliefs, cut, labelings, trws
+from lightnson.backends.discrete.flat import TABLE, energy, table
+
 from . import ordering
 from .compiled import Compiled
 from .junction import JunctionTree
@@ -62,7 +63,7 @@ class Question:
         self.graph, self.options, self.flat = graph, options, graph.given(evidence)
         self._evidence = evidence
         n_messages = graph.n_states[self.flat.variable].sum(dtype=float)
-        _limits.refuse_large("the messages between factors and variables", n_messages)
+        limits.refuse_large("the messages between factors and variables", n_messages)
         self._refuse_infinite(graph.constant)
 
     def _refuse_infinite(self, least: float) -> float:
@@ -101,8 +102,8 @@ class Question:
         if method != "auto":
             raise ValueError(
                 f"this graph is too wide for exact inference: its junction tree would need "
-                f"{'about' if order else 'more than'} {_limits.size(memory)} of memory, and the "
-                f"budget is {_limits.size(budget)}; raise memory, or let method='auto' approximate"
+                f"{'about' if order else 'more than'} {limits.size(memory)} of memory, and the "
+                f"budget is {limits.size(budget)}; raise memory, or let method='auto' approximate"
             )
         return None
 
@@ -213,7 +214,7 @@ class Question:
         if tree := self._junction_tree(soft=True):
             return tree.labels(n, rng)
         if self.options.method == "auto":
-            _checks.warn(
+            checks.warn(
                 "this graph is too wide for exact samples, so these are approximate: they come "
                 "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
             )

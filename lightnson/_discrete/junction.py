@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.discrete.flat import Flat, scope, table
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete.flat import Flat, scope, table
 
 
 class _Table(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from ..backends.families import Array
+from lightnson._base import checks
+from lightnson.backends.arrays import Array
+
 from .factors import integers
 
 
@@ -30,7 +31,7 @@ def find_variable(
     """Return where a flat or a full index stands among labels. `from_end` allows negative ones."""
     index, sizes = (key, shape) if isinstance(key, tuple) else ((key,), (math.prod(shape),))
     pairs = zip(index, sizes, strict=False)
-    inside = all(_checks.is_integer(i) and -size * from_end <= i < size for i, size in pairs)
+    inside = all(checks.is_integer(i) and -size * from_end <= i < size for i, size in pairs)
     if not inside or len(index) != len(sizes):
         raise ValueError(f"{name} names variable {key!r}, but the variables are {shape}")
     return key if isinstance(key, tuple) else np.unravel_index(int(key) % sizes[0], shape)
@@ -44,7 +45,7 @@ def read_evidence(evidence: Any, n_states: Array, shape: tuple[int, ...]) -> Arr
         labels = np.full(shape, -1)
         for key, state in evidence.items():
             index = find_variable("evidence", key, shape)
-            state = _checks.integer(f"the evidence for variable {key}", state, 0)
+            state = checks.integer(f"the evidence for variable {key}", state, 0)
             labels[index] = min(state, 2**62)
         evidence = labels
     return read_labels("evidence", evidence, n_states, shape, -1)

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ..backends.discrete.flat import Flat
-from ..backends.families import Array
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete.flat import Flat
 
 _FIRST_PART = 1_500  # variables
 

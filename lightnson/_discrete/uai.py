@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._archive import FilePath, replacing
-from .._checks import instance
-from .._limits import TEXT, refuse_bytes
-from ..backends.families import Array
+from lightnson._base.checks import instance
+from lightnson._base.limits import TEXT, refuse_bytes
+from lightnson._files.archive import FilePath, replacing
+from lightnson.backends.arrays import Array
+
 from .graph import FactorGraph
 
 # Potentials beyond the range of floats pass through decimals, so no energy is lost or forbidden.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _checks
+from lightnson._base import checks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,7 @@ def single(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.2)) -> "Axes":
     plt = pyplot()
     if ax is None:
         return plt.subplots(figsize=size, layout="constrained")[1]
-    _checks.instance("ax", ax, plt.Axes)
+    checks.instance("ax", ax, plt.Axes)
     return ax
 
 

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _checks
-from .._checks import Seed
-from .._crf.estimator import CRF
-from .._estimator import NSON
-from .._posterior.posterior import Posterior
-from ..backends.families import Array
+from lightnson._base import checks
+from lightnson._base.checks import Seed
+from lightnson._crf.estimator import CRF
+from lightnson._nson.estimator import NSON
+from lightnson._nson.posterior.posterior import Posterior
+from lightnson.backends.arrays import Array
+
 from ._axes import literal, single
 from ._observed import read_observed, unrounded
 
@@ -62,8 +63,8 @@ def calibration(
         label: This posterior's name in the legend.
         random_state: A seed or a NumPy generator.
     """
-    _checks.instance("posterior", posterior, Posterior)
-    joint, rng = _checks.choice("joint", joint, (False, True)), _checks.generator(random_state)
+    checks.instance("posterior", posterior, Posterior)
+    joint, rng = checks.choice("joint", joint, (False, True)), checks.generator(random_state)
     values = unrounded(posterior, read_observed(posterior, y), rng)
     if len(posterior) == 1:
         posterior = posterior[np.zeros(len(values), int)]
@@ -127,7 +128,7 @@ def history(model: NSON | CRF, *, ax: "Axes | None" = None) -> "Axes":
     a jump shows where it stalled, and went back to them to finish at a falling rate.
     They may hold out different rows, so compare their curves' shapes rather than their heights.
     """
-    _checks.instance("model", model, NSON, CRF)
+    checks.instance("model", model, NSON, CRF)
     model._fitted()
     ax = single(ax)
     if isinstance(model, NSON):

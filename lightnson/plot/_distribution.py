@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _checks
-from .._checks import Seed
-from .._posterior.posterior import Posterior
-from ..backends.families import Array
+from lightnson._base import checks
+from lightnson._base.checks import Seed
+from lightnson._nson.posterior.posterior import Posterior
+from lightnson.backends.arrays import Array
+
 from ._axes import literal, pyplot, several
 from ._observed import read_observed
 
@@ -42,7 +43,7 @@ class _Output(NamedTuple):
 def _read(
     posterior: Posterior, y: Any, color: str | None, most: int, n: int, random_state: Seed
 ) -> list[_Output]:
-    _checks.instance("posterior", posterior, Posterior)
+    checks.instance("posterior", posterior, Posterior)
     if len(posterior) != 1:
         raise ValueError(f"this plot shows one row, not {len(posterior)}; choose it: posterior[0]")
     if len(names := posterior.output_names) > most:
@@ -55,7 +56,7 @@ def _read(
     observed = read_observed(posterior, {} if y is None else y)
     if len(observed) != 1:
         raise ValueError(f"y must be the one row that is shown, but has {len(observed)}")
-    draws = posterior.sample(_checks.integer("n_samples", n, 2), random_state=random_state)[:, 0]
+    draws = posterior.sample(checks.integer("n_samples", n, 2), random_state=random_state)[:, 0]
     columns = zip(map(literal, names), draws.T, observed[0], posterior._given[:, 0], strict=True)
     return [_Output(*column) for column in columns]
 

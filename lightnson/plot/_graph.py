@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import Label, instance, listed
-from .._estimator import NSON
-from .._graph import Graph, owners
-from ..backends.families import Array
+from lightnson._base.checks import Label, instance, listed
+from lightnson._graphs.graph import Graph, owners
+from lightnson._nson.estimator import NSON
+from lightnson.backends.arrays import Array
+
 from ._axes import literal, single
 from ._layout import Parents, arrange, curvature
 

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._checks import Label
-from .._graph import in_order
-from ..backends.families import Array
+from lightnson._base.checks import Label
+from lightnson._graphs.graph import in_order
+from lightnson.backends.arrays import Array
 
 Parents: TypeAlias = dict[Label, dict[Label, bool]]  # and whether each is a parent as a whole
 

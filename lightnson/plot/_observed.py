@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._posterior import arguments
-from .._posterior.posterior import Posterior
-from ..backends.families import Array
+from lightnson._nson.posterior import arguments
+from lightnson._nson.posterior.posterior import Posterior
+from lightnson.backends.arrays import Array
 
 
 def read_observed(posterior: Posterior, y: Any) -> Array:
@@ -21,6 +21,6 @@ def read_observed(posterior: Posterior, y: Any) -> Array:
 def unrounded(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     """Spread y (n, D) over its rounding steps and point masses, as training does."""
     outputs, columns = posterior._query.model.outputs, posterior._columns
-    every = np.full((len(outputs.maps), len(y)), np.nan)
+    every = np.full((len(outputs), len(y)), np.nan)
     every[columns] = y.T
     return outputs.spread(every, rng)[columns].T

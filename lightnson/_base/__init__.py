@@ -1,0 +1,1 @@
+"""What every part uses: argument checks, size limits, progress and scikit-learn's conventions."""

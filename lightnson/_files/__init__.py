@@ -1,0 +1,1 @@
+"""Model files and pickles, and the upgrade of those that older releases wrote."""

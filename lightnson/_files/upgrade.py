@@ -1,0 +1,48 @@
+"""The version of saved models, and the one upgrade through which files and pickles go."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from lightnson._version import __version__
+from lightnson.backends.arrays import Array
+
+Header: TypeAlias = dict[str, Any]
+Arrays: TypeAlias = dict[str, Array]
+
+FORMAT_VERSION = 2
+
+
+def stamp(kind: str) -> Header:
+    """Return the entries that say what a header describes, and in which version."""
+    return {"kind": kind, "version": FORMAT_VERSION, "written_by": __version__}
+
+
+def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """Turn an NSON's parallel lists about its outputs into a record for each output."""
+    if header["kind"] != "NSON":
+        return header, arrays
+    old = header["outputs"]
+    columns = []
+    for old_map, step, width in zip(old["maps"], old["steps"], old["spreads"], strict=True):
+        new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
+        columns.append({"kind": "real", "map": new_map, "step": step, "spread_width": width})
+    outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
+    return header | {"outputs": outputs}, arrays
+
+
+# Each turns its version into the next.
+_STEPS: dict[int, Callable[[Header, Arrays], tuple[Header, Arrays]]] = {1: _from_version_1}
+
+
+def upgrade(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> tuple[Header, Arrays]:
+    """Return a header and its arrays as this version would have written them."""
+    version = header.get("version")
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise ValueError(
+            f"its format is version {version}, from lightnson {header.get('written_by')}, and "
+            f"this one reads up to {FORMAT_VERSION}; upgrade lightnson"
+        )
+    current = dict(header), dict(arrays)
+    for older in range(version, FORMAT_VERSION):
+        current = _STEPS[older](*current)
+    return current

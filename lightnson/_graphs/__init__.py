@@ -1,0 +1,1 @@
+"""Directed graphs over the outputs, and learning one from data."""

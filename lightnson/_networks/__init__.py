@@ -1,0 +1,1 @@
+"""The networks that read x, and their optimizer."""

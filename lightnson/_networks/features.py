@@ -1,0 +1,82 @@
+"""Expand compact inputs into what a member's network reads. Done for a block of rows at a time."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+
+_LEAST_ROWS_PER_BIN = 8
+
+
+class Features(NamedTuple):
+    """Each field lists the compact columns that give one kind of feature."""
+
+    plain: Array  # the value itself, 0 where it is missing
+    flagged: Array  # 1 where the value is missing
+    ramped: Array  # rises linearly between `ramp_edges` (ramps, 2)
+    ramp_edges: Array
+    matched: Array  # 1 where the category's code equals `matched_code`
+    matched_code: Array
+
+    @property
+    def size(self) -> int:
+        """The number of features."""
+        return len(self.plain) + len(self.flagged) + len(self.ramped) + len(self.matched)
+
+    def expand(self, x: Array, dtype: Array) -> Array:
+        """Return the features (n, size) of compact inputs (n, C)."""
+        missing = np.isnan(x)
+        x = np.where(missing, 0, x)
+        low, high = self.ramp_edges.T.astype(x.dtype)
+        ramps = x[:, self.ramped]
+        ramps -= (low + high) / 2
+        ramps /= high - low
+        np.clip(ramps, -0.5, 0.5, out=ramps)
+        # An input's ramps move together, so their sum would else grow with their number.
+        ramps *= 2 / np.sqrt(np.bincount(self.ramped)[self.ramped], dtype=x.dtype)
+        parts = [
+            x[:, self.plain],
+            missing[:, self.flagged],
+            ramps,
+            x[:, self.matched] == self.matched_code.astype(x.dtype),
+        ]
+        return np.concatenate(parts, axis=1, out=np.empty((len(x), self.size), dtype))
+
+
+def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
+    """Plan the features for compact inputs like x, with up to `bins` linear pieces a number.
+
+    `n_levels` is 0 for a number, and else the count of a category's codes.
+    """
+    plain, flagged, ramped, edges, matched, codes = [], [], [], [], [], []
+    for j, levels in enumerate(n_levels):
+        if levels:
+            matched += [j] * levels
+            codes += list(range(levels))
+            continue
+        known = x[~np.isnan(x[:, j]), j]
+        distinct = np.unique(known)
+        if len(distinct) > 1:
+            plain.append(j)
+        if len(known) < len(x):
+            flagged.append(j)
+        if bins > 1 and len(distinct) > 2:
+            most = max(2, min(bins, len(known) // _LEAST_ROWS_PER_BIN))
+            # A column of few values, such as a code, gets a piece between each two of them.
+            if len(distinct) > min(2 * bins, len(known) // _LEAST_ROWS_PER_BIN):
+                distinct = np.unique(
+                    np.quantile(known, np.linspace(0, 1, most + 1), method="nearest")
+                )
+            ramped += [j] * (len(distinct) - 1)
+            edges += list(itertools.pairwise(distinct))
+    return Features(
+        plain=np.array(plain, int),
+        flagged=np.array(flagged, int),
+        ramped=np.array(ramped, int),
+        ramp_edges=np.array(edges, float).reshape(-1, 2),
+        matched=np.array(matched, int),
+        matched_code=np.array(codes, int),
+    )

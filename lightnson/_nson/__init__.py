@@ -1,0 +1,1 @@
+"""`NSON`: distributions over continuous outputs."""

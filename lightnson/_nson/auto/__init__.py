@@ -1,0 +1,1 @@
+"""What "auto" decides: which members to train, for how long, and with what weight."""

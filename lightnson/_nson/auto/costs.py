@@ -1,0 +1,130 @@
+"""What a fit costs, and how much it may spend. Estimates come from shapes, never from a clock."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightnson._base import limits
+from lightnson._graphs.graph import Structure
+from lightnson._nson.model.recipe import Recipe, count_parameters
+from lightnson._nson.training.validation import ROWS_AT_ONCE
+
+# An epoch's work, in about seconds of one core. These were fitted to timed epochs of the CPU
+# backend. They only share out the work, so their ratios matter and their unit does not.
+_PER_WEIGHT_AND_ROW = 1e-10  # the matrix products, forward and backward
+_PER_TERM_AND_ROW = 3e-9  # a kernel in one dimension, or a predicted parameter
+_PER_STEP = 1e-4  # the calls from Python
+_PER_WEIGHT_AND_STEP = 1e-9  # the optimizer's update
+_PER_EPOCH = 5e-4
+_VALIDATION_OVERHEAD = 1.05  # a factor on the rows' work
+_TERMS_PER_LINK = 0.25  # a slope is a product, where a term takes a logarithm
+
+# A whole fit's work, in the same unit. Small tables overfit before they could use much, so the
+# budget first grows faster than the rows. Large ones need fewer passes, so then it grows slower.
+_BUDGET_AT_1000_ROWS = 8
+_SMALL_TABLE_POWER = 1.3
+_LEAST_BUDGET = 7
+_USUAL_BUDGET = 24
+_OUTPUTS_PER_ROW = 10  # a row with more outputs counts as several
+_MANY_ROWS = 8_000
+_MANY_ROWS_POWER = 0.3
+_MANY_VALUES = 200_000  # rows × outputs
+_MANY_VALUES_POWER = 0.64
+
+_LEAST_EPOCHS = 2
+_MOST_EPOCHS = 4_000
+_PATIENT_STEPS = 250  # a stall that is shorter than this is noise
+_LEAST_PATIENCE = 3
+_MOST_PATIENCE_FOR_STEPS = 100
+_EPOCHS_PER_PATIENCE = 6  # a long fit gains slowly, so it waits longer
+_LEAST_ROWS_PER_FACTOR = 4_096  # 32 steps an epoch, at 128 rows a step
+_WIDE_OUTPUTS = 50
+
+
+class Shape(NamedTuple):
+    """The size of a problem."""
+
+    rows: int
+    inputs: int  # features without bins
+    binnable: int  # numeric inputs with more than two values
+    outputs: int
+    peaked: bool  # whether an output has a point mass
+    batch_factor: int = 1  # by how much batches are larger at no cost, on a GPU
+
+    @property
+    def wide(self) -> bool:
+        """Whether the nodes, and not the encoder, take most of a step."""
+        return self.outputs >= _WIDE_OUTPUTS
+
+
+def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
+    """Raise if so many members of this kind are beyond the limits."""
+    frames, constants, predicted = count_parameters(recipe, structure)
+    n_features = shape.inputs + recipe.bins * shape.binnable
+    encoder = recipe.encoder(n_features)
+    path = n_features * sum(len(node.parents + node.outputs) for node in structure)
+    size = frames + constants + encoder.cost + encoder.width * predicted + path
+    advice = "(fewer kernels, parents or hidden units need less)"
+    limits.refuse_count(f"parameters in one member {advice}", size, limits.PARAMETERS)
+    limits.refuse_large(f"the weights of {members} members", members * size)
+    rows = max(min(recipe.batch_size, shape.rows), ROWS_AT_ONCE)
+    activations = sum(encoder.layer_widths) + predicted
+    limits.refuse_large(f"the activations for {rows} rows {advice}", rows * activations)
+
+
+def batch_factor(rows: int, most: int) -> int:
+    """Return the power of two by which batches may grow, while an epoch keeps enough steps."""
+    factor = max(rows // _LEAST_ROWS_PER_FACTOR, 1)
+    return min(most, 1 << (factor.bit_length() - 1))
+
+
+def budget(shape: Shape) -> float:
+    """Return the work that a whole fit may take, in the units of `epoch_cost`."""
+    rows = shape.rows * max(1, shape.outputs / _OUTPUTS_PER_ROW)
+    small = _BUDGET_AT_1000_ROWS * (rows / 1000) ** _SMALL_TABLE_POWER
+    for_rows = (shape.rows / _MANY_ROWS) ** _MANY_ROWS_POWER
+    for_values = (shape.rows * shape.outputs / _MANY_VALUES) ** _MANY_VALUES_POWER
+    return min(max(small, _LEAST_BUDGET), _USUAL_BUDGET) * max(1, for_rows, for_values)
+
+
+def _parents_and_links(recipe: Recipe, n_outputs: int) -> tuple[float, float]:
+    """Return how many parents an output has on average, and how many slopes in each kernel."""
+    if recipe.graph == "joint":
+        return 0, 0 if recipe.bandwidth_form == "diagonal" else n_outputs / 2
+    # The first outputs have fewer before them than `max_parents`.
+    parents = recipe.max_parents * (1 - (recipe.max_parents + 1) / 2 / n_outputs)
+    return parents, parents if recipe.bandwidth_form == "full" else 0
+
+
+def _predicted_per_output(recipe: Recipe, parents: float, links: float) -> float:
+    """Return how many of an output's parameters the network emits."""
+    emitted = {group for group, gain in recipe.gains.items() if gain}
+    # A bandwidth is emitted wherever its centre is.
+    sizes = {"logit": 1, "centre": 2, "parent_centre": 2 * parents, "slope": links}
+    per_kernel = sum(size for group, size in sizes.items() if group in emitted)
+    shifts_and_scale = 2 + parents * recipe.residual_parents
+    return shifts_and_scale + recipe.n_kernels * per_kernel
+
+
+def epoch_cost(recipe: Recipe, shape: Shape) -> float:
+    """Estimate an epoch's work, in about seconds of one core."""
+    parents, links = _parents_and_links(recipe, shape.outputs)
+    predicted = shape.outputs * _predicted_per_output(recipe, parents, links)
+    terms = shape.outputs * recipe.n_kernels * (1 + parents + _TERMS_PER_LINK * links)
+    # Ties merge bins, so the truth lies between an encoder with none and one with all.
+    encoders = [recipe.encoder(shape.inputs + bins * shape.binnable) for bins in (0, recipe.bins)]
+    weights = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2
+    per_row = _PER_WEIGHT_AND_ROW * weights + _PER_TERM_AND_ROW * (terms + predicted)
+    per_step = _PER_STEP + _PER_WEIGHT_AND_STEP * weights
+    for_rows = _VALIDATION_OVERHEAD * shape.rows * (per_row / shape.batch_factor)
+    return for_rows + math.ceil(shape.rows / recipe.batch_size) * per_step + _PER_EPOCH
+
+
+def scheduled(recipe: Recipe, shape: Shape, work: float, fixed: dict[str, Any]) -> Recipe:
+    """Give a recipe as many epochs as this work pays for, unless the user has set them."""
+    steps = math.ceil(shape.rows / recipe.batch_size)
+    epochs = min(max(round(work / epoch_cost(recipe, shape)), _LEAST_EPOCHS), _MOST_EPOCHS)
+    for_steps = min(math.ceil(_PATIENT_STEPS / steps), _MOST_PATIENCE_FOR_STEPS)
+    for_length = max(epochs, fixed.get("max_epochs", 0)) // _EPOCHS_PER_PATIENCE
+    patience = max(for_steps, for_length, _LEAST_PATIENCE)
+    return replace(replace(recipe, max_epochs=epochs, patience=patience), **fixed)

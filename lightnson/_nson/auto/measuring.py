@@ -1,0 +1,82 @@
+"""What is decided from the rows before any member trains."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lightnson._graphs.learning import Dependence
+from lightnson._networks.features import plan_features
+from lightnson._nson.settings import Settings
+from lightnson._nson.training.rows import Rows
+from lightnson._nson.training.sample import Sample, draw_sample
+from lightnson._nson.training.split import MOST_HELD_ROWS, Split, default_fraction, split_rows
+from lightnson._nson.training.start import fit_each_output
+from lightnson._nson.training.validation import Validation, hold_out
+from lightnson.backends.protocol import Backend
+
+from .costs import Shape, batch_factor
+from .skews import choose_skews
+
+_SKEW_ROWS = 4_000
+_DEPENDENCE_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Measured:
+    """All that the members of one fit share."""
+
+    rows: Rows  # with the outputs' final maps
+    split: Split
+    sample: Sample  # of the rows that train
+    validation: Validation | None
+    shape: Shape
+    dependence: Dependence | None  # None where the user has fixed the graph
+
+
+def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
+    """Return the rows with a transform for each output that gains from one."""
+    sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
+    # A point mass would always favour the transform that is steepest there.
+    eligible = [not column.floored for column in rows.outputs.columns]
+    skews = choose_skews(sample.design(rows.inputs.n_levels), sample.z, eligible)
+    return replace(rows, outputs=rows.outputs.with_skews(skews))
+
+
+def measure(
+    backend: Backend,
+    settings: Settings,
+    rows: Rows,
+    held: Rows | None,
+    rng: "np.random.Generator",
+) -> Measured:
+    """Split the rows, and measure those that train. `held` are the user's validation rows."""
+    fraction = settings.validation_fraction if held is None else 0.0
+    if fraction is None:
+        fraction = default_fraction(rows.n_rows, later_members=settings.n_members is None)
+    split = split_rows(rows, fraction, rng)
+    if settings.transform:
+        rows = _with_skews(rows, split, rng)
+    sample = draw_sample(rows, split.train, rng)
+    if held is None:
+        validation = hold_out(rows, split.held, rng)
+    else:
+        runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
+        validation = Validation(rows, held.load(runs), rng)
+
+    features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
+    binned = plan_features(sample.x, rows.inputs.n_levels, bins=2)
+    free_batches = 1 if "batch_size" in settings.fixed else backend.batch_factor
+    shape = Shape(
+        rows=rows.n_rows,
+        inputs=features.size,
+        binnable=len(set(binned.ramped)),
+        outputs=len(rows.outputs),
+        peaked=any(column.floored for column in rows.outputs.columns),
+        batch_factor=batch_factor(rows.n_rows, free_batches),
+    )
+    dependence = None
+    if settings.structure is None:
+        # The graph is learned on what a linear function of x leaves unexplained.
+        fits = fit_each_output(sample.first(features.size), features)
+        dependence = Dependence(np.column_stack([f.residuals[:_DEPENDENCE_ROWS] for f in fits]))
+    return Measured(rows, split, sample, validation, shape, dependence)

@@ -1,0 +1,274 @@
+"""`NSON`, the estimator."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._base.checks import Label, Seed
+from lightnson._columns.reading import read_inputs, read_outputs
+from lightnson._files.saving import Saved
+from lightnson._graphs.graph import Graph, describe
+from lightnson._nson.auto.rounds import fit_ensemble
+from lightnson._nson.inference.points import PointSet
+from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.posterior.posterior import Floats, Posterior
+from lightnson._nson.posterior.query import Query
+from lightnson._nson.training.examples import read_examples, read_weights
+from lightnson.backends import get_backend, threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .model import storage
+from .settings import read_settings
+from .training.rows import prepare, read_validation
+
+Auto: TypeAlias = Literal["auto"]
+
+# The rest of a recipe is private, so that "auto" stays free to change.
+_SHOWN = "n_kernels", "kernel", "hidden", "batch_size", "learning_rate", "max_epochs", "patience"
+
+
+class NSON(Saved):
+    """A non-parametric structured output network: learns the whole distribution p(y | x).
+
+    A small MLP reads x and emits the parameters of a graph over the outputs, whose nodes are
+    kernel mixtures. "auto" decides from the data's shape and from validation rows; whatever you
+    set holds for every member of the ensemble.
+
+    Args:
+        graph: "auto", "tree" (the maximum spanning tree of mutual information), "chain",
+            "complete", "independent", "joint" (one node), or a `Graph`.
+        n_kernels: The kernels in each node.
+        kernel: "auto", "gaussian", "student_t", "laplace" or "logistic".
+        bandwidth_form: "full" (centres follow the parents), "block" (the paper's: parents
+            change only the weights) or "diagonal".
+        learn_weights: False keeps each node's joint weights uniform.
+        learn_bandwidths: False keeps one fixed bandwidth for each output.
+        hidden: The widths of the MLP's layers.
+        n_members: The size of the ensemble.
+        output_transform: "auto" evens out skewed outputs; None only standardises them.
+        bounds: ``{output: (low, high)}``, with None for an open end.
+        resolution: "auto", None, or ``{output: step}``: the step to which outputs were rounded.
+            `log_prob` stays a density, and samples are not rounded.
+        categorical: Input columns to read as categories, besides those whose dtype says so.
+        batch_size: The most rows in one step.
+        learning_rate: AdamW's peak rate for the network's weights.
+        max_epochs: The most passes that a member makes over the rows.
+        patience: The epochs without a gain on validation rows after which the rate decays.
+        validation_fraction: The share of rows held out. With 0, and no `validation_data`,
+            training takes exactly `max_epochs`.
+        backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
+        dtype: "float32" or "float64".
+        n_threads: None for all cores. The results do not depend on it. A GPU is driven by one.
+        random_state: A seed or a NumPy generator.
+        verbose: Whether to show progress; None does on a terminal and in a notebook.
+
+    Attributes:
+        graphs_: Each member's `Graph`.
+        members_: A dict for each member, the heaviest first: its "weight", and its value of
+            `n_kernels`, `kernel`, `hidden`, `batch_size`, `learning_rate`, `max_epochs` and
+            `patience`.
+        history_: Each member's mean log density by epoch, under "train" and "validation".
+        n_features_in_: The number of input columns.
+        feature_names_in_: Their names, after a fit on a frame.
+        input_kinds_: A dict from each input's name, or index if it has none, to "numeric",
+            "categorical" or "date"; or to "constant" or "identifier", which are not used.
+        output_names_: The outputs' names.
+        output_transforms_: Such a dict from each output to "asinh" or None.
+        resolution_: Such a dict from each output to its rounding step, or 0.
+
+    >>> import lightnson as ln
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(300, 2))
+    >>> y = X + 0.5 * rng.normal(size=(300, 2))
+    >>> model = ln.NSON(n_members=1, random_state=0).fit(X, y)
+    >>> model.posterior(X[:5]).sample(100).shape
+    (100, 5, 2)
+    """
+
+    _KIND = "NSON"
+    _model: Ensemble
+
+    def __init__(
+        self,
+        *,
+        graph: str | Graph = "auto",
+        n_kernels: int | Auto = "auto",
+        kernel: str = "auto",
+        bandwidth_form: str = "full",
+        learn_weights: bool = True,
+        learn_bandwidths: bool = True,
+        hidden: Sequence[int] | Auto = "auto",
+        n_members: int | Auto = "auto",
+        output_transform: Auto | None = "auto",
+        bounds: Mapping[Any, tuple[float | None, float | None]] | None = None,
+        resolution: Mapping[Any, float | None] | Auto | None = "auto",
+        categorical: Sequence[Label] | Auto = "auto",
+        batch_size: int | Auto = "auto",
+        learning_rate: float | Auto = "auto",
+        max_epochs: int | Auto = "auto",
+        patience: int | Auto = "auto",
+        validation_fraction: float | Auto = "auto",
+        backend: str | None = None,
+        dtype: str = "float32",
+        n_threads: int | None = None,
+        random_state: Seed = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self.graph = graph
+        self.n_kernels = n_kernels
+        self.kernel = kernel
+        self.bandwidth_form = bandwidth_form
+        self.learn_weights = learn_weights
+        self.learn_bandwidths = learn_bandwidths
+        self.hidden = hidden
+        self.n_members = n_members
+        self.output_transform = output_transform
+        self.bounds = bounds
+        self.resolution = resolution
+        self.categorical = categorical
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.max_epochs = max_epochs
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.backend = backend
+        self.dtype = dtype
+        self.n_threads = n_threads
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        validation_data: tuple[Any, Any] | None = None,
+        executor: Executor | None = None,
+    ) -> Self:
+        """Learn p(y | x). If this fails or is interrupted, the model stays as it was.
+
+        Args:
+            X: Inputs (n, F), as an array or a frame; None fits a plain density.
+            y: Outputs (n, D) or (n,). NaN entries are integrated out.
+            sample_weight: A weight for each row. Only their ratios matter.
+            validation_data: (X, y) to use in place of held-out rows; at most 5,000 of its
+                rows are. It is never trained on.
+            executor: Trains the members, in place of this process's threads.
+        """
+        backend, rng = self._backend(), checks.generator(self.random_state)
+        if executor is not None and not hasattr(executor, "submit"):
+            raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
+        examples = read_examples(X, y, sample_weight)
+        settings = read_settings(self.get_params(), examples.y.names_or("y"))
+        with threads.serial_blas():
+            rows = prepare(examples, self.bounds, self.resolution, self.categorical, settings.dtype)
+            held = None if validation_data is None else read_validation(validation_data, rows)
+            self._adopt(fit_ensemble(backend, settings, rows, held, rng, self.verbose, executor))
+        return self
+
+    def posterior(
+        self, X: Any = None, *, tol: float | None = None, random_state: Seed = 0
+    ) -> Posterior:
+        """Return p(y | x) for each row of X. After a fit without inputs, None gives one row.
+
+        Args:
+            X: Inputs. A frame's columns are matched by name.
+            tol: The error to aim for in means and central quantiles, in standard deviations.
+                The time grows with 1 / tol². None chooses by the size of the model.
+            random_state: Fixes the points behind the summaries.
+        """
+        tol = None if tol is None else checks.number("tol", tol, 0)
+        return self._posterior(self._encode(X), tol, random_state)
+
+    def predict(self, X: Any) -> Floats:
+        """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y."""
+        mean = self.posterior(X).mean()
+        return mean[:, 0] if self._model.outputs.flat else mean
+
+    def log_prob(self, X: Any, y: Any) -> Floats:
+        """Return each row's log density, (n,). NaN entries of y are integrated out."""
+        x, values = self._pair(X, y)
+        result, rows = np.zeros(len(values)), ~np.isnan(values).all(axis=1)
+        result[rows] = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        return result
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the mean log density of the rows that have outputs. Higher is better."""
+        x, values = self._pair(X, y)
+        weights = read_weights(sample_weight, len(values))
+        if not (rows := (weights > 0) & ~np.isnan(values).all(axis=1)).any():
+            raise ValueError("y has no rows with values to score")
+        log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        return float(np.average(log_prob, weights=weights[rows]))
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags
+
+        return Tags(
+            estimator_type="regressor",
+            target_tags=TargetTags(required=True, multi_output=True),
+            regressor_tags=RegressorTags(poor_score=True),  # `score` is a log density, not R²
+            input_tags=InputTags(allow_nan=True),
+        )
+
+    def _backend(self) -> Backend:
+        return get_backend(self.backend, self._n_threads())
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return storage.pack(self._model)
+
+    def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        self._adopt(storage.unpack(header, arrays))
+
+    def _encode(self, X: Any) -> Array:
+        inputs = self._fitted().inputs
+        if X is None and inputs.columns:
+            raise ValueError(f"X is None, but the model was fitted on {len(inputs.columns)} inputs")
+        table = read_inputs(X, 1, inputs.names).select(inputs.names, len(inputs.columns))
+        return inputs.encode(table, self._model.dtype)
+
+    def _pair(self, X: Any, y: Any) -> tuple[Array, Floats]:
+        x, outputs = self._encode(X), self._model.outputs
+        table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
+        if X is not None and len(x) != table.n_rows:
+            raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
+        return x, table.numbers()
+
+    def _posterior(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Posterior:
+        model, seed = self._model, int(checks.generator(random_state).integers(2**32))
+        if labels := model.inputs.newly_missing(x):
+            checks.warn(
+                f"X has missing values in the columns {checks.listed(labels)}, which had none in "
+                "fit; those rows are averaged over each column's training values"
+            )
+        points = PointSet(len(model.outputs), seed)
+        query = Query(model, self._backend(), x, None, tol, points, self.verbose)
+        return Posterior(query, range(points.n_outputs))
+
+    def _adopt(self, model: Ensemble) -> None:
+        inputs, labels = model.inputs, model.outputs.labels
+        members = zip(model.members, model.weights, strict=True)
+        skews = ["asinh" if column.map.skew else None for column in model.outputs.columns]
+        steps = [column.step for column in model.outputs.columns]
+        kinds = [column.kind for column in inputs.columns]
+        self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
+        self.members_ = [
+            {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN}
+            for member, weight in members
+        ]
+        self.history_ = copy.deepcopy(model.histories)
+        self.n_features_in_ = len(inputs.columns)
+        vars(self).pop("feature_names_in_", None)
+        if inputs.names:
+            self.feature_names_in_ = np.array(inputs.names, object)
+        self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
+        self.output_names_ = list(model.output_names)
+        self.output_transforms_ = dict(zip(labels, skews, strict=True))
+        self.resolution_ = dict(zip(labels, steps, strict=True))
+        self._model = model

@@ -1,0 +1,1 @@
+"""The exact engine and the particle engine, in the model's units."""

@@ -1,0 +1,70 @@
+"""Weighted points, and their summaries."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+
+from .evidence import resample
+
+
+class Cloud(NamedTuple):
+    """Weighted points."""
+
+    values: Array  # (D, M)
+    weights: Array | None  # (M,) with a sum of 1, or None where they are equal
+    effective_size: float
+    ordered: bool = False  # whether each output was sorted alone, so that only marginals are left
+
+    def average(self, values: Array) -> Array:
+        """Return the mean over the last axis."""
+        return values.mean(axis=-1) if self.weights is None else values @ self.weights
+
+    def thinned(self, size: int, along: int = 0) -> Array:
+        """Return `size` points of equal weight, (D, size), evenly spread along one output."""
+        order = np.argsort(self.values[along], kind="stable")
+        weights = np.ones(len(order)) if self.weights is None else self.weights
+        return self.values[:, order[resample(weights[order], size, 0.5)]]
+
+    def mean(self) -> Array:
+        """Return (D,). Measured from the first point, so a given output comes back exactly."""
+        return self.values[:, 0] + self.average(self.values - self.values[:, :1])
+
+    def centred(self) -> Array:
+        """Return the points less their mean."""
+        return self.values - self.mean()[:, None]
+
+    def covariance(self) -> Array:
+        """Return (D, D)."""
+        centred = self.centred()
+        centred *= np.sqrt(1 / centred.shape[1] if self.weights is None else self.weights)
+        return centred @ centred.T
+
+    def quantile(self, levels: Array) -> Array:
+        """Return (levels, D)."""
+        size = self.values.shape[1]
+        if self.weights is None:
+            ordered = self.values if self.ordered else np.sort(self.values, axis=1)
+            place = np.clip(levels * size - 0.5, 0, size - 1)
+            low = place.astype(int)
+            below, above = ordered[:, low], ordered[:, np.minimum(low + 1, size - 1)]
+            return (below + (above - below) * (place - low)).T
+        columns = zip(self.levels(), self.values, np.argsort(self.values, axis=1), strict=True)
+        return np.array([np.interp(levels, cdf[o], values[o]) for cdf, values, o in columns]).T
+
+    def levels(self) -> Array:
+        """Return the marginal CDF at each point, (D, M)."""
+        size = self.values.shape[1]
+        order = np.argsort(self.values, axis=1)
+        weights = (np.full(size, 1 / size) if self.weights is None else self.weights)[order]
+        levels = np.empty(order.shape)
+        np.put_along_axis(levels, order, np.cumsum(weights, axis=1) - weights / 2, axis=1)
+        return levels
+
+    def box(self, level: float, free: Array) -> Array:
+        """Return (2, D): equal tails, such that the `free` outputs hold `level` at once."""
+        levels = self.levels()[free]
+        depth = np.minimum(levels, 1 - levels).min(axis=0, initial=0.5)
+        tail = self._replace(values=depth[None]).quantile(np.array([1 - level]))[0, 0]
+        return self.quantile(np.array([tail, 1 - tail]))

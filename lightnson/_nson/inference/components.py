@@ -1,0 +1,102 @@
+"""The posterior of some rows, as a mixture of graphs with known parameters."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._columns.inputs import N_FILLS
+from lightnson._nson.model.ensemble import Ensemble
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Layout, Theta
+from lightnson.backends.protocol import Backend, Noise
+
+# The BLAS rounds a row differently in batches of different sizes, and a particle near the edge
+# between two kernels would show it. So summaries evaluate the networks on this many rows always.
+BATCH = 32
+
+
+class Component(NamedTuple):
+    """One graph of the mixture."""
+
+    layout: Layout
+    theta: Theta
+    weight: float
+
+    def take(self, rows: Array | slice) -> "Component":
+        """Return the component for some of its rows."""
+        return Component(self.layout, self.theta.take(rows), self.weight)
+
+
+def at_row(components: Sequence[Component], row: int) -> list[Component]:
+    """Return the components of one row."""
+    return [component.take(slice(row, row + 1)) for component in components]
+
+
+def build(backend: Backend, model: Ensemble, x: Array, fills: Array | None) -> list[Component]:
+    """Return the components for compact inputs: the members, as a rule.
+
+    With `fills` (N_FILLS, C), the rows lack inputs that training never saw missing. Each
+    component then has other stand-ins for those, which integrates them out.
+    """
+    n = len(x)
+    x = np.concatenate([x, np.zeros((-n % BATCH, x.shape[1]), x.dtype)])
+    if fills is None:
+        parts = [(member, x, w) for member, w in zip(model.members, model.weights, strict=True)]
+    else:
+        owners = np.searchsorted(np.cumsum(model.weights), (np.arange(N_FILLS) + 0.5) / N_FILLS)
+        parts = [
+            (model.members[owner], np.where(np.isnan(x), fill.astype(x.dtype), x), 1 / N_FILLS)
+            for owner, fill in zip(owners, fills, strict=True)
+        ]
+    components = [Component(m.layout, m.theta(backend, rows), w) for m, rows, w in parts]
+    return components if n == len(x) else [c.take(slice(n)) for c in components]
+
+
+def fill(
+    backend: Backend, component: Component, z: Array, noise: Noise, nodes: range | None = None
+) -> Array:
+    """Draw the NaNs of z (D, n, M) in place. Return each given value's conditional log density."""
+    layout, terms = component.layout, np.zeros_like(z)
+    backend.sample(layout, component.theta, z, noise, nodes or range(len(layout.nodes)), terms)
+    return terms
+
+
+def random_noise(layout: Layout, shape: tuple[int, ...], rng: "np.random.Generator") -> Noise:
+    """Return independent noise for draws of this shape."""
+    picks = rng.random(shape, layout.dtype)
+    return Noise(picks, layout.family.draw(rng, shape).astype(layout.dtype))
+
+
+def mix(log_densities: Sequence[Array], components: Sequence[Component]) -> Array:
+    """Return the log density of the mixture, from those of its components."""
+    log_weights = np.log([component.weight for component in components])
+    weighted = [
+        density + weight for density, weight in zip(log_densities, log_weights, strict=True)
+    ]
+    return np.logaddexp.reduce(weighted, axis=0) - np.logaddexp.reduce(log_weights)
+
+
+def log_density(backend: Backend, components: Sequence[Component], z: Array) -> Array:
+    """Return log p(z) in float64, for complete z (D, n, M)."""
+    terms = (backend.log_prob(c.layout, c.theta, z) for c in components)
+    return mix([nodes.sum(axis=0, dtype=np.float64) for nodes in terms], components)
+
+
+def ancestry(layout: Layout, given: Array) -> Array:
+    """Return the outputs (D, ...) that are given, or on which a given one's density depends."""
+    needed = given.copy()
+    for node in reversed(layout.nodes):
+        later = np.zeros_like(needed[0])
+        for output in reversed(node.outputs):
+            needed[output] = later = later | needed[output]
+        needed[list(node.parents)] |= later
+    return needed
+
+
+def frame_gradient(layout: Layout, offset_gradient: Array) -> Array:
+    """Turn the gradient with respect to the offsets (V, n) into that with respect to z (D, n)."""
+    gradient = np.zeros((len(layout.node_of), offset_gradient.shape[1]))
+    for node, rows in zip(layout.nodes, layout.rows, strict=True):
+        gradient[[*node.parents, *node.outputs]] -= node.frame.T @ offset_gradient[rows.dims]
+    return gradient

@@ -1,0 +1,162 @@
+"""Weighted particles for one row of one graph, given some of its outputs.
+
+Three methods are tried, the cheapest first, until one has enough effective particles:
+
+1. Draw the hidden outputs from their parents, and weigh by the given ones' density.
+2. Add as many draws from a Gaussian that has seen the evidence, and weigh all of them against
+   both proposals. This copes with tight coupling, and the first half keeps the other modes.
+3. Sequential Monte Carlo, which takes the evidence in node by node, followed by moves.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from . import moves
+from .components import Component, ancestry, fill, random_noise
+from .points import PointSet
+
+_WIDENING = 1.1  # of the Gaussian proposal
+_PLENTY = 512  # effective particles; resampling these would add more noise than moves remove
+_ROUNDS_OF_MOVES = 3
+
+
+class Particles(NamedTuple):
+    """Draws from p(z | given)."""
+
+    z: Array  # (D, 1, M)
+    weights: Array  # (M,), with a sum of 1
+    log_evidence: float  # log p(given)
+    effective_size: float
+
+
+def _weigh(z: Array, log_weights: Array) -> Particles:
+    peak = log_weights.max()
+    weights = np.exp(log_weights - peak)
+    mass = weights.sum()
+    weights /= mass
+    return Particles(z, weights, float(peak + np.log(mass / len(weights))), 1 / (weights @ weights))
+
+
+def resample(weights: Array, size: int, offset: float) -> Array:
+    """Return `size` indices, in proportion to the weights and evenly spaced."""
+    cumulative = np.cumsum(weights)
+    return np.searchsorted(cumulative, (np.arange(size) + offset) * (cumulative[-1] / size))
+
+
+class _Problem:
+    """One row of one graph, and what is given of it."""
+
+    def __init__(
+        self, backend: Backend, component: Component, given: Array, points: PointSet, size: int
+    ) -> None:
+        self.backend, self.component, self.points, self.size = backend, component, points, size
+        self.given, self.known = given, ~np.isnan(given)
+        self.noise = points.noise(component.layout, size)
+
+    def blank(self, values: Array) -> Array:
+        return np.repeat(values[:, None, None], self.size, axis=2)
+
+    def from_parents(self) -> Particles:
+        z = self.blank(self.given)
+        log_weights = fill(self.backend, self.component, z, self.noise).sum(axis=0, dtype=float)[0]
+        return _weigh(z, log_weights)
+
+    def _gaussian(self, first: Particles, hidden: Array) -> tuple[Array, Array]:
+        """Return a mean and a covariance for the hidden outputs, given the evidence."""
+        if first.effective_size >= 20 + 10 * hidden.sum():
+            points = first.z[hidden, 0].astype(float)
+            mean = points @ first.weights
+            points -= mean[:, None]
+            return mean, (points * first.weights) @ points.T
+        prior = self.blank(np.full_like(self.given, np.nan))
+        layout, theta, _ = self.component
+        self.backend.sample(layout, theta, prior, self.noise, range(len(layout.nodes)))
+        mean = prior[:, 0].mean(axis=1, dtype=float)
+        known, points = (prior[part, 0] - mean[part, None] for part in (self.known, hidden))
+        gram = known @ known.T
+        gram += np.diag(np.diag(gram) * 1e-12 + 1e-30)
+        slopes = np.linalg.solve(gram, known @ points.T).T
+        points -= slopes @ known
+        surprise = (self.given - mean)[self.known]
+        return mean[hidden] + slopes @ surprise, points @ points.T / self.size
+
+    def with_gaussian(self, first: Particles, hidden: Array) -> Particles:
+        mean, covariance = self._gaussian(first, hidden)
+        covariance += np.diag(np.diag(covariance) * 1e-10 + 1e-14)
+        root = _WIDENING * np.linalg.cholesky(covariance)
+        second = self.blank(self.given)
+        second[hidden, 0] = mean[:, None] + root @ self.points.gaussian(len(mean), self.size)
+        z = np.concatenate([first.z, second], axis=2)
+        both = self.points.noise(self.component.layout, 2 * self.size)
+        terms = fill(self.backend, self.component, z, both)[:, 0]
+        from_parents = terms[hidden].sum(axis=0, dtype=float)
+        white = np.linalg.inv(root) @ (z[hidden, 0] - mean[:, None])
+        log_norm = np.log(np.diag(root) * np.sqrt(2 * np.pi)).sum()
+        gaussian = -0.5 * np.einsum("im,im->m", white, white) - log_norm
+        proposal = np.logaddexp(from_parents, gaussian) - np.log(2)
+        return _weigh(z, terms[self.known].sum(axis=0, dtype=float) + (from_parents - proposal))
+
+    def sequential(self, rng: "np.random.Generator") -> Particles:
+        layout, theta, _ = self.component
+        z, log_weights = self.blank(self.given), np.zeros(self.size)
+        terms, noise = np.zeros_like(z), random_noise(layout, z.shape, rng)
+        stops = sorted({layout.node_of[j] + 1 for j in np.flatnonzero(self.known).tolist()})
+        log_evidence = variance = 0.0
+        for start, stop in zip([0, *stops], stops, strict=False):
+            self.backend.sample(layout, theta, z, noise, range(start, stop), terms)
+            log_weights += terms[list(layout.nodes[stop - 1].outputs), 0].sum(axis=0)
+            step = _weigh(z, log_weights)
+            if step.effective_size < self.size / 2 or stop == stops[-1]:
+                log_evidence += step.log_evidence
+                variance += 1 / step.effective_size - 1 / self.size
+                z = z.take(resample(step.weights, self.size, rng.random()), axis=2)
+                log_weights[:] = 0
+        fill(self.backend, self.component, z, noise)
+        # The effective size is that of plain weights with the same variance of the evidence.
+        equal = np.full(self.size, 1 / self.size)
+        return Particles(z, equal, log_evidence, 1 / (variance + 1 / self.size))
+
+    def moved(self, particles: Particles, needed: Array, rng: "np.random.Generator") -> Particles:
+        """Resample, and spread the copies out again."""
+        layout = self.component.layout
+        nodes = [i for i, node in enumerate(layout.nodes) if needed[node.outputs[0]]]
+        hidden = np.zeros_like(needed)
+        hidden[[j for i in nodes for j in layout.nodes[i].outputs if not self.known[j]]] = True
+        z = particles.z.take(resample(particles.weights, self.size, rng.random()), axis=2)
+        for _ in range(_ROUNDS_OF_MOVES):
+            moves.sweep(self.backend, self.component, z, hidden[:, None, None], nodes, rng)
+            moves.leap(self.backend, self.component, z, hidden.sum(), nodes, rng)
+        z[~needed] = np.nan
+        fill(self.backend, self.component, z, random_noise(layout, z.shape, rng))
+        return particles._replace(z=z, weights=np.full(self.size, 1 / self.size))
+
+
+def infer(
+    backend: Backend,
+    component: Component,
+    given: Array,
+    points: PointSet,
+    size: int,
+    move: bool = True,
+) -> Particles:
+    """Return about `size` particles for one row, given (D,) with NaN for the hidden outputs.
+
+    Moves do not change the evidence, so `move` can be False where only that is wanted.
+    """
+    problem = _Problem(backend, component, given, points, size)
+    best = problem.from_parents()
+    if best.effective_size >= size / 3:
+        return best
+    needed = ancestry(component.layout, problem.known)
+    second = problem.with_gaussian(best, needed & ~problem.known)
+    best = second if np.isfinite(second.log_evidence) else best
+    if best.effective_size >= min(size / 8, _PLENTY):
+        return best
+    rng = np.random.default_rng(points.seed)
+    if problem.known.sum() > 1:
+        best = max(best, problem.sequential(rng), key=lambda found: found.effective_size)
+    return problem.moved(best, needed, rng) if move else best

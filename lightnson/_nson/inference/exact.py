@@ -1,0 +1,174 @@
+"""The exact engine: each output's marginal as a mixture of its own kernels.
+
+Where a parent changes only its child's weights, those weights averaged over the parent's
+marginal are the child's marginal weights. That average is a one-dimensional integral.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._columns.output_map import OutputMap
+from lightnson.backends.arrays import Array
+from lightnson.backends.families import GAUSSIAN, Family
+from lightnson.backends.layout import Layout, Node
+from lightnson.backends.protocol import Backend
+
+from .components import Component
+from .local import joint_kernels
+
+_TAILS = np.array([1e-9, 1e-7, 1e-5, 1e-3, 0.02, 0.2])
+_LEVELS = np.concatenate([_TAILS, [0.5], 1 - _TAILS[::-1]])  # each kernel's cuts in the grid
+_MOST_SPLITS = 64
+_GRID_CELLS = 1 << 21  # kernels × rows × points that are evaluated at once
+
+
+class Kernels(NamedTuple):
+    """A one-dimensional mixture for each of n rows. The arrays are (n, N)."""
+
+    family: Family
+    weights: Array
+    centres: Array
+    bandwidths: Array
+
+    def take(self, rows: Array) -> "Kernels":
+        """Return some of the rows."""
+        return Kernels(self.family, *(part[rows] for part in self[1:]))
+
+    def at(self, u: Array) -> Array:
+        """Return the points (n, N, len(u)) that lie u bandwidths from each centre."""
+        return self.centres[..., None] + self.bandwidths[..., None] * u
+
+    def standardised(self, z: Array) -> Array:
+        """Return u (n, N, M) for z (n, M)."""
+        return (z[:, None] - self.centres[..., None]) / self.bandwidths[..., None]
+
+
+def _linked(node: Node) -> bool:
+    return node.first_link != tuple(range(len(node.first_link)))
+
+
+def applies(layout: Layout) -> bool:
+    """Return whether every output's marginal is a mixture of its own kernels."""
+    return all(
+        len(node.parents) <= 1
+        and (not node.parents or min(node.first_link[1:]) > 0)
+        and (len(node.outputs) == 1 or not _linked(node) or layout.family.code == GAUSSIAN)
+        for node in layout.nodes
+    )
+
+
+def _average_weights(
+    backend: Backend, component: Component, node: Node, parent: Kernels, edges: Array, splits: int
+) -> Array:
+    """Integrate the node's weights by Gauss-Legendre, in `splits` pieces between two edges."""
+    unit, unit_weights = np.polynomial.legendre.leggauss(3)
+    unit = ((np.arange(splits)[:, None] + (unit + 1) / 2) / splits).ravel()
+    widths = np.diff(edges)[..., None]
+    points = (edges[:, :-1, None] + widths * unit).reshape(len(edges), -1)
+    densities = np.exp(parent.family.log_density(parent.standardised(points)))
+    mass = ((parent.weights / parent.bandwidths)[:, None] @ densities)[:, 0]
+    mass *= (widths * np.tile(unit_weights, splits)).reshape(points.shape)
+    # Only the parent's row is ever written or read, so the others take no memory.
+    z = np.empty((max(node.parents) + 1, *points.shape), component.layout.dtype)
+    z[node.parents[0]] = points
+    given = backend.condition(component.layout, component.theta, z, node.outputs[0])
+    weights = np.einsum("knm,nm->nk", np.exp(given.log_weights), mass)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _child_weights(
+    backend: Backend, component: Component, node: Node, parent: Kernels, gates: Kernels, tol: float
+) -> tuple[Array, bool]:
+    """Return a node's marginal weights (n, N), and whether every row's grid converged.
+
+    The grid resolves the parent's kernels and the node's parent-side kernels, the `gates`.
+    """
+    cuts = parent.family.quantile(_LEVELS)
+    own, other = (k.at(cuts).reshape(len(k.weights), -1) for k in (parent, gates))
+    other = np.clip(other, own.min(axis=1, keepdims=True), own.max(axis=1, keepdims=True))
+    edges = np.sort(np.hstack([own, other]))
+    weights, rows, splits = np.full(gates.weights.shape, np.inf), np.arange(len(edges)), 1
+    while len(rows) and splits <= _MOST_SPLITS:
+        before = weights[rows]
+        step = max(1, _GRID_CELLS // (3 * splits * edges.shape[1] * weights.shape[1]))
+        for part in np.split(rows, range(step, len(rows), step)):
+            weights[part] = _average_weights(
+                backend, component.take(part), node, parent.take(part), edges[part], splits
+            )
+        rows = rows[np.abs(weights[rows] - before).max(axis=1) > max(tol / 50, 2e-6)]
+        splits *= 2
+    return weights, not len(rows)
+
+
+class Marginal(NamedTuple):
+    """One output's posterior for n rows: the components' kernels together, and the map to y."""
+
+    parts: list[Kernels]
+    output: OutputMap
+
+    def _cdf(self, z: Array) -> Array:
+        return sum((k.weights[:, None] @ k.family.cdf(k.standardised(z)))[:, 0] for k in self.parts)
+
+    def cdf(self, y: Array) -> Array:
+        """Return the mass at or below y (n,)."""
+        low, high = self.output.support
+        inside = np.clip(self._cdf(self.output.forward(y)[0][:, None])[:, 0], 0, 1)
+        return np.where(y <= low, 0.0, np.where(y >= high, 1.0, inside))
+
+    def quantile(self, levels: Array) -> Array:
+        """Return (levels, n), by bisection between the kernels' own quantiles."""
+        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        low, high = each.min(axis=1), each.max(axis=1)
+        for _ in range(44):
+            middle = (low + high) / 2
+            below = self._cdf(middle) < levels
+            low, high = np.where(below, middle, low), np.where(below, high, middle)
+        return self.output.inverse((low + high).T / 2)
+
+    def moments(self) -> tuple[Array, Array]:
+        """Return the mean and the standard deviation, each (n,)."""
+        means, variances = [], []
+        for kernels in self.parts:
+            if self.output.affine:
+                means.append(self.output.inverse(kernels.centres))
+                spread = kernels.bandwidths * self.output.scale
+                variances.append(kernels.family.variance * spread**2)
+                continue
+            # The midpoint rule in asinh(u), which reaches far into heavy tails.
+            angle = (np.arange(-150, 150) + 0.5) / 20
+            mass = np.exp(kernels.family.log_density(np.sinh(angle))) * np.cosh(angle)
+            mass /= mass.sum()
+            y = self.output.inverse(kernels.at(np.sinh(angle)))
+            means.append(y @ mass)
+            variances.append((y - means[-1][..., None]) ** 2 @ mass)
+        weights, centres = np.hstack([k.weights for k in self.parts]), np.hstack(means)
+        offsets = centres - centres[:, :1]
+        offsets -= (shift := (weights * offsets).sum(axis=1))[:, None]
+        variance = (weights * (np.hstack(variances) + offsets**2)).sum(axis=1)
+        return centres[:, 0] + shift, np.sqrt(variance)
+
+
+def marginals(
+    backend: Backend, components: Sequence[Component], maps: Sequence[OutputMap], tol: float
+) -> tuple[list[Marginal], bool]:
+    """Return every output's marginal, and whether all the integrals converged."""
+    result, converged = [Marginal([], output) for output in maps], True
+    for component in components:
+        layout = component.layout
+        found: dict[int, Kernels] = {}
+        for index, node in enumerate(layout.nodes):
+            weights, centres, bandwidths = joint_kernels(component, index)
+            widths = np.linalg.norm(bandwidths, axis=-1)
+            if node.parents:
+                gates = Kernels(layout.family, weights, centres[..., 0], widths[..., 0])
+                parent = found[node.parents[0]]
+                weights, done = _child_weights(backend, component, node, parent, gates, tol)
+                converged &= done
+            for j, output in enumerate(node.outputs, len(node.parents)):
+                found[output] = Kernels(layout.family, weights, centres[..., j], widths[..., j])
+                result[output].parts.append(
+                    found[output]._replace(weights=weights * component.weight)
+                )
+    return result, converged

@@ -1,0 +1,59 @@
+"""The fixed quasi-random points behind every summary."""
+
+import threading
+from collections import OrderedDict
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES
+from lightnson.backends.layout import Layout
+from lightnson.backends.protocol import Noise
+
+_CACHE_BYTES = 1 << 27
+
+
+class PointSet:
+    """Scrambled Sobol points, two coordinates for each output, made when first needed."""
+
+    def __init__(self, n_outputs: int, seed: int) -> None:
+        self.n_outputs, self.seed = n_outputs, seed
+        self._cache: OrderedDict[object, tuple[Array, ...]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def _keep(self, key: object, arrays: tuple[Array, ...]) -> None:
+        self._cache[key] = arrays
+        while len(self._cache) > 1 and (
+            sum(array.nbytes for entry in self._cache.values() for array in entry) > _CACHE_BYTES
+        ):
+            self._cache.popitem(last=False)
+
+    def _uniform(self, size: int) -> Array:
+        """Return (2 D, size), for a power of two."""
+        from scipy.stats import qmc
+
+        with self._lock:
+            if size not in self._cache:
+                points = qmc.Sobol(2 * self.n_outputs, rng=self.seed).random(size).T
+                # Each goes to the middle of its stratum: one that fell far out in a heavy
+                # tail would else dominate a variance.
+                self._keep(size, ((np.floor(points * size) + 0.5) / size,))
+            return self._cache[size][0]
+
+    def gaussian(self, n_dims: int, size: int) -> Array:
+        """Return standard normal points (n_dims, size)."""
+        with self._lock:
+            if (key := ("gaussian", n_dims, size)) not in self._cache:
+                self._keep(key, (FAMILIES["gaussian"].quantile(self._uniform(size)[:n_dims]),))
+            return self._cache[key][0]
+
+    def noise(self, layout: Layout, size: int, start: int = 0, stop: int | None = None) -> Noise:
+        """Return the noise (D, 1, M) of a stretch of the points, for this graph."""
+        with self._lock:
+            if (key := (layout, size, start, stop)) not in self._cache:
+                # The first outputs get Sobol's first coordinates, which are the most even.
+                place = np.argsort([output for node in layout.nodes for output in node.outputs])
+                uniform = self._uniform(size)[:, None, start:stop]
+                parts = uniform[2 * place], layout.family.quantile(uniform[2 * place + 1])
+                self._keep(key, tuple(np.ascontiguousarray(part, layout.dtype) for part in parts))
+            return Noise(*self._cache[key])

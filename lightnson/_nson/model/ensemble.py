@@ -1,0 +1,30 @@
+"""A fitted model: column maps, and a list of members with their weights."""
+
+from dataclasses import dataclass
+
+from lightnson._columns.inputs import Inputs
+from lightnson._columns.outputs import Outputs
+
+from .member import Member
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """p(y | x) = Σ weight · member's density, carried to the user's units by the column maps."""
+
+    inputs: Inputs
+    outputs: Outputs
+    members: list[Member]
+    weights: list[float]
+    node_names: dict[str, tuple[int, ...]]  # from the user's graph
+    histories: list[dict[str, list[float]]]
+
+    @property
+    def dtype(self) -> str:
+        """The members' float type."""
+        return self.members[0].layout.dtype.name
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs' names, made up where the user gave none."""
+        return self.outputs.names or [f"y{j}" for j in range(len(self.outputs))]

@@ -1,0 +1,95 @@
+"""One member of the ensemble: a network from compact inputs to the parameters of a graph."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._networks.features import Features
+from lightnson._networks.noise import RandomPool
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Layout, Theta
+from lightnson.backends.protocol import Backend, Batch, Head
+
+from .recipe import Recipe
+
+
+class Member:
+    """Maps x to θ(x).
+
+    Its weights are the encoder's layers, the output layer ("head.weight", "head.bias"), and a
+    linear "path" from the features straight to the offsets of `path_dims`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, features: Features, layout: Layout, weights: Mapping[str, Array]
+    ) -> None:
+        self.recipe = recipe
+        self.features = features
+        self.layout = layout
+        self.encoder = recipe.encoder(features.size)
+        self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
+        own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
+        self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))
+        self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups))
+
+    @property
+    def structure(self) -> Structure:
+        """The graph."""
+        return [GraphNode(node.parents, node.outputs) for node in self.layout.nodes]
+
+    def with_weights(self, weights: Mapping[str, Array]) -> "Member":
+        """Return the same member with other weights."""
+        return Member(self.recipe, self.features, self.layout, weights)
+
+    def on(self, backend: Backend, weights: Mapping[str, Array] | None = None) -> "Member":
+        """Return the member on a backend's device, with its own weights or with these."""
+        placed = copy.copy(self)
+        placed.weights = {k: backend.to_device(w) for k, w in (weights or self.weights).items()}
+        placed.path_dims, placed._fixed = map(backend.to_device, (self.path_dims, self._fixed))
+        return placed
+
+    def theta(self, backend: Backend, x: Array) -> Theta:
+        """Return the parameters for compact inputs (n, C), on the host."""
+        features = backend.to_device(self.features.expand(x, self.layout.dtype))
+        return Theta(*backend.to_host(self.on(backend).forward(backend, features)))
+
+    # The methods below need the member and their arrays to be on the device.
+
+    def _head(
+        self, backend: Backend, features: Array, dropout: RandomPool | None
+    ) -> tuple[Head, Any]:
+        weights = self.weights
+        hidden, tape = self.encoder.forward(backend, weights, features.T, dropout)
+        offset = path = backend.product(weights["path"], features.T)
+        if len(path) < self.layout.n_dims:
+            offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
+            offset[self.path_dims] = path
+        return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
+
+    def forward(self, backend: Backend, features: Array) -> Theta:
+        """Return the parameters for features (n, F)."""
+        head, _ = self._head(backend, features, None)
+        return Theta(head.bias, backend.product(head.weights, head.hidden), head.offset)
+
+    def gradient(
+        self,
+        backend: Backend,
+        batch: Batch,
+        gradients: Mapping[str, Array],
+        dropout: RandomPool | None = None,
+    ) -> Array:
+        """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
+        features, y, row_weights = batch
+        head, tape = self._head(backend, features, dropout)
+        hidden, offset = (backend.xp.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
+        out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
+        value = backend.head(self.layout, head, y, row_weights, out)
+        if len(self._fixed):
+            out.bias[self._fixed] = 0
+        path = offset[self.path_dims] if len(self.path_dims) < len(offset) else offset
+        backend.product(path, features, gradients["path"])
+        self.encoder.backward(backend, self.weights, tape, hidden, gradients)
+        return value

@@ -1,0 +1,103 @@
+"""A member's settings, and the layout of parameters that they give a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._networks.encoder import Encoder
+from lightnson._networks.mlp import MLP
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import GROUPS, OWN_GROUPS, Layout, Node
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A member's settings, with nothing left as "auto"."""
+
+    graph: str = "learned"  # or a named graph, or "given" by the user
+    max_parents: int = 4
+    n_kernels: int = 4
+    kernel: str = "student_t"
+    bandwidth_form: str = "full"
+    learn_weights: bool = True
+    learn_bandwidths: bool = True
+    hidden: tuple[int, ...] = (128, 128, 128)
+    bins: int = 0  # linear pieces for each numeric input
+    residual_parents: bool = True  # whether a node sees its parents less their prediction from x
+    shared_scale: bool = True  # whether a predicted scale stretches all of a node's kernels
+    tie_scales: bool = True  # whether the node measures its parents by that scale too
+    # Factors on what the network adds to each kernel's parameters; at 0 they are constants.
+    weight_gain: float = 0.25
+    own_gain: float = 0.25
+    parent_gain: float = 0.0
+    slope_gain: float = 0.1
+    spread: float = 0.3  # 0 starts every kernel at the centre, 1 on a row of the data
+    dropout: float = 0.0
+    input_noise: float = 0.0
+    learning_rate: float = 0.012
+    bias_rate: float = 4.0  # a factor on that rate, for the parameters' constant parts
+    weight_decay: float = 0.1
+    batch_size: int = 128
+    max_epochs: int = 100
+    patience: int = 10
+
+    def encoder(self, n_features: int) -> Encoder:
+        """Return the network that reads so many features."""
+        return MLP(n_features, self.hidden)
+
+    @property
+    def fixed_groups(self) -> tuple[str, ...]:
+        """The groups of parameters that keep their starting values."""
+        groups = [] if self.learn_weights else ["logit"]
+        if not (self.learn_bandwidths and self.shared_scale):
+            groups += ["log_scale", "parent_log_scale"]
+        if not self.learn_bandwidths:
+            groups += ["log_bandwidth", "parent_log_bandwidth", "slope"]
+        return tuple(groups)
+
+    @property
+    def gains(self) -> dict[str, float]:
+        """The groups of parameters that depend on x, each with its factor."""
+        gains = {"shift": 1.0, "log_scale": 1.0, "parent_shift": float(self.residual_parents)}
+        if self.n_kernels > 1:  # a lone kernel would only repeat the shift and the scale
+            gains["logit"] = self.weight_gain
+            gains["centre"] = gains["log_bandwidth"] = self.own_gain
+            gains["parent_centre"] = gains["parent_log_bandwidth"] = self.parent_gain
+        gains["parent_log_scale"] = float(self.tie_scales)
+        gains["slope"] = self.slope_gain
+        return {group: gain for group, gain in gains.items() if group not in self.fixed_groups}
+
+
+def first_links(factor: GraphNode, bandwidth_form: str) -> tuple[int, ...]:
+    """Return, for each of a node's dimensions, the first one that its centre follows."""
+    p = len(factor.parents)
+    own = range(p, p + len(factor.outputs))
+    first = {"full": [0] * len(own), "block": [p] * len(own), "diagonal": own}[bandwidth_form]
+    return (*range(p), *first)
+
+
+def count_parameters(recipe: Recipe, structure: Structure) -> tuple[int, int, int]:
+    """Return the entries of the frames, of θ, and of its predicted part, without building them."""
+    frames, n = 0, recipe.n_kernels
+    counts = dict.fromkeys(GROUPS, 0)
+    for factor in structure:
+        links = first_links(factor, recipe.bandwidth_form)
+        frames += len(links) ** 2
+        counts["logit"] += n
+        counts["slope"] += n * sum(j - first for j, first in enumerate(links))
+        for prefix, dims in ("parent_", factor.parents), ("", factor.outputs):
+            for group, each in zip(OWN_GROUPS, (1, 1, n, n), strict=True):
+                counts[prefix + group] += each * len(dims)
+    predicted = {group for group, gain in recipe.gains.items() if gain} - {"parent_log_scale"}
+    return frames, sum(counts.values()), sum(counts[group] for group in predicted)
+
+
+def make_layout(
+    recipe: Recipe, structure: Structure, frames: Sequence[Array], dtype: str
+) -> Layout:
+    """Compile a graph under a recipe."""
+    nodes = [
+        Node(*factor, frame, first_links(factor, recipe.bandwidth_form))
+        for factor, frame in zip(structure, frames, strict=True)
+    ]
+    return Layout(nodes, recipe.n_kernels, recipe.kernel, recipe.gains, dtype)

@@ -1,0 +1,165 @@
+"""A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from lightnson._base import limits
+from lightnson._columns.inputs import N_FILLS, Inputs
+from lightnson._columns.outputs import Outputs
+from lightnson._files.archive import checked_arrays
+from lightnson._files.records import parse, require, scores
+from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._networks.features import Features
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import GROUPS
+
+from .ensemble import Ensemble
+from .member import Member
+from .recipe import Recipe, count_parameters, make_layout
+
+_N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
+
+
+def _member_arrays(member: Member) -> dict[str, Array]:
+    layout, arrays = member.layout, dict(member.weights)
+    weight, bias = arrays.pop("head.weight"), arrays.pop("head.bias")
+    for group in GROUPS:
+        arrays[f"{group}.bias"] = bias[layout.mask(group)]
+        arrays[f"{group}.weight"] = weight[layout.mask(group)[layout.predicted_rows]]
+    arrays["frames"] = np.concatenate([node.frame.ravel() for node in layout.nodes])
+    return arrays | {f"features.{name}": a for name, a in member.features._asdict().items()}
+
+
+def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the model's header and arrays."""
+    header = {
+        "dtype": model.dtype,
+        "inputs": asdict(model.inputs),
+        "outputs": asdict(model.outputs),
+        "node_names": model.node_names,
+        "members": [
+            {"weight": weight, "recipe": asdict(m.recipe), "nodes": m.structure, "history": history}
+            for m, weight, history in zip(
+                model.members, model.weights, model.histories, strict=True
+            )
+        ],
+    }
+    arrays = {
+        f"member{i}.{name}": array
+        for i, member in enumerate(model.members)
+        for name, array in _member_arrays(member).items()
+    }
+    return header, arrays
+
+
+def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
+    for j, column in enumerate(inputs.columns):
+        fits = len(column.numbers) == _N_NUMBERS.get(column.kind)
+        require(
+            fits and bool(column.levels) == (column.kind == "categorical"),
+            f"input {j} is malformed",
+        )
+        for number in column.numbers:
+            sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
+            require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
+    d = len(outputs)
+    limits.refuse_count("outputs", d, limits.OUTPUTS)
+    require(d > 0, "it has no outputs")
+    require(d == 1 or not outputs.flat, "several outputs are said to be one")
+    for names, count in (inputs.names, len(inputs.columns)), (outputs.names, d):
+        require(
+            names is None or len({*names}) == len(names) == count,
+            "the names do not fit the columns",
+        )
+    for j, output in enumerate(outputs.columns):
+        require(output.kind == "real", f"output {j} is of an unknown kind")
+        require(output.map.is_increasing, f"the map of output {j} is not increasing")
+
+
+def _check_structure(structure: Structure, n_outputs: int) -> None:
+    placed: set[int] = set()
+    for parents, outputs in structure:
+        require(placed.issuperset(parents), "a node stands before one of its parents")
+        require(outputs and len({*parents}) == len(parents), "a node is empty, or repeats a parent")
+        placed.update(outputs)
+    every = sorted(output for factor in structure for output in factor.outputs)
+    require(every == list(range(n_outputs)), "the nodes do not hold each output once")
+
+
+def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
+    features = Features(*(arrays.pop(f"features.{name}") for name in Features._fields))
+    plain, flagged, ramped, edges, matched, codes = features
+    for columns in plain, flagged, ramped, matched:
+        require(columns.dtype == np.int64 and columns.ndim == 1, "its features are malformed")
+        require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
+    shapes = edges.shape, codes.shape
+    require(shapes == ((len(ramped), 2), matched.shape), "its features are malformed")
+    require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
+    return features
+
+
+def _unpack_member(
+    entry: Mapping[str, Any], arrays: dict[str, Array], sizes: tuple[int, int], dtype: str
+) -> Member:
+    """Rebuild a member, checking all that compiled code relies on."""
+    (n_inputs, n_outputs), recipe = sizes, parse(Recipe, entry, "recipe")
+    require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
+    _check_structure(structure := parse(list[GraphNode], entry, "nodes"), n_outputs)
+    features = _unpack_features(arrays, n_inputs)
+    # Nothing is built that is larger than what the file really holds.
+    n_frames, n_constants, _ = count_parameters(recipe, structure)
+    held = arrays["frames"].size, sum(arrays[f"{group}.bias"].size for group in GROUPS)
+    require(held == (n_frames, n_constants), "its arrays do not fit its graph and its kernels")
+    dims = np.array([len(parents + outputs) for parents, outputs in structure])
+    flat = checked_arrays({"frames": arrays.pop("frames")}, {"frames": (n_frames,)}, np.float64)
+    parts = zip(np.split(flat["frames"], np.cumsum(dims**2)[:-1]), dims, strict=True)
+    frames = [part.reshape(m, m) for part, m in parts]
+    require(all((frame.diagonal() > 0).all() for frame in frames), "a frame is not invertible")
+    with np.errstate(over="ignore"):
+        layout = make_layout(recipe, structure, frames, dtype)
+    require(
+        all(np.isfinite(a).all() for a in (layout.tables.frame, layout.tables.gain)), "it overflows"
+    )
+
+    member = Member(recipe, features, layout, {})
+    width = member.encoder.width
+    shapes = member.encoder.shapes | {"path": (len(member.path_dims), features.size)}
+    masks = {group: layout.mask(group) for group in GROUPS}
+    for group, rows in masks.items():
+        shapes[f"{group}.bias"] = (int(rows.sum()),)
+        shapes[f"{group}.weight"] = int(rows[layout.predicted_rows].sum()), width
+    weights = checked_arrays(arrays, shapes, dtype)
+    weight = np.empty((len(layout.predicted_rows), width), dtype)
+    bias = np.empty(layout.n_parameters, dtype)
+    for group, rows in masks.items():
+        bias[rows] = weights.pop(f"{group}.bias")
+        weight[rows[layout.predicted_rows]] = weights.pop(f"{group}.weight")
+    return member.with_weights(weights | {"head.weight": weight, "head.bias": bias})
+
+
+def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
+    """Undo `pack`."""
+    inputs, outputs = parse(Inputs, header, "inputs"), parse(Outputs, header, "outputs")
+    _check_columns(inputs, outputs)
+    entries, dtype = header["members"], header["dtype"]
+    require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
+    limits.refuse_count("members", len(entries), limits.MEMBERS)
+    owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}
+    for name, array in arrays.items():
+        owner, _, rest = name.partition(".")
+        require(owner in owned, f"its array {name!r} has no place")
+        owned[owner][rest] = array
+    sizes = len(inputs.n_levels), len(outputs)
+    members = [
+        _unpack_member(*pair, sizes, dtype) for pair in zip(entries, owned.values(), strict=True)
+    ]
+    weights = [parse(float, entry, "weight") for entry in entries]
+    require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
+    node_names = parse(dict[str, tuple[int, ...]], header, "node_names")
+    histories = [
+        {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
+    ]
+    return Ensemble(inputs, outputs, members, weights, node_names, histories)

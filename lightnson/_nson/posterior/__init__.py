@@ -1,0 +1,1 @@
+"""What users ask of p(y | x), in their own units."""

@@ -1,0 +1,88 @@
+"""Read and check what users pass to a posterior."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._columns.reading import as_array, is_frame, is_series, read_outputs
+from lightnson.backends.arrays import Array
+
+
+def values(
+    y: Any, argument: str, names: Sequence[str], named: bool, n_rows: int, optional: bool
+) -> Array:
+    """Return outputs as float64 (..., D), whose leading axes broadcast with the rows.
+
+    A frame is matched by name if the model's outputs are `named`.
+    """
+    d = len(names)
+    if is_series(y) and y.name in names:
+        y = y.to_frame()
+    elif is_series(y) and any(isinstance(i, str) and i in names for i in getattr(y, "index", ())):
+        y = y.to_frame().T  # one row of a frame
+    if is_frame(y):
+        table = read_outputs(y, argument, names if named else None)
+        by_name = named or {*(table.names or ["?"])} <= {*names}
+        result = table.select(names if by_name else None, d, optional).numbers()
+    else:
+        array = as_array(y, argument)
+        if d == 1 and array.ndim <= 1:
+            array = array.reshape(-1, 1)
+        elif d == 1 and array.shape[-1] == n_rows != 1:
+            array = array[..., None]
+        if array.shape[-1:] != (d,):
+            raise ValueError(
+                f"{argument} must have the {d} outputs on its last axis, "
+                f"but its shape is {array.shape}"
+            )
+        if array.dtype.kind != "f" or np.isinf(array).any():  # to convert it, or to find the fault
+            array = read_outputs(array.reshape(-1, d), argument).numbers().reshape(array.shape)
+        result = array
+    if result.ndim > 1 and n_rows != 1 and result.shape[-2] not in (1, n_rows):
+        raise ValueError(f"{argument} has {result.shape[-2]} rows, but X has {n_rows}")
+    return result
+
+
+def by_row(y: Array, n_rows: int, argument: str) -> Array:
+    """Return one point for each row, (n, D)."""
+    if y.ndim > 2 or (y.ndim == 2 and len(y) not in (1, n_rows)):
+        raise ValueError(
+            f"{argument} must be ({n_rows}, {y.shape[-1]}), but its shape is {y.shape}"
+        )
+    return np.broadcast_to(y, (n_rows, y.shape[-1])).astype(np.float64)
+
+
+def from_mapping(known: Mapping[Any, Any], names: Sequence[str]) -> Array:
+    """Return {output: value or values} as (1 or n, D), with NaN for the other outputs."""
+    columns: list[Array] = [np.full(1, np.nan)] * len(names)
+    for label, value in known.items():
+        table = read_outputs(np.atleast_1d(as_array(value, "known")), f"known[{label!r}]")
+        if len(table.columns) != 1:
+            raise ValueError(f"known[{label!r}] must be one number, or one for each row")
+        if not np.isnan(columns[j := checks.position("known", label, names)]).all():
+            raise ValueError(f"known gives output {names[j]!r} twice")
+        columns[j] = table.numbers()[:, 0]
+    if len(lengths := {len(column) for column in columns} - {1}) > 1:
+        raise ValueError(f"the values of known differ in length: {sorted(lengths)}")
+    return np.column_stack(np.broadcast_arrays(*columns))
+
+
+def refuse_impossible(known: Array, before: Array, bounds: Array, names: Sequence[str]) -> None:
+    """Raise if evidence (n, D) lies outside its bounds, or contradicts what was known before."""
+    problems = {
+        "outside its bounds": (known < bounds[:, 0]) | (known > bounds[:, 1]),
+        "but it is already known to have another value": np.abs(known - before) > 0,
+    }
+    for problem, found in problems.items():
+        for row, j in np.argwhere(found)[:1]:
+            raise ValueError(f"known has {names[j]!r} = {known[row, j]:g} in row {row}, {problem}")
+
+
+def levels(q: Any) -> Array:
+    """Return quantile levels."""
+    array = np.asarray(checks.on_host(q))
+    if array.dtype.kind not in "iuf" or not ((array > 0) & (array < 1)).all():
+        raise ValueError(f"quantile levels must be numbers strictly between 0 and 1, got {q!r}")
+    return array.astype(np.float64)

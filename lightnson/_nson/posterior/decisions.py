@@ -1,0 +1,47 @@
+"""The prediction with least expected loss, for a loss that need not be smooth."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lightnson._nson.inference.cloud import Cloud
+from lightnson.backends.arrays import Array
+
+_CANDIDATES = 64
+_FINEST_STEP = 2e-3  # in standard deviations
+_MOST_PASSES = 60
+
+
+def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Array) -> Array:
+    """Return the best of many candidates, refined by a pattern search within bounds (D, 2).
+
+    An output that does not vary in the cloud stays as it is.
+    """
+    y = np.ascontiguousarray(cloud.values.T)
+    y.flags.writeable = False
+
+    def risk(candidate: Array) -> float:
+        losses = np.asarray(loss(y, np.broadcast_to(candidate, y.shape)), np.float64)
+        if losses.shape != y.shape[:1] or np.isnan(losses).any():
+            raise ValueError(
+                f"loss(y, candidate) must reduce the last axis and give no NaN: for shape "
+                f"{y.shape} it gave shape {losses.shape}, with {np.isnan(losses).sum()} NaN"
+            )
+        return float(cloud.average(losses))
+
+    centred, median = cloud.centred(), cloud.quantile(np.array([0.5]))[0]
+    points = cloud.thinned(_CANDIDATES).T
+    best = min([cloud.mean(), median, *points], key=risk)
+    lowest, deviations = risk(best), np.sqrt(cloud.average(centred**2))
+    # Along the axes, and along the cloud itself for losses that couple the outputs.
+    directions = [*np.diag(deviations)[deviations > 0], *(points[:4] - points[-4:]) / 2]
+    step = 0.5
+    for _ in range(_MOST_PASSES):
+        before = lowest
+        for move in (sign * step * direction for direction in directions for sign in (1, -1)):
+            trial = np.clip(best + move, *bounds.T)
+            if (value := risk(trial)) < lowest:
+                best, lowest = trial, value
+        if lowest == before and (step := step / 2) < _FINEST_STEP:
+            break
+    return best

@@ -1,0 +1,318 @@
+"""`Posterior`: the questions that users ask, with their arguments checked."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lightnson._base import checks
+from lightnson._base.checks import Label, Seed
+from lightnson._base.limits import refuse_large
+from lightnson._columns.reading import is_frame
+from lightnson._graphs.graph import describe
+from lightnson._nson.inference.cloud import Cloud
+from lightnson._nson.inference.components import Component
+from lightnson._nson.inference.local import joint_kernels
+from lightnson._nson.model.mixture import KernelMixture
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+
+from . import arguments, densities, sampling
+from .decisions import least_risk
+from .pickling import pack_query, unpack_query
+from .query import Query
+
+Floats: TypeAlias = NDArray[np.float64]
+
+
+def _allocate(*shape: int) -> Array:
+    refuse_large(f"a result of shape {shape}", math.prod(shape))
+    return np.empty(shape)
+
+
+class Posterior:
+    """The distribution p(y | x) for n rows of inputs, from `NSON.posterior`.
+
+    It is immutable, and computes nothing until it is asked. Results are in the user's units and
+    keep their axis of D outputs. Like a list it has a length, and can be indexed and iterated:
+    ``p[0]`` and ``p[:10]`` are posteriors of those rows.
+    """
+
+    def __init__(self, query: Query, columns: Sequence[int]) -> None:
+        self._query, self._columns = query, list(columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_query": pack_query(self._query), "_columns": self._columns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._query = unpack_query(state["_query"])
+        self._columns = state["_columns"]
+
+    def __len__(self) -> int:
+        return len(self._query.x)
+
+    def __getitem__(self, rows: Any) -> "Posterior":
+        if isinstance(rows, tuple):
+            raise IndexError("a posterior is indexed by row alone; marginal() selects outputs")
+        chosen, known = np.arange(len(self))[rows].reshape(-1), self._query.known
+        known = None if known is None else known[:, chosen]
+        return Posterior(replace(self._query, x=self._query.x[chosen], known=known), self._columns)
+
+    def __iter__(self) -> Iterator["Posterior"]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Posterior of {len(self)} rows over {checks.listed(self.output_names)}>"
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs' names; "y0", "y1", ... after a fit on an array."""
+        names = self._query.model.output_names
+        return [names[j] for j in self._columns]
+
+    @property
+    def method(self) -> str:
+        """How `mean`, `std`, `quantile` and `marginal_cdf` are computed: "exact" or "particles"."""
+        return "exact" if self._query.exact_rows.all() else "particles"
+
+    @property
+    def effective_sample_size(self) -> Floats:
+        """For each row, how many particles its summaries are worth; infinity if they are exact."""
+        query = self._query
+        sizes = np.where(query.exact_rows, np.inf, query.engine.size)
+        rows = np.flatnonzero(query.given_mask.any(axis=0))
+        query.each_cloud(lambda row, cloud: sizes.put(row, cloud.effective_size), [], rows)
+        return sizes
+
+    def log_prob(self, y: Any) -> Floats:
+        """Return the log density (..., n) of y (..., n, D). One row also takes y (m, D).
+
+        NaN entries are integrated out; that is exact unless an output that is present depends on
+        them, and else a particle estimate. After `condition`, only unknown outputs are scored.
+        A density can exceed 1, so positive values are normal.
+        """
+        values = self._read_scored(y)
+        shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
+        n, d = len(self), len(self._columns)
+        refuse_large(f"points of shape {(*shape, d)}", math.prod(shape) * d)
+        points = np.broadcast_to(values, (*shape, d)).reshape(math.prod(shape) // max(n, 1), n, d)
+        return densities.log_prob(self._query, self._columns, points.T).T.reshape(shape)
+
+    def sample(self, n: int, *, random_state: Seed = None) -> Floats:
+        """Return n draws for each row, (n, rows, D), independent across rows.
+
+        Where evidence runs against the arrows they are resampled particles, and may repeat.
+        """
+        n, rng = checks.integer("n", n, 0), checks.generator(random_state)
+        refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
+        return sampling.sample(self._query, self._columns, n, rng)
+
+    def mean(self) -> Floats:
+        """Return the mean, (n, D)."""
+        means = self._query.summarise(
+            self._empty(),
+            self._columns,
+            lambda marginal, *_: marginal.moments()[0],
+            lambda _, cloud: cloud.mean(),
+        )
+        return np.clip(means, *self._bounds.T)
+
+    def std(self) -> Floats:
+        """Return the standard deviation, (n, D).
+
+        Particles do not reach the far tails, so it comes out low where those carry the variance.
+        """
+        return self._query.summarise(
+            self._empty(),
+            self._columns,
+            lambda marginal, *_: marginal.moments()[1],
+            lambda _, cloud: np.sqrt(cloud.average(cloud.centred() ** 2)),
+        )
+
+    def covariance(self) -> Floats:
+        """Return the covariance, (n, D, D). Its correlations always come from particles."""
+        d, exact = len(self._columns), self._query.exact_rows
+        result = self._by_row(lambda _, cloud: cloud.covariance(), (d, d))
+        ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
+        result[exact] *= ratio[:, :, None] * ratio[:, None, :]
+        return result
+
+    def quantile(self, q: ArrayLike) -> Floats:
+        """Return each output's quantiles: (len(q), n, D), or (n, D) for a single level."""
+        levels = arguments.levels(q)
+        flat = levels.ravel()
+        result = self._query.summarise(
+            self._empty(len(flat)),
+            self._columns,
+            lambda marginal, *_: marginal.quantile(flat),
+            lambda _, cloud: cloud.quantile(flat),
+            least=min(4 / np.minimum(flat, 1 - flat).min(initial=0.5), 1 << 17),
+            ordered=True,
+        )
+        return result.reshape(*levels.shape, *result.shape[1:])
+
+    def interval(self, level: float = 0.9, *, joint: bool = False) -> tuple[Floats, Floats]:
+        """Return (lower, upper), each (n, D), with equal mass below and above.
+
+        With `joint`, they are a box that holds all the outputs at once with that probability.
+        """
+        level = checks.number("level", level, 0, 1)
+        if not checks.choice("joint", joint, (False, True)) or len(self._columns) == 1:
+            lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
+            return lower, upper
+        d, free = len(self._columns), ~self._given
+        # Each of the 2 D faces is placed by the points beyond it, so it needs some.
+        least = min(20 * d / (1 - level), 1 << 17)
+        box = self._by_row(lambda row, cloud: cloud.box(level, free[:, row]), (2, d), least)
+        return box[:, 0], box[:, 1]
+
+    def marginal_cdf(self, y: Any) -> Floats:
+        """Return each output's probability of being at most y, (n, D). NaN gives NaN."""
+        values = self._read_rows(y, "y")
+        result = self._query.summarise(
+            self._empty(),
+            self._columns,
+            lambda marginal, rows, i: marginal.cdf(values[rows, i]),
+            lambda row, cloud: cloud.average(cloud.values <= values[row, :, None]),
+        )
+        return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
+
+    def credible_level(self, y: Any) -> Floats:
+        """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier."""
+        return densities.credible_level(self._query, self._columns, self._read_rows(y, "y").T)
+
+    def mode(self) -> Floats:
+        """Return the joint maximum of `log_prob`, (n, D): the best of many local searches."""
+        return densities.mode(self._query, self._columns)
+
+    def expect(self, f: Callable[[Floats], ArrayLike]) -> Floats:
+        """Return the mean of f(samples) for each row, (n, ...).
+
+        `f` gets one row's points at a time, shaped as from `sample`: (M, 1, D). It must keep the
+        first two axes, as ``lambda y: y[..., 0] > y[..., 1]`` does.
+        """
+        means: dict[int, Array] = {}
+
+        def visit(row: int, cloud: Cloud) -> None:
+            values, size = np.asarray(f(cloud.values.T[:, None]), np.float64), cloud.values.shape[1]
+            # With as many rows as outputs, y[:, 0] would pass for a value for each row.
+            ambiguous = values.shape[1:] == (len(self._columns),) != (1,)
+            if ambiguous or values.shape[:2] not in ((size, 1), (size, len(self))):
+                raise ValueError(
+                    f"f must keep the first two axes of its argument, here ({size}, 1), but gave "
+                    f"shape {values.shape}; select outputs with y[..., j]"
+                )
+            # An f that holds a value for each row has broadcast this row against all of them.
+            means[row] = cloud.average(np.moveaxis(values[:, row % values.shape[1]], 0, -1))
+
+        self._query.each_cloud(visit, self._columns, serial=True)
+        return np.array([means[row] for row in range(len(self))])
+
+    def decide(self, loss: str | Callable[[Floats, Floats], ArrayLike] = "squared") -> Floats:
+        """Return the prediction with the least expected loss, (n, D).
+
+        Args:
+            loss: "squared" (the mean), "absolute" (the median), or ``loss(y, candidate)``, which
+                takes two arrays (M, D) and returns M losses. A function is minimised by a search.
+        """
+        if not callable(loss):
+            checks.choice("loss, unless it is a function,", loss, ("squared", "absolute"))
+            return self.mean() if loss == "squared" else self.quantile(0.5)
+        shape, bounds = (len(self._columns),), self._bounds
+        return self._by_row(lambda _, cloud: least_risk(cloud, loss, bounds), shape, serial=True)
+
+    def marginal(self, outputs: Label | Sequence[Label]) -> "Posterior":
+        """Return the posterior over these outputs, by index or name, in this order."""
+        labels = [outputs] if isinstance(outputs, str | int | np.integer) else list(outputs)
+        chosen = [checks.position("marginal", label, self.output_names) for label in labels]
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise ValueError(f"marginal needs at least one output, and each once; got {outputs!r}")
+        return Posterior(self._query, [self._columns[i] for i in chosen])
+
+    def condition(self, known: Any) -> "Posterior":
+        """Return the posterior after observing some outputs. This is not an intervention.
+
+        Args:
+            known: (n, D) with NaN for unknown, a frame with some of the outputs, or
+                ``{output: value}`` with one value or n of them. Patterns may differ by row.
+        """
+        if isinstance(known, Mapping):
+            known = arguments.from_mapping(known, self.output_names)
+        values = self._read(known, "known", optional=True)
+        if len(self) == 1 and values.ndim == 2 and len(values) != 1:
+            return self[np.zeros(len(values), int)].condition(values)
+        values, query = arguments.by_row(values, len(self), "known"), self._query
+        merged = np.full(query.given_mask.shape, np.nan if query.known is None else query.known)
+        before = merged[self._columns].T
+        arguments.refuse_impossible(values, before, self._bounds, self.output_names)
+        merged[self._columns] = np.where(np.isnan(values), before, values).T
+        return Posterior(replace(query, known=merged), self._columns)
+
+    def local_mixture(self, node: Label, *, member: int = 0) -> KernelMixture:
+        """Return a node's joint mixture θ(x) for each row, in the model's own units.
+
+        Its dimensions are the node's parents, in the order of their edges in `graphs_`, and then
+        its outputs. Evidence does not change it.
+
+        Args:
+            node: A node's name, or one of its outputs by index or name.
+            member: Which member of the ensemble.
+        """
+        query, model = self._query, self._query.model
+        if checks.integer("member", member, 0) >= len(model.members):
+            raise ValueError(f"member must be below {len(model.members)}, got {member}")
+        chosen = model.members[member]
+        named = describe(chosen.structure, model.outputs.labels, model.node_names).nodes
+        output = node
+        if isinstance(node, str) and node in named:
+            output = named[node][0]
+        elif checks.is_integer(node):  # it counts among this posterior's outputs
+            output = self.output_names[checks.position("node", node, self.output_names)]
+        index = chosen.layout.node_of[checks.position("node", output, model.output_names)]
+        with threads.serial_blas():
+            component = Component(chosen.layout, chosen.theta(query.backend, query.x), 1.0)
+            parameters = joint_kernels(component, index)
+        return KernelMixture(*parameters, kernel=chosen.recipe.kernel, backend=query.backend.name)
+
+    @property
+    def _bounds(self) -> Array:
+        return np.array([self._query.model.outputs.columns[j].map.support for j in self._columns])
+
+    @property
+    def _given(self) -> Array:
+        return self._query.given_mask[self._columns]
+
+    def _empty(self, *leading: int) -> Array:
+        return _allocate(*leading, len(self), len(self._columns))
+
+    def _by_row(
+        self,
+        summary: Callable[[int, Cloud], Array],
+        shape: tuple[int, ...],
+        least: float = 0,
+        serial: bool = False,
+    ) -> Array:
+        result = _allocate(len(self), *shape)
+
+        def visit(row: int, cloud: Cloud) -> None:
+            result[row] = summary(row, cloud)
+
+        self._query.each_cloud(visit, self._columns, least=least, serial=serial)
+        return result
+
+    def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
+        named = self._query.model.outputs.names is not None
+        return arguments.values(y, argument, self.output_names, named, len(self), optional)
+
+    def _read_scored(self, y: Any) -> Array:
+        """Read y, of which a frame may lack the outputs that are given."""
+        given = self._given.all(axis=1)
+        needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
+        partial = is_frame(y) and needed <= {*y.columns} < {*self.output_names}
+        return self._read(y, "y", optional=partial)
+
+    def _read_rows(self, y: Any, argument: str) -> Array:
+        return arguments.by_row(self._read(y, argument), len(self), argument)

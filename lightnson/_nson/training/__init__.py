@@ -1,0 +1,1 @@
+"""Training one member: its rows, its start, its steps and when they end."""

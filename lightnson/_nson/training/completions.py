@@ -1,0 +1,52 @@
+"""Training with missing outputs.
+
+By Fisher's identity, the gradient of the likelihood of what was observed is the mean of the
+ordinary gradient over the posterior of what was not. Each incomplete row keeps one Markov chain
+on that posterior, which moves on before every epoch.
+"""
+
+import numpy as np
+
+from lightnson._nson.inference import moves
+from lightnson._nson.inference.components import Component, fill, random_noise
+from lightnson._nson.model.member import Member
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+_FIRST_ROUNDS, _ROUNDS = 12, 2
+_ROWS_AT_ONCE = 2048
+
+
+class Completions:
+    """The chains of one block of rows."""
+
+    def __init__(self) -> None:
+        self._state: Array | None = None
+
+    @property
+    def needed(self) -> bool:
+        """Whether the block may lack any output."""
+        return self._state is None or self._state.size > 0
+
+    def fill(
+        self, backend: Backend, member: Member, x: Array, z: Array, rng: "np.random.Generator"
+    ) -> None:
+        """Replace the NaNs of z (D, n), in place, by the chains' next values."""
+        missing = np.isnan(z)
+        incomplete = np.flatnonzero(missing.any(axis=0))
+        if self._state is not None:
+            z[missing] = self._state
+        nodes = range(len(member.layout.nodes))
+        for start in range(0, len(incomplete), _ROWS_AT_ONCE):
+            rows = incomplete[start : start + _ROWS_AT_ONCE]
+            component = Component(member.layout, member.theta(backend, x[rows]), 1.0)
+            part, hidden = z.take(rows, axis=1)[..., None], missing[:, rows, None]
+            if self._state is None:
+                fill(backend, component, part, random_noise(member.layout, part.shape, rng))
+            for _ in range(_FIRST_ROUNDS if self._state is None else _ROUNDS):
+                threads.checkpoint()
+                moves.redraw(backend, component, part, hidden, rng)
+                moves.sweep(backend, component, part, hidden, nodes, rng)
+            z[:, rows] = part[..., 0]
+        self._state = z[missing]

@@ -1,0 +1,122 @@
+"""Read and check the rows that `fit` is given, and the settings that name their columns."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._columns.reading import read, read_inputs, read_outputs
+from lightnson._columns.table import Table
+from lightnson.backends.arrays import Array
+
+
+class Examples(NamedTuple):
+    """Inputs, outputs and row weights as the user gave them."""
+
+    x: Table
+    y: Table
+    weights: Array
+
+    def usable(self, rows: Array | slice) -> Array:
+        """Return which of these rows have a weight and at least one output."""
+        return (self.weights[rows] > 0) & ~np.isnan(self.y.numbers(rows)).all(axis=1)
+
+
+def read_weights(sample_weight: Any, n_rows: int) -> Array:
+    """Return row weights, scaled so that the positive ones have a mean of 1."""
+    if sample_weight is None:
+        return np.broadcast_to(1.0, n_rows)
+    table = read(sample_weight, "sample_weight")
+    if not table.flat or table.n_rows != n_rows or table.columns[0].dtype.kind not in "biuf":
+        raise ValueError(f"sample_weight must hold one number for each of the {n_rows} rows")
+    weights = table.numbers()[:, 0]
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ValueError(
+            f"sample_weight must be finite and not negative, but is {weights[bad][0]} "
+            f"in row {bad.argmax()}"
+        )
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row; at least one must be positive")
+    weights /= weights.max()
+    return weights / weights[weights > 0].mean()
+
+
+def read_examples(
+    x: Any,
+    y: Any,
+    sample_weight: Any = None,
+    x_names: Sequence[str] | None = None,
+    y_names: Sequence[str] | None = None,
+) -> Examples:
+    """Read and check the arguments of `fit`. Given names, only those columns of frames are read."""
+    if y is None:
+        raise ValueError("NSON requires y to be passed, but the target y is None")
+    outputs = read_outputs(y, "y", y_names)
+    inputs = read_inputs(x, outputs.n_rows, x_names)
+    if inputs.n_rows != outputs.n_rows:
+        raise ValueError(f"X has {inputs.n_rows} rows, but y has {outputs.n_rows}")
+    if not outputs.n_rows:
+        raise ValueError("X and y have no rows")
+    if x is not None and not inputs.columns:
+        raise ValueError(
+            f"X has 0 feature(s) (shape=({inputs.n_rows}, 0)) while a minimum of 1 is required. "
+            "Pass X=None to fit a density with no inputs"
+        )
+    return Examples(inputs, outputs, read_weights(sample_weight, outputs.n_rows))
+
+
+def _by_output(argument: str, value: Any, names: list[str]) -> dict[int, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{argument} must be a dict with outputs as its keys, got {value!r}")
+    return {checks.position(argument, label, names): entry for label, entry in value.items()}
+
+
+def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
+    result = [(-math.inf, math.inf)] * len(names)
+    for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
+        try:
+            ends = zip(pair, result[j], strict=True)
+            low, high = (default if end is None else float(end) for end, default in ends)
+            low, high = (end * math.inf if abs(end) > 1e300 else end for end in (low, high))
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not low < high:
+            raise ValueError(
+                f"bounds of output {names[j]!r} must be (low, high) with low < high, "
+                f"or None for an open end; got {pair!r}"
+            )
+        result[j] = (low, high)
+    return result
+
+
+def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
+    if resolution is None or isinstance(resolution, str):
+        checks.choice("resolution, unless it is a dict,", resolution, ("auto", None))
+        return [None if resolution else 0.0] * len(names)
+    steps: list[float | None] = [None] * len(names)
+    for j, step in _by_output("resolution", resolution, names).items():
+        name = f"resolution of output {names[j]!r}"
+        steps[j] = 0.0 if step is None or step == 0 else checks.number(name, step, 0)
+    return steps
+
+
+def read_categorical(categorical: Any, x: Table) -> list[int]:
+    if isinstance(categorical, str) or not isinstance(categorical, Iterable):
+        checks.choice("categorical, unless it is a list of columns,", categorical, ("auto", None))
+        return []
+    names = x.names_or("x")
+    return [checks.position("categorical", label, names, "input") for label in categorical]
+
+
+def refuse_out_of_bounds(y: Table, bounds: Iterable[tuple[float, float]]) -> None:
+    """Raise if an output lies outside its bounds."""
+    for j, (low, high) in enumerate(bounds):
+        for rows in y.blocks() if math.isfinite(low) or math.isfinite(high) else ():
+            values = y.columns[j][rows]  # compared in their own precision
+            if (outside := (values < low) | (values > high)).any():
+                raise ValueError(
+                    f"{y.column_label(j)} is {float(values[outside][0])!r} in row "
+                    f"{rows.start + outside.argmax()}, outside its bounds ({low:g}, {high:g})"
+                )

@@ -1,0 +1,88 @@
+"""One member's whole fit as a unit of work, for a thread or for the user's executor."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._graphs.graph import Structure
+from lightnson._networks.features import plan_features
+from lightnson._nson.model.member import Member
+from lightnson._nson.model.recipe import Recipe
+from lightnson.backends import get_backend, threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .rows import Rows
+from .sample import Sample
+from .schedule import run_schedule
+from .start import start_member
+from .trainer import History, Trainer
+from .validation import Validation
+
+
+class Job(NamedTuple):
+    """All that one member's fit depends on."""
+
+    recipe: Recipe
+    structure: Structure
+    rows: Rows
+    runs: Array  # the rows to train on
+    sample: Sample  # some of them, for the start
+    validation: Validation | None
+    seed: int
+
+
+class Outcome(NamedTuple):
+    """A trained member."""
+
+    member: Member
+    history: History
+
+
+def _initialise(job: Job, rng: "np.random.Generator") -> Member:
+    """Return the linear model that the job begins from."""
+    features = plan_features(job.sample.x, job.rows.inputs.n_levels, job.recipe.bins)
+    return start_member(job.recipe, job.structure, features, job.sample, job.rows.dtype, rng)
+
+
+def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outcome:
+    rng = np.random.default_rng(job.seed)
+    member = _initialise(job, rng)
+    with np.errstate(all="ignore"):  # overflow is noticed by its result
+        trainer = Trainer(backend, member, job.rows, job.runs, job.validation, rng)
+        run_schedule(trainer, job.recipe, progress)
+    return Outcome(trainer.best_member(), trainer.history)
+
+
+def _run_elsewhere(job: Job, backend: str, n_threads: int) -> Outcome:
+    with threads.serial_blas():
+        return _run(job, get_backend(backend, n_threads), lambda epochs: None)
+
+
+def run_jobs(
+    jobs: Sequence[Job],
+    backend: Backend,
+    executor: Executor | None,
+    advance: Callable[[float], object],
+) -> list[Outcome]:
+    """Run the jobs, telling `advance` of each further share of them that is done."""
+    if executor is None:
+
+        def run(job: Job) -> Outcome:
+            return _run(
+                job, backend, lambda epochs: advance(epochs / job.recipe.max_epochs / len(jobs))
+            )
+
+        return backend.map(run, jobs)
+    futures = [executor.submit(_run_elsewhere, job, backend.name, 1) for job in jobs]
+    try:
+        outcomes = []
+        for future in futures:
+            outcomes.append(future.result())
+            advance(1 / len(jobs))
+        return outcomes
+    finally:
+        for future in futures:
+            future.cancel()

@@ -1,0 +1,140 @@
+"""The training rows: measured on a sample, and read in blocks."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._columns.inputs import Inputs
+from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
+from lightnson._columns.outputs import Outputs
+from lightnson.backends.arrays import Array
+
+from .examples import (
+    Examples,
+    read_bounds,
+    read_categorical,
+    read_examples,
+    read_resolution,
+    refuse_out_of_bounds,
+)
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 1 << 23, 100_000  # the columns are measured on at most this much
+_RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
+
+
+class RowBlock(NamedTuple):
+    """Some rows, ready for a member."""
+
+    x: Array  # (n, C) compact inputs
+    y: Array  # (D, n) float64, in the user's units
+    weights: Array  # (n,) with a mean of 1 over the whole table
+
+    def take(self, rows: Array | slice) -> "RowBlock":
+        """Return some of the rows."""
+        return RowBlock(self.x[rows], self.y[:, rows], self.weights[rows])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The usable rows, as runs of neighbours that are read together.
+
+    A table that fits in memory is encoded once, and each row is a run. A larger one stays
+    where it is, as in a memory map.
+    """
+
+    inputs: Inputs
+    outputs: Outputs
+    source: Examples | RowBlock
+    limits: Array  # (D, 2): a row with an output beyond them is left out
+    dtype: str
+    n_rows: int
+    run: int = 1
+
+    @property
+    def n_runs(self) -> int:
+        """The number of runs."""
+        return -(-self.n_rows // self.run)
+
+    def load(self, runs: Array) -> RowBlock:
+        """Return the rows of these runs."""
+        if isinstance(self.source, RowBlock):
+            return self.source.take(runs)
+        rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
+        rows = rows[rows < self.n_rows]
+        rows = rows[self.source.usable(rows)]
+        low, high = np.transpose([column.map.support for column in self.outputs.columns])
+        y = np.clip(self.source.y.numbers(rows), low, high)
+        tame = ~((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
+        x = self.inputs.encode(self.source.x, self.dtype, rows[tame])
+        return RowBlock(x, np.ascontiguousarray(y[tame].T), self.source.weights[rows[tame]])
+
+    def load_first(self, runs: Array, count: int) -> RowBlock:
+        """Return about this many rows, reading on where the first runs have no usable one."""
+        size = max(count // self.run, 1)
+        while not len((block := self.load(runs[:size])).weights) and size < len(runs):
+            size *= 2
+        return block
+
+    def like(self, examples: Examples) -> "Rows":
+        """Return other rows that are read in the same way."""
+        n_rows = examples.y.n_rows
+        rows = replace(self, source=examples, n_rows=n_rows, run=1)
+        cells = n_rows * (len(examples.x.columns) + len(examples.y.columns))
+        if cells > _RESIDENT_CELLS:
+            return replace(rows, run=min(n_rows // 20_000 + 1, 256))
+        block = rows.load(np.arange(n_rows))
+        return replace(rows, source=block, n_rows=len(block.weights))
+
+
+def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
+    """Check the settings that concern columns, and measure the columns."""
+    x, y, _ = examples
+    names = y.names_or("y")
+    intervals, steps = read_bounds(bounds, names), read_resolution(resolution, names)
+    declared = read_categorical(categorical, x)
+    refuse_out_of_bounds(y, intervals)
+
+    most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(x.columns) + len(y.columns)), 2000))
+    rng, picked = np.random.default_rng(0), []
+    n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
+    for rows in y.blocks():
+        usable = rows.start + np.flatnonzero(examples.usable(rows))
+        picked.append(usable[rng.random(len(usable)) * n_usable < most])
+    sample = np.concatenate(picked)
+    values = np.clip(y.numbers(sample), *np.transpose(intervals))
+    if empty := [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]:
+        raise ValueError(f"y has no values in the columns {checks.listed(empty)}; leave them out")
+    if n_usable < 2:
+        raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
+
+    inputs = Inputs.fit(x, sample, declared)
+    outputs = fit_outputs(values, y.names, y.flat, intervals, steps)
+    limits = wild_limits(outputs, values)
+    for j, (low, high) in enumerate(limits):
+        if len(wild := sample[(values[:, j] < low) | (values[:, j] > high)]):
+            checks.warn(
+                f"{y.column_label(j)} has wild values, such as {y.columns[j][wild[0]]:g} in row "
+                f"{wild[0]}. Training leaves out the rows beyond ({low:g}, {high:g})"
+            )
+    return Rows(inputs, outputs, examples, limits, dtype, y.n_rows).like(examples)
+
+
+def read_validation(pair: Any, rows: Rows) -> Rows:
+    """Read `validation_data` as the training rows were read."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ValueError("validation_data must be a pair (X, y)")
+    try:
+        x, y, weights = read_examples(pair[0], pair[1], None, rows.inputs.names, rows.outputs.names)
+        x = x.select(rows.inputs.names, len(rows.inputs.columns))
+        y = y.select(rows.outputs.names, len(rows.outputs))
+        refuse_out_of_bounds(y, [column.map.support for column in rows.outputs.columns])
+        held = rows.like(Examples(x, y, weights))
+    except ValueError as error:
+        raise ValueError(f"in validation_data, {error}") from None
+    if not held.n_rows:
+        raise ValueError(
+            "validation_data has no rows with outputs anywhere near the training rows'"
+        )
+    return held

@@ -1,0 +1,54 @@
+"""A sample of the training rows that is small enough for linear fits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._networks.features import plan_features
+from lightnson.backends.arrays import Array
+
+from .linear import impute
+from .rows import Rows
+
+_MOST_ROWS = 20_000
+_MOST_CELLS = 1 << 23
+_LEAST_ROWS = 2_000  # however wide they are
+
+_REGRESSION_WORK = 2e9  # multiplications for all the outputs: a fraction of a second
+_LEAST_REGRESSION_ROWS = 1_500
+_ROWS_PER_FEATURE = 8  # whatever they cost, up to the next limit
+_MOST_ROWS_FOR_FEATURES = 8_000
+
+
+class Sample(NamedTuple):
+    """Rows in random order, in the model's units."""
+
+    x: Array  # (n, C) compact inputs
+    z: Array  # (n, D) outputs, with none missing
+    weights: Array  # (n,) with a mean of 1
+
+    def first(self, n_features: int) -> "Sample":
+        """Return as many rows as it is worth regressing each output on."""
+        affordable = int(_REGRESSION_WORK / (self.z.shape[1] * (n_features + 10) ** 2))
+        needed = min(_ROWS_PER_FEATURE * n_features, _MOST_ROWS_FOR_FEATURES)
+        count = max(affordable, needed, _LEAST_REGRESSION_ROWS)
+        return Sample(*(part[:count] for part in self))
+
+    def design(self, n_levels: list[int]) -> Array:
+        """Return the inputs as a linear model's features, (n, F)."""
+        return plan_features(self.x, n_levels, 0).expand(self.x, np.float64)
+
+
+def draw_sample(
+    rows: Rows, runs: Array, rng: "np.random.Generator", most: int = _MOST_ROWS
+) -> Sample:
+    """Return the first of these runs, with rounded outputs spread and missing ones imputed."""
+    n_levels = rows.inputs.n_levels
+    width = sum(max(levels, 1) for levels in n_levels) + len(rows.outputs)
+    block = rows.load_first(runs, min(most, max(_LEAST_ROWS, _MOST_CELLS // width)))
+    block = block.take(rng.permutation(len(block.weights)))
+    z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
+    sample = Sample(block.x, z.T, block.weights / block.weights.mean())
+    if np.isnan(z).any():
+        return sample._replace(z=impute(sample.design(n_levels), sample.z, rng))
+    return sample

@@ -1,0 +1,157 @@
+"""The state of one member's training. `schedule.py` steps it, one epoch at a time."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightnson._networks.noise import RandomPool
+from lightnson._networks.optimizer import AdamW
+from lightnson._nson.model.member import Member
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .batches import Batches
+from .rows import Rows
+from .validation import Scorer, Validation
+
+_WARM_UP_STEPS = 20
+_PATH_RATE = 0.1  # the linear path starts near its optimum, and all its inputs pull at once
+_MAX_GRADIENT_NORM = 1.0
+_AVERAGED_STEPS = 100
+_PROBE_ROWS = 256
+# Training has diverged when its log density lies this far below that of the linear start.
+_DIVERGED_NATS = 10
+_DIVERGED_NATS_PER_OUTPUT = 2
+
+
+@dataclass
+class History:
+    """Mean log densities by epoch, in the user's units, and how training ended."""
+
+    train: list[float] = field(default_factory=list)
+    validation: list[float] = field(default_factory=list)
+    overfitted: bool = False  # whether it stalled, and a decaying rate did not help either
+    diverged: bool = False
+
+
+def _rates_and_decays(member: Member) -> dict[str, tuple[float, float]]:
+    """Return for each array of weights its factor on the learning rate, and its weight decay."""
+    recipe = member.recipe
+    decayed = member.encoder.decayed | {"head.weight"}
+    factors = {"path": _PATH_RATE, "head.bias": recipe.bias_rate}
+    return {
+        name: (factors.get(name, 1.0), recipe.weight_decay if name in decayed else 0.0)
+        for name in member.weights
+    }
+
+
+class Trainer:
+    """Trains a member on some runs of rows, and keeps the best averaged weights so far.
+
+    Without validation rows, the best weights are the latest.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        member: Member,
+        rows: Rows,
+        runs: Array,
+        validation: Validation | None,
+        rng: "np.random.Generator",
+    ) -> None:
+        recipe = member.recipe
+        self.history = History()
+        self._backend = backend
+        self._start = member
+        self._rate = recipe.learning_rate
+        self._optimizer = AdamW(
+            backend, member.weights, _rates_and_decays(member), _MAX_GRADIENT_NORM, _AVERAGED_STEPS
+        )
+        self._member = member.on(backend, self._optimizer.weights)
+        self._averaged = member.on(backend, self._optimizer.named(self._optimizer.average))
+        self._batches = Batches(self._member, rows, runs, rng)
+
+        batch_size = min(recipe.batch_size, len(runs) * rows.run)
+        self._dropout = self._noise = None
+        if recipe.dropout and member.encoder.layer_widths:
+            size = batch_size * max(member.encoder.layer_widths)
+            self._dropout = RandomPool.dropout(recipe.dropout, size, rows.dtype, rng).on(backend)
+        if recipe.input_noise:
+            size = batch_size * member.features.size
+            self._noise = RandomPool.normal(recipe.input_noise, size, rows.dtype, rng).on(backend)
+
+        self._best = self._optimizer.average.copy()
+        self._best_score = -math.inf
+        self._validation = None
+        if validation and validation.seen(member).any():
+            self._validation = Scorer(backend, validation, member)
+            self._best_score = self._validation(self._member)
+        # Some training rows, on which to tell divergence from an outlier in a batch.
+        probed = Validation(rows, rows.load_first(runs, _PROBE_ROWS), rng)
+        self._probe = Scorer(backend, probed, member)
+        margin = _DIVERGED_NATS + _DIVERGED_NATS_PER_OUTPUT * len(rows.outputs)
+        self._diverged_below = self._probe(self._member) - margin
+
+    @property
+    def validates(self) -> bool:
+        """Whether there are validation rows that can judge this member."""
+        return self._validation is not None
+
+    def epoch(self, first: float, last: float) -> bool:
+        """Train with the rate falling between these shares of its peak. Return if that gained."""
+        steps = self._steps(first, last)
+        terms = self._validation.terms(self._averaged) if self._validation else []
+        results = self._backend.to_host(steps + terms)  # the epoch's one wait for a device
+        values, squares = np.array(results[: len(steps)], np.float64).reshape(-1, 2).T
+        self.history.train.append(float(np.mean(values)) + self._batches.log_jacobian)
+        score = math.inf
+        if self._validation:
+            score = self._validation.reduce(results[len(steps) :])
+            self.history.validation.append(score)
+        if self._has_diverged(squares):
+            self.history.diverged = True
+            self._rate /= 10
+            self.rewind()
+            return False
+        gained = score >= self._best_score
+        if gained:
+            self._best_score = score
+            self._best[:] = self._optimizer.average
+        return gained
+
+    def rewind(self) -> None:
+        """Go back to the best weights, with a fresh optimizer."""
+        self._optimizer.restart(self._best)
+
+    def best_member(self) -> Member:
+        """Return the member with the best weights, on the host."""
+        (best,) = self._backend.to_host([self._best])
+        return self._start.with_weights(self._optimizer.named(best))
+
+    def _steps(self, first: float, last: float) -> list[Array]:
+        """Take an epoch's steps. Return each one's log density and squared gradient, in turn."""
+        optimizer = self._optimizer
+        results = []
+        for step, batch in enumerate(self._batches.epoch(self._backend)):
+            threads.checkpoint()
+            if self._noise:
+                features = batch.features
+                features += self._noise.take(features)
+            value = self._member.gradient(self._backend, batch, optimizer.gradients, self._dropout)
+            share = first + (last - first) * min(step / self._batches.per_epoch, 1)
+            warm_up = min((optimizer.count + 1) / _WARM_UP_STEPS, 1)
+            results += [value, optimizer.step(self._rate * share * warm_up)]
+        return results
+
+    def _has_diverged(self, squared_gradients: Array) -> bool:
+        """Judge the epoch that has just ended."""
+        if 2 * np.isfinite(squared_gradients).sum() <= len(squared_gradients):
+            return True
+        # A batch is scored before its step, so a young model is probed whatever its batches say.
+        young = self._optimizer.count <= _WARM_UP_STEPS
+        if young or not self.history.train[-1] > self._diverged_below:
+            return self._probe(self._member) < self._diverged_below
+        return False

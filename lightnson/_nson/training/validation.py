@@ -1,0 +1,99 @@
+"""Held-out rows, for early stopping and for weighing members."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lightnson._nson.inference.components import Component
+from lightnson._nson.inference.particles import ParticleEngine
+from lightnson._nson.inference.points import PointSet
+from lightnson._nson.model.member import Member
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .rows import RowBlock, Rows
+
+_OUTLIER_GAP = 30.0  # nats an output below the median, beyond which a term is compressed
+ROWS_AT_ONCE = 512
+_MOST_KEPT_CELLS = 1 << 22  # of features; more are expanded anew each time
+_PARTICLES = 256
+
+
+class Validation:
+    """Rows in the model's units, with one fixed spreading of rounded values."""
+
+    def __init__(self, rows: Rows, block: RowBlock, rng: "np.random.Generator") -> None:
+        z, log_slope = rows.outputs.forward(rows.outputs.spread(block.y, rng))
+        self.x, self.z = block.x, z.astype(rows.dtype)
+        self.weights = block.weights / block.weights.sum()
+        self.log_jacobian = float(log_slope.sum(axis=0) @ self.weights)
+
+    def chunks(self) -> Iterator[tuple[Array, Array]]:
+        """Yield x (n, C) and z (D, n, 1) for a few rows at a time."""
+        for start in range(0, len(self.x), ROWS_AT_ONCE):
+            threads.checkpoint()
+            rows = slice(start, start + ROWS_AT_ONCE)
+            yield self.x[rows], np.ascontiguousarray(self.z[:, rows, None])
+
+    def seen(self, member: Member) -> Array:
+        """Return (nodes, n): where a node was observed together with its parents."""
+        missing = np.isnan(self.z)
+        if not missing.any():
+            return np.ones((len(member.layout.nodes), len(self.x)), bool)
+        return np.array([~missing[[*a, *b]].any(axis=0) for a, b in member.structure])
+
+    def log_density(self, backend: Backend, member: Member) -> Array:
+        """Return each row's log density, with missing outputs integrated out."""
+        engine, parts = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES), []
+        for x, z in self.chunks():
+            component = Component(member.layout, member.theta(backend, x), 1.0)
+            parts.append(engine.log_density([component], z, lambda size: None)[:, 0])
+        return np.concatenate(parts)
+
+
+def hold_out(rows: Rows, runs: Array, rng: "np.random.Generator") -> Validation | None:
+    """Return these runs as validation rows, or None if they have no usable row."""
+    if not len(runs):
+        return None
+    block = rows.load(runs)
+    return Validation(rows, block, rng) if len(block.weights) else None
+
+
+class Scorer:
+    """Scores one member again and again as its weights change, on rows that stay on the device."""
+
+    def __init__(self, backend: Backend, rows: Validation, member: Member) -> None:
+        self._backend, self._rows, self._features = backend, rows, member.features
+        self._seen = rows.seen(member)
+        small = len(rows.x) * member.features.size <= _MOST_KEPT_CELLS
+        self._kept = list(self._upload()) if small else None
+
+    def _upload(self) -> Iterator[tuple[Array, Array]]:
+        place = self._backend.to_device
+        for x, z in self._rows.chunks():
+            yield place(self._features.expand(x, z.dtype)), place(z)
+
+    def terms(self, member: Member) -> list[Array]:
+        """Return the nodes' log densities in pieces, on the device, where the member must be."""
+        backend, parts = self._backend, []
+        for features, z in self._kept or self._upload():
+            threads.checkpoint()
+            parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
+        return parts
+
+    def reduce(self, parts: Sequence[Array]) -> float:
+        """Return the mean log density of the `seen` nodes, which needs no integral.
+
+        Terms far below the rest count by their logarithm, or one outlier would decide alone.
+        """
+        rows, seen = self._rows, self._seen
+        terms = np.fmax(np.concatenate(parts, axis=1, dtype=np.float64)[..., 0], -1e30)
+        gap = _OUTLIER_GAP * len(rows.z) / len(terms)
+        floor = np.median(terms[seen] if seen.any() else 0) - gap
+        terms = np.maximum(terms, floor) - np.log1p(np.maximum(floor - terms, 0))
+        return float((terms * seen).sum(axis=0) @ rows.weights) + rows.log_jacobian
+
+    def __call__(self, member: Member) -> float:
+        """Return the score now."""
+        return self.reduce(self._backend.to_host(self.terms(member)))

@@ -1,1 +1,0 @@
-"""Queries on p(y | x)."""

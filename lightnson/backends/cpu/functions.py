@@ -1,0 +1,106 @@
+"""Elementary functions and the kernel families, on lanes. Plain twin: `families.py`.
+
+Numba's own `exp` and `log` call the C library one value at a time, so these are polynomials.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numba.extending import overload
+
+from lightnson.backends.families import GAUSSIAN, LAPLACE, STUDENT_T
+
+from .jit import inline
+from .lanes import Lanes, exponent, power_of_two, where
+
+# log 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LOG2_HIGH = 0.693359375
+_LOG2_LOW = -2.121944400546905827679e-4
+
+
+def _by_precision(single: Any, double: Any) -> Callable[[Lanes], Any]:
+    """Return a compiled function that gives one of two constants, by its argument's type."""
+
+    def choose(x: Lanes) -> Any:
+        raise NotImplementedError("for compiled code only")
+
+    def implement(x: Any) -> Any:
+        constant = single if x.dtype.bitwidth == 32 else double
+        return lambda x: constant
+
+    overload(choose, jit_options={"forceinline": True}, strict=False)(implement)
+    return choose
+
+
+# Taylor coefficients, highest first, to the float type's last digit.
+_exp_series = _by_precision(
+    *(tuple(1 / math.factorial(i) for i in range(degree, -1, -1)) for degree in (6, 12))
+)
+_atanh_series = _by_precision(*(tuple(2 / i for i in range(last, 0, -2)) for last in (7, 21)))
+# Below this `exp` is 0, which keeps slow subnormal numbers out of the gradients.
+_exp_limit = _by_precision(60.0, 600.0)
+
+
+@inline
+def _polynomial(coefficients: Any, x: Lanes) -> Lanes:
+    value = coefficients[0] * x + coefficients[1]
+    for i in range(2, len(coefficients)):
+        value = value * x + coefficients[i]
+    return value
+
+
+@inline
+def clamp(x: Lanes, limit: float) -> Lanes:
+    """Limit x to ± limit. NaN stays NaN."""
+    x = where(x > limit, limit, x)
+    return where(x < -limit, -limit, x)
+
+
+@inline
+def exp_clamped(x: Lanes) -> Lanes:
+    """Return exp(x) for x that is known to be within ± 60."""
+    n = round(x * (1 / math.log(2)))
+    rest = x - n * _LOG2_HIGH - n * _LOG2_LOW
+    return _polynomial(_exp_series(x), rest) * power_of_two(n)
+
+
+@inline
+def exp_negative(x: Lanes) -> Lanes:
+    """Return exp(x) for any x <= 0."""
+    return where(x < -_exp_limit(x), 0.0, exp_clamped(x))
+
+
+@inline
+def log(x: Lanes) -> Lanes:
+    """Return log(x) for positive normal x. Infinity gives NaN."""
+    n = exponent(x * math.sqrt(2))
+    power = power_of_two(n)
+    ratio = (x - power) / (x + power)
+    return ratio * _polynomial(_atanh_series(x), ratio * ratio) + n * math.log(2)
+
+
+@inline
+def log_density(family: int, u: Lanes) -> Lanes:
+    """Return log κ(u)."""
+    if family == GAUSSIAN:
+        return -0.5 * u * u - 0.5 * math.log(2 * math.pi)
+    if family == STUDENT_T:
+        return math.log(3 / 8) - 2.5 * log(1.0 + 0.25 * u * u)
+    if family == LAPLACE:
+        return -abs(u) - math.log(2)
+    return -abs(u) - 2.0 * log(1.0 + exp_negative(-abs(u)))
+
+
+@inline
+def score(family: int, u: Lanes) -> Lanes:
+    """Return d log κ(u) / du."""
+    if family == GAUSSIAN:
+        return -u
+    if family == STUDENT_T:
+        return -5.0 * u / (4.0 + u * u)
+    if family == LAPLACE:
+        return where(u > 0.0, -1.0, where(u < 0.0, 1.0, u))
+    tail = exp_negative(-abs(u))
+    size = (1.0 - tail) / (1.0 + tail)
+    return where(u > 0.0, -size, size)

@@ -1,0 +1,54 @@
+"""The output layer with the density behind it. Plain twin: `ReferenceBackend.head`.
+
+A few nodes' rows are multiplied out, differentiated in place and multiplied back while they are
+in the cache, so the whole (parameters × batch) array never exists.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Tables, Theta
+from lightnson.backends.protocol import Head
+
+from .density import DensityTask, make_passes, walk
+from .jit import NO, YES, kernel
+from .products import multiply, padded
+
+
+class Shard(NamedTuple):
+    """One thread's piece of work."""
+
+    tiles: Array  # (tiles + 1, 2) the node and the predicted row with which each begins
+    hidden: Array  # the activations as an `operand`
+    hidden_transposed: Array
+
+
+@kernel
+def head(
+    tables: Tables, shard: Shard, inputs: Head, y: Array, row_weights: Array, out: Head
+) -> float:
+    """Return these tiles' share of the weighted log density, and write its gradient to `out`."""
+    tiles, n, value = shard.tiles, len(row_weights), 0.0
+    most_nodes = most_rows = 0
+    for i in range(len(tiles) - 1):
+        most_nodes = max(most_nodes, tiles[i + 1, 0] - tiles[i, 0])
+        most_rows = max(most_rows, tiles[i + 1, 1] - tiles[i, 1])
+    room, passes = padded(y, most_rows, n), make_passes(tables, YES)
+    nodes, log_prob = np.empty(most_nodes, np.intp), np.empty((most_nodes, 1, n), y.dtype)
+    for i in range(len(tiles) - 1):
+        count, first, last = tiles[i + 1, 0] - tiles[i, 0], tiles[i, 1], tiles[i + 1, 1]
+        for j in range(count):
+            nodes[j] = tiles[i, 0] + j
+        weights, tile = inputs.weights[first:last], room[: last - first]
+        multiply(weights, NO, shard.hidden, tile, NO)
+        theta, gradient = Theta(inputs.bias, tile, inputs.offset), Theta(out.bias, tile, out.offset)
+        job = DensityTask(nodes[:count], NO, first, row_weights)
+        walk(tables, theta, y, job, passes, log_prob, gradient)
+        multiply(tile, NO, shard.hidden_transposed, out.weights[first:last], NO)
+        multiply(weights, YES, tile, out.hidden, i > 0)
+        for j in range(count):
+            for row in range(n):
+                value += log_prob[j, 0, row] * row_weights[row]
+    return value

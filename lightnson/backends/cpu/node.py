@@ -1,0 +1,176 @@
+"""The canonical node's forward steps, on lanes. Plain twin: `reference._Mixture`.
+
+A node is walked for 32 points at a time, so its scratch memory stays in the nearest cache.
+Parameters are read where they lie: a constant one costs a broadcast, and no array.
+"""
+
+from typing import Any, NamedTuple
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.layout import (
+    FARTHEST,
+    FIRST_DIM,
+    FIRST_LINK,
+    FIRST_ROW,
+    FRAME,
+    LOG_LIMIT,
+    OUTPUT,
+    ROW,
+    Tables,
+    Theta,
+)
+
+from .access import item, load, stack
+from .functions import clamp, exp_clamped, exp_negative, log, log_density
+from .jit import allocating, inline
+from .lanes import WIDTH, Lanes, splat, where
+from .memory import aligned_zeros
+
+
+class Place(NamedTuple):
+    """The node, and the 32 points of y (D, groups, lanes), that are being worked on."""
+
+    first_dim: int
+    first_row: int
+    group: int
+    lane: int
+    shared: bool  # True: they all belong to row `group` of θ. False: to rows `lane` onwards.
+    first_predicted: int  # the row at which a tile of `Theta.predicted` begins
+
+
+class Scratch(NamedTuple):
+    """What the forward steps leave behind, as lanes, for dimension j and kernel k."""
+
+    log_weights: Any  # [k]
+    weights: Any  # [k], as of the last `normalize`
+    v: Any  # [j]
+    log_scale: Any  # [j]
+    d: Any  # [j * N + k], as are the rest
+    u: Any
+    log_bandwidth: Any
+    inverse_bandwidth: Any
+
+
+@allocating
+def allocate(tables: Tables, size: int) -> Any:
+    """Return zeroed scratch lanes of the layout's float type."""
+    return stack(aligned_zeros(tables.gain, size * WIDTH).reshape(size, WIDTH))
+
+
+@allocating
+def make_scratch(tables: Tables, m: int) -> Scratch:
+    """Allocate for nodes of up to m dimensions."""
+    n = tables.n_kernels
+    return Scratch(
+        allocate(tables, n),
+        allocate(tables, n),
+        allocate(tables, m),
+        allocate(tables, m),
+        allocate(tables, m * n),
+        allocate(tables, m * n),
+        allocate(tables, m * n),
+        allocate(tables, m * n),
+    )
+
+
+@inline
+def place(tables: Tables, node: int, group: int, lane: int, shared: bool, tile: int) -> Place:
+    """Return the place of these points in this node."""
+    first_dim, first_row = tables.nodes[node, FIRST_DIM], tables.nodes[node, FIRST_ROW]
+    return Place(first_dim, first_row, group, lane, shared, tile)
+
+
+@inline
+def _of_rows(array: Array, index: int, at: Place) -> Lanes:
+    return splat(item(array, (index, at.group))) if at.shared else load(array, (index, at.lane))
+
+
+@inline
+def parameter(tables: Tables, theta: Theta, at: Place, row: int) -> Lanes:
+    """Return one row of θ."""
+    value = splat(item(theta.bias, row))
+    source = item(tables.source, row)
+    if source >= 0:
+        value += item(tables.gain, row) * _of_rows(theta.predicted, source - at.first_predicted, at)
+    return value
+
+
+@inline
+def diagonal(tables: Tables, at: Place, j: int) -> float:
+    """Return frame[j, j]."""
+    return tables.frame[tables.dims[at.first_dim + j, FRAME] + j]
+
+
+@inline
+def framed(tables: Tables, theta: Theta, y: Array, at: Place, j: int, stop: int) -> Lanes:
+    """Return dimension j before its scaling, counting the node's first `stop` values."""
+    dim = at.first_dim + j
+    value = -_of_rows(theta.offset, dim, at) - parameter(tables, theta, at, tables.dims[dim, ROW])
+    for i in range(stop):
+        entry = tables.frame[tables.dims[dim, FRAME] + i]
+        if entry != 0:
+            value += entry * load(y, (tables.dims[at.first_dim + i, OUTPUT], at.group, at.lane))
+    return value
+
+
+@inline
+def log_scale(tables: Tables, theta: Theta, at: Place, j: int) -> Lanes:
+    """Return dimension j's log scale."""
+    return clamp(parameter(tables, theta, at, tables.dims[at.first_dim + j, ROW] + 1), LOG_LIMIT)
+
+
+@inline
+def kernel_at(tables: Tables, theta: Theta, at: Place, work: Scratch, j: int, k: int) -> Any:
+    """Return kernel k's centre in dimension j, how far its links move that, and log bandwidth."""
+    n, dim = tables.n_kernels, at.first_dim + j
+    row = tables.dims[dim, ROW] + 2 + k
+    centre = parameter(tables, theta, at, row)
+    log_bandwidth = clamp(parameter(tables, theta, at, row + n), LOG_LIMIT)
+    followed = splat(tables.gain.dtype.type(0))
+    row += 2 * n
+    for i in range(tables.dims[dim, FIRST_LINK] - at.first_dim, j):
+        followed += parameter(tables, theta, at, row) * work.d[i * n + k]
+        row += n
+    return centre, followed, log_bandwidth
+
+
+@inline
+def begin(tables: Tables, theta: Theta, at: Place, work: Scratch) -> None:
+    """Start from the joint mixture's weights."""
+    for k in range(tables.n_kernels):
+        work.log_weights[k] = parameter(tables, theta, at, at.first_row + k)
+
+
+@inline
+def absorb(
+    tables: Tables, theta: Theta, y: Array, at: Place, work: Scratch, j: int, n_parents: int
+) -> None:
+    """Multiply each weight by its kernel's density in dimension j: Eq. 21."""
+    work.log_scale[j] = scale = log_scale(tables, theta, at, j)
+    stop = n_parents if j < n_parents else j + 1
+    work.v[j] = v = framed(tables, theta, y, at, j, stop) * exp_clamped(-scale)
+    for k in range(tables.n_kernels):
+        centre, followed, log_bandwidth = kernel_at(tables, theta, at, work, j, k)
+        jk = j * tables.n_kernels + k
+        work.log_bandwidth[jk] = log_bandwidth
+        work.inverse_bandwidth[jk] = inverse = exp_clamped(-log_bandwidth)
+        work.d[jk] = d = v - centre
+        work.u[jk] = u = clamp((d - followed) * inverse, FARTHEST)
+        work.log_weights[k] += log_density(tables.family, u) - log_bandwidth
+
+
+@inline
+def normalize(work: Scratch, n: int) -> Lanes:
+    """Make the weights sum to one, and return the log of their old sum."""
+    peak = work.log_weights[0]
+    for k in range(1, n):
+        peak = where(work.log_weights[k] > peak, work.log_weights[k], peak)
+    mass = peak - peak  # zero, or NaN where no weight is finite
+    for k in range(n):
+        work.weights[k] = weight = exp_negative(work.log_weights[k] - peak)
+        mass += weight
+    log_mass, inverse = log(mass), 1.0 / mass
+    for k in range(n):
+        work.weights[k] *= inverse
+        work.log_weights[k] = (work.log_weights[k] - peak) - log_mass
+    return peak + log_mass

@@ -1,0 +1,240 @@
+"""Belief propagation: exact passes over a forest, and damped sweeps over any graph."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.cpu.access import item, load_narrow, store
+from lightnson.backends.cpu.jit import YES, inline, kernel
+from lightnson.backends.cpu.lanes import leading, total, where
+
+from .flat import Flat, Links, n_states, pair_energy, scope
+from .messages import LARGEST_MESSAGE, UNDERFLOW, Work, make_work, send, times_potentials
+from .vectors import STEP, exponentiate, minimum
+
+
+class Beliefs(NamedTuple):
+    """What the variables have been told."""
+
+    energies: Array  # like `Flat.unary`: that, plus the messages to each variable
+    messages: Array
+    first_message: Array  # (slots + 1,)
+
+
+class Forest(NamedTuple):
+    """An order in which every factor comes after the one that leads to it."""
+
+    roots: Array  # a variable of each tree
+    slots: Array  # for each factor, the slot of its variable that is nearest to the root
+    factors: Array
+
+
+class State(NamedTuple):
+    """A graph under propagation."""
+
+    flat: Flat
+    beliefs: Beliefs
+    work: Work
+
+
+def start(flat: Flat, soft: bool) -> State:
+    """Return the state before any message."""
+    first = np.zeros(len(flat.variable) + 1, np.int64)
+    np.cumsum(np.diff(flat.first_state)[flat.variable], out=first[1:])
+    beliefs = Beliefs(flat.unary.copy(), np.zeros(first[-1]), first)
+    return State(flat, beliefs, make_work(flat, soft))
+
+
+@kernel
+def find_forest(flat: Flat, links: Links) -> Forest:
+    """Search breadth first. If the graph has a loop, some factors are left out."""
+    n = len(flat.first_state) - 1
+    seen, used = np.zeros(n, np.bool_), np.zeros(len(flat.kind), np.bool_)
+    queue, roots = np.empty(n, np.int64), np.empty(n, np.int64)
+    slots, factors = np.empty(len(used), np.int64), np.empty(len(used), np.int64)
+    head = tail = n_roots = count = 0
+    for root in range(n):
+        if not seen[root]:
+            seen[root], queue[tail], roots[n_roots] = True, root, root
+            tail, n_roots = tail + 1, n_roots + 1
+        while head < tail:
+            for slot in links.slot[links.first[queue[head]] : links.first[queue[head] + 1]]:
+                f = links.factor[slot]
+                if used[f]:
+                    continue
+                for other in range(flat.first_slot[f], flat.first_slot[f + 1]):
+                    v = flat.variable[other]
+                    if other != slot:
+                        if seen[v]:
+                            return Forest(roots[:n_roots], slots[:count], factors[:count])
+                        seen[v], queue[tail], tail = True, v, tail + 1
+                used[f], slots[count], factors[count], count = True, slot, f, count + 1
+            head += 1
+    return Forest(roots[:n_roots], slots, factors)
+
+
+@inline
+def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
+    """Give a factor its variables' beliefs, less its own messages. What is forbidden stays so."""
+    for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
+        v, position = flat.variable[slot], slot - flat.first_slot[f]
+        for x in range(0, n_states(flat, v), STEP):
+            energy = load_narrow(beliefs.energies, flat.first_state[v] + x)
+            message = load_narrow(beliefs.messages, beliefs.first_message[slot] + x)
+            store(work.inputs, (position, x), where(energy < math.inf, energy - message, energy))
+
+
+@inline
+def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> None:
+    flat, beliefs, work = state
+    v, (energies, messages, first_message) = flat.variable[slot], beliefs
+    for x in range(0, n_states(flat, v), STEP):
+        place, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
+        others = load_narrow(work.inputs, (slot - flat.first_slot[f], x))
+        old, new = load_narrow(messages, entry), load_narrow(work.out, x)
+        new = where(new > largest, where(new < math.inf, largest, new), new)
+        new = (1 - damping) * new + where(old < math.inf, damping * old, 0.0)
+        store(messages, entry, leading(left, new, old))
+        store(energies, place, leading(left, others + new, load_narrow(energies, place)))
+
+
+@kernel
+def _propagate(state: State, factors: Array, slots: Array, inwards: bool, damping: float) -> Array:
+    """Let each factor send to its entry of `slots` alone (`inwards`), or to all its others.
+
+    Returns what was taken off the messages to each variable.
+    """
+    flat, beliefs, work = state
+    totals = np.zeros(len(flat.first_state) - 1)
+    for i in range(len(factors)):
+        f = factors[i]
+        read_inputs(flat, beliefs, work, f)
+        for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
+            if (slot == slots[i]) == inwards:
+                totals[flat.variable[slot]] += send(flat, work, f, slot)
+                _deliver(state, f, slot, damping, LARGEST_MESSAGE if slots[i] < 0 else math.inf)
+    return totals
+
+
+@kernel
+def _minima(state: State, variables: Array) -> Array:
+    (flat, beliefs, work), out = state, np.empty(len(variables))
+    for i, v in enumerate(variables):
+        out[i] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
+    return out
+
+
+def collect(state: State, forest: Forest) -> Array:
+    """Pass messages to the roots. Return terms (V,) whose sum over a tree is its minimum."""
+    totals = _propagate(state, forest.factors[::-1].copy(), forest.slots[::-1].copy(), True, 0.0)
+    totals[forest.roots] += _minima(state, forest.roots)
+    return totals
+
+
+def distribute(state: State, forest: Forest) -> None:
+    """After `collect`, pass messages to the leaves. All beliefs are then exact."""
+    _propagate(state, forest.factors, forest.slots, False, 0.0)
+
+
+def sweep(state: State, backwards: bool, damping: float) -> None:
+    """Renew every message, each from the latest of the others."""
+    n = len(state.flat.kind)
+    factors = np.arange(n - 1, -1, -1) if backwards else np.arange(n)
+    _propagate(state, factors, np.full(n, -1), False, damping)
+
+
+def saturated(state: State) -> bool:
+    """Return whether sweeps have cut messages off, which then only look settled."""
+    messages = state.beliefs.messages
+    return bool(messages.max(initial=0, where=messages < math.inf) > LARGEST_MESSAGE / 2)
+
+
+@kernel
+def _read_inputs(state: State, f: int) -> None:
+    read_inputs(state.flat, state.beliefs, state.work, f)
+
+
+def inputs(state: State, f: int) -> list[Array]:
+    """Return what a factor's variables tell it. With its energies, that makes its marginal."""
+    work = state.work._replace(inputs=np.empty_like(state.work.inputs))
+    _read_inputs(state._replace(work=work), f)
+    rows = zip(work.inputs, scope(state.flat, f), strict=False)
+    return [row[: np.diff(state.flat.first_state[v : v + 2])[0]] for row, v in rows]
+
+
+@kernel
+def bethe_energy(state: State) -> float:
+    """Return the Bethe approximation of -log Z, from messages that have settled."""
+    flat, beliefs, work = state
+    result, alone = 0.0, np.empty(len(flat.first_state) - 1)
+    for v in range(len(alone)):
+        alone[v] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
+        result += alone[v]
+    for f in range(len(flat.kind)):
+        first = flat.first_slot[f]
+        read_inputs(flat, beliefs, work, f)
+        result += send(flat, work, f, first)
+        n = n_states(flat, flat.variable[first])
+        for x in range(n):
+            work.out[x] += work.inputs[0, x]
+        result += minimum(work.out, n, work.soft)
+        for slot in range(first, flat.first_slot[f + 1]):
+            result -= alone[flat.variable[slot]]
+    return result
+
+
+@kernel
+def probabilities(state: State) -> Array:
+    """Return the variables' marginals, placed like `Flat.unary`. NaN means: no state is left."""
+    (flat, beliefs, work), out = state, np.empty_like(state.flat.unary)
+    for v in range(len(flat.first_state) - 1):
+        first, n, mass = flat.first_state[v], n_states(flat, v), 0.0
+        exponentiate(beliefs.energies[first:], n, work.terms)
+        for x in range(n):
+            mass += work.terms[x]
+        for x in range(n):
+            out[first + x] = work.terms[x] / mass
+    return out
+
+
+@kernel
+def count_pairs(state: State) -> Array:
+    """Return the marginals of factors that are pairwise tables of weight 1, placed like `values`.
+
+    Those that share a table are added up. So this is the gradient of -log Z.
+    """
+    flat, beliefs, work = state
+    # The potentials are the same for all who share a table, so they are multiplied in last.
+    counts, direct = np.zeros(len(flat.values) + STEP), np.zeros(len(flat.values))
+    rows, columns = work.terms, work.out
+    position = int(YES)
+    for f in range(len(flat.kind)):
+        first, at, mass = flat.first_slot[f], flat.start[f], 0.0
+        m, n = n_states(flat, flat.variable[first]), n_states(flat, flat.variable[first + 1])
+        read_inputs(flat, beliefs, work, f)
+        exponentiate(work.inputs[0], m, rows)
+        exponentiate(work.inputs[1], n, columns)
+        times_potentials(work, position, at, m, n)
+        for b in range(0, n, STEP):
+            mass += total(leading(n - b, load_narrow(work.sums, b) * load_narrow(columns, b), 0.0))
+        if mass > UNDERFLOW:
+            for b in range(0, n, STEP):  # past a row's end, zeros are added to the next
+                scaled = load_narrow(columns, b) * (1 / mass)
+                for a in range(m):
+                    cell = at + a * n + b
+                    store(counts, cell, load_narrow(counts, cell) + item(rows, a) * scaled)
+            continue
+        for a in range(m):
+            for b in range(n):
+                columns[b] = work.inputs[1, b] + pair_energy(flat, f, a, b)
+            rows[a] = work.inputs[0, a] + minimum(columns, n, True)
+        least = minimum(rows, m, True)
+        for a in range(m):
+            for b in range(n):
+                energy = work.inputs[0, a] + work.inputs[1, b] + pair_energy(flat, f, a, b)
+                direct[at + a * n + b] += math.exp(least - energy)
+    for cell in range(len(direct)):
+        direct[cell] += counts[cell] * work.potentials[1, cell]
+    return direct

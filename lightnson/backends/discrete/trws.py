@@ -1,0 +1,124 @@
+"""Sequential tree-reweighted message passing, for factors of any order (Kolmogorov 2006, 2015).
+
+Messages move energy between factors and variables without changing any labeling's total. So the
+minima of all the parts add up to a lower bound, which each pass raises. It stays valid where
+less is moved than could be.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.cpu.jit import inline, kernel
+
+from .flat import Flat, Links, n_states
+from .labelings import VIOLATION, give
+from .messages import LARGEST_MESSAGE, Work, make_work, send
+from .vectors import choose, lowest
+
+
+class Dual(NamedTuple):
+    """The state of the passes. Its messages are always finite."""
+
+    messages: Array
+    first_message: Array  # (slots,)
+    forbidden: Array  # like `Flat.unary`: states that no labeling can have
+    ends: Array  # (F, 2) a factor's lowest and highest variable
+    work: Work
+
+
+def start(flat: Flat) -> Dual:
+    """Return the state before any pass.
+
+    Of a pair's two messages only the newer is ever read, so they share their memory.
+    """
+    sizes, first = np.diff(flat.first_state)[flat.variable], flat.first_slot[:-1]
+    pairs = first[np.diff(flat.first_slot) == 2]
+    sizes[pairs], sizes[pairs + 1] = 0, np.maximum(sizes[pairs], sizes[pairs + 1])
+    ends = np.column_stack([end.reduceat(flat.variable, first) for end in (np.minimum, np.maximum)])
+    messages, work = np.zeros(sizes.sum()), make_work(flat, False)
+    return Dual(messages, np.cumsum(sizes) - sizes, np.isinf(flat.unary), ends, work)
+
+
+@inline
+def _read_inputs(flat: Flat, dual: Dual, work: Work, f: int, slot: int) -> None:
+    for other in range(flat.first_slot[f], flat.first_slot[f + 1]):
+        v, inputs = flat.variable[other], work.inputs[other - flat.first_slot[f]]
+        forbidden = dual.forbidden[flat.first_state[v] :]
+        messages = dual.messages[dual.first_message[other] :]
+        needed = other != slot and work.given[other - flat.first_slot[f]] < 0
+        for x in range(n_states(flat, v) if needed else 0):
+            inputs[x] = math.inf if forbidden[x] else -messages[x]
+
+
+def ascend(flat: Flat, links: Links, dual: Dual) -> float:
+    """Pass over the variables forwards and backwards, and return the bound."""
+    return max(_pass(flat, links, dual, backwards) for backwards in (False, True))
+
+
+@kernel
+def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
+    work = dual.work
+    n_variables, belief, bound = len(links.first) - 1, np.empty_like(work.out), 0.0
+    for v in range(n_variables - 1, -1, -1) if backwards else range(0, n_variables, 1):
+        slots, n, n_ahead = links.slot[links.first[v] : links.first[v + 1]], n_states(flat, v), 0
+        unary, forbidden = flat.unary[flat.first_state[v] :], dual.forbidden[flat.first_state[v] :]
+        for x in range(n):
+            belief[x] = unary[x]
+        for slot in slots:
+            f, message = links.factor[slot], dual.messages[dual.first_message[slot] :]
+            last = dual.ends[f, 1 - backwards] == v
+            if dual.ends[f, int(backwards)] != v:
+                _read_inputs(flat, dual, work, f, slot)
+                least = send(flat, work, f, slot)
+                bound += least if last else 0.0
+                for x in range(n):
+                    sent = work.out[x]
+                    forbidden[x] |= sent == math.inf
+                    message[x] = min(sent, LARGEST_MESSAGE) if sent < math.inf else 0.0
+            n_ahead += not last
+            for x in range(n):
+                belief[x] += message[x]
+        for x in range(n):
+            belief[x] = math.inf if forbidden[x] else belief[x]
+        least, share = lowest(belief, n), 1 / max(n_ahead, len(slots) - n_ahead, 1)
+        if least == math.inf:
+            return least
+        bound += least
+        for x in range(n):
+            belief[x] = 0.0 if forbidden[x] else share * min(belief[x] - least, LARGEST_MESSAGE)
+        for slot in slots:
+            if dual.ends[links.factor[slot], 1 - backwards] != v:
+                message = dual.messages[dual.first_message[slot] :]
+                for x in range(n):
+                    message[x] -= belief[x]
+    return bound
+
+
+def decode(flat: Flat, links: Links, dual: Dual) -> Array:
+    """Return labels, each chosen given those before it."""
+    labels = np.full(len(links.first) - 1, -1)
+    _decode(flat, links, dual, labels)
+    dual.work.given[:] = -1
+    return labels
+
+
+@kernel
+def _decode(flat: Flat, links: Links, dual: Dual, labels: Array) -> None:
+    work, energies = dual.work, np.empty_like(dual.work.out)
+    for v in range(len(labels)):
+        first, n = flat.first_state[v], n_states(flat, v)
+        for x in range(n):
+            energies[x] = math.inf if dual.forbidden[first + x] else flat.unary[first + x]
+        for slot in links.slot[links.first[v] : links.first[v + 1]]:
+            f, message = links.factor[slot], dual.messages[dual.first_message[slot] :]
+            if dual.ends[f, 0] != v:
+                give(flat, work, f, slot, labels)
+                _read_inputs(flat, dual, work, f, slot)
+                send(flat, work, f, slot)
+                message = work.out
+            for x in range(n):
+                energies[x] += min(message[x], VIOLATION)
+        labels[v] = choose(energies, n, False, 0.0)

@@ -1,0 +1,134 @@
+"""The one-dimensional kernels κ: log density, score, CDF and quantile, in NumPy."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from .arrays import Array
+
+# Compiled code branches on these: Numba never caches a kernel that is handed a function.
+GAUSSIAN, STUDENT_T, LAPLACE, LOGISTIC = range(4)
+
+
+class Family(ABC):
+    """A density on the real line that is symmetric about zero."""
+
+    code: int
+    variance: float
+
+    @abstractmethod
+    def log_density(self, u: Array) -> Array:
+        """Return log κ(u)."""
+
+    @abstractmethod
+    def score(self, u: Array) -> Array:
+        """Return d log κ(u) / du."""
+
+    @abstractmethod
+    def cdf(self, u: Array) -> Array:
+        """Return the mass below u."""
+
+    @abstractmethod
+    def quantile(self, p: Array) -> Array:
+        """Return the u with mass p below it, for 0 < p < 1."""
+
+    @abstractmethod
+    def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
+        """Return independent draws."""
+
+
+class _Gaussian(Family):
+    code, variance = GAUSSIAN, 1.0
+
+    def log_density(self, u: Array) -> Array:
+        return -0.5 * u * u - 0.5 * math.log(2 * math.pi)
+
+    def score(self, u: Array) -> Array:
+        return -u
+
+    def cdf(self, u: Array) -> Array:
+        from scipy.special import ndtr
+
+        return ndtr(u)
+
+    def quantile(self, p: Array) -> Array:
+        from scipy.special import ndtri
+
+        return ndtri(p)
+
+    def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
+        return rng.standard_normal(shape)
+
+
+class _StudentT(Family):
+    """Four degrees of freedom: a finite variance, and closed forms for CDF and quantile."""
+
+    code, variance = STUDENT_T, 2.0
+
+    def log_density(self, u: Array) -> Array:
+        return math.log(3 / 8) - 2.5 * np.log1p(0.25 * u * u)
+
+    def score(self, u: Array) -> Array:
+        return -5 * u / (4 + u * u)
+
+    def cdf(self, u: Array) -> Array:
+        sine = np.sin(np.arctan(0.5 * u))
+        return 0.5 + 0.25 * sine * (3 - sine * sine)
+
+    def quantile(self, p: Array) -> Array:
+        # The root of the CDF's cubic, with 1 - sine² written so that the tails keep their digits.
+        angle = 2 / 3 * np.arcsin(np.sqrt(np.minimum(p, 1 - p)))
+        gap = 4 * np.sin(0.5 * angle) * np.cos(math.pi / 6 - 0.5 * angle)  # 1 - |sine|
+        return np.copysign(2 * (1 - gap) / np.sqrt(gap * (2 - gap)), p - 0.5)
+
+    def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
+        half_chi_square = rng.standard_exponential(shape) + rng.standard_exponential(shape)
+        return rng.standard_normal(shape) * np.sqrt(2 / half_chi_square)
+
+
+class _Laplace(Family):
+    code, variance = LAPLACE, 2.0
+
+    def log_density(self, u: Array) -> Array:
+        return -np.abs(u) - math.log(2)
+
+    def score(self, u: Array) -> Array:
+        return -np.sign(u)
+
+    def cdf(self, u: Array) -> Array:
+        tail = 0.5 * np.exp(-np.abs(u))
+        return np.where(u < 0, tail, 1 - tail)
+
+    def quantile(self, p: Array) -> Array:
+        return np.copysign(np.log(2 * np.minimum(p, 1 - p)), p - 0.5)
+
+    def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
+        return rng.laplace(size=shape)
+
+
+class _Logistic(Family):
+    code, variance = LOGISTIC, math.pi**2 / 3
+
+    def log_density(self, u: Array) -> Array:
+        return -np.abs(u) - 2 * np.log1p(np.exp(-np.abs(u)))
+
+    def score(self, u: Array) -> Array:
+        return -np.tanh(0.5 * u)
+
+    def cdf(self, u: Array) -> Array:
+        return 0.5 + 0.5 * np.tanh(0.5 * u)
+
+    def quantile(self, p: Array) -> Array:
+        return np.log(p) - np.log1p(-p)
+
+    def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
+        return rng.logistic(size=shape)
+
+
+FAMILIES: dict[str, Family] = {
+    "gaussian": _Gaussian(),
+    "student_t": _StudentT(),
+    "laplace": _Laplace(),
+    "logistic": _Logistic(),
+}

@@ -1,0 +1,182 @@
+"""The canonical node, and a graph of such nodes compiled to flat index arrays.
+
+A node has m dimensions: its parents, then its own outputs. With y their values, kernel k is
+
+    v    = (frame @ y - offset - shift) * exp(-log_scale)         shared by the kernels
+    d_k  = v - centre_k
+    u_kj = (d_kj - Σ_i slope_kji d_ki) * exp(-log_bandwidth_kj)   over the links i < j
+
+with u ~ κ and weight ∝ exp(logit_k). This is u = B⁻¹(y - μ) with B⁻¹ stored in place of B,
+so no system is solved. Graphs and bandwidth forms differ only in their frames and links.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .arrays import Array
+from .families import FAMILIES
+
+LOG_LIMIT = 8.0  # log scales and log bandwidths are clamped to ± this: the bandwidth's floor
+FARTHEST = 1e17  # |u| is clamped to this, so that its square fits float32
+
+OWN_GROUPS = ("shift", "log_scale", "centre", "log_bandwidth")
+GROUPS = ("logit", "slope", *OWN_GROUPS, *(f"parent_{name}" for name in OWN_GROUPS))
+
+# Columns of `Tables.nodes`: where a node's dimensions, own dimensions and rows begin.
+FIRST_DIM, FIRST_OWN, FIRST_ROW = range(3)
+# Columns of `Tables.dims`. From ROW on stand a dimension's shift, its log scale, N centres,
+# N log bandwidths and N slopes for each link.
+OUTPUT, FIRST_LINK, FRAME, ROW = range(4)
+
+
+class Node(NamedTuple):
+    """One node's structure."""
+
+    parents: tuple[int, ...]
+    outputs: tuple[int, ...]
+    frame: Array  # (m, m); an own output's row has nothing right of the diagonal
+    first_link: tuple[int, ...]  # dimension j has links from first_link[j] <= i < j
+
+
+class NodeRows(NamedTuple):
+    """Where one node's parameters stand in θ."""
+
+    logit: Array  # (N,)
+    shift: Array  # (m,)
+    log_scale: Array  # (m,)
+    centre: Array  # (m, N)
+    log_bandwidth: Array  # (m, N)
+    slope: list[Array]  # for each dimension, (links, N)
+    dims: slice  # its rows of the offsets
+
+
+class Tables(NamedTuple):
+    """A layout as compiled code reads it."""
+
+    nodes: Array  # (nodes + 1, 3)
+    dims: Array  # (V, 4)
+    frame: Array  # every frame, flattened
+    source: Array  # (R,) the row of `Theta.predicted` that feeds a parameter, or -1
+    gain: Array  # (R,)
+    n_kernels: int
+    family: int
+    most_dims: int  # of any one node
+    most_rows: int
+
+
+class Theta(NamedTuple):
+    """Parameters for n rows, batch last: θ[r] = bias[r] + gain[r] * predicted[source[r]].
+
+    A gradient has the same form, with the bias's summed over the rows.
+    """
+
+    bias: Array  # (R,)
+    predicted: Array  # (S, n)
+    offset: Array  # (V, n)
+
+    def take(self, rows: Array | slice) -> "Theta":
+        """Return the parameters of some of the rows."""
+        rows = np.arange(self.offset.shape[1])[rows]
+        return Theta(self.bias, self.predicted.take(rows, axis=1), self.offset.take(rows, axis=1))
+
+
+class Layout:
+    """Nodes in topological order, with a place in θ for each of their parameters.
+
+    Args:
+        nodes: The graph, parents before children.
+        n_kernels: N, the same for every node.
+        kernel: The family's name.
+        gains: For each group that depends on x, the factor on its predicted part.
+            The other groups are constants. "parent_log_scale" has no predicted part of its
+            own: it takes that of the node's first output.
+        dtype: The float type of the tables.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        n_kernels: int,
+        kernel: str,
+        gains: Mapping[str, float],
+        dtype: str = "float32",
+    ) -> None:
+        self.nodes, self.n_kernels, self.family = tuple(nodes), n_kernels, FAMILIES[kernel]
+        self.dtype = np.dtype(dtype)
+        self.rows: list[NodeRows] = []
+        starts = []
+        dims: list[tuple[int, ...]] = []
+        row = frame = 0
+        for node in nodes:
+            size, first_dim = len(node.first_link), len(dims)
+            starts.append((first_dim, first_dim + len(node.parents), row))
+            self.rows.append(self._place(node, row, first_dim))
+            for j, output in enumerate(node.parents + node.outputs):
+                link = first_dim + node.first_link[j]
+                dims.append((output, link, frame + j * size, self.rows[-1].shift[j]))
+            row = self.rows[-1].log_bandwidth[-1, -1] + 1 + self.rows[-1].slope[-1].size
+            frame += size * size
+        starts.append((len(dims), len(dims), row))
+        self.n_dims, self.n_parameters = len(dims), int(row)
+
+        self.group = self._label_groups()  # (R,) indices into GROUPS
+        gain = np.array([gains.get(name, 0.0) for name in GROUPS], dtype)[self.group]
+        tied = self.mask("parent_log_scale") & (gain != 0)
+        # (S,) the parameter that each predicted row is for
+        self.predicted_rows = np.flatnonzero((gain != 0) & ~tied)
+        source = np.full(self.n_parameters, -1)
+        source[self.predicted_rows] = np.arange(len(self.predicted_rows))
+        if tied.any():
+            for node, rows in zip(nodes, self.rows, strict=True):
+                parents, own = np.split(rows.log_scale, [len(node.parents)])
+                source[parents] = source[own[0]]
+        frames = np.concatenate([node.frame.ravel() for node in nodes]).astype(dtype)
+        most_dims, _, most_rows = np.diff(starts, axis=0).max(axis=0).tolist()
+        sizes = n_kernels, self.family.code, most_dims, most_rows
+        self.tables = Tables(np.array(starts), np.array(dims), frames, source, gain, *sizes)
+        # Node i is fed by rows first_predicted[i] up to first_predicted[i + 1].
+        self.first_predicted = np.searchsorted(self.predicted_rows, self.tables.nodes[:, FIRST_ROW])
+        self.node_of = {output: i for i, node in enumerate(nodes) for output in node.outputs}
+
+    def _place(self, node: Node, row: int, first_dim: int) -> NodeRows:
+        kernels = np.arange(self.n_kernels)
+        n_links = np.arange(len(node.first_link)) - node.first_link
+        sizes = 2 + (2 + n_links) * self.n_kernels
+        shift = row + self.n_kernels + np.cumsum(sizes) - sizes
+        centre = shift[:, None] + 2 + kernels
+        slope = [
+            centre[j] + (2 + np.arange(links)[:, None]) * self.n_kernels
+            for j, links in enumerate(n_links)
+        ]
+        dims = slice(first_dim, first_dim + len(shift))
+        return NodeRows(
+            row + kernels, shift, shift + 1, centre, centre + self.n_kernels, slope, dims
+        )
+
+    def _label_groups(self) -> Array:
+        group = np.full(self.n_parameters, GROUPS.index("slope"))
+        for node, rows in zip(self.nodes, self.rows, strict=True):
+            group[rows.logit] = GROUPS.index("logit")
+            for name in OWN_GROUPS:
+                parents, own = np.split(getattr(rows, name), [len(node.parents)])
+                group[parents], group[own] = GROUPS.index(f"parent_{name}"), GROUPS.index(name)
+        return group
+
+    def locate(self, output: int) -> tuple[int, int]:
+        """Return an output's node, and which of the node's dimensions it is."""
+        node = self.nodes[index := self.node_of[output]]
+        return index, len(node.parents) + node.outputs.index(output)
+
+    def mask(self, *groups: str) -> Array:
+        """Return which of the R parameters belong to these groups."""
+        return np.isin(self.group, [GROUPS.index(name) for name in groups])
+
+    def values(self, theta: Theta, rows: Array) -> Array:
+        """Return these rows of θ, with the batch as a further axis."""
+        source = self.tables.source[rows]
+        value = np.repeat(theta.bias[rows][..., None], theta.offset.shape[1], axis=-1)
+        fed = source >= 0
+        value[fed] += self.tables.gain[rows][fed][:, None] * theta.predicted[source[fed]]
+        return value

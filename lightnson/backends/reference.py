@@ -1,0 +1,202 @@
+"""The "numpy" backend: each equation stated plainly. Every other backend is tested against it.
+
+Equation numbers are those of Lehrmann and Sigal (2017), supplementary material.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .arrays import Array
+from .layout import FARTHEST, LOG_LIMIT, Layout, Theta
+from .protocol import BETA1, BETA2, EPSILON, Backend, Buffers, Conditional, Head, Noise, Step
+
+
+def _normalize(log_weights: Array) -> tuple[Array, Array]:
+    """Return log weights that sum to one over the first axis, and the log of their old sum."""
+    peak = log_weights.max(axis=0)
+    shifted = log_weights - peak  # first, or a far parent's huge terms would swallow the rest
+    log_sum = np.log(np.exp(shifted).sum(axis=0))
+    return shifted - log_sum, peak + log_sum
+
+
+class _Mixture:
+    """One node's joint mixture, which absorbs its dimensions one at a time.
+
+    Arrays are (n, M) for a dimension and (N, n, M) for its kernels.
+    """
+
+    def __init__(self, layout: Layout, index: int, theta: Theta, y: Array) -> None:
+        node, rows = layout.nodes[index], layout.rows[index]
+        self.family, self.y, self.first_link = layout.family, y, node.first_link
+        self.outputs, self.n_parents = node.parents + node.outputs, len(node.parents)
+        self.frame = node.frame.astype(y.dtype)
+
+        def get(where: Array) -> Array:
+            return layout.values(theta, where)[..., None]
+
+        self.shift = get(rows.shift) + theta.offset[rows.dims, :, None]
+        self.log_scale = np.clip(get(rows.log_scale), -LOG_LIMIT, LOG_LIMIT)
+        self.centre = get(rows.centre)
+        self.log_bandwidth = np.clip(get(rows.log_bandwidth), -LOG_LIMIT, LOG_LIMIT)
+        self.slope = [get(where) for where in rows.slope]
+        self.log_weights = get(rows.logit) + np.zeros_like(y[0])
+        self.v: list[Array] = []
+        self.d: list[Array] = []
+        self.u: list[Array] = []
+
+    def _framed(self, j: int, stop: int) -> Array:
+        values = self.y[list(self.outputs[:stop])]
+        return np.tensordot(self.frame[j, :stop], values, 1) - self.shift[j]
+
+    def _followed(self, j: int) -> Array:
+        links = self.d[self.first_link[j] : j]
+        return sum(slope * d for slope, d in zip(self.slope[j], links, strict=True))
+
+    def absorb(self, j: int) -> None:
+        """Multiply each weight by its kernel's density in dimension j: Eq. 21."""
+        v = self._framed(j, max(j + 1, self.n_parents)) * np.exp(-self.log_scale[j])
+        d = v - self.centre[j]
+        u = np.clip((d - self._followed(j)) * np.exp(-self.log_bandwidth[j]), -FARTHEST, FARTHEST)
+        self.log_weights = self.log_weights + (self.family.log_density(u) - self.log_bandwidth[j])
+        self.v.append(v)
+        self.d.append(d)
+        self.u.append(u)
+
+    def absorb_all(self, dims: range) -> Array:
+        """Absorb these dimensions, normalise, and return the log of the weights' sum."""
+        for j in dims:
+            self.absorb(j)
+        self.log_weights, log_sum = _normalize(self.log_weights)
+        return log_sum
+
+    def log_density(self, own: range) -> Array:
+        """Absorb own outputs, and return their log density in the units of y: Eq. 22."""
+        jacobian = sum(np.log(self.frame[j, j]) - self.log_scale[j] for j in own)
+        return self.absorb_all(own) + jacobian
+
+    def conditional(self, j: int) -> Conditional:
+        """Return the mixture of own dimension j, once those before it are absorbed: Eq. 23."""
+        unit = np.exp(self.log_scale[j]) / self.frame[j, j]
+        origin = -self._framed(j, j) / self.frame[j, j]
+        centres = origin + unit * (self.centre[j] + self._followed(j))
+        bandwidths = unit * np.exp(self.log_bandwidth[j])
+        return Conditional(*np.broadcast_arrays(self.log_weights, centres, bandwidths))
+
+
+class ReferenceBackend(Backend):
+    """Plain NumPy, one node at a time."""
+
+    name = "numpy"
+
+    def log_prob(
+        self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
+    ) -> Array:
+        terms = []
+        for index in range(len(layout.nodes)) if nodes is None else nodes:
+            node = _Mixture(layout, index, theta, y)
+            node.absorb_all(range(node.n_parents))
+            terms.append(node.log_density(range(node.n_parents, len(node.outputs))))
+        return np.array(terms)
+
+    def log_prob_grad(
+        self, layout: Layout, theta: Theta, y: Array, row_weights: Array
+    ) -> tuple[Array, Theta]:
+        result = np.empty((len(layout.nodes), y.shape[1]), y.dtype)
+        full = np.zeros((layout.n_parameters, y.shape[1], 1), y.dtype)
+        offset = np.empty_like(theta.offset)
+        for index, rows in enumerate(layout.rows):
+            node = _Mixture(layout, index, theta, y[..., None])
+            node.absorb_all(range(node.n_parents))
+            q = np.exp(node.log_weights)  # the weights given the parents
+            result[index] = node.log_density(range(node.n_parents, len(node.outputs)))[:, 0]
+            r = np.exp(node.log_weights)  # the weights given the outputs too
+
+            full[rows.logit] = r - q  # Eq. 31, through the softmax and the conditioning
+            d_gradient = np.zeros_like(node.d)
+            for j in reversed(range(len(node.outputs))):
+                own = j >= node.n_parents
+                share = r if own else r - q
+                u_gradient = share * node.family.score(node.u[j])
+                free = np.abs(node.log_bandwidth[j]) < LOG_LIMIT
+                full[rows.log_bandwidth[j]] = -(share + u_gradient * node.u[j]) * free  # Eq. 30
+                residual_gradient = u_gradient * np.exp(-node.log_bandwidth[j])
+                for link, i in enumerate(range(node.first_link[j], j)):
+                    full[rows.slope[j][link]] = -residual_gradient * node.d[i]  # Eq. 30
+                    d_gradient[i] -= residual_gradient * node.slope[j][link]
+                d_gradient[j] += residual_gradient
+                full[rows.centre[j]] = -d_gradient[j]  # Eq. 26
+                v_gradient = d_gradient[j].sum(axis=0)
+                full[rows.shift[j]] = -v_gradient * np.exp(-node.log_scale[j])
+                free = np.abs(node.log_scale[j]) < LOG_LIMIT
+                full[rows.log_scale[j]] = -(own + v_gradient * node.v[j]) * free
+            offset[rows.dims] = full[rows.shift, :, 0] * row_weights
+
+        full = full[..., 0] * row_weights
+        source, gain = layout.tables.source, layout.tables.gain
+        predicted = np.zeros_like(theta.predicted)
+        np.add.at(predicted, source[source >= 0], (gain[:, None] * full)[source >= 0])
+        return result, Theta(full.sum(axis=1), predicted, offset)
+
+    def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
+        index, j = layout.locate(output)
+        node = _Mixture(layout, index, theta, y)
+        node.absorb_all(range(j))
+        return node.conditional(j)
+
+    def sample(
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        noise: Noise,
+        nodes: range,
+        log_prob: Array | None = None,
+    ) -> None:
+        picks, draws = noise
+        for index in nodes:
+            node = _Mixture(layout, index, theta, y)
+            node.absorb_all(range(node.n_parents))
+            for j, output in enumerate(layout.nodes[index].outputs, node.n_parents):
+                log_weights, centres, bandwidths = node.conditional(j)
+                weights = np.exp(log_weights)
+                begun = (np.cumsum(weights, axis=0) - weights <= picks[output]) & (weights > 0)
+                chosen = len(weights) - 1 - np.argmax(begun[::-1], axis=0)
+                drawn = np.take_along_axis(centres + bandwidths * draws[output], chosen[None], 0)
+                missing = np.isnan(y[output])
+                y[output] = np.where(missing, drawn[0], y[output])
+                term = node.log_density(range(j, j + 1))
+                if log_prob is not None:
+                    log_prob[output] = np.where(missing, 0, term)
+
+    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
+        theta = Theta(head.bias, head.weights @ head.hidden, head.offset)
+        log_prob, gradient = self.log_prob_grad(layout, theta, y, row_weights)
+        out.hidden[:] = head.weights.T @ gradient.predicted
+        out.weights[:] = gradient.predicted @ head.hidden.T
+        out.bias[:], out.offset[:] = gradient.bias, gradient.offset
+        return float(log_prob.sum(axis=0) @ row_weights)
+
+    def activate(
+        self, z: Array, bias: Array, keep: Array | None, residual: Array | None, out: Array
+    ) -> None:
+        z += bias[:, None]
+        sigmoid = 0.5 + 0.5 * np.tanh(0.5 * z)
+        kept = sigmoid if keep is None else keep * sigmoid
+        out[:] = z * kept if residual is None else residual + z * kept
+        z[:] = kept * (1 + z * (1 - sigmoid))
+
+    def update(self, buffers: Buffers, segments: Array, step: Step) -> float:
+        norm = float(np.linalg.norm(buffers.gradient.astype(np.float64)))
+        if not np.isfinite(norm):
+            return norm
+        clip = step.max_norm / max(norm, step.max_norm)
+        for start, stop, factor, decay in segments.tolist():
+            values, gradient, first, second, average = (b[int(start) : int(stop)] for b in buffers)
+            first += (1 - BETA1) * (clip * gradient - first)
+            second += (1 - BETA2) * ((clip * gradient) ** 2 - second)
+            spread = np.sqrt(second / (1 - BETA2**step.number)) + EPSILON
+            direction = first / (1 - BETA1**step.number) / spread
+            values += step.rate * factor * (direction - decay * values)
+            average += step.averaging * (values - average)
+        return norm * norm

@@ -1,0 +1,113 @@
+import math
+
+import numpy as np
+import pytest
+from builders import seeds
+from discrete_builders import MODEL, random_problem
+from hypothesis import given, settings
+
+import lightnson as ln
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("uai") / "model.uai"
+
+
+def written(path, text):
+    path.write_bytes(text.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MODEL,
+        MODEL.replace("\n", "\r\n"),
+        MODEL.replace(" ", "\t").replace("\n", "\n \n"),
+        "\ufeff" + MODEL.strip(),
+        MODEL.replace("0.125", "1.25E-01").replace("0.5", "+.5e0"),
+        MODEL.replace("MARKOV", "BAYES"),
+    ],
+)
+def test_every_spelling_gives_the_same_model(text, path):
+    joint = ln.read_uai(written(path, text)).marginals().factor(1)
+    np.testing.assert_allclose(32 * joint, [[0, 4, 4], [3, 3, 18]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "ends before its type"),
+        (MODEL.replace("MARKOV", "MRF"), "line 1: .*MARKOV or BAYES"),
+        (MODEL[:-6], "line 11: .*ends before the table of factor 1: 5 of 6"),
+        (MODEL + "\n1", "line 15: 1 values follow"),
+        (MODEL.replace("2 0 1", "2 0 2"), "line 6: the scope of factor 1"),
+        (MODEL.replace("2 0 1", "2 1 1"), "line 6: the scope of factor 1"),
+        (MODEL.replace("2 3", "2 3.0"), "line 3: expected a whole number"),
+        (MODEL.replace("2 3", "2 0"), "line 3: .*at least 1"),
+        (MODEL.replace("\n6\n", "\n4\n"), "line 11: .*declares 4 entries, but its scope has 6"),
+        (MODEL.replace("0.25", "-0.25"), "line 9: .*at least 0"),
+        (MODEL.replace("0 0.5", "nan 0.5"), "line 12: .*'nan'"),
+        ("MARKOV 2 9999999 9999999 1 2 0 1 99999980000001 1 1", "2 of 99999980000001 values"),
+        ("MARKOV 1 99999999999 0", "800 GB"),
+        ("MARKOV 99999999999 2", "ends before the numbers of states"),
+    ],
+)
+def test_a_damaged_model_is_refused_with_the_place(text, message, path):
+    with pytest.raises(ValueError, match=f"model.uai.*{message}"):
+        ln.read_uai(written(path, text))
+
+
+@pytest.mark.parametrize(
+    ("text", "evidence"),
+    [
+        ("2 0 1 5 0", {0: 1, 5: 0}),
+        ("\ufeff1\r\n2 0 1\t5 0\r\n", {0: 1, 5: 0}),
+        ("1 1 0", {1: 0}),
+        ("1 1 1 0", {1: 0}),
+        ("1\n0", {}),
+        ("0", {}),
+    ],
+)
+def test_evidence_with_or_without_a_count_of_samples(text, evidence, path):
+    assert ln.read_uai_evidence(written(path, text)) == evidence
+
+
+@pytest.mark.parametrize("text", ["2 0 1 5", "2 0 1", "2\n1 0 1\n1 0 0", "2 0 1 0 0", "1 0 x"])
+def test_damaged_evidence_is_refused(text, path):
+    with pytest.raises(ValueError, match=r"model.uai', line \d"):
+        ln.read_uai_evidence(written(path, text))
+
+
+@settings(max_examples=40)
+@given(seed=seeds)
+def test_a_written_model_keeps_every_energy(seed, path):
+    graph, _, evidence, energies = random_problem(seed, loops=True)
+    ln.write_uai(graph, path)
+    copy = ln.read_uai(path)
+    assert copy.n_factors == graph.n_factors
+    for labels in np.ndindex(energies.shape):
+        if all(labels[v] == state for v, state in evidence.items()):
+            assert copy.energy(labels) == pytest.approx(energies[labels], abs=1e-9)
+
+
+def test_a_failed_write_leaves_the_old_file(path):
+    graph = ln.FactorGraph([2])
+    graph.add_factor([0], [0, 1e30])
+    with pytest.raises(ValueError, match="cannot hold"):
+        ln.write_uai(graph, written(path, MODEL))
+    assert path.read_text() == MODEL
+
+
+@pytest.mark.parametrize("name", ["Promedus_24", "CSP_12", "Grids_12"])
+def test_the_competitions_answers(name, shared_data):
+    path = shared_data / "uai" / f"{name}.uai"
+    found = ln.read_uai(path).marginals(ln.read_uai_evidence(f"{path}.evid"))
+    log10_z, marginals = (
+        np.array(path.with_suffix(f".uai.{kind}").read_text().split()[1:], float)
+        for kind in ("PR", "MAR")
+    )
+    assert found.log_z / math.log(10) == pytest.approx(log10_z[0], abs=1e-3)
+    ours = np.concatenate([[len(p), *p] for p in found.variables])
+    np.testing.assert_allclose(ours, marginals[1:], atol=1e-4)

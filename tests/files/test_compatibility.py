@@ -1,0 +1,98 @@
+"""What has been released stays: the files in released/ are added to, and never rewritten."""
+
+import inspect
+import io
+import json
+import pickle
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from released import pickles
+
+import lightnson as ln
+from lightnson._files.upgrade import FORMAT_VERSION
+
+RELEASED = Path(__file__).parents[1] / "released"
+VERSIONS = sorted(int(path.stem.removeprefix("nson-")) for path in RELEASED.glob("nson-*.npz"))
+PICKLES = sorted(RELEASED.glob("*/*.pickle"))
+
+
+def test_only_the_newest_version_may_lack_a_file():
+    assert VERSIONS in (list(range(1, FORMAT_VERSION)), list(range(1, FORMAT_VERSION + 1)))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("kind", ["nson", "crf"])
+def test_a_file_of_every_version_gives_its_log_densities(kind, version, tmp_path):
+    expected = json.loads((RELEASED / f"{kind}-{version}.json").read_text(encoding="utf-8"))
+    model = ln.load(RELEASED / f"{kind}-{version}.npz")
+    model.save(tmp_path / "again.npz")
+    x, y = (pd.DataFrame(expected[key]) if kind == "nson" else expected[key] for key in "Xy")
+    for copy in model, ln.load(tmp_path / "again.npz"):
+        found = copy.log_prob(x, y, **expected["keywords"])
+        np.testing.assert_allclose(found, expected["log_prob"], rtol=1e-5, atol=1e-4)
+        assert repr(copy) == expected["repr"]
+        for name, value in expected["attributes"].items():
+            assert json.loads(json.dumps(getattr(copy, name), default=np.ndarray.tolist)) == value
+
+
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_pickle_gives_its_answers(path):
+    expected = json.loads(path.with_name("answers.json").read_text(encoding="utf-8"))[path.stem]
+    thing = pickle.loads(path.read_bytes())
+    for copy in thing, pickle.loads(pickle.dumps(thing)):
+        found = pickles.answers(copy)
+        assert found.keys() == expected.keys()
+        for question, answer in expected.items():
+            if isinstance(answer, str):
+                assert found[question] == answer
+            else:
+                np.testing.assert_allclose(found[question], answer, rtol=1e-4, atol=1e-4)
+
+
+def test_new_pickles_name_no_private_module():
+    class Careful(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("lightnson."), f"{module}.{name}"
+            return super().find_class(module, name)
+
+    for name, thing in pickles.objects().items():
+        if not name.startswith(("marginals", "not-fitted")):
+            assert type(Careful(io.BytesIO(pickle.dumps(thing))).load()) is type(thing)
+
+
+def test_a_pickle_from_a_later_version_is_refused():
+    state = ln.load(RELEASED / "nson-1.npz").__getstate__()
+    state["_model"][0]["version"] = FORMAT_VERSION + 1
+    with pytest.raises(ValueError, match="upgrade lightnson"):
+        ln.NSON().__setstate__(state)
+
+
+def interface():
+    reference = runpy.run_path(Path(__file__).parents[2] / "docs/make_api.py")
+    signature, results = reference["signature"], reference["RESULTS"]
+    for thing in filter(callable, (getattr(ln, name) for name in ln.__all__)):
+        made_by_users = thing not in results
+        yield thing.__name__ + (signature(thing) if made_by_users else "")
+        if inspect.isclass(thing):
+            fields = {name for base in thing.__mro__ for name in inspect.get_annotations(base)}
+            inherited = dir(tuple) if issubclass(thing, tuple) else ()
+            for name in sorted({*dir(thing), *fields} - {*inherited}):
+                if not name.startswith("_"):
+                    member = getattr(thing, name, None)
+                    yield f"{thing.__name__}.{name}{signature(member) if callable(member) else ''}"
+    yield from (f"plot.{name}{signature(getattr(ln.plot, name))}" for name in ln.plot.__all__)
+    x, y = pd.DataFrame({"a": [0.0, 1.0, 2.0]}), [0.1, 0.7, 0.3]
+    for fitted in ln.NSON(n_members=1, max_epochs=1).fit(x, y), ln.CRF().fit([x], [[0, 1, 0]]):
+        yield from (f"{type(fitted).__name__}.{n}" for n in sorted(vars(fitted)) if n.endswith("_"))
+
+
+def test_the_public_interface_is_the_listed_one():
+    """Adding a line is a promise for good. Changing or removing one breaks users' programs."""
+    listed = (Path(__file__).parents[1] / "interface.txt").read_text(encoding="utf-8")
+    assert list(interface()) == listed.splitlines()
+    for package, others in (ln, {"backends"}), (ln.plot, set()):
+        assert {name for name in dir(package) if name[0] != "_"} <= {*package.__all__, *others}

@@ -1,0 +1,142 @@
+"""A damaged file gives a clear error or a working model: never a crash or a huge allocation."""
+
+import json
+import re
+import shutil
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import rewrite, seeds
+from discrete_builders import MODEL
+from hypothesis import given, settings
+
+import lightnson as ln
+
+RELEASED = Path(__file__).parents[1] / "released"
+VALUES = [None, True, -1, 0, 1, 2, 7, 0.5, 10**9, 10**400, np.nan, np.inf, "", "x", [], [0], {}]
+WORDS = [
+    "",
+    "0",
+    "1",
+    "3",
+    "-1",
+    "0.5",
+    "1e400",
+    "1e-400",
+    "nan",
+    "x",
+    "9" * 9,
+    "9" * 5000,
+    "\0",
+    "٣",
+]
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def places(value):
+    """Every (container, key) in some JSON, but few of a long list's."""
+    keys = (
+        value
+        if isinstance(value, dict)
+        else range(len(value))[:3]
+        if isinstance(value, list)
+        else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+def alter_header(rng, header, arrays):
+    container, key = pick(rng, list(places(header)))
+    if rng.random() < 0.2:
+        del container[key]
+    else:
+        container[key] = pick(rng, VALUES)
+
+
+def alter_array(rng, header, arrays):
+    array = arrays.pop(name := pick(rng, list(arrays)))
+    spoiled = array.astype(pick(rng, [array.dtype, float]))
+    spoiled.flat[:1] = pick(rng, [-1, 0, 10**6] + [np.nan, np.inf] * (spoiled.dtype.kind == "f"))
+    options = [array[1:], array.T, array[None], array.ravel(), array.astype("i1"), -array, spoiled]
+    arrays.update(pick(rng, [{}, {name + "x": array}, *({name: a} for a in options)]))
+
+
+def alter_bytes(rng, path):
+    data = bytearray(path.read_bytes())
+    at = rng.integers(len(data)) if rng.random() < 0.5 else len(data) - 1 - rng.integers(200)
+    data[at : pick(rng, [at, at + 1, at + 4, None])] = rng.bytes(pick(rng, [0, 1, 4]))
+    path.write_bytes(data)
+
+
+def read_carefully(read, path):
+    """Return what was read, or None after a refusal that names the file."""
+    tracemalloc.start()
+    try:
+        return read(path)
+    except ValueError as error:
+        message = str(error)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 20e6
+    assert path.name in message
+    return None
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    ln.load(RELEASED / "crf-1.npz")  # imports, which would count as allocations
+    return tmp_path_factory.mktemp("mangled") / "mangled.bin"
+
+
+@pytest.mark.parametrize("kind", ["nson", "crf"])
+@settings(max_examples=150)
+@given(seed=seeds)
+def test_a_mangled_model(seed, kind, path):
+    rng, expected = (
+        np.random.default_rng(seed),
+        json.loads((RELEASED / f"{kind}-1.json").read_bytes()),
+    )
+    shutil.copy(RELEASED / f"{kind}-1.npz", path)
+    if alter := pick(rng, [alter_header, alter_header, alter_array, None]):
+        rewrite(path, lambda header, arrays: alter(rng, header, arrays))
+    else:
+        alter_bytes(rng, path)
+    if model := read_carefully(ln.load, path):
+        x, y = (pd.DataFrame(expected[key]) if kind == "nson" else expected[key] for key in "Xy")
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                found = model.log_prob(x, y, **expected["keywords"])
+        except ValueError as error:  # it may now be a model of other data, or have a bad setting
+            if not re.search(r"\b(X|y|edges?|edge_features|n_threads|verbose)\b", str(error)):
+                raise
+        else:
+            assert not np.isnan(found).any()
+            if not alter:  # checksums guard every byte that matters
+                np.testing.assert_allclose(found, expected["log_prob"], rtol=1e-5, atol=1e-4)
+
+
+@settings(max_examples=300)
+@given(seed=seeds)
+def test_a_mangled_uai_file(seed, path):
+    rng = np.random.default_rng(seed)
+    for text, read in (MODEL, ln.read_uai), ("1 2 0 1 1 2", ln.read_uai_evidence):
+        words = text.split()
+        for _ in range(rng.integers(1, 3)):
+            at = rng.integers(len(words) + 1)
+            words[at : pick(rng, [at, at + 1, at + 1, None])] = [pick(rng, WORDS)]
+        path.write_bytes(" ".join(words).encode(pick(rng, ["utf-8"] * 9 + ["utf-16"])))
+        found = read_carefully(read, path)
+        if isinstance(found, ln.FactorGraph):
+            assert found.energy(np.zeros(len(found.n_states), int)) > -np.inf
+        elif found is not None:
+            assert all(type(n) is int and n >= 0 for pair in found.items() for n in pair)
