@@ -33,9 +33,11 @@ def _table(n: int) -> tuple[Array, Array]:
 
 
 def _random_member(kernel: str, dtype: str) -> Member:
-    (x, y), rng = _table(200), np.random.default_rng(1)
+    x, y = _table(200)
+    rng = np.random.default_rng(1)
     recipe = Recipe(kernel=kernel, hidden=(24, 24), parent_gain=0.25, residual_parents=False)
-    features, sample = plan_features(x, [0] * 4, 0), Sample(x, y, np.ones(len(x)))
+    features = plan_features(x, [0] * 4, 0)
+    sample = Sample(x, y, np.ones(len(x)))
     member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng)
     member.weights["head.weight"][:] = rng.normal(0, 0.05, member.weights["head.weight"].shape)
     return member
@@ -43,11 +45,16 @@ def _random_member(kernel: str, dtype: str) -> Member:
 
 def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     """Run every operation once."""
-    layout, dtype, rng = member.layout, member.layout.dtype, np.random.default_rng(2)
+    layout = member.layout
+    dtype = member.layout.dtype
+    rng = np.random.default_rng(2)
     x, y = _table(150)
-    y, weights = np.ascontiguousarray(y.T, dtype), rng.random(len(x)).astype(dtype)
-    theta, points = member.theta(backend, x), np.stack([y, y + 0.5, y - 1], axis=-1)
-    drawn, terms = np.where(rng.random(points.shape) < 0.5, np.nan, points), np.zeros_like(points)
+    y = np.ascontiguousarray(y.T, dtype)
+    weights = rng.random(len(x)).astype(dtype)
+    theta = member.theta(backend, x)
+    points = np.stack([y, y + 0.5, y - 1], axis=-1)
+    drawn = np.where(rng.random(points.shape) < 0.5, np.nan, points)
+    terms = np.zeros_like(points)
     backend.sample(layout, theta, drawn, random_noise(layout, points.shape, rng), range(3), terms)
     value, gradient = backend.log_prob_grad(layout, theta, y, weights)
 
@@ -77,7 +84,8 @@ def errors(backend: Backend, dtype: str) -> dict[str, float]:
     found: dict[str, list[float]] = {}
     for kernel in FAMILIES:
         member = _random_member(kernel, dtype)
-        ours, truth = _results(backend, member), _results(get_backend("numpy"), member)
+        ours = _results(backend, member)
+        truth = _results(get_backend("numpy"), member)
         for name, arrays in ours.items():
             pairs = zip(arrays, truth[name], strict=True)
             found.setdefault(name, []).extend(abs(a - b).max() / abs(b).max() for a, b in pairs)

@@ -103,7 +103,9 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 
 def warn(message: str) -> None:
     """Warn at the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("lightnson.", "contextlib")):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

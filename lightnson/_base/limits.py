@@ -17,7 +17,8 @@ TEXT = 256e6  # bytes of a UAI file, or of a model file's header
 
 def size(n_bytes: float) -> str:
     """Return an amount of memory, for a message."""
-    units, n_bytes = ("bytes", "kB", "MB", "GB", "TB", "PB", "EB"), min(n_bytes, 1e300)
+    units = ("bytes", "kB", "MB", "GB", "TB", "PB", "EB")
+    n_bytes = min(n_bytes, 1e300)
     power = min(int(math.log10(max(n_bytes * 1.001, 1)) // 3), len(units) - 1)
     return f"{n_bytes / 1000**power:.3g} {units[power]}"
 

@@ -173,7 +173,8 @@ class Inputs:
         Each compact column has its quantiles in an order of its own, or NaN if it has none.
         """
         rng = np.random.default_rng(0)
-        fills, owners = [], []
+        fills = []
+        owners = []
         for j, column in enumerate(self.columns):
             for quantiles in [[]] if column.levels else [number.fills for number in column.numbers]:
                 fills.append(rng.permutation(quantiles or [np.nan] * N_FILLS))

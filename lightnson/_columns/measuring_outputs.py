@@ -56,7 +56,11 @@ def fit_outputs(
 ) -> Outputs:
     """Measure y (n, D), and warn of what has no density. A step of None is looked for."""
     labels = names or range(y.shape[1])
-    maps, found, spreads, constant, massed = [], [], [], [], []
+    maps = []
+    found = []
+    spreads = []
+    constant = []
+    massed = []
     for label, column, (low, high), step in zip(labels, y.T, bounds, steps, strict=True):
         values = column[~np.isnan(column)]
         centre, scale = location_and_scale(values)

@@ -103,22 +103,29 @@ def as_array(data: Any, argument: str) -> Array:
 
 def read(data: Any, argument: str) -> Table:
     """Read a frame, a series, or an array of one or two axes."""
-    names, categorical = None, []
+    names = None
+    categorical = []
     if is_frame(data):
         if not hasattr(data, "shape"):
             raise TypeError(f"{argument} is a lazy frame; pass {argument}.collect()")
         polars = _library(data) == "polars"
         parts = data.get_columns() if polars else [column for _, column in data.items()]
-        names, flat, n_rows = list(data.columns), False, len(data)
+        names = list(data.columns)
+        flat = False
+        n_rows = len(data)
     elif is_series(data):
-        parts, names, flat, n_rows = [data], [data.name or None], True, len(data)
+        parts = [data]
+        names = [data.name or None]
+        flat = True
+        n_rows = len(data)
     else:
         array = as_array(data, argument)
         if array.ndim not in (1, 2):
             raise ValueError(
                 f"{argument} must have rows and columns, but its shape is {array.shape}"
             )
-        flat, n_rows = array.ndim == 1, len(array)
+        flat = array.ndim == 1
+        n_rows = len(array)
         columns = [array] if flat else list(array.T)
     if names is not None:
         converted = [_from_series(part) for part in parts]

@@ -35,7 +35,8 @@ def find_step(values: Array) -> float:
     top = int(np.argmax(counts))
     if len(distinct) == 2 and counts.min() > 1:
         return float(distinct[1] - distinct[0])
-    offsets, weights = np.delete(distinct - distinct[top], top), np.delete(counts, top)
+    offsets = np.delete(distinct - distinct[top], top)
+    weights = np.delete(counts, top)
     if len(distinct) < 3 or weights[weights > 1].sum() <= _LEAST_TIED * weights.sum():
         return 0.0
 

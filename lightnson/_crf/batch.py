@@ -56,7 +56,9 @@ class GraphBatch:
         n_classes: int,
         shared: bool,
     ) -> None:
-        self.indices, self.examples, self.n_classes = indices, examples, n_classes
+        self.indices = indices
+        self.examples = examples
+        self.n_classes = n_classes
         self.first = np.cumsum([0, *(example.features.shape[0] for example in examples)])
         parts = [example.features for example in examples]
         if any(map(sparse.issparse, parts)):
@@ -97,8 +99,11 @@ class GraphBatch:
         return [part.reshape(*example.shape, *values.shape[1:]) for part, example in parts]
 
     def _count(self, flat: Flat, labels: Array) -> Minimum:
-        (a, b), k, n = flat.variable.reshape(-1, 2).T, self.n_classes, len(labels)
-        cells, states = flat.start + labels[a] * k + labels[b], np.zeros((n, k))
+        a, b = flat.variable.reshape(-1, 2).T
+        k = self.n_classes
+        n = len(labels)
+        cells = flat.start + labels[a] * k + labels[b]
+        states = np.zeros((n, k))
         states[np.arange(n), labels] = 1
         terms = flat.unary[flat.first_state[:-1] + labels] + np.bincount(a, flat.values[cells], n)
         return Minimum(terms, states, np.bincount(cells, minlength=len(flat.values)))
@@ -130,7 +135,8 @@ class GraphBatch:
 
     def loss(self, labels: Array, unary: Array, tables: Array, soft: bool) -> Minimum:
         """Return the loss, for labels (N,) with -1 where they are unknown."""
-        flat, known = self._flat._replace(unary=unary.ravel(), values=tables.ravel()), labels >= 0
+        flat = self._flat._replace(unary=unary.ravel(), values=tables.ravel())
+        known = labels >= 0
         if known.all():
             truth = self._count(flat, labels)
         else:

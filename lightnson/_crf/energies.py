@@ -29,7 +29,8 @@ def grouped(rows: Array, n_groups: int) -> Sequence[Array]:
 
 def _linear(rows: Array, weights: Array) -> Array:
     """Multiply each row by its group's matrix. A further row of that is an intercept."""
-    out, width = np.empty((rows.shape[0], weights.shape[2])), rows.shape[1]
+    out = np.empty((rows.shape[0], weights.shape[2]))
+    width = rows.shape[1]
     for part, matrix, target in zip(
         grouped(rows, len(weights)), weights, grouped(out, len(weights)), strict=True
     ):
@@ -41,7 +42,8 @@ def _linear_backward(rows: Array, upstream: Array, out: Array) -> None:
     for part, gradient, target in zip(
         grouped(rows, len(out)), grouped(upstream, len(out)), out, strict=True
     ):
-        target[: rows.shape[1]], target[rows.shape[1] :] = part.T @ gradient, gradient.sum(axis=0)
+        target[: rows.shape[1]] = part.T @ gradient
+        target[rows.shape[1] :] = gradient.sum(axis=0)
 
 
 class Network(NamedTuple):
@@ -63,7 +65,9 @@ class Network(NamedTuple):
         self, backend: Backend, batch: GraphBatch, dropout: RandomPool | None = None
     ) -> Energies:
         """Return the energies."""
-        weights, hidden, k = self.weights, batch.features, batch.n_classes
+        weights = self.weights
+        hidden = batch.features
+        k = batch.n_classes
         tape: list[Layer] = []
         if self.encoder.layer_widths:
             dense = hidden if isinstance(hidden, np.ndarray) else hidden.toarray()

@@ -109,9 +109,12 @@ class CRF(Saved):
         from .structure import learn_tree
         from .training import train
 
-        settings, backend = self._settings(), self._backend()
-        rng, learned = checks.generator(self.random_state), checks.is_text(self.graph, "tree")
-        X, scheme = items("X", X), self._scheme(edges)
+        settings = self._settings()
+        backend = self._backend()
+        rng = checks.generator(self.random_state)
+        learned = checks.is_text(self.graph, "tree")
+        X = items("X", X)
+        scheme = self._scheme(edges)
         examples, found = read_examples(X, edges, None if learned else edge_features, scheme)
         given = labels.read_labels("y", y, examples)
         classes = labels.find_classes(given)
@@ -256,8 +259,10 @@ class CRF(Saved):
 
     def _adopt(self, model: "CrfModel") -> None:
         scheme = model.scheme
-        self.classes_, self.n_features_in_ = model.classes.copy(), scheme.n_features
+        self.classes_ = model.classes.copy()
+        self.n_features_in_ = scheme.n_features
         self.edges_ = None if scheme.edges is None else scheme.edges.copy()
-        self.objective_, self.history_ = model.fit.objective, list(model.fit.history)
+        self.objective_ = model.fit.objective
+        self.history_ = list(model.fit.history)
         self.approximation_ = model.fit.approximation
         self._model = model

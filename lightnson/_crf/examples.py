@@ -85,7 +85,8 @@ def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
 
 
 def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
-    features, grid = _numbers(name, x), scheme.graph == "grid"
+    features = _numbers(name, x)
+    grid = scheme.graph == "grid"
     if features.shape == (0,) and not grid:
         return features.reshape(0, scheme.n_features or 0), (0,)
     if features.ndim != 2 + grid or (grid and 0 in features.shape[:2]):
@@ -100,7 +101,8 @@ def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int,
 
 
 def _read_edge_features(name: str, value: Any, example: Example, scheme: Scheme) -> Array:
-    n_edges, grid = len(example.edges), scheme.graph == "grid"
+    n_edges = len(example.edges)
+    grid = scheme.graph == "grid"
     if value is None:
         if scheme.n_edge_features and n_edges:
             raise ValueError(f"{name} is missing, but this model has edge features")
@@ -144,7 +146,8 @@ def read_examples(
         [None] * len(x) if value is None else items(name, value, len(x))
         for name, value in (("edges", edges), ("edge_features", edge_features))
     )
-    examples, fitting = [], scheme.n_features is None
+    examples = []
+    fitting = scheme.n_features is None
     for i, item in enumerate(x):
         if is_frame(item):
             scheme = scheme._replace(names=scheme.names or _names(item)) if fitting else scheme

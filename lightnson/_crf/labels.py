@@ -13,7 +13,8 @@ from lightnson.backends.arrays import Array
 
 from .examples import Example, items
 
-UNKNOWN, UNSEEN = -1, -2  # codes: not given; and not among the classes
+UNKNOWN = -1
+UNSEEN = -2  # codes: not given; and not among the classes
 
 
 def _is_unknown(label: Any) -> bool:

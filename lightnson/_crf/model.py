@@ -23,7 +23,9 @@ _BATCH = 2048  # variables
 
 
 def _graph(batch: GraphBatch, energies: Energies) -> FactorGraph:
-    unary, tables, shape = energies.unary, energies.tables, batch.examples[0].shape
+    unary = energies.unary
+    tables = energies.tables
+    shape = batch.examples[0].shape
     if len(shape) == 2 and len(batch.examples) == 1:
         graph = FactorGraph.grid(unary.reshape(*shape, -1))
     else:
@@ -43,7 +45,8 @@ class CrfModel(NamedTuple):
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[GraphBatch]:
         """Yield forests in batches, and examples with loops alone."""
-        k, hidden = len(self.classes), self.fit.network.encoder.layer_widths
+        k = len(self.classes)
+        hidden = self.fit.network.encoder.layer_widths
         for batch in make_batches(examples, range(len(examples)), _BATCH, k, self.shared, hidden):
             if not batch.loopy or len(batch.indices) == 1:
                 yield batch
@@ -119,7 +122,8 @@ class CrfModel(NamedTuple):
                 terms = batch.loss(labels, energies.unary, energies.tables, soft=True).terms
                 return -np.add.reduceat(terms, batch.first[:-1]), True
             graph = _graph(batch, energies)
-            given, free = graph.marginals(labels), graph.marginals()
+            given = graph.marginals(labels)
+            free = graph.marginals()
             return [given.log_z - free.log_z], given.exact and free.exact
 
         why = "their graphs are too wide, so log Z is the Bethe approximation"

@@ -39,10 +39,14 @@ class Objective:
         start: Network,
         only_pairs: bool,
     ) -> None:
-        self.backend, self.batches, self.settings, self.start = backend, batches, settings, start
+        self.backend = backend
+        self.batches = batches
+        self.settings = settings
+        self.start = start
         self.labels = [batch.join(codes) for batch in batches]
         self.size = sum(map(len, self.labels))
-        k, labels = batches[0].n_classes, np.concatenate(self.labels)
+        k = batches[0].n_classes
+        labels = np.concatenate(self.labels)
         pairs = np.concatenate([y[b.edges] for b, y in zip(batches, self.labels, strict=True)])
         pairs = pairs[(pairs >= 0).all(axis=1)] @ [k, 1]
         inputs = {"pairwise": ([batch.edge_features for batch in batches], pairs)}
@@ -52,7 +56,8 @@ class Objective:
             inputs["unary"] = [batch.features for batch in batches], labels[labels >= 0]
         self._whiteners = {}
         for name, (rows, outputs) in inputs.items():
-            shape, curvature = start.weights[name].shape, self.size / 4 / k
+            shape = start.weights[name].shape
+            curvature = self.size / 4 / k
             counts = np.bincount(outputs, minlength=shape[2])
             self._whiteners[name] = fit_whitener(rows, shape, counts, settings.l2, curvature)
 
@@ -68,7 +73,8 @@ class Objective:
         dropout: RandomPool | None = None,
     ) -> tuple[float, dict[str, Array]]:
         """Return these batches' loss with their share of the penalty, and its gradient."""
-        network, soft = self.network(whitened), self.settings.soft
+        network = self.network(whitened)
+        soft = self.settings.soft
         l2 = self.settings.l2 * sum(len(self.labels[i]) for i in chosen) / self.size
 
         def of_batch(i: int) -> tuple[float, dict[str, Array]]:

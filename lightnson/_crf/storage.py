@@ -40,8 +40,10 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     shape = None if header["shape"] is None else parse(tuple[int, ...], header, "shape")
     require(not shape or (min(shape) > 0 and len(shape) == 1 + (graph == "grid")), "a bad shape")
     sizes = (checks.integer(name, header[name], 0) for name in ("n_features", "n_edge_features"))
-    (width, n_edge_features), classes = sizes, find_classes([header["classes"]])
-    scheme, k = Scheme(graph, edges, shape or None, width, n_edge_features), len(classes)
+    width, n_edge_features = sizes
+    classes = find_classes([header["classes"]])
+    scheme = Scheme(graph, edges, shape or None, width, n_edge_features)
+    k = len(classes)
     require(classes.tolist() == header["classes"], "its classes are not distinct and sorted")
     if header["names"] is not None:
         scheme = scheme._replace(names=parse(list[str], header, "names"))
@@ -59,7 +61,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     shapes["pairwise"] = groups[1], 1 + n_edge_features, k * k
     weights = checked_arrays(arrays, shapes, np.float64)
     require((weights["scaling"][1] > 0).all(), "its scales are not positive")
-    scaling, history = weights.pop("scaling"), scores(header["history"])
+    scaling = weights.pop("scaling")
+    history = scores(header["history"])
     approximation = header["approximation"] and str(header["approximation"])
     fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation)
     return CrfModel(scheme, classes, shared, fit)

@@ -20,7 +20,8 @@ from .examples import Example
 from .objective import CrfSettings, Objective
 from .structure import has_loop
 
-_FULL_BATCH, _MINIBATCH = 2048, 256  # variables
+_FULL_BATCH = 2048
+_MINIBATCH = 256  # variables
 _MOST_ITERATIONS = 1000
 # Adam's steps and peak rate, for all the weights or for the pairwise ones alone.
 _SCHEDULES = {True: (6000, 0.01), False: (500, 0.05)}
@@ -46,7 +47,8 @@ class Fit(NamedTuple):
 
 def _lbfgs(objective: Objective, advance: Callable[[float], object]) -> tuple[Any, list[float]]:
     shapes = {name: w.shape for name, w in objective.free.items()}
-    ends, history = np.cumsum([math.prod(shape) for shape in shapes.values()]), []
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    history = []
     most = objective.settings.max_iter or _MOST_ITERATIONS
 
     def named(flat: Array) -> dict[str, Array]:
@@ -73,11 +75,15 @@ def _lbfgs(objective: Objective, advance: Callable[[float], object]) -> tuple[An
 def _adam(
     objective: Objective, rng: "np.random.Generator", advance: Callable[[float], object]
 ) -> tuple[Any, list[float]]:
-    settings, weights, count = objective.settings, objective.free, len(objective.batches)
+    settings = objective.settings
+    weights = objective.free
+    count = len(objective.batches)
     steps, rate = _SCHEDULES["unary" in weights]
     epochs = settings.max_iter or int(np.clip(steps / count, *_EPOCHS))
     optimizer = AdamW(objective.backend, weights, dict.fromkeys(weights, (1.0, 0.0)), 10.0, 100)
-    size, dropout, history = max(map(len, objective.labels)), None, []
+    size = max(map(len, objective.labels))
+    dropout = None
+    history = []
     if settings.hidden and "unary" in weights:
         dropout = RandomPool.dropout(_DROPOUT, size * max(settings.hidden), np.float64, rng)
     for _ in range(epochs):
@@ -95,8 +101,10 @@ def _adam(
 def _start(
     batches: Sequence[GraphBatch], settings: CrfSettings, rng: "np.random.Generator"
 ) -> Network:
-    first, scaling = batches[0], np.empty((2, 0))
-    n_features, k = first.features.shape[1], first.n_classes
+    first = batches[0]
+    scaling = np.empty((2, 0))
+    n_features = first.features.shape[1]
+    k = first.n_classes
     encoder = MLP(n_features, tuple(settings.hidden))
     weights = encoder.initial_weights(rng)
     width = encoder.width + settings.intercept

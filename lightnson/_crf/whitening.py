@@ -62,11 +62,14 @@ def fit_whitener(
     squares = (gram.diagonal(axis1=1, axis2=2)[..., None] if full else gram) + l2
     # Each feature is first measured in its own units, or small ones would be rounding errors.
     unit = 1 / np.sqrt(np.where(squares > 0, squares, 1))
-    basis, penalty = None, l2 * unit**2
+    basis = None
+    penalty = l2 * unit**2
     if full:
         variances, basis = np.linalg.eigh((gram + l2 * np.eye(width)) * unit * unit.mT)
         basis *= unit / np.sqrt(np.maximum(variances, 1e-12))[:, None]
         penalty, turn = np.linalg.eigh(l2 * basis.mT @ basis)
-        basis, penalty, unit = basis @ turn, penalty[..., None], np.ones(1)
+        basis = basis @ turn
+        penalty = penalty[..., None]
+        unit = np.ones(1)
     penalty = np.clip(penalty, 0, 1)
     return Whitener(basis, unit * np.sqrt(curvature / (shares * (1 - penalty) + penalty)))

@@ -69,11 +69,14 @@ class Compiled:
     """A graph's factors at one moment."""
 
     def __init__(self, n_states: Array, blocks: Sequence[Block]) -> None:
-        self.n_states, self.blocks = n_states, list(blocks)
+        self.n_states = n_states
+        self.blocks = list(blocks)
         self.constant = math.fsum(_weighted(b).sum() for b in blocks if not b.shape)
-        first_state, joint = _starts(n_states), [b for b in blocks if len(b.shape) > 1]
+        first_state = _starts(n_states)
+        joint = [b for b in blocks if len(b.shape) > 1]
         described = [_values(block) for block in joint]
-        values, counts = [v for _, v in described], [len(block.scopes) for block in joint]
+        values = [v for _, v in described]
+        counts = [len(block.scopes) for block in joint]
         firsts = _starts([len(v) for v in values])[:-1]
         starts = [first + _offsets(block) for first, block in zip(firsts, joint, strict=True)]
         weights = [np.ones(len(b.scopes)) if b.weights is None else b.weights for b in joint]

@@ -84,7 +84,8 @@ def read_weights(name: str, weights: Any, shape: tuple[int, ...]) -> Array:
 
 def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> Block:
     """Check factors for one or more scopes (m, k)."""
-    shape, m = _check_scopes(scopes, n_states), len(scopes)
+    shape = _check_scopes(scopes, n_states)
+    m = len(scopes)
     weights = None if weights is None else read_weights("weights", weights, (m,))
     if isinstance(energies, Form):
         size = math.prod(energies.shape) if isinstance(energies, Spring) else max(shape, default=0)

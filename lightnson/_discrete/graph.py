@@ -30,7 +30,8 @@ _EXACT = ("auto", "exact", "tree", "junction_tree")
 def _factor_marginal(graph: "Compiled", found: "Solution", i: int) -> Array:
     if not (checks.is_integer(i) and 0 <= i < graph.n_factors):
         raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
-    (scope, f), first = graph.locate(i), graph.flat.first_state
+    scope, f = graph.locate(i)
+    first = graph.flat.first_state
     refuse_large(f"factor {i}'s marginal", math.prod(graph.n_states[scope].tolist()))
     if len(scope) == 1:
         return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
@@ -90,14 +91,16 @@ class FactorGraph:
         tables = factors.reals("unary", unary)
         if tables.ndim != 3 or not tables.size:
             raise ValueError(f"unary must be (H, W, K) and not empty, but is {tables.shape}")
-        (height, width, k), weights = tables.shape, None
+        height, width, k = tables.shape
+        weights = None
         if edge_weights is not None:
             if pairwise is None:
                 raise ValueError("edge_weights need a pairwise energy to weigh")
             weights = factors.along_grid_edges("edge_weights", edge_weights, height, width)
             weights = factors.read_weights("edge_weights", weights, weights.shape[:1])
         graph = cls(np.full(height * width, k))
-        graph._shape, pixels = (height, width), np.arange(height * width)[:, None]
+        graph._shape = (height, width)
+        pixels = np.arange(height * width)[:, None]
         graph._add(factors.Block(pixels, (k,), tables.reshape(-1, k), None))
         if pairwise is not None:
             graph.add_factors(factors.grid_edges(height, width), pairwise, weights=weights)
@@ -143,7 +146,8 @@ class FactorGraph:
             energies: m tables; or one table or pairwise form, which they share.
             weights: (m,), to multiply each one's energies. 0 switches a factor off.
         """
-        variables, first = factors.integers("scopes", scopes), self._n_factors
+        variables = factors.integers("scopes", scopes)
+        first = self._n_factors
         if variables.shape[:1] != (0,):
             if variables.ndim != 2:
                 raise ValueError(f"scopes must be (m, k), but its shape is {variables.shape}")
@@ -175,14 +179,17 @@ class FactorGraph:
         damping = 0.0 if damping == 0 else checks.number("damping", damping, 0, 1)
         tol = 0.0 if tol == 0 else checks.number("tol", tol, 0)
         question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
-        graph, found = question.graph, question.marginals()
-        first, sizes = graph.flat.first_state, graph.n_states
+        graph = question.graph
+        found = question.marginals()
+        first = graph.flat.first_state
+        sizes = graph.n_states
 
         if (sizes == sizes[:1]).all():
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
         else:
             variables = np.split(found.probabilities, first[1:-1])
-        exact, factor = found.method != "loopy", partial(_factor_marginal, graph, found)
+        exact = found.method != "loopy"
+        factor = partial(_factor_marginal, graph, found)
         return Marginals(variables, found.log_z, exact, found.converged, found.method, factor)
 
     def map(
@@ -249,14 +256,16 @@ class FactorGraph:
 
         They are independent and exact, except with "gibbs". If "auto" comes to that, it warns.
         """
-        n, rng = checks.integer("n", n, 0), checks.generator(random_state)
+        n = checks.integer("n", n, 0)
+        rng = checks.generator(random_state)
         refuse_large(f"{n} samples", n * max(len(self._n_states), 1))
         samples = self._ask(evidence, method, ("gibbs",), memory).sample(n, rng)
         return samples.reshape(n, *self._shape)
 
     def _add(self, block: factors.Block) -> None:
         self._blocks.append(block)
-        self._n_factors, self._cache = self._n_factors + len(block.scopes), None
+        self._n_factors = self._n_factors + len(block.scopes)
+        self._cache = None
 
     def _compiled(self) -> "Compiled":
         from .compiled import Compiled

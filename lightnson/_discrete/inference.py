@@ -23,7 +23,8 @@ _SWEEPS = 10, 1000
 _DECODE_EVERY = 10
 _STALL = 1e-3  # of the gap: the least that the bound must gain between two decodings
 _PROOF = 1e-9, 1e-13  # a gap below this, plus this share of the energy, is rounding
-_BURN_IN, _THINNING = 200, 10  # Gibbs sweeps
+_BURN_IN = 200
+_THINNING = 10  # Gibbs sweeps
 _CELLS_PER_BYTE = 0.2  # of the budget: the most in all cliques for "auto", which bounds its time
 _MOST_COUNTED = 1e18  # bytes
 _NO_NUMBERS = np.empty((0, 0))
@@ -60,7 +61,9 @@ class Question:
     """A graph with its evidence."""
 
     def __init__(self, graph: Compiled, evidence: Array | None, options: Options) -> None:
-        self.graph, self.options, self.flat = graph, options, graph.given(evidence)
+        self.graph = graph
+        self.options = options
+        self.flat = graph.given(evidence)
         self._evidence = evidence
         n_messages = graph.n_states[self.flat.variable].sum(dtype=float)
         limits.refuse_large("the messages between factors and variables", n_messages)
@@ -87,7 +90,8 @@ class Question:
 
     def _junction_tree(self, soft: bool) -> JunctionTree | None:
         """Return it if it is wanted, and within the budget."""
-        method, budget = self.options.method, self.options.memory
+        method = self.options.method
+        budget = self.options.memory
         if method not in ("auto", "exact", "junction_tree"):
             return None
         fixed = np.where(self.graph.n_states == 1, 0, -1)
@@ -108,7 +112,8 @@ class Question:
         return None
 
     def _max_sweeps(self) -> int:
-        sizes, first = self.graph.n_states[self.flat.variable], self.flat.first_slot
+        sizes = self.graph.n_states[self.flat.variable]
+        first = self.flat.first_slot
         cells = np.multiply.reduceat(sizes.astype(float), first[:-1]) * np.diff(first)
         work = sizes.sum() + 8 * len(sizes) + cells[self.flat.kind == TABLE].sum() / 8
         return self.options.max_sweeps or int(np.clip(_WORK / max(work, 1), *_SWEEPS))
@@ -129,13 +134,16 @@ class Question:
         if tree := self._junction_tree(soft=True):
             log_z = -tree.minimum - self.graph.constant
             return Solution(tree.probabilities(), log_z, True, "junction_tree", tree.factor)
-        state, change = beliefs.start(self.flat, soft=True), math.inf
-        before, last = beliefs.probabilities(state), self._max_sweeps() - 1
+        state = beliefs.start(self.flat, soft=True)
+        change = math.inf
+        before = beliefs.probabilities(state)
+        last = self._max_sweeps() - 1
         for sweep in range(last + 1):
             beliefs.sweep(state, backwards := sweep % 2 == 1, self.options.damping)
             if backwards or sweep == last:
                 after = beliefs.probabilities(state)
-                change, before = self._refuse_infinite(np.abs(after - before).max(initial=0)), after
+                change = self._refuse_infinite(np.abs(after - before).max(initial=0))
+                before = after
                 change /= 1 - self.options.damping  # or heavy damping would pass for convergence
                 if change < self.options.tol:
                     break
@@ -155,8 +163,13 @@ class Question:
 
     def _trws(self) -> tuple[Array, float, bool]:
         """Return the best labels that were found, the lower bound, and whether they meet."""
-        flat, links, dual = self.flat, self.graph.links, trws.start(self.flat)
-        best, least, bound, left = None, math.inf, -math.inf, self._max_sweeps()
+        flat = self.flat
+        links = self.graph.links
+        dual = trws.start(self.flat)
+        best = None
+        least = math.inf
+        bound = -math.inf
+        left = self._max_sweeps()
         while True:
             before = bound
             for _ in range(min(_DECODE_EVERY, left)):
@@ -165,7 +178,8 @@ class Question:
             labels = trws.decode(flat, links, dual)
             labelings.improve(flat, links, labels)
             if (found := energy(flat, labels)) < least or best is None:
-                best, least = labels, found
+                best = labels
+                least = found
             rounding = _PROOF[0] + _PROOF[1] * abs(bound)
             stalled = bound - before <= (_STALL * (least - bound) if least < math.inf else rounding)
             if stalled or not left or least - bound <= rounding:
@@ -181,28 +195,37 @@ class Question:
 
     def _anneal(self, best: Array, least: float, bound: float, sweeps: int) -> tuple[Array, float]:
         """Search on where the bound has stalled, from a heat that the gap suggests."""
-        flat, links, labels = self.flat, self.graph.links, best.copy()
+        flat = self.flat
+        links = self.graph.links
+        labels = best.copy()
         gap = least - bound if least < math.inf else len(best)
         heats = np.linspace(3 * gap / len(best), 0, sweeps, endpoint=False)
         for _ in labelings.gibbs(flat, links, labels, heats, np.random.default_rng(0)):
             if (found := energy(flat, labels)) < least:
-                best, least = labels.copy(), found
+                best = labels.copy()
+                least = found
         labelings.improve(flat, links, best)
         return best, energy(flat, best)
 
     def map(self) -> Labeling:
         """Return the best labeling that can be found."""
-        bound, exact = math.inf, True
+        bound = math.inf
+        exact = True
         if forest := self._on_forest():
             state, _ = self._collect(forest, soft=False)
-            labels, method = labelings.descend(state, forest, _NO_NUMBERS)[0], "tree"
+            labels = labelings.descend(state, forest, _NO_NUMBERS)[0]
+            method = "tree"
         elif (found := self._graph_cut()) is not None:
-            labels, method = found, "graph_cut"
+            labels = found
+            method = "graph_cut"
         elif tree := self._junction_tree(soft=False):
-            labels, method = tree.labels(1, None)[0], "junction_tree"
+            labels = tree.labels(1, None)[0]
+            method = "junction_tree"
         else:
-            (labels, bound, exact), method = self._trws(), "trws"
-        least, constant = self._refuse_infinite(energy(self.flat, labels)), self.graph.constant
+            labels, bound, exact = self._trws()
+            method = "trws"
+        least = self._refuse_infinite(energy(self.flat, labels))
+        constant = self.graph.constant
         return Labeling(labels, least + constant, min(bound, least) + constant, exact, method)
 
     def sample(self, n: int, rng: "np.random.Generator") -> Array:
@@ -218,7 +241,8 @@ class Question:
                 "this graph is too wide for exact samples, so these are approximate: they come "
                 "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
             )
-        start, heats = self._trws()[0], itertools.repeat(1.0, _BURN_IN + n * _THINNING)
+        start = self._trws()[0]
+        heats = itertools.repeat(1.0, _BURN_IN + n * _THINNING)
         chain = labelings.gibbs(self.flat, self.graph.links, start, heats, rng)
         kept = itertools.islice(chain, _BURN_IN, None, _THINNING)
         return np.array([labels.copy() for labels in kept], np.int64).reshape(n, n_variables)

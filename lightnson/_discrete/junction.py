@@ -22,7 +22,8 @@ class _Table(NamedTuple):
         return self.values[tuple(slice(None) if r in self.ranks else None for r in ranks)]
 
     def summed_to(self, ranks: Sequence[int]) -> "_Table":
-        values, kept = self.values, 0
+        values = self.values
+        kept = 0
         for rank in self.ranks:  # leading axes first, which keeps NumPy's inner loops long
             values = values if rank in ranks else values.sum(axis=kept)
             kept += rank in ranks
@@ -48,9 +49,12 @@ class JunctionTree:
     """Eliminates the variables in order. All others must be `fixed` to a state."""
 
     def __init__(self, flat: Flat, order: list[int], fixed: Array, soft: bool) -> None:
-        self._flat, self._order, self._fixed = flat, order, fixed
+        self._flat = flat
+        self._order = order
+        self._fixed = fixed
         self._rank = {v: rank for rank, v in enumerate(order)}
-        first, known = flat.first_state, np.flatnonzero(fixed >= 0)
+        first = flat.first_state
+        known = np.flatnonzero(fixed >= 0)
         # The least energy, or -log Z.
         self.minimum = float(flat.unary[first[known] + fixed[known]].sum())
         self._cliques = [
@@ -87,7 +91,8 @@ class JunctionTree:
 
     def probabilities(self) -> Array:
         """Return the variables' marginals, placed like `Flat.unary`."""
-        first, known = self._flat.first_state, np.flatnonzero(self._fixed >= 0)
+        first = self._flat.first_state
+        known = np.flatnonzero(self._fixed >= 0)
         result = np.zeros(first[-1])
         result[first[known] + self._fixed[known]] = 1
         children: list[list[int]] = [[] for _ in self._order]
@@ -105,7 +110,8 @@ class JunctionTree:
 
     def factor(self, f: int) -> Array:
         """Return a factor's marginal, after `probabilities`."""
-        variables, first = scope(self._flat, f), self._flat.first_state
+        variables = scope(self._flat, f)
+        first = self._flat.first_state
         ranks = [self._rank[v] for v in variables.tolist() if v in self._rank]
         free = self._marginal(min(ranks)).summed_to(ranks).values if ranks else np.ones(())
         result = np.zeros(first[variables + 1] - first[variables])

@@ -58,13 +58,19 @@ def _least_fill_first(neighbours: list[set[int]], sizes: Sequence[int]) -> Itera
 
 def _eliminate(adjacency: sparse.csr_array, sizes: list[int], most: float, greedy: bool) -> Plan:
     """Eliminate greedily, or in the given order, and give up beyond `most` bytes."""
-    columns, ends = adjacency.indices.tolist(), adjacency.indptr.tolist()
+    columns = adjacency.indices.tolist()
+    ends = adjacency.indptr.tolist()
     neighbours = [set(columns[ends[v] : ends[v + 1]]) - {v} for v in range(len(sizes))]
-    order, separators, total, largest, memory = [], 0.0, 0.0, 0.0, 0.0
+    order = []
+    separators = 0.0
+    total = 0.0
+    largest = 0.0
+    memory = 0.0
     for v in _least_fill_first(neighbours, sizes) if greedy else range(len(sizes)):
         cells = min(math.prod(float(sizes[w]) for w in neighbours[v]) * sizes[v], 1e300)
         separators += cells / sizes[v]
-        total, largest = total + cells, max(largest, cells)
+        total = total + cells
+        largest = max(largest, cells)
         if (memory := 8 * (2 * separators + 3 * largest)) > most:
             return Plan(None, memory, total)
         for w in neighbours[v]:
@@ -87,7 +93,8 @@ def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
     count = _FIRST_PART
     while True:
         part = front[-count:]
-        graph, sizes = adjacency[part][:, part], np.diff(flat.first_state)[free[part]].tolist()
+        graph = adjacency[part][:, part]
+        sizes = np.diff(flat.first_state)[free[part]].tolist()
         best = _eliminate(graph, sizes, most, greedy=False)
         greedy = _eliminate(graph, sizes, min(most, best.memory), greedy=True)
         best = min(greedy, best, key=lambda found: (found.order is None, found.memory))

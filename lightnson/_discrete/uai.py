@@ -19,7 +19,8 @@ from .graph import FactorGraph
 
 # Potentials beyond the range of floats pass through decimals, so no energy is lost or forbidden.
 _WIDE = decimal.Context(prec=18, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
-_FLOAT_ENERGY, _MOST_ENERGY = 700, 1e15
+_FLOAT_ENERGY = 700
+_MOST_ENERGY = 1e15
 _NUMBER = re.compile(r"(\+?|-(?=[0.]+$))(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,15})?", re.ASCII)
 
 
@@ -30,7 +31,8 @@ class _Words:
         self._path = os.fspath(path)
         refuse_bytes(f"reading {self._path!r}", os.path.getsize(path), TEXT)
         self._text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
-        self._words, self._next = self._text.split(), 0
+        self._words = self._text.split()
+        self._next = 0
 
     @property
     def left(self) -> int:
@@ -58,7 +60,8 @@ class _Words:
         return [int(word) for word in words]
 
     def energies(self, count: int, what: str) -> Array:
-        words, result = self.take(count, what), np.empty(count)
+        words = self.take(count, what)
+        result = np.empty(count)
         for i, word in enumerate(words):
             if not _NUMBER.fullmatch(word):
                 problem = f"expected a number of at least 0 in {what}, not {word[:20]!r}"
@@ -93,7 +96,8 @@ def read_uai(path: FilePath) -> FactorGraph:
         if max(scope, default=-1) >= len(sizes) or len(set(scope)) < len(scope) or len(scope) > 32:
             raise words.error(f"{what} must be up to 32 different variables below {len(sizes)}")
     for i, scope in enumerate(scopes):
-        what, shape = f"the table of factor {i}", [sizes[v] for v in scope]
+        what = f"the table of factor {i}"
+        shape = [sizes[v] for v in scope]
         if (count := words.integers(1, what)[0]) != math.prod(shape):
             raise words.error(
                 f"{what} declares {count} entries, but its scope has {math.prod(shape)}"
@@ -129,7 +133,8 @@ def _potential(energy: float) -> str:
 
 
 def _lines(graph: FactorGraph) -> Iterator[str]:
-    compiled, sizes = graph._compiled(), graph.n_states.tolist()
+    compiled = graph._compiled()
+    sizes = graph.n_states.tolist()
     yield from ("MARKOV", str(len(sizes)), " ".join(map(str, sizes)), str(graph.n_factors))
     for block in compiled.blocks:
         yield from (" ".join(map(str, [len(scope), *scope])) for scope in block.scopes.tolist())

@@ -19,7 +19,8 @@ def require(condition: Any, problem: str) -> None:
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    parts = get_args(kind)
     if origin is types.UnionType:  # always with None
         return None if value is None else _parse(parts[0], value, where)
     listed = isinstance(value, list)

@@ -28,7 +28,8 @@ def _label(value: Any) -> Label:
 
 def in_order(parents: Mapping[T, Iterable[T]]) -> list[T]:
     """Return the keys, parents first and otherwise as they stand."""
-    sorter, keys = TopologicalSorter(parents), list(parents)
+    sorter = TopologicalSorter(parents)
+    keys = list(parents)
     try:
         sorter.prepare()
     except CycleError as error:

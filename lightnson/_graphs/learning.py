@@ -76,11 +76,13 @@ class Dependence:
     ) -> tuple[int, ...]:
         """Add parents one by one, each the one that explains most of the variance that is left."""
         d = len(allowed)
-        free, parents = allowed.copy(), [first]
+        free = allowed.copy()
+        parents = [first]
         chance = 2 * np.log(self.n_rows + d) / self.n_rows if prune else -1.0
         # Rows of a growing Cholesky factor: what each chosen feature adds to those before it.
         factor = np.empty((0, 2 * d))
-        variance, covariance = np.ones(2 * d), self.correlation[child].copy()
+        variance = np.ones(2 * d)
+        covariance = self.correlation[child].copy()
         while len(parents) < min(most, allowed.sum()):
             free[parents[-1]] = False
             for feature in parents[-1], parents[-1] + d:

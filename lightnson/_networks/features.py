@@ -51,7 +51,12 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
 
     `n_levels` is 0 for a number, and else the count of a category's codes.
     """
-    plain, flagged, ramped, edges, matched, codes = [], [], [], [], [], []
+    plain = []
+    flagged = []
+    ramped = []
+    edges = []
+    matched = []
+    codes = []
     for j, levels in enumerate(n_levels):
         if levels:
             matched += [j] * levels

@@ -27,7 +27,9 @@ class AdamW:
         max_norm: float,
         horizon: float,
     ) -> None:
-        self._backend, self._max_norm, self._horizon = backend, max_norm, horizon
+        self._backend = backend
+        self._max_norm = max_norm
+        self._horizon = horizon
         ends = np.cumsum([array.size for array in weights.values()])
         self._places = {
             name: (int(end - array.size), int(end), array.shape)

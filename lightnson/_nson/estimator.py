@@ -161,7 +161,8 @@ class NSON(Saved):
                 rows are. It is never trained on.
             executor: Trains the members, in place of this process's threads.
         """
-        backend, rng = self._backend(), checks.generator(self.random_state)
+        backend = self._backend()
+        rng = checks.generator(self.random_state)
         if executor is not None and not hasattr(executor, "submit"):
             raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
         examples = read_examples(X, y, sample_weight)
@@ -194,7 +195,8 @@ class NSON(Saved):
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
         x, values = self._pair(X, y)
-        result, rows = np.zeros(len(values)), ~np.isnan(values).all(axis=1)
+        result = np.zeros(len(values))
+        rows = ~np.isnan(values).all(axis=1)
         result[rows] = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
         return result
 
@@ -234,14 +236,16 @@ class NSON(Saved):
         return inputs.encode(table, self._model.dtype)
 
     def _pair(self, X: Any, y: Any) -> tuple[Array, Floats]:
-        x, outputs = self._encode(X), self._model.outputs
+        x = self._encode(X)
+        outputs = self._model.outputs
         table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
         if X is not None and len(x) != table.n_rows:
             raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
         return x, table.numbers()
 
     def _posterior(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Posterior:
-        model, seed = self._model, int(checks.generator(random_state).integers(2**32))
+        model = self._model
+        seed = int(checks.generator(random_state).integers(2**32))
         if labels := model.inputs.newly_missing(x):
             checks.warn(
                 f"X has missing values in the columns {checks.listed(labels)}, which had none in "
@@ -252,7 +256,8 @@ class NSON(Saved):
         return Posterior(query, range(points.n_outputs))
 
     def _adopt(self, model: Ensemble) -> None:
-        inputs, labels = model.inputs, model.outputs.labels
+        inputs = model.inputs
+        labels = model.outputs.labels
         members = zip(model.members, model.weights, strict=True)
         skews = ["asinh" if column.map.skew else None for column in model.outputs.columns]
         steps = [column.step for column in model.outputs.columns]

@@ -53,9 +53,12 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     if "validation_fraction" in chosen and fraction != 0:
         fraction = checks.number("validation_fraction, unless it is 0 or 'auto',", fraction, 0, 1)
 
-    graph, structure, node_names = params["graph"], None, {}
+    graph = params["graph"]
+    structure = None
+    node_names = {}
     if isinstance(graph, Graph):
-        structure, node_names = resolve(graph, output_names), named_nodes(graph, output_names)
+        structure = resolve(graph, output_names)
+        node_names = named_nodes(graph, output_names)
         fixed["graph"] = "given"
     elif checks.choice("graph, unless it is a Graph,", graph, _GRAPHS) == "tree":
         fixed |= {"graph": "tree", "max_parents": 1}
@@ -63,7 +66,8 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
         if graph == "complete":
             what = f"a complete graph of {len(output_names)} outputs"
             limits.refuse_bytes(what, 8 * len(output_names) ** 3 / 3, 8 * limits.PARAMETERS)
-        structure, fixed["graph"] = fixed_structure(graph, len(output_names)), graph
+        structure = fixed_structure(graph, len(output_names))
+        fixed["graph"] = graph
     if structure is not None:
         fixed["max_parents"] = max(len(factor.parents) for factor in structure)
 

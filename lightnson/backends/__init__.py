@@ -11,7 +11,8 @@ def get_backend(name: str | None = None, n_threads: int | None = None) -> Backen
     """Return the named backend; None reads ``LIGHTNSON_BACKEND``, and else means "cpu"."""
     origin = "backend"
     if name is None:
-        origin, name = "LIGHTNSON_BACKEND", os.environ.get("LIGHTNSON_BACKEND") or "cpu"
+        origin = "LIGHTNSON_BACKEND"
+        name = os.environ.get("LIGHTNSON_BACKEND") or "cpu"
     if name == "cpu":
         from .cpu import CpuBackend
 

@@ -39,7 +39,8 @@ class Family(ABC):
 
 
 class _Gaussian(Family):
-    code, variance = GAUSSIAN, 1.0
+    code = GAUSSIAN
+    variance = 1.0
 
     def log_density(self, u: Array) -> Array:
         return -0.5 * u * u - 0.5 * math.log(2 * math.pi)
@@ -64,7 +65,8 @@ class _Gaussian(Family):
 class _StudentT(Family):
     """Four degrees of freedom: a finite variance, and closed forms for CDF and quantile."""
 
-    code, variance = STUDENT_T, 2.0
+    code = STUDENT_T
+    variance = 2.0
 
     def log_density(self, u: Array) -> Array:
         return math.log(3 / 8) - 2.5 * np.log1p(0.25 * u * u)
@@ -88,7 +90,8 @@ class _StudentT(Family):
 
 
 class _Laplace(Family):
-    code, variance = LAPLACE, 2.0
+    code = LAPLACE
+    variance = 2.0
 
     def log_density(self, u: Array) -> Array:
         return -np.abs(u) - math.log(2)
@@ -108,7 +111,8 @@ class _Laplace(Family):
 
 
 class _Logistic(Family):
-    code, variance = LOGISTIC, math.pi**2 / 3
+    code = LOGISTIC
+    variance = math.pi**2 / 3
 
     def log_density(self, u: Array) -> Array:
         return -np.abs(u) - 2 * np.log1p(np.exp(-np.abs(u)))

@@ -103,14 +103,17 @@ class Layout:
         gains: Mapping[str, float],
         dtype: str = "float32",
     ) -> None:
-        self.nodes, self.n_kernels, self.family = tuple(nodes), n_kernels, FAMILIES[kernel]
+        self.nodes = tuple(nodes)
+        self.n_kernels = n_kernels
+        self.family = FAMILIES[kernel]
         self.dtype = np.dtype(dtype)
         self.rows: list[NodeRows] = []
         starts = []
         dims: list[tuple[int, ...]] = []
         row = frame = 0
         for node in nodes:
-            size, first_dim = len(node.first_link), len(dims)
+            size = len(node.first_link)
+            first_dim = len(dims)
             starts.append((first_dim, first_dim + len(node.parents), row))
             self.rows.append(self._place(node, row, first_dim))
             for j, output in enumerate(node.parents + node.outputs):
@@ -119,7 +122,8 @@ class Layout:
             row = self.rows[-1].log_bandwidth[-1, -1] + 1 + self.rows[-1].slope[-1].size
             frame += size * size
         starts.append((len(dims), len(dims), row))
-        self.n_dims, self.n_parameters = len(dims), int(row)
+        self.n_dims = len(dims)
+        self.n_parameters = int(row)
 
         self.group = self._label_groups()  # (R,) indices into GROUPS
         gain = np.array([gains.get(name, 0.0) for name in GROUPS], dtype)[self.group]
@@ -161,7 +165,8 @@ class Layout:
             group[rows.logit] = GROUPS.index("logit")
             for name in OWN_GROUPS:
                 parents, own = np.split(getattr(rows, name), [len(node.parents)])
-                group[parents], group[own] = GROUPS.index(f"parent_{name}"), GROUPS.index(name)
+                group[parents] = GROUPS.index(f"parent_{name}")
+                group[own] = GROUPS.index(name)
         return group
 
     def locate(self, output: int) -> tuple[int, int]:

@@ -20,7 +20,9 @@ from .layout import Layout, Theta
 T = TypeVar("T")
 R = TypeVar("R")
 
-BETA1, BETA2, EPSILON = 0.9, 0.99, 1e-8  # Adam's constants
+BETA1 = 0.9
+BETA2 = 0.99
+EPSILON = 1e-8  # Adam's constants
 
 
 class Conditional(NamedTuple):

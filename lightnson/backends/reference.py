@@ -27,9 +27,13 @@ class _Mixture:
     """
 
     def __init__(self, layout: Layout, index: int, theta: Theta, y: Array) -> None:
-        node, rows = layout.nodes[index], layout.rows[index]
-        self.family, self.y, self.first_link = layout.family, y, node.first_link
-        self.outputs, self.n_parents = node.parents + node.outputs, len(node.parents)
+        node = layout.nodes[index]
+        rows = layout.rows[index]
+        self.family = layout.family
+        self.y = y
+        self.first_link = node.first_link
+        self.outputs = node.parents + node.outputs
+        self.n_parents = len(node.parents)
         self.frame = node.frame.astype(y.dtype)
 
         def get(where: Array) -> Array:
@@ -133,7 +137,8 @@ class ReferenceBackend(Backend):
             offset[rows.dims] = full[rows.shift, :, 0] * row_weights
 
         full = full[..., 0] * row_weights
-        source, gain = layout.tables.source, layout.tables.gain
+        source = layout.tables.source
+        gain = layout.tables.gain
         predicted = np.zeros_like(theta.predicted)
         np.add.at(predicted, source[source >= 0], (gain[:, None] * full)[source >= 0])
         return result, Theta(full.sum(axis=1), predicted, offset)
@@ -174,7 +179,8 @@ class ReferenceBackend(Backend):
         log_prob, gradient = self.log_prob_grad(layout, theta, y, row_weights)
         out.hidden[:] = head.weights.T @ gradient.predicted
         out.weights[:] = gradient.predicted @ head.hidden.T
-        out.bias[:], out.offset[:] = gradient.bias, gradient.offset
+        out.bias[:] = gradient.bias
+        out.offset[:] = gradient.offset
         return float(log_prob.sum(axis=0) @ row_weights)
 
     def activate(

@@ -111,7 +111,8 @@ def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
 
     def drain() -> None:
         outer = dict(vars(local))
-        local.share, local.stops = n_threads // n_workers, stops
+        local.share = n_threads // n_workers
+        local.stops = stops
         try:
             for i in pending:
                 if stops[-1].is_set():

@@ -64,7 +64,8 @@ def calibration(
         random_state: A seed or a NumPy generator.
     """
     checks.instance("posterior", posterior, Posterior)
-    joint, rng = checks.choice("joint", joint, (False, True)), checks.generator(random_state)
+    joint = checks.choice("joint", joint, (False, True))
+    rng = checks.generator(random_state)
     values = unrounded(posterior, read_observed(posterior, y), rng)
     if len(posterior) == 1:
         posterior = posterior[np.zeros(len(values), int)]
@@ -80,7 +81,8 @@ def calibration(
         name = literal(f"{label}: {name}" if label else name)
         return ax.plot(_LEVELS, _coverage(needed), label=name, **style)[0]
 
-    needed, counted = np.abs(2 * posterior.marginal_cdf(values) - 1), np.flatnonzero(counts)
+    needed = np.abs(2 * posterior.marginal_cdf(values) - 1)
+    counted = np.flatnonzero(counts)
     if len(counted) <= _MOST_NAMED:
         for j in counted:
             curve(needed[:, j], posterior.output_names[j])
@@ -96,9 +98,11 @@ def calibration(
 
 
 def _members(ax: "Axes", model: NSON) -> None:
-    settled, legend = [], []
+    settled = []
+    legend = []
     for i, (member, scores) in enumerate(zip(model.members_, model.history_, strict=True)):
-        train, held = scores["train"], scores["validation"]
+        train = scores["train"]
+        held = scores["validation"]
         color, zorder = (f"C{i}", 3) if i < _MOST_MEMBERS else ("0.85", 2)
         for curve, line in (train, ":"), (held, "-"):
             epochs = np.arange(1, len(curve) + 1)

@@ -16,7 +16,8 @@ from ._observed import read_observed
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_MARGINALS, _MOST_PAIRED = 36, 10  # outputs; more panels could not be read
+_MOST_MARGINALS = 36
+_MOST_PAIRED = 10  # outputs; more panels could not be read
 _MOST_DOTS = 2_000
 _BINS = 60
 _TAILS = 0.002, 0.02  # the least and the most that is cut from each end of a panel

@@ -23,7 +23,8 @@ _MOST_NAMED = 40  # nodes; more are drawn as dots
 
 def _parents(graph: Graph, outputs: Sequence[Label]) -> Parents:
     """Return each node's parent nodes. `outputs` may add some that have no edge."""
-    nodes, owner = graph.nodes, owners(graph.nodes)
+    nodes = graph.nodes
+    owner = owners(graph.nodes)
     ends = [*outputs, *nodes, *(end for edge in graph.edges for end in edge)]
     held: dict[Label, dict[Label, set[Label]]] = {owner.get(end, end): {} for end in ends}
     if not held:
@@ -88,19 +89,22 @@ def graph(
     instance("source", source, Graph, NSON)
     outputs: Sequence[Label] = ()
     if isinstance(source, NSON):
-        outputs, source = source._fitted().outputs.labels, source.graphs_[0]
+        outputs = source._fitted().outputs.labels
+        source = source.graphs_[0]
     parents = _parents(source, outputs)
     if positions is None:
         places, size, align = arrange(parents)
         ax = single(ax, size)
     else:
-        places, align = _read_positions(positions, list(parents), outputs), "center"
+        places = _read_positions(positions, list(parents), outputs)
+        align = "center"
         ax = single(ax, (5, 5))
         ax.set_aspect("equal")
 
     from matplotlib.patches import FancyArrowPatch
 
-    boxes, points = _draw_nodes(ax, places, align), np.array(list(places.values()))
+    boxes = _draw_nodes(ax, places, align)
+    points = np.array(list(places.values()))
     for child, above in parents.items():
         for parent, whole in above.items():
             bend = curvature(places[parent], places[child], points)

@@ -54,7 +54,8 @@ def arrange(parents: Parents) -> tuple[dict[Label, Array], tuple[float, float], 
 
 def curvature(start: Array, end: Array, points: Array) -> float:
     """Return the curvature with which an arrow avoids a node that lies in its way, or 0."""
-    step, offsets = end - start, points - start
+    step = end - start
+    offsets = points - start
     along, aside = (offsets @ v / max(step @ step, 1e-300) for v in (step, [-step[1], step[0]]))
     blocking = aside[(along > 0.05) & (along < 0.95) & (np.abs(aside) < 0.07)]
     return 0.0 if not len(blocking) else 0.3 if blocking[0] >= 0 else -0.3

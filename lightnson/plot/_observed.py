@@ -20,7 +20,8 @@ def read_observed(posterior: Posterior, y: Any) -> Array:
 
 def unrounded(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     """Spread y (n, D) over its rounding steps and point masses, as training does."""
-    outputs, columns = posterior._query.model.outputs, posterior._columns
+    outputs = posterior._query.model.outputs
+    columns = posterior._columns
     every = np.full((len(outputs), len(y)), np.nan)
     every[columns] = y.T
     return outputs.spread(every, rng)[columns].T

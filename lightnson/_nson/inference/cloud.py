@@ -48,7 +48,8 @@ class Cloud(NamedTuple):
             ordered = self.values if self.ordered else np.sort(self.values, axis=1)
             place = np.clip(levels * size - 0.5, 0, size - 1)
             low = place.astype(int)
-            below, above = ordered[:, low], ordered[:, np.minimum(low + 1, size - 1)]
+            below = ordered[:, low]
+            above = ordered[:, np.minimum(low + 1, size - 1)]
             return (below + (above - below) * (place - low)).T
         columns = zip(self.levels(), self.values, np.argsort(self.values, axis=1), strict=True)
         return np.array([np.interp(levels, cdf[o], values[o]) for cdf, values, o in columns]).T

@@ -57,7 +57,8 @@ def fill(
     backend: Backend, component: Component, z: Array, noise: Noise, nodes: range | None = None
 ) -> Array:
     """Draw the NaNs of z (D, n, M) in place. Return each given value's conditional log density."""
-    layout, terms = component.layout, np.zeros_like(z)
+    layout = component.layout
+    terms = np.zeros_like(z)
     backend.sample(layout, component.theta, z, noise, nodes or range(len(layout.nodes)), terms)
     return terms
 

@@ -53,8 +53,12 @@ class _Problem:
     def __init__(
         self, backend: Backend, component: Component, given: Array, points: PointSet, size: int
     ) -> None:
-        self.backend, self.component, self.points, self.size = backend, component, points, size
-        self.given, self.known = given, ~np.isnan(given)
+        self.backend = backend
+        self.component = component
+        self.points = points
+        self.size = size
+        self.given = given
+        self.known = ~np.isnan(given)
         self.noise = points.noise(component.layout, size)
 
     def blank(self, values: Array) -> Array:
@@ -102,8 +106,10 @@ class _Problem:
 
     def sequential(self, rng: "np.random.Generator") -> Particles:
         layout, theta, _ = self.component
-        z, log_weights = self.blank(self.given), np.zeros(self.size)
-        terms, noise = np.zeros_like(z), random_noise(layout, z.shape, rng)
+        z = self.blank(self.given)
+        log_weights = np.zeros(self.size)
+        terms = np.zeros_like(z)
+        noise = random_noise(layout, z.shape, rng)
         stops = sorted({layout.node_of[j] + 1 for j in np.flatnonzero(self.known).tolist()})
         log_evidence = variance = 0.0
         for start, stop in zip([0, *stops], stops, strict=False):

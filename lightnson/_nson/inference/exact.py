@@ -89,7 +89,9 @@ def _child_weights(
     own, other = (k.at(cuts).reshape(len(k.weights), -1) for k in (parent, gates))
     other = np.clip(other, own.min(axis=1, keepdims=True), own.max(axis=1, keepdims=True))
     edges = np.sort(np.hstack([own, other]))
-    weights, rows, splits = np.full(gates.weights.shape, np.inf), np.arange(len(edges)), 1
+    weights = np.full(gates.weights.shape, np.inf)
+    rows = np.arange(len(edges))
+    splits = 1
     while len(rows) and splits <= _MOST_SPLITS:
         before = weights[rows]
         step = max(1, _GRID_CELLS // (3 * splits * edges.shape[1] * weights.shape[1]))
@@ -120,16 +122,19 @@ class Marginal(NamedTuple):
     def quantile(self, levels: Array) -> Array:
         """Return (levels, n), by bisection between the kernels' own quantiles."""
         each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
-        low, high = each.min(axis=1), each.max(axis=1)
+        low = each.min(axis=1)
+        high = each.max(axis=1)
         for _ in range(44):
             middle = (low + high) / 2
             below = self._cdf(middle) < levels
-            low, high = np.where(below, middle, low), np.where(below, high, middle)
+            low = np.where(below, middle, low)
+            high = np.where(below, high, middle)
         return self.output.inverse((low + high).T / 2)
 
     def moments(self) -> tuple[Array, Array]:
         """Return the mean and the standard deviation, each (n,)."""
-        means, variances = [], []
+        means = []
+        variances = []
         for kernels in self.parts:
             if self.output.affine:
                 means.append(self.output.inverse(kernels.centres))
@@ -143,7 +148,8 @@ class Marginal(NamedTuple):
             y = self.output.inverse(kernels.at(np.sinh(angle)))
             means.append(y @ mass)
             variances.append((y - means[-1][..., None]) ** 2 @ mass)
-        weights, centres = np.hstack([k.weights for k in self.parts]), np.hstack(means)
+        weights = np.hstack([k.weights for k in self.parts])
+        centres = np.hstack(means)
         offsets = centres - centres[:, :1]
         offsets -= (shift := (weights * offsets).sum(axis=1))[:, None]
         variance = (weights * (np.hstack(variances) + offsets**2)).sum(axis=1)
@@ -154,7 +160,8 @@ def marginals(
     backend: Backend, components: Sequence[Component], maps: Sequence[OutputMap], tol: float
 ) -> tuple[list[Marginal], bool]:
     """Return every output's marginal, and whether all the integrals converged."""
-    result, converged = [Marginal([], output) for output in maps], True
+    result = [Marginal([], output) for output in maps]
+    converged = True
     for component in components:
         layout = component.layout
         found: dict[int, Kernels] = {}

@@ -11,7 +11,8 @@ from .components import Component
 def joint_kernels(component: Component, index: int) -> tuple[Array, Array, Array]:
     """Return w (n, N), μ (n, N, m) and B (n, N, m, m) over a node's parents and outputs."""
     layout, theta, _ = component
-    node, rows = layout.nodes[index], layout.rows[index]
+    node = layout.nodes[index]
+    rows = layout.rows[index]
 
     def get(where: Array) -> Array:
         return layout.values(theta, where).T.astype(np.float64)
@@ -22,7 +23,8 @@ def joint_kernels(component: Component, index: int) -> tuple[Array, Array, Array
     logits = get(rows.logit)
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
     unframe = np.tril(np.linalg.inv(node.frame))
-    scale, shift = width(rows.log_scale)[:, None], get(rows.shift) + theta.offset[rows.dims].T
+    scale = width(rows.log_scale)[:, None]
+    shift = get(rows.shift) + theta.offset[rows.dims].T
     centres = (shift[:, None] + scale * get(rows.centre)) @ unframe.T
     # d = spread @ u, by forward substitution along the links.
     spread = width(rows.log_bandwidth)[..., None] * np.eye(len(unframe))

@@ -18,7 +18,9 @@ from .particles import ParticleEngine
 Objective: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 _BEAM = 32
-_CLOUD_POINTS, _CLOUD_STARTS, _BEAM_STARTS = 512, 8, 24
+_CLOUD_POINTS = 512
+_CLOUD_STARTS = 8
+_BEAM_STARTS = 24
 _MEMORY = 10
 
 
@@ -32,7 +34,8 @@ def log_slope(outputs: Outputs, z: Array) -> Array:
 def _beam(backend: Backend, component: Component, given: Array) -> Array:
     """Return (D, <= BEAM): the densest paths through kernel centres, however light the kernels."""
     layout, theta, _ = component
-    z, scores = np.nan_to_num(given)[:, None, None], np.zeros(1)
+    z = np.nan_to_num(given)[:, None, None]
+    scores = np.zeros(1)
     for output in (output for node in layout.nodes for output in node.outputs):
         log_weights, centres, widths = (
             a[:, 0] for a in backend.condition(layout, theta, z, output)
@@ -42,7 +45,8 @@ def _beam(backend: Backend, component: Component, given: Array) -> Array:
         terms = log_weights + layout.family.log_density(u) - np.log(widths)
         scores = (scores + np.logaddexp.reduce(terms, axis=1)).ravel()
         best = np.argsort(-scores, kind="stable")[:_BEAM]
-        z, scores = z.take(best % z.shape[2], axis=2), scores[best]
+        z = z.take(best % z.shape[2], axis=2)
+        scores = scores[best]
         z[output, 0] = values.ravel()[best]
     return z[:, 0]
 
@@ -94,7 +98,8 @@ def marginal_objective(
     """
 
     def objective(z: Array, rows: Array) -> tuple[Array, Array]:
-        values, gradients = np.empty(len(rows)), np.zeros_like(z)
+        values = np.empty(len(rows))
+        gradients = np.zeros_like(z)
         for lane, row in enumerate(rows):
             alone = at_row(components, row)
             given = np.where(absent[:, row], np.nan, z[:, lane]).astype(alone[0].layout.dtype)
@@ -113,7 +118,8 @@ def _direction(
     gradient: Array, history: Sequence[tuple[Array, Array, Array]], scale: Array
 ) -> Array:
     """Apply L-BFGS's inverse Hessian in each lane: the two-loop recursion."""
-    direction, factors = gradient.copy(), []
+    direction = gradient.copy()
+    factors = []
     for step, change, inverse in reversed(history):
         factors.append(inverse * (step * direction).sum(axis=0))
         direction -= factors[-1] * change
@@ -140,7 +146,8 @@ def climb(
         value, gradient = objective(points, rows[lanes])
         if curved:
             value += (log_slope(outputs, points) * (units[:, lanes] > 0)).sum(axis=0)
-            above, below = log_slope(outputs, points + 1e-4), log_slope(outputs, points - 1e-4)
+            above = log_slope(outputs, points + 1e-4)
+            below = log_slope(outputs, points - 1e-4)
             gradient += (above - below) / 2e-4
         pressed = ((points <= low) & (gradient < 0)) | ((points >= high) & (gradient > 0))
         return value, np.where(pressed, 0, gradient) * units[:, lanes]
@@ -148,7 +155,8 @@ def climb(
     z = np.where(units > 0, np.clip(z, low, high), z)
     value, gradient = evaluate(z, np.arange(len(rows)))
     scale = 0.1 / np.maximum(np.linalg.norm(gradient, axis=0), 1)
-    length, active = np.ones(len(rows)), np.ones(len(rows), bool)
+    length = np.ones(len(rows))
+    active = np.ones(len(rows), bool)
     history: deque[tuple[Array, Array, Array]] = deque(maxlen=_MEMORY)
     for _ in range(most):
         step = length * _direction(gradient, history, scale)
@@ -156,14 +164,19 @@ def climb(
         if not len(lanes := np.flatnonzero(active)):
             break
         trial = np.where(units > 0, np.clip(z + step * units, low, high), z)
-        new_value, new_gradient = value.copy(), gradient.copy()
+        new_value = value.copy()
+        new_gradient = gradient.copy()
         new_value[lanes], new_gradient[:, lanes] = evaluate(trial[:, lanes], lanes)
-        step, change = (trial - z) / np.where(units > 0, units, 1), gradient - new_gradient
-        curvature, size = (step * change).sum(axis=0), (change * change).sum(axis=0)
-        better, convex = active & (new_value >= value), active & (curvature > 1e-30)
+        step = (trial - z) / np.where(units > 0, units, 1)
+        change = gradient - new_gradient
+        curvature = (step * change).sum(axis=0)
+        size = (change * change).sum(axis=0)
+        better = active & (new_value >= value)
+        convex = active & (curvature > 1e-30)
         history.append((step, change, convex / np.where(convex, curvature, 1)))
         scale = np.where(convex, curvature / np.where(convex, size, 1), scale * (1 + better))
         length = np.where(better, np.minimum(4 * length, 1), length / 4)
-        z, gradient = np.where(better, trial, z), np.where(better, new_gradient, gradient)
+        z = np.where(better, trial, z)
+        gradient = np.where(better, new_gradient, gradient)
         value = np.where(better, new_value, value)
     return z, value

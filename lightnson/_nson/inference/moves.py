@@ -39,11 +39,13 @@ def sweep(
     Steps are about as long as the linear part of the model allows that output to vary when all
     the others are held, times a random factor, since the kernels differ in width.
     """
-    layout, theta = component.layout, component.theta
+    layout = component.layout
+    theta = component.theta
     precision = np.zeros((*z.shape[:2], 1))
     involved: list[list[int]] = [[] for _ in z]
     for i, index in enumerate(nodes):
-        node, p = layout.nodes[index], len(layout.nodes[index].parents)
+        node = layout.nodes[index]
+        p = len(layout.nodes[index].parents)
         log_scale = layout.values(theta, layout.rows[index].log_scale[p:])
         log_scale = np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT)
         outputs = [*node.parents, *node.outputs]

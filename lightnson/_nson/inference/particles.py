@@ -70,7 +70,8 @@ class ParticleEngine(NamedTuple):
         known = ~np.isnan(z)
         if known.all() and not by_output:
             return log_density(self.backend, components, z)
-        parts, hard = [], np.zeros(z.shape[1:], bool)
+        parts = []
+        hard = np.zeros(z.shape[1:], bool)
         for component in components:
             # Where no given output depends on a missing one, any filling gives the exact answer.
             noise = random_noise(component.layout, z[:, :1].shape, np.random.default_rng(0))

@@ -17,7 +17,8 @@ class PointSet:
     """Scrambled Sobol points, two coordinates for each output, made when first needed."""
 
     def __init__(self, n_outputs: int, seed: int) -> None:
-        self.n_outputs, self.seed = n_outputs, seed
+        self.n_outputs = n_outputs
+        self.seed = seed
         self._cache: OrderedDict[object, tuple[Array, ...]] = OrderedDict()
         self._lock = threading.RLock()
 

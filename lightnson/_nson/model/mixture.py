@@ -151,8 +151,10 @@ class KernelMixture:
 
     def sample(self, n: int, *, random_state: Seed = None) -> NDArray[Any]:
         """Return n independent draws, (n, ..., d)."""
-        n, rng = checks.integer("n", n, 0), checks.generator(random_state)
-        (n_kernels, d), count = self.centers.shape[-2:], n * math.prod(self._batch)
+        n = checks.integer("n", n, 0)
+        rng = checks.generator(random_state)
+        n_kernels, d = self.centers.shape[-2:]
+        count = n * math.prod(self._batch)
         refuse_large(f"drawing {n} samples", count * (d * d + 2 * d + n_kernels // 8))
         cumulative = np.cumsum(self.weights, axis=-1, dtype=np.float64)
         picks = rng.random((n, *self._batch, 1)) * cumulative[..., -1:]
@@ -196,7 +198,8 @@ class KernelMixture:
             # The peak goes first, or far from the kernels its rounding would swamp their ratios.
             log_ratio -= np.where(self.weights > 0, log_ratio, -np.inf).max(axis=-1, keepdims=True)
             log_ratio -= np.logaddexp.reduce(log_ratio + log_weights, axis=-1, keepdims=True)
-            share, weights = np.exp(log_ratio + log_weights), np.exp(log_ratio)  # Eq. 31
+            share = np.exp(log_ratio + log_weights)
+            weights = np.exp(log_ratio)  # Eq. 31
         back = -share[..., None, None] * np.swapaxes(self._inverse, -1, -2)
         centers = (back @ score[..., None])[..., 0]  # Eq. 26
         outer = score[..., :, None] * u[..., None, :]
@@ -215,7 +218,8 @@ class KernelMixture:
         return KernelMixture(weights, centers, bandwidths, kernel=self.kernel, backend=name)
 
     def _points(self, name: str, y: ArrayLike) -> Array:
-        points, d = _floats(name, y, self._dtype), self.centers.shape[-1]
+        points = _floats(name, y, self._dtype)
+        d = self.centers.shape[-1]
         problem = (
             f"{name} must be (..., {d}) for mixtures of batch {self._batch}, not {points.shape}"
         )
@@ -241,7 +245,8 @@ class KernelMixture:
         The last result is the log of the weights' sum, which the backend divides out.
         """
         *batch, n, d = u.shape
-        layout, size = _unit_layout(d, n, self.kernel, self._dtype), math.prod(batch)
+        layout = _unit_layout(d, n, self.kernel, self._dtype)
+        size = math.prod(batch)
         rows = np.broadcast_to(logits, u.shape[:-1]).reshape(size, n).T
         predicted = np.concatenate([rows, -u.reshape(size, n, d).T.reshape(d * n, size)])
         zeros = np.zeros((d, size), u.dtype)
@@ -272,7 +277,8 @@ class KernelMixture:
 
         Returns the given dimensions' mixture, C, B_y, and the first rows of Q.
         """
-        p, rows = len(given), self.bandwidths[..., given + rest, :]
+        p = len(given)
+        rows = self.bandwidths[..., given + rest, :]
         used = rows[..., :p, :].any(axis=-2)
         if (used.sum(axis=-1) == p).all():  # a permutation of the columns is enough
             order = np.argsort(~used, axis=-1, kind="stable")

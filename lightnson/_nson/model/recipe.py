@@ -78,7 +78,8 @@ def first_links(factor: GraphNode, bandwidth_form: str) -> tuple[int, ...]:
 
 def count_parameters(recipe: Recipe, structure: Structure) -> tuple[int, int, int]:
     """Return the entries of the frames, of θ, and of its predicted part, without building them."""
-    frames, n = 0, recipe.n_kernels
+    frames = 0
+    n = recipe.n_kernels
     counts = dict.fromkeys(GROUPS, 0)
     for factor in structure:
         links = first_links(factor, recipe.bandwidth_form)

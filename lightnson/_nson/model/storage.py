@@ -24,8 +24,10 @@ _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identif
 
 
 def _member_arrays(member: Member) -> dict[str, Array]:
-    layout, arrays = member.layout, dict(member.weights)
-    weight, bias = arrays.pop("head.weight"), arrays.pop("head.bias")
+    layout = member.layout
+    arrays = dict(member.weights)
+    weight = arrays.pop("head.weight")
+    bias = arrays.pop("head.bias")
     for group in GROUPS:
         arrays[f"{group}.bias"] = bias[layout.mask(group)]
         arrays[f"{group}.weight"] = weight[layout.mask(group)[layout.predicted_rows]]
@@ -105,7 +107,8 @@ def _unpack_member(
     entry: Mapping[str, Any], arrays: dict[str, Array], sizes: tuple[int, int], dtype: str
 ) -> Member:
     """Rebuild a member, checking all that compiled code relies on."""
-    (n_inputs, n_outputs), recipe = sizes, parse(Recipe, entry, "recipe")
+    n_inputs, n_outputs = sizes
+    recipe = parse(Recipe, entry, "recipe")
     require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
     _check_structure(structure := parse(list[GraphNode], entry, "nodes"), n_outputs)
     features = _unpack_features(arrays, n_inputs)
@@ -142,9 +145,11 @@ def _unpack_member(
 
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     """Undo `pack`."""
-    inputs, outputs = parse(Inputs, header, "inputs"), parse(Outputs, header, "outputs")
+    inputs = parse(Inputs, header, "inputs")
+    outputs = parse(Outputs, header, "outputs")
     _check_columns(inputs, outputs)
-    entries, dtype = header["members"], header["dtype"]
+    entries = header["members"]
+    dtype = header["dtype"]
     require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
     limits.refuse_count("members", len(entries), limits.MEMBERS)
     owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}

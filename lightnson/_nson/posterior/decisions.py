@@ -29,10 +29,12 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Arra
             )
         return float(cloud.average(losses))
 
-    centred, median = cloud.centred(), cloud.quantile(np.array([0.5]))[0]
+    centred = cloud.centred()
+    median = cloud.quantile(np.array([0.5]))[0]
     points = cloud.thinned(_CANDIDATES).T
     best = min([cloud.mean(), median, *points], key=risk)
-    lowest, deviations = risk(best), np.sqrt(cloud.average(centred**2))
+    lowest = risk(best)
+    deviations = np.sqrt(cloud.average(centred**2))
     # Along the axes, and along the cloud itself for losses that couple the outputs.
     directions = [*np.diag(deviations)[deviations > 0], *(points[:4] - points[-4:]) / 2]
     step = 0.5
@@ -41,7 +43,8 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Arra
         for move in (sign * step * direction for direction in directions for sign in (1, -1)):
             trial = np.clip(best + move, *bounds.T)
             if (value := risk(trial)) < lowest:
-                best, lowest = trial, value
+                best = trial
+                lowest = value
         if lowest == before and (step := step / 2) < _FINEST_STEP:
             break
     return best

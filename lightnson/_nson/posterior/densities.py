@@ -25,14 +25,16 @@ def _absent(query: Query, columns: Sequence[int]) -> Array:
 def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return log p(y | given) as (n, M), for y (columns, n, M) in the user's units."""
     _, n, m = y.shape
-    n_outputs, result = len(query.model.outputs), np.empty((n, m))
+    n_outputs = len(query.model.outputs)
+    result = np.empty((n, m))
     widest = max(len(member.layout.predicted_rows) for member in query.model.members)
     size = int(np.clip(_CELLS // max(n_outputs * m, widest) // BATCH, 1, 16)) * BATCH
     with query.watching_weights() as report:
 
         def run(chunk: Chunk) -> None:
             rows, components, given = chunk
-            known, evidence = ~np.isnan(given[..., None]), 0.0
+            known = ~np.isnan(given[..., None])
+            evidence = 0.0
             if conditioned := known.any():
                 evidence = query.engine.log_density(components, given[..., None], report, True)
             step = max(_CELLS // (n_outputs * len(rows)), 1)
@@ -52,13 +54,15 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
 
 def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the mass that is denser than y (columns, n), over the outputs that y has."""
-    outputs, result = query.model.outputs, np.empty(y.shape[1])
+    outputs = query.model.outputs
+    result = np.empty(y.shape[1])
     with query.watching_weights() as report:
 
         def run(chunk: Chunk) -> None:
             for i, row in enumerate(chunk.rows):
                 threads.checkpoint()
-                components, given = at_row(chunk.components, i), chunk.given[:, i]
+                components = at_row(chunk.components, i)
+                given = chunk.given[:, i]
                 target = np.full(len(given), np.nan)
                 target[list(columns)] = y[:, row]
                 z, log_slope = query.to_model(target)
@@ -83,22 +87,27 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
 
 def mode(query: Query, columns: Sequence[int]) -> Array:
     """Return the densest point (n, columns)."""
-    outputs, absent = query.model.outputs, _absent(query, columns)
+    outputs = query.model.outputs
+    absent = _absent(query, columns)
     result = np.empty((len(query.x), len(columns)))
 
     def run(chunk: Chunk) -> None:
-        starts, units = [], []
+        starts = []
+        units = []
         for i, row in enumerate(chunk.rows):
             threads.checkpoint()
-            components, given = at_row(chunk.components, i), chunk.given[:, i]
+            components = at_row(chunk.components, i)
+            given = chunk.given[:, i]
             cloud = query.engine.cloud(components, given)
             report(cloud.effective_size)
             starts.append(modes.starts(query.backend, components, outputs, given, cloud))
             spread = np.sqrt(cloud.average(cloud.centred() ** 2)) + 1e-9
             units.append(np.where(np.isnan(given) & ~absent[:, row], spread, 0))
         rows = np.repeat(np.arange(len(starts)), [part.shape[1] for part in starts])
-        z, lengths = np.hstack(starts), np.transpose(units)
-        objective, most = modes.joint_objective(query.backend, chunk.components), 300
+        z = np.hstack(starts)
+        lengths = np.transpose(units)
+        objective = modes.joint_objective(query.backend, chunk.components)
+        most = 300
         if absent[:, chunk.rows].any():
             # Each value is now an integral, so only the best few starts are followed.
             objective = modes.marginal_objective(
@@ -107,7 +116,9 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
             z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], most=3)
             order = np.lexsort((-values, rows))
             best = order[np.arange(len(rows)) - np.searchsorted(rows, rows) < 3]
-            z, rows, most = z[:, best], rows[best], 30
+            z = z[:, best]
+            rows = rows[best]
+            most = 30
         z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], most)
         lanes = [np.nanargmax(np.where(rows == i, values, np.nan)) for i in range(len(starts))]
         result[chunk.rows] = query.to_user(z[:, lanes, None], columns, chunk.rows)[..., 0]

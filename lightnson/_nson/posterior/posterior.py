@@ -42,7 +42,8 @@ class Posterior:
     """
 
     def __init__(self, query: Query, columns: Sequence[int]) -> None:
-        self._query, self._columns = query, list(columns)
+        self._query = query
+        self._columns = list(columns)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_query": pack_query(self._query), "_columns": self._columns}
@@ -57,7 +58,8 @@ class Posterior:
     def __getitem__(self, rows: Any) -> "Posterior":
         if isinstance(rows, tuple):
             raise IndexError("a posterior is indexed by row alone; marginal() selects outputs")
-        chosen, known = np.arange(len(self))[rows].reshape(-1), self._query.known
+        chosen = np.arange(len(self))[rows].reshape(-1)
+        known = self._query.known
         known = None if known is None else known[:, chosen]
         return Posterior(replace(self._query, x=self._query.x[chosen], known=known), self._columns)
 
@@ -96,7 +98,8 @@ class Posterior:
         """
         values = self._read_scored(y)
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
-        n, d = len(self), len(self._columns)
+        n = len(self)
+        d = len(self._columns)
         refuse_large(f"points of shape {(*shape, d)}", math.prod(shape) * d)
         points = np.broadcast_to(values, (*shape, d)).reshape(math.prod(shape) // max(n, 1), n, d)
         return densities.log_prob(self._query, self._columns, points.T).T.reshape(shape)
@@ -106,7 +109,8 @@ class Posterior:
 
         Where evidence runs against the arrows they are resampled particles, and may repeat.
         """
-        n, rng = checks.integer("n", n, 0), checks.generator(random_state)
+        n = checks.integer("n", n, 0)
+        rng = checks.generator(random_state)
         refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
         return sampling.sample(self._query, self._columns, n, rng)
 
@@ -134,7 +138,8 @@ class Posterior:
 
     def covariance(self) -> Floats:
         """Return the covariance, (n, D, D). Its correlations always come from particles."""
-        d, exact = len(self._columns), self._query.exact_rows
+        d = len(self._columns)
+        exact = self._query.exact_rows
         result = self._by_row(lambda _, cloud: cloud.covariance(), (d, d))
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
         result[exact] *= ratio[:, :, None] * ratio[:, None, :]
@@ -163,7 +168,8 @@ class Posterior:
         if not checks.choice("joint", joint, (False, True)) or len(self._columns) == 1:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
-        d, free = len(self._columns), ~self._given
+        d = len(self._columns)
+        free = ~self._given
         # Each of the 2 D faces is placed by the points beyond it, so it needs some.
         least = min(20 * d / (1 - level), 1 << 17)
         box = self._by_row(lambda row, cloud: cloud.box(level, free[:, row]), (2, d), least)
@@ -197,7 +203,8 @@ class Posterior:
         means: dict[int, Array] = {}
 
         def visit(row: int, cloud: Cloud) -> None:
-            values, size = np.asarray(f(cloud.values.T[:, None]), np.float64), cloud.values.shape[1]
+            values = np.asarray(f(cloud.values.T[:, None]), np.float64)
+            size = cloud.values.shape[1]
             # With as many rows as outputs, y[:, 0] would pass for a value for each row.
             ambiguous = values.shape[1:] == (len(self._columns),) != (1,)
             if ambiguous or values.shape[:2] not in ((size, 1), (size, len(self))):
@@ -221,7 +228,8 @@ class Posterior:
         if not callable(loss):
             checks.choice("loss, unless it is a function,", loss, ("squared", "absolute"))
             return self.mean() if loss == "squared" else self.quantile(0.5)
-        shape, bounds = (len(self._columns),), self._bounds
+        shape = (len(self._columns),)
+        bounds = self._bounds
         return self._by_row(lambda _, cloud: least_risk(cloud, loss, bounds), shape, serial=True)
 
     def marginal(self, outputs: Label | Sequence[Label]) -> "Posterior":
@@ -244,7 +252,8 @@ class Posterior:
         values = self._read(known, "known", optional=True)
         if len(self) == 1 and values.ndim == 2 and len(values) != 1:
             return self[np.zeros(len(values), int)].condition(values)
-        values, query = arguments.by_row(values, len(self), "known"), self._query
+        values = arguments.by_row(values, len(self), "known")
+        query = self._query
         merged = np.full(query.given_mask.shape, np.nan if query.known is None else query.known)
         before = merged[self._columns].T
         arguments.refuse_impossible(values, before, self._bounds, self.output_names)
@@ -261,7 +270,8 @@ class Posterior:
             node: A node's name, or one of its outputs by index or name.
             member: Which member of the ensemble.
         """
-        query, model = self._query, self._query.model
+        query = self._query
+        model = self._query.model
         if checks.integer("member", member, 0) >= len(model.members):
             raise ValueError(f"member must be below {len(model.members)}, got {member}")
         chosen = model.members[member]

@@ -32,7 +32,8 @@ def _ancestral(
     rng: "np.random.Generator",
 ) -> Array:
     """Return (D, rows, n), where nothing that is given (D, rows) depends on what is not."""
-    blank, log_shares = given[..., None], np.log([[c.weight] for c in components])
+    blank = given[..., None]
+    log_shares = np.log([[c.weight] for c in components])
     if not np.isnan(given).all():
         for_each = [
             fill(backend, c, blank.copy(), random_noise(c.layout, blank.shape, rng))

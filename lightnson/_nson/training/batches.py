@@ -19,7 +19,9 @@ class Batches:
     """A member's training rows, shuffled anew in each epoch."""
 
     def __init__(self, member: Member, data: Rows, runs: Array, rng: "np.random.Generator") -> None:
-        self._member, self._data, self._rng = member, data, rng
+        self._member = member
+        self._data = data
+        self._rng = rng
         width = member.features.size + 4 * len(data.outputs)
         n_blocks = min(math.ceil(len(runs) * data.run * width / _BLOCK_CELLS), len(runs))
         self._blocks = np.array_split(rng.permutation(runs), n_blocks)
@@ -51,7 +53,8 @@ class Batches:
             if self._data.outputs.any_spread or self._completions[index].needed:
                 return placed._replace(y=self._outputs(backend, index, block))
             return placed
-        block, dtype = self._data.load(self._blocks[index]), self._data.dtype
+        block = self._data.load(self._blocks[index])
+        dtype = self._data.dtype
         if not (n := len(block.weights)):
             return None
         features = backend.to_device(self._member.features.expand(block.x, dtype))
@@ -66,6 +69,7 @@ class Batches:
         for index in self._rng.permutation(len(self._blocks)):
             if block := self._block(backend, index):
                 n = len(block.weights)
-                order, size = backend.permutation(n, self._rng), self._batch_size(n)
+                order = backend.permutation(n, self._rng)
+                size = self._batch_size(n)
                 for start in range(0, n, size):
                     yield backend.gather(block, order[start : start + size])

@@ -14,7 +14,8 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-_FIRST_ROUNDS, _ROUNDS = 12, 2
+_FIRST_ROUNDS = 12
+_ROUNDS = 2
 _ROWS_AT_ONCE = 2048
 
 
@@ -41,7 +42,8 @@ class Completions:
         for start in range(0, len(incomplete), _ROWS_AT_ONCE):
             rows = incomplete[start : start + _ROWS_AT_ONCE]
             component = Component(member.layout, member.theta(backend, x[rows]), 1.0)
-            part, hidden = z.take(rows, axis=1)[..., None], missing[:, rows, None]
+            part = z.take(rows, axis=1)[..., None]
+            hidden = missing[:, rows, None]
             if self._state is None:
                 fill(backend, component, part, random_noise(member.layout, part.shape, rng))
             for _ in range(_FIRST_ROUNDS if self._state is None else _ROUNDS):

@@ -59,7 +59,8 @@ def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) ->
     for _ in range(_ROUNDS):
         typical = max(float(np.median(np.abs(residuals))) / 0.6745, _LEAST_SCALE)
         trust = weights * (_DEGREES + 1) / (_DEGREES + (residuals / typical) ** 2)
-        means, mean = trust @ design / trust.sum(), trust @ target / trust.sum()
+        means = trust @ design / trust.sum()
+        mean = trust @ target / trust.sum()
         weighted = (design - means) * np.sqrt(trust)[:, None]
         inverse = np.linalg.inv(weighted.T @ weighted + np.diag(penalty))
         slopes = inverse @ (weighted.T @ (np.sqrt(trust) * (target - mean)))

@@ -20,7 +20,8 @@ from .examples import (
     refuse_out_of_bounds,
 )
 
-_SAMPLE_CELLS, _SAMPLE_ROWS = 1 << 23, 100_000  # the columns are measured on at most this much
+_SAMPLE_CELLS = 1 << 23
+_SAMPLE_ROWS = 100_000  # the columns are measured on at most this much
 _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
 
 
@@ -92,12 +93,14 @@ def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, 
     """Check the settings that concern columns, and measure the columns."""
     x, y, _ = examples
     names = y.names_or("y")
-    intervals, steps = read_bounds(bounds, names), read_resolution(resolution, names)
+    intervals = read_bounds(bounds, names)
+    steps = read_resolution(resolution, names)
     declared = read_categorical(categorical, x)
     refuse_out_of_bounds(y, intervals)
 
     most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(x.columns) + len(y.columns)), 2000))
-    rng, picked = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    picked = []
     n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
     for rows in y.blocks():
         usable = rows.start + np.flatnonzero(examples.usable(rows))

@@ -24,7 +24,8 @@ from .sample import Sample
 
 def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
     """Regress each output on the inputs alone."""
-    design, groups = features.expand(sample.x, np.float64), feature_groups(features)
+    design = features.expand(sample.x, np.float64)
+    groups = feature_groups(features)
     return [robust_ridge(design, target, groups, sample.weights) for target in sample.z.T]
 
 
@@ -45,9 +46,13 @@ def _fit_frame(
     groups: Array,
     alone: Sequence[LinearFit],
 ) -> _Frame:
-    p, y = len(factor.parents), sample.z[:, factor.parents + factor.outputs]
-    m, n_features = y.shape[1], design.shape[1]
-    matrix, path, shift = np.zeros((m, m)), np.zeros((m, n_features)), np.zeros(m)
+    p = len(factor.parents)
+    y = sample.z[:, factor.parents + factor.outputs]
+    m = y.shape[1]
+    n_features = design.shape[1]
+    matrix = np.zeros((m, m))
+    path = np.zeros((m, n_features))
+    shift = np.zeros(m)
     if p:
         if recipe.residual_parents:
             path[:p] = [alone[parent].slopes for parent in factor.parents]
@@ -56,12 +61,15 @@ def _fit_frame(
         centred -= shift[:p]
         diagonal = recipe.bandwidth_form == "diagonal"
         white = np.diag(1 / deviation(centred)) if diagonal else whitening(centred)
-        matrix[:p, :p], path[:p], shift[:p] = white, white @ path[:p], white @ shift[:p]
+        matrix[:p, :p] = white
+        path[:p] = white @ path[:p]
+        shift[:p] = white @ shift[:p]
     for j, first in list(enumerate(first_links(factor, recipe.bandwidth_form)))[p:]:
         linked = np.concatenate([groups, np.zeros(j - first, int)])
         fit = robust_ridge(np.hstack([design, y[:, first:j]]), y[:, j], linked, sample.weights)
         matrix[j, first : j + 1] = np.append(-fit.slopes[n_features:], 1) / fit.scale
-        path[j], shift[j] = fit.slopes[:n_features] / fit.scale, fit.intercept / fit.scale
+        path[j] = fit.slopes[:n_features] / fit.scale
+        shift[j] = fit.intercept / fit.scale
     return _Frame(matrix, path, shift, y @ matrix.T - design @ path.T - shift)
 
 
@@ -80,7 +88,8 @@ def _place_kernels(
     bias[rows.centre[p:]] *= np.exp(-family_width)
     if recipe.learn_bandwidths:
         widths = rng.permutation(np.linspace(np.log(0.2), np.log(1.3), n))
-        bias[rows.log_bandwidth[p:]], bias[rows.log_bandwidth[:p]] = widths, widths / 2
+        bias[rows.log_bandwidth[p:]] = widths
+        bias[rows.log_bandwidth[:p]] = widths / 2
     else:
         bias[rows.log_bandwidth] = -0.5 * np.log(n)
 
@@ -95,7 +104,8 @@ def start_member(
 ) -> Member:
     """Return an untrained member."""
     sample = sample.first(features.size + max(len(f.parents + f.outputs) for f in structure))
-    design, groups = features.expand(sample.x, np.float64), feature_groups(features)
+    design = features.expand(sample.x, np.float64)
+    groups = feature_groups(features)
     alone = fit_each_output(sample, features) if recipe.residual_parents else []
     frames = []
     for factor in structure:

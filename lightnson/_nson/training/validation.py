@@ -25,7 +25,8 @@ class Validation:
 
     def __init__(self, rows: Rows, block: RowBlock, rng: "np.random.Generator") -> None:
         z, log_slope = rows.outputs.forward(rows.outputs.spread(block.y, rng))
-        self.x, self.z = block.x, z.astype(rows.dtype)
+        self.x = block.x
+        self.z = z.astype(rows.dtype)
         self.weights = block.weights / block.weights.sum()
         self.log_jacobian = float(log_slope.sum(axis=0) @ self.weights)
 
@@ -45,7 +46,8 @@ class Validation:
 
     def log_density(self, backend: Backend, member: Member) -> Array:
         """Return each row's log density, with missing outputs integrated out."""
-        engine, parts = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES), []
+        engine = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES)
+        parts = []
         for x, z in self.chunks():
             component = Component(member.layout, member.theta(backend, x), 1.0)
             parts.append(engine.log_density([component], z, lambda size: None)[:, 0])
@@ -64,7 +66,9 @@ class Scorer:
     """Scores one member again and again as its weights change, on rows that stay on the device."""
 
     def __init__(self, backend: Backend, rows: Validation, member: Member) -> None:
-        self._backend, self._rows, self._features = backend, rows, member.features
+        self._backend = backend
+        self._rows = rows
+        self._features = member.features
         self._seen = rows.seen(member)
         small = len(rows.x) * member.features.size <= _MOST_KEPT_CELLS
         self._kept = list(self._upload()) if small else None
@@ -76,7 +80,8 @@ class Scorer:
 
     def terms(self, member: Member) -> list[Array]:
         """Return the nodes' log densities in pieces, on the device, where the member must be."""
-        backend, parts = self._backend, []
+        backend = self._backend
+        parts = []
         for features, z in self._kept or self._upload():
             threads.checkpoint()
             parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
@@ -87,7 +92,8 @@ class Scorer:
 
         Terms far below the rest count by their logarithm, or one outlier would decide alone.
         """
-        rows, seen = self._rows, self._seen
+        rows = self._rows
+        seen = self._seen
         terms = np.fmax(np.concatenate(parts, axis=1, dtype=np.float64)[..., 0], -1e30)
         gap = _OUTLIER_GAP * len(rows.z) / len(terms)
         floor = np.median(terms[seen] if seen.any() else 0) - gap

@@ -41,9 +41,11 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array, index = signature.args[:2]
     indices = _indices(context, builder, index, values[1])
     pointer, left = _locate(context, builder, array, values[0], indices)
-    align, storing = array.dtype.bitwidth // 8, len(values) == 3
+    align = array.dtype.bitwidth // 8
+    storing = len(values) == 3
     vector = values[2].type if storing else context.get_value_type(signature.return_type)
-    pointer, width = builder.bitcast(pointer, vector.as_pointer()), vector.count
+    pointer = builder.bitcast(pointer, vector.as_pointer())
+    width = vector.count
     loaded = cgutils.alloca_once(builder, vector)
     fits = builder.icmp_signed(">=", left, left.type(width))
     with builder.if_else(fits, likely=True) as (whole, part):

@@ -39,7 +39,8 @@ def _shards(n_items: int, work: int) -> list[slice]:
 @lru_cache(maxsize=64)
 def _tiles(layout: Layout, n_points: int) -> list[Array]:
     """Split all the nodes into shards, and each shard into `Shard.tiles`."""
-    first, result = layout.first_predicted, []
+    first = layout.first_predicted
+    result = []
     work = (layout.n_parameters + _PRODUCT_WORK * int(first[-1])) * n_points
     for shard in _shards(len(layout.nodes), work):
         n_rows = first[shard.stop] - first[shard.start]
@@ -69,7 +70,8 @@ class CpuBackend(Backend):
     ) -> Array:
         shared = y.shape[2] != 1
         result = np.empty((len(nodes), *y.shape[1:]), y.dtype)
-        points, grouped = _as_groups(y, shared), _as_groups(result, shared)
+        points = _as_groups(y, shared)
+        grouped = _as_groups(result, shared)
 
         def run(part: slice) -> None:
             work = density.DensityTask(nodes[part], shared, 0, row_weights)
@@ -90,11 +92,13 @@ class CpuBackend(Backend):
     def log_prob_grad(
         self, layout: Layout, theta: Theta, y: Array, row_weights: Array
     ) -> tuple[Array, Theta]:
-        nodes, out = np.arange(len(layout.nodes)), Theta(*map(np.empty_like, theta))
+        nodes = np.arange(len(layout.nodes))
+        out = Theta(*map(np.empty_like, theta))
         return self._density(layout, theta, y[..., None], nodes, row_weights, out)[..., 0], out
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
-        (index, j), shared = layout.locate(output), y.shape[2] != 1
+        index, j = layout.locate(output)
+        shared = y.shape[2] != 1
         out = np.empty((3, layout.n_kernels, *y.shape[1:]), y.dtype)
         grouped = Conditional(*_as_groups(out, shared))
         conditional.condition(
@@ -123,7 +127,8 @@ class CpuBackend(Backend):
         return out
 
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
-        shards, points = _tiles(layout, y.shape[1]), y[:, None]
+        shards = _tiles(layout, y.shape[1])
+        points = y[:, None]
         head = head._replace(hidden=np.ascontiguousarray(head.hidden))
         operands = products.both_operands(head.hidden)
 

@@ -66,7 +66,9 @@ def sample(
     log_prob: Array,
 ) -> None:
     """Fill the NaNs of nodes span[0] up to span[1], and score the rest if `log_prob` has rows."""
-    (first, last), (picks, draws), n = span, noise, tables.n_kernels
+    first, last = span
+    picks, draws = noise
+    n = tables.n_kernels
     work = make_scratch(tables, tables.most_dims)
     zero = splat(tables.gain.dtype.type(0))
     for group in range(y.shape[1]):
@@ -78,7 +80,8 @@ def sample(
                 at = place(tables, node, group, lane, shared, 0)
                 begin(tables, theta, at, work)
                 for j in range(m):
-                    output, given = tables.dims[at.first_dim + j, OUTPUT], zero
+                    output = tables.dims[at.first_dim + j, OUTPUT]
+                    given = zero
                     if j >= n_parents:
                         if j == n_parents:
                             normalize(work, n)

@@ -70,11 +70,13 @@ def _dimension_gradient(
     own: bool,
     weight: Lanes,
 ) -> None:
-    n, dim = tables.n_kernels, at.first_dim + j
+    n = tables.n_kernels
+    dim = at.first_dim + j
     first_row = tables.dims[dim, ROW]
     v_gradient = zero = splat(tables.gain.dtype.type(0))
     for k in range(n):
-        jk, row = j * n + k, first_row + 2 + k
+        jk = j * n + k
+        row = first_row + 2 + k
         share = weight * (work.weights[k] if own else work.weights[k] - back.q[k])
         u_gradient = share * score(tables.family, work.u[jk])
         residual_gradient = u_gradient * work.inverse_bandwidth[jk]
@@ -101,7 +103,8 @@ def _dimension_gradient(
         _record(tables, out, at, back, first_row + 1, scale_gradient)
     else:  # tied to an own output's scale, whose gradient is in place by now
         back.bias[first_row + 1 - at.first_row] += scale_gradient
-        index, gain = (source - at.first_predicted, at.lane), tables.gain[first_row + 1]
+        index = (source - at.first_predicted, at.lane)
+        gain = tables.gain[first_row + 1]
         store(out.predicted, index, load(out.predicted, index) + gain * scale_gradient)
 
 
@@ -130,8 +133,10 @@ def walk(
 
     A predicted row is last read before its gradient is written, so the two may share memory.
     """
-    (nodes, shared, tile, row_weights), (work, back) = job, passes
-    n, differentiate = tables.n_kernels, len(row_weights) > 0
+    nodes, shared, tile, row_weights = job
+    work, back = passes
+    n = tables.n_kernels
+    differentiate = len(row_weights) > 0
     zero = splat(tables.gain.dtype.type(0))
     for index in range(len(nodes)):
         node = nodes[index]

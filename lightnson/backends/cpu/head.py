@@ -30,20 +30,28 @@ def head(
     tables: Tables, shard: Shard, inputs: Head, y: Array, row_weights: Array, out: Head
 ) -> float:
     """Return these tiles' share of the weighted log density, and write its gradient to `out`."""
-    tiles, n, value = shard.tiles, len(row_weights), 0.0
+    tiles = shard.tiles
+    n = len(row_weights)
+    value = 0.0
     most_nodes = most_rows = 0
     for i in range(len(tiles) - 1):
         most_nodes = max(most_nodes, tiles[i + 1, 0] - tiles[i, 0])
         most_rows = max(most_rows, tiles[i + 1, 1] - tiles[i, 1])
-    room, passes = padded(y, most_rows, n), make_passes(tables, YES)
-    nodes, log_prob = np.empty(most_nodes, np.intp), np.empty((most_nodes, 1, n), y.dtype)
+    room = padded(y, most_rows, n)
+    passes = make_passes(tables, YES)
+    nodes = np.empty(most_nodes, np.intp)
+    log_prob = np.empty((most_nodes, 1, n), y.dtype)
     for i in range(len(tiles) - 1):
-        count, first, last = tiles[i + 1, 0] - tiles[i, 0], tiles[i, 1], tiles[i + 1, 1]
+        count = tiles[i + 1, 0] - tiles[i, 0]
+        first = tiles[i, 1]
+        last = tiles[i + 1, 1]
         for j in range(count):
             nodes[j] = tiles[i, 0] + j
-        weights, tile = inputs.weights[first:last], room[: last - first]
+        weights = inputs.weights[first:last]
+        tile = room[: last - first]
         multiply(weights, NO, shard.hidden, tile, NO)
-        theta, gradient = Theta(inputs.bias, tile, inputs.offset), Theta(out.bias, tile, out.offset)
+        theta = Theta(inputs.bias, tile, inputs.offset)
+        gradient = Theta(out.bias, tile, out.offset)
         job = DensityTask(nodes[:count], NO, first, row_weights)
         walk(tables, theta, y, job, passes, log_prob, gradient)
         multiply(tile, NO, shard.hidden_transposed, out.weights[first:last], NO)

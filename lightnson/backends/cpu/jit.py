@@ -29,7 +29,8 @@ def _digest(folder: Path) -> str:
 
 
 # Numba would compile a helper anew for the literal True, for False, and for a variable.
-YES, NO = cast(bool, np.True_), cast(bool, np.False_)
+YES = cast(bool, np.True_)
+NO = cast(bool, np.False_)
 
 
 def kernel(function: F) -> F:

@@ -26,7 +26,8 @@ class LanesType(types.Type):  # type: ignore[misc]
     """Numba's type for WIDTH floats, or for the outcome of comparing them."""
 
     def __init__(self, dtype: Any, width: int = WIDTH) -> None:
-        self.dtype, self.width = dtype, width
+        self.dtype = dtype
+        self.width = width
         super().__init__(f"Lanes({dtype}, {width})")
 
 
@@ -215,7 +216,8 @@ def exponent(_: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         integers, mantissa, bias = _float_format(x)
         field = builder.lshr(builder.bitcast(values[0], integers), integers(mantissa))
-        vector, words = values[0].type, ir.VectorType(I32, x.width)
+        vector = values[0].type
+        words = ir.VectorType(I32, x.width)
         field = field if integers == words else builder.trunc(field, words)
         return builder.fsub(builder.sitofp(field, vector), vector(float(bias)))
 

@@ -59,15 +59,19 @@ def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any
     for segment in range(len(segments)):
         start = max(int(segments[segment, 0]), span[0])
         stop = min(int(segments[segment, 1]), span[1])
-        rate, decay = step.rate * segments[segment, 2], segments[segment, 3]
-        values, average = buffers.values[:stop], buffers.average[:stop]
-        firsts, seconds = buffers.first_moment[:stop], buffers.second_moment[:stop]
+        rate = step.rate * segments[segment, 2]
+        decay = segments[segment, 3]
+        values = buffers.values[:stop]
+        average = buffers.average[:stop]
+        firsts = buffers.first_moment[:stop]
+        seconds = buffers.second_moment[:stop]
         for i in range(start, stop, WIDTH):
             gradient = clip * load(buffers.gradient, i)
             first = BETA1 * load(firsts, i) + ((1 - BETA1) * gradient + _TINY)
             second = BETA2 * load(seconds, i) + ((1 - BETA2) * gradient * gradient + _TINY)
             direction = first_unbias * first / (sqrt(second_unbias * second) + EPSILON)
-            value, mean = load(values, i), load(average, i)
+            value = load(values, i)
+            mean = load(average, i)
             value += rate * (direction - decay * value)
             store(firsts, i, first)
             store(seconds, i, second)

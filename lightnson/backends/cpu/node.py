@@ -76,7 +76,8 @@ def make_scratch(tables: Tables, m: int) -> Scratch:
 @inline
 def place(tables: Tables, node: int, group: int, lane: int, shared: bool, tile: int) -> Place:
     """Return the place of these points in this node."""
-    first_dim, first_row = tables.nodes[node, FIRST_DIM], tables.nodes[node, FIRST_ROW]
+    first_dim = tables.nodes[node, FIRST_DIM]
+    first_row = tables.nodes[node, FIRST_ROW]
     return Place(first_dim, first_row, group, lane, shared, tile)
 
 
@@ -122,7 +123,8 @@ def log_scale(tables: Tables, theta: Theta, at: Place, j: int) -> Lanes:
 @inline
 def kernel_at(tables: Tables, theta: Theta, at: Place, work: Scratch, j: int, k: int) -> Any:
     """Return kernel k's centre in dimension j, how far its links move that, and log bandwidth."""
-    n, dim = tables.n_kernels, at.first_dim + j
+    n = tables.n_kernels
+    dim = at.first_dim + j
     row = tables.dims[dim, ROW] + 2 + k
     centre = parameter(tables, theta, at, row)
     log_bandwidth = clamp(parameter(tables, theta, at, row + n), LOG_LIMIT)
@@ -169,7 +171,8 @@ def normalize(work: Scratch, n: int) -> Lanes:
     for k in range(n):
         work.weights[k] = weight = exp_negative(work.log_weights[k] - peak)
         mass += weight
-    log_mass, inverse = log(mass), 1.0 / mass
+    log_mass = log(mass)
+    inverse = 1.0 / mass
     for k in range(n):
         work.weights[k] *= inverse
         work.log_weights[k] = (work.log_weights[k] - peak) - log_mass

@@ -66,8 +66,10 @@ class GpuBackend(Backend):
         self, name: str, layout: Layout, theta: Theta, y: Array, n_nodes: int, *arguments: Any
     ) -> None:
         """Launch a kernel that begins with PROBLEM_PARAMETERS, for this many nodes a point."""
-        tables, (_, n_rows, per_row) = layout.tables, y.shape
-        placed, device = self._tables.setdefault(layout, {}), self.xp.cuda.runtime.getDevice()
+        tables = layout.tables
+        _, n_rows, per_row = y.shape
+        placed = self._tables.setdefault(layout, {})
+        device = self.xp.cuda.runtime.getDevice()
         if device not in placed:
             placed[device] = [self.to_device(array) for array in tables[:5]]
         graph = *placed[device], tables.n_kernels, tables.family, tables.most_dims
@@ -89,7 +91,8 @@ class GpuBackend(Backend):
     def _differentiate(
         self, layout: Layout, theta: Theta, y: Array, row_weights: Array, out: Theta
     ) -> Array:
-        count, n = len(layout.nodes), y.shape[1]
+        count = len(layout.nodes)
+        n = y.shape[1]
         result = self.xp.empty((count, n), layout.dtype)
         by_row = self.xp.empty((layout.n_parameters, n), layout.dtype)
         outputs = *self._reals(layout, row_weights), result, by_row, out.predicted, out.offset
@@ -120,7 +123,8 @@ class GpuBackend(Backend):
         log_prob: Array | None = None,
     ) -> None:
         changed = [y] if log_prob is None else [y, log_prob]
-        placed, (_, rows, per_row) = self._reals(layout, *changed), noise.picks.shape
+        placed = self._reals(layout, *changed)
+        _, rows, per_row = noise.picks.shape
         terms = None if log_prob is None else placed[1]
         arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), rows * per_row, terms
         self._walk("sample", layout, theta, placed[0], 1, *arguments)
@@ -150,14 +154,18 @@ class GpuBackend(Backend):
         return squares
 
     def permutation(self, n: int, rng: "np.random.Generator") -> Array:
-        keys, seed = self.xp.empty(n, np.int64), int(rng.integers(2**63))
+        keys = self.xp.empty(n, np.int64)
+        seed = int(rng.integers(2**63))
         runtime.launch(self.xp, "random_keys", np.dtype("float32"), n, seed, n, keys)
         return self.xp.argsort(keys)
 
     def gather(self, block: Batch, rows: Array) -> Batch:
-        (total, n_features), n_outputs, n = block.features.shape, len(block.y), len(rows)
+        total, n_features = block.features.shape
+        n_outputs = len(block.y)
+        n = len(rows)
         shapes = (n, n_features), (n_outputs, n), (n,)
         batch = Batch(*(self.xp.empty(shape, block.y.dtype) for shape in shapes))
-        sizes, work = (n, n_features, n_outputs), n * max(n_features, n_outputs)
+        sizes = (n, n_features, n_outputs)
+        work = n * max(n_features, n_outputs)
         self._launch("gather", block.y, work, *block, total, rows, *sizes, *batch)
         return batch

@@ -51,14 +51,20 @@ def start(flat: Flat, soft: bool) -> State:
 def find_forest(flat: Flat, links: Links) -> Forest:
     """Search breadth first. If the graph has a loop, some factors are left out."""
     n = len(flat.first_state) - 1
-    seen, used = np.zeros(n, np.bool_), np.zeros(len(flat.kind), np.bool_)
-    queue, roots = np.empty(n, np.int64), np.empty(n, np.int64)
-    slots, factors = np.empty(len(used), np.int64), np.empty(len(used), np.int64)
+    seen = np.zeros(n, np.bool_)
+    used = np.zeros(len(flat.kind), np.bool_)
+    queue = np.empty(n, np.int64)
+    roots = np.empty(n, np.int64)
+    slots = np.empty(len(used), np.int64)
+    factors = np.empty(len(used), np.int64)
     head = tail = n_roots = count = 0
     for root in range(n):
         if not seen[root]:
-            seen[root], queue[tail], roots[n_roots] = True, root, root
-            tail, n_roots = tail + 1, n_roots + 1
+            seen[root] = True
+            queue[tail] = root
+            roots[n_roots] = root
+            tail = tail + 1
+            n_roots = n_roots + 1
         while head < tail:
             for slot in links.slot[links.first[queue[head]] : links.first[queue[head] + 1]]:
                 f = links.factor[slot]
@@ -69,8 +75,13 @@ def find_forest(flat: Flat, links: Links) -> Forest:
                     if other != slot:
                         if seen[v]:
                             return Forest(roots[:n_roots], slots[:count], factors[:count])
-                        seen[v], queue[tail], tail = True, v, tail + 1
-                used[f], slots[count], factors[count], count = True, slot, f, count + 1
+                        seen[v] = True
+                        queue[tail] = v
+                        tail = tail + 1
+                used[f] = True
+                slots[count] = slot
+                factors[count] = f
+                count = count + 1
             head += 1
     return Forest(roots[:n_roots], slots, factors)
 
@@ -79,7 +90,8 @@ def find_forest(flat: Flat, links: Links) -> Forest:
 def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
     """Give a factor its variables' beliefs, less its own messages. What is forbidden stays so."""
     for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
-        v, position = flat.variable[slot], slot - flat.first_slot[f]
+        v = flat.variable[slot]
+        position = slot - flat.first_slot[f]
         for x in range(0, n_states(flat, v), STEP):
             energy = load_narrow(beliefs.energies, flat.first_state[v] + x)
             message = load_narrow(beliefs.messages, beliefs.first_message[slot] + x)
@@ -89,11 +101,15 @@ def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
 @inline
 def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> None:
     flat, beliefs, work = state
-    v, (energies, messages, first_message) = flat.variable[slot], beliefs
+    v = flat.variable[slot]
+    energies, messages, first_message = beliefs
     for x in range(0, n_states(flat, v), STEP):
-        place, entry, left = flat.first_state[v] + x, first_message[slot] + x, n_states(flat, v) - x
+        place = flat.first_state[v] + x
+        entry = first_message[slot] + x
+        left = n_states(flat, v) - x
         others = load_narrow(work.inputs, (slot - flat.first_slot[f], x))
-        old, new = load_narrow(messages, entry), load_narrow(work.out, x)
+        old = load_narrow(messages, entry)
+        new = load_narrow(work.out, x)
         new = where(new > largest, where(new < math.inf, largest, new), new)
         new = (1 - damping) * new + where(old < math.inf, damping * old, 0.0)
         store(messages, entry, leading(left, new, old))
@@ -120,7 +136,8 @@ def _propagate(state: State, factors: Array, slots: Array, inwards: bool, dampin
 
 @kernel
 def _minima(state: State, variables: Array) -> Array:
-    (flat, beliefs, work), out = state, np.empty(len(variables))
+    flat, beliefs, work = state
+    out = np.empty(len(variables))
     for i, v in enumerate(variables):
         out[i] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
     return out
@@ -168,7 +185,8 @@ def inputs(state: State, f: int) -> list[Array]:
 def bethe_energy(state: State) -> float:
     """Return the Bethe approximation of -log Z, from messages that have settled."""
     flat, beliefs, work = state
-    result, alone = 0.0, np.empty(len(flat.first_state) - 1)
+    result = 0.0
+    alone = np.empty(len(flat.first_state) - 1)
     for v in range(len(alone)):
         alone[v] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
         result += alone[v]
@@ -188,9 +206,12 @@ def bethe_energy(state: State) -> float:
 @kernel
 def probabilities(state: State) -> Array:
     """Return the variables' marginals, placed like `Flat.unary`. NaN means: no state is left."""
-    (flat, beliefs, work), out = state, np.empty_like(state.flat.unary)
+    flat, beliefs, work = state
+    out = np.empty_like(state.flat.unary)
     for v in range(len(flat.first_state) - 1):
-        first, n, mass = flat.first_state[v], n_states(flat, v), 0.0
+        first = flat.first_state[v]
+        n = n_states(flat, v)
+        mass = 0.0
         exponentiate(beliefs.energies[first:], n, work.terms)
         for x in range(n):
             mass += work.terms[x]
@@ -207,12 +228,17 @@ def count_pairs(state: State) -> Array:
     """
     flat, beliefs, work = state
     # The potentials are the same for all who share a table, so they are multiplied in last.
-    counts, direct = np.zeros(len(flat.values) + STEP), np.zeros(len(flat.values))
-    rows, columns = work.terms, work.out
+    counts = np.zeros(len(flat.values) + STEP)
+    direct = np.zeros(len(flat.values))
+    rows = work.terms
+    columns = work.out
     position = int(YES)
     for f in range(len(flat.kind)):
-        first, at, mass = flat.first_slot[f], flat.start[f], 0.0
-        m, n = n_states(flat, flat.variable[first]), n_states(flat, flat.variable[first + 1])
+        first = flat.first_slot[f]
+        at = flat.start[f]
+        mass = 0.0
+        m = n_states(flat, flat.variable[first])
+        n = n_states(flat, flat.variable[first + 1])
         read_inputs(flat, beliefs, work, f)
         exponentiate(work.inputs[0], m, rows)
         exponentiate(work.inputs[1], n, columns)

@@ -14,7 +14,9 @@ from lightnson.backends.cpu.jit import NO, YES, inline, kernel
 
 from .flat import Flat, pair_energy
 
-_FREE, _TERMINAL, _ORPHAN = -1, -2, -3  # in place of the arc to a parent
+_FREE = -1
+_TERMINAL = -2
+_ORPHAN = -3  # in place of the arc to a parent
 _END = -1
 _FAR = 1 << 30
 
@@ -41,26 +43,38 @@ class _Search(NamedTuple):
 @kernel
 def _build(flat: Flat) -> tuple[FlowNetwork, bool]:
     """Return the network of binary pairwise factors, and whether they are all attractive."""
-    n, arcs = len(flat.first_state) - 1, len(flat.variable)
-    excess, first_arc = np.empty(n), np.empty(n, np.int32)
-    next_arc, head = np.empty(arcs, np.int32), np.empty(arcs, np.int32)
+    n = len(flat.first_state) - 1
+    arcs = len(flat.variable)
+    excess = np.empty(n)
+    first_arc = np.empty(n, np.int32)
+    next_arc = np.empty(arcs, np.int32)
+    head = np.empty(arcs, np.int32)
     net = FlowNetwork(excess, first_arc, next_arc, head, np.empty(arcs))
     for v in range(n):
-        excess[v], first_arc[v] = flat.unary[2 * v + 1] - flat.unary[2 * v], _END
-    off, on = int(NO), int(YES)
+        excess[v] = flat.unary[2 * v + 1] - flat.unary[2 * v]
+        first_arc[v] = _END
+    off = int(NO)
+    on = int(YES)
     for f in range(arcs // 2):
-        i, j = flat.variable[2 * f], flat.variable[2 * f + 1]
-        zeros, ones = pair_energy(flat, f, off, off), pair_energy(flat, f, on, on)
-        up, down = pair_energy(flat, f, off, on) - zeros, pair_energy(flat, f, on, off) - ones
+        i = flat.variable[2 * f]
+        j = flat.variable[2 * f + 1]
+        zeros = pair_energy(flat, f, off, off)
+        ones = pair_energy(flat, f, on, on)
+        up = pair_energy(flat, f, off, on) - zeros
+        down = pair_energy(flat, f, on, off) - ones
         if not (up + down >= 0 and zeros + ones < math.inf):
             return net, False
         moved = min(up, 0.0) - min(down, 0.0)  # between the two arcs, so that neither is negative
         excess[i] += ones - zeros - moved
         excess[j] += moved
-        net.capacity[2 * f], net.capacity[2 * f + 1] = up - moved, down + moved
-        net.head[2 * f], net.head[2 * f + 1] = j, i
-        net.next_arc[2 * f], net.next_arc[2 * f + 1] = first_arc[i], first_arc[j]
-        first_arc[i], first_arc[j] = 2 * f, 2 * f + 1
+        net.capacity[2 * f] = up - moved
+        net.capacity[2 * f + 1] = down + moved
+        net.head[2 * f] = j
+        net.head[2 * f + 1] = i
+        net.next_arc[2 * f] = first_arc[i]
+        net.next_arc[2 * f + 1] = first_arc[j]
+        first_arc[i] = 2 * f
+        first_arc[j] = 2 * f + 1
     return net, True
 
 
@@ -89,7 +103,8 @@ def _orphan(search: _Search, v: int) -> None:
 @inline
 def _grow(net: FlowNetwork, search: _Search, v: int) -> int:
     """Take v's free neighbours into its tree. Return an arc from the source's to the sink's."""
-    arc, side = net.first_arc[v], search.sinkward[v]
+    arc = net.first_arc[v]
+    side = search.sinkward[v]
     while arc != _END:
         if net.capacity[arc ^ side] > 0:
             w = net.head[arc]
@@ -97,8 +112,10 @@ def _grow(net: FlowNetwork, search: _Search, v: int) -> int:
             if not free and search.sinkward[w] != side:
                 return arc ^ side
             if free or (search.stamp[w] <= search.stamp[v] and search.depth[w] > search.depth[v]):
-                search.parent[w], search.sinkward[w] = arc ^ 1, side
-                search.stamp[w], search.depth[w] = search.stamp[v], search.depth[v] + 1
+                search.parent[w] = arc ^ 1
+                search.sinkward[w] = side
+                search.stamp[w] = search.stamp[v]
+                search.depth[w] = search.depth[v] + 1
                 if free:
                     _push(search.active, w)
         arc = net.next_arc[arc]
@@ -113,7 +130,8 @@ def _augment(net: FlowNetwork, search: _Search, middle: int) -> float:
         v = net.head[middle ^ 1 ^ side]
         while search.parent[v] != _TERMINAL:
             arc = search.parent[v]
-            flow, v = min(flow, net.capacity[arc ^ 1 ^ side]), net.head[arc]
+            flow = min(flow, net.capacity[arc ^ 1 ^ side])
+            v = net.head[arc]
         flow = min(flow, abs(net.excess[v]))
     net.capacity[middle] -= flow
     net.capacity[middle ^ 1] += flow
@@ -135,17 +153,22 @@ def _augment(net: FlowNetwork, search: _Search, middle: int) -> float:
 @inline
 def _depth(net: FlowNetwork, search: _Search, start: int, now: int) -> int:
     """Return how far a node is from its terminal, if it is still joined, and mark the way."""
-    v, steps = start, 0
+    v = start
+    steps = 0
     while search.stamp[v] != now:
         if search.parent[v] == _ORPHAN:
             return _FAR
         if search.parent[v] == _TERMINAL:
-            search.stamp[v], search.depth[v] = now, 1
+            search.stamp[v] = now
+            search.depth[v] = 1
         else:
-            v, steps = net.head[search.parent[v]], steps + 1
-    depth, v = steps + search.depth[v], start
+            v = net.head[search.parent[v]]
+            steps = steps + 1
+    depth = steps + search.depth[v]
+    v = start
     for step in range(steps):
-        search.stamp[v], search.depth[v] = now, depth - step
+        search.stamp[v] = now
+        search.depth[v] = depth - step
         v = net.head[search.parent[v]]
     return depth
 
@@ -153,15 +176,21 @@ def _depth(net: FlowNetwork, search: _Search, start: int, now: int) -> int:
 @inline
 def _adopt(net: FlowNetwork, search: _Search, v: int, now: int) -> None:
     """Give an orphan the parent that is nearest to the terminal, or else set it free."""
-    arc, side, best, least = net.first_arc[v], search.sinkward[v], _FREE, _FAR
+    arc = net.first_arc[v]
+    side = search.sinkward[v]
+    best = _FREE
+    least = _FAR
     while arc != _END:
         w = net.head[arc]
         related = search.parent[w] != _FREE and search.sinkward[w] == side
         if related and net.capacity[arc ^ 1 ^ side] > 0:
             depth = _depth(net, search, w, now)
-            best, least = (arc if depth < least else best), min(depth, least)
+            best = arc if depth < least else best
+            least = min(depth, least)
         arc = net.next_arc[arc]
-    search.parent[v], search.stamp[v], search.depth[v] = best, now, least + 1
+    search.parent[v] = best
+    search.stamp[v] = now
+    search.depth[v] = least + 1
     arc = net.first_arc[v] if best == _FREE else _END
     while arc != _END:
         w = net.head[arc]
@@ -182,7 +211,8 @@ def _flow(net: FlowNetwork, search: _Search) -> None:
     while search.active[-1] != _END:
         v = _pop(search.active)
         while search.parent[v] != _FREE:
-            middle, now = _grow(net, search, v), now + 1
+            middle = _grow(net, search, v)
+            now = now + 1
             if middle == _END:
                 break
             if _augment(net, search, middle) == math.inf:
@@ -199,7 +229,8 @@ def solve(flat: Flat) -> Array | None:
     net, attractive = _build(flat)
     if not attractive:
         return None
-    n, sinkward = len(net.excess), net.excess < 0
+    n = len(net.excess)
+    sinkward = net.excess < 0
     parent = np.where(sinkward | (net.excess > 0), np.int32(_TERMINAL), np.int32(_FREE))
     queues = (np.full(n + 2, _END, np.int32) for _ in range(2))
     times = np.zeros(n, np.int64), np.ones(n, np.int32)

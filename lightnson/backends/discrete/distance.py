@@ -47,12 +47,16 @@ def _cones(lines: Lines, axis: Axis) -> None:
 def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
     """Take the lower envelope of those whose lowest point is under the ceiling."""
     _, result, places, heights, borders = lines
-    offset, count, turns = axis.offset, 0, 1 if axis.cyclic else 0
+    offset = axis.offset
+    count = 0
+    turns = 1 if axis.cyclic else 0
     if axis.cyclic:
         offset -= axis.size * round(offset / axis.size)
     for turn in range(-turns, turns + 1):
         for x in range(axis.size):
-            place, height, border = float(x + turn * axis.size), lines.source[x], -math.inf
+            place = float(x + turn * axis.size)
+            height = lines.source[x]
+            border = -math.inf
             if not height < ceiling:
                 continue
             while count:
@@ -60,8 +64,11 @@ def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
                 border = 0.5 * (rise / (place - places[count - 1]) + place + places[count - 1])
                 if border > borders[count - 1]:
                     break
-                count, border = count - 1, -math.inf
-            places[count], heights[count], borders[count] = place, height, border
+                count = count - 1
+                border = -math.inf
+            places[count] = place
+            heights[count] = height
+            borders[count] = border
             count += 1
     k = 0
     for y in range(axis.size):
@@ -73,7 +80,9 @@ def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
 
 @inline
 def _sums(lines: Lines, axis: Axis) -> None:
-    n, costs, terms = axis.size, lines.heights, lines.places
+    n = axis.size
+    costs = lines.heights
+    terms = lines.places
     for i in range(2 * n - 1):  # by x - y + n - 1
         length = stretch(n - 1 - i - axis.offset, n, axis.power, axis.cyclic)
         costs[i] = min(axis.stiffness * length, axis.cap)
@@ -105,7 +114,8 @@ def spread(
     `form` is a DISTANCE's values, and `sign` is 1 from the first variable and -1 from the second.
     Only a single axis can have a cap, and only squares an offset or a cycle.
     """
-    stride, cap = len(energies), weight * form[1] if weight else 0.0
+    stride = len(energies)
+    cap = weight * form[1] if weight else 0.0
     for at in range(3, 3 + 4 * int(form[2]), 4):
         size = int(form[at])
         axis = Axis(size, sign * form[at + 1], weight * form[at + 2], form[at + 3], form[0], cap)
@@ -122,9 +132,13 @@ def spread(
 @subroutine
 def distances(form: Array, weight: float, sign: int, given: int, out: Array) -> None:
     """Write what `spread` would for a variable with one possible state, but far sooner."""
-    filled, cap = 1, form[1]
+    filled = 1
+    cap = form[1]
     for at in range(4 * int(form[2]) - 1, 2, -4):  # an outer sum, from the last axis
-        size, power, stiffness, cyclic = int(form[at]), form[0], form[at + 2], form[at + 3]
+        size = int(form[at])
+        power = form[0]
+        stiffness = form[at + 2]
+        cyclic = form[at + 3]
         rest = given // filled % size + sign * form[at + 1]
         for i in range(filled):
             base = out[i] if at < 4 * int(form[2]) - 1 else 0.0

@@ -43,10 +43,12 @@ def link(flat: Flat) -> Links:
         first[v + 2] += 1
     for v in range(2, len(first)):
         first[v] += first[v - 1]
-    slots, factor = np.empty_like(flat.variable), np.empty_like(flat.variable)
+    slots = np.empty_like(flat.variable)
+    factor = np.empty_like(flat.variable)
     for f in range(len(flat.kind)):
         for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
-            slots[first[flat.variable[slot] + 1]], factor[slot] = slot, f
+            slots[first[flat.variable[slot] + 1]] = slot
+            factor[slot] = f
             first[flat.variable[slot] + 1] += 1
     return Links(first[:-1], slots, factor)
 
@@ -74,7 +76,8 @@ def stretch(difference: float, size: int, power: float, cyclic: float) -> float:
 @inline
 def pair_energy(flat: Flat, f: int, a: int, b: int) -> float:
     """Return a pairwise factor's energy for states a and b of its first and second variable."""
-    at, values = flat.start[f], flat.values
+    at = flat.start[f]
+    values = flat.values
     if flat.kind[f] == TABLE:
         energy = values[at + a * n_states(flat, flat.variable[flat.first_slot[f] + 1]) + b]
     elif flat.kind[f] == POTTS:
@@ -82,9 +85,12 @@ def pair_energy(flat: Flat, f: int, a: int, b: int) -> float:
     else:
         energy = 0.0
         for axis in range(at + 4 * int(values[at + 2]) - 1, at + 2, -4):
-            size, difference = int(values[axis]), b - a
+            size = int(values[axis])
+            difference = b - a
             if axis > at + 3:
-                difference, a, b = b % size - a % size, a // size, b // size
+                difference = b % size - a % size
+                a = a // size
+                b = b // size
             length = stretch(difference - values[axis + 1], size, values[at], values[axis + 3])
             energy += values[axis + 2] * length
         energy = min(energy, values[at + 1])
@@ -98,13 +104,15 @@ def energy(flat: Flat, labels: Array) -> float:
     for v in range(len(labels)):
         total += flat.unary[flat.first_state[v] + labels[v]]
     for f in range(len(flat.kind)):
-        first, cell = flat.first_slot[f], 0
+        first = flat.first_slot[f]
+        cell = 0
         if flat.kind[f] == TABLE:
             for slot in range(first, flat.first_slot[f + 1]):
                 cell = cell * n_states(flat, flat.variable[slot]) + labels[flat.variable[slot]]
             total += weighted(flat, f, flat.values[flat.start[f] + cell])
         else:
-            a, b = labels[flat.variable[first]], labels[flat.variable[first + 1]]
+            a = labels[flat.variable[first]]
+            b = labels[flat.variable[first + 1]]
             total += pair_energy(flat, f, a, b)
     return total
 

@@ -34,10 +34,12 @@ def descend(state: State, forest: Forest, uniform: Array) -> Array:
 
 @kernel
 def _descend(state: State, forest: Forest, uniform: Array, labels: Array) -> None:
-    (flat, beliefs, work), soft = state, state.work.soft
+    flat, beliefs, work = state
+    soft = state.work.soft
     for row in range(len(labels)):
         for v in forest.roots:
-            energies, n = beliefs.energies[flat.first_state[v] :], n_states(flat, v)
+            energies = beliefs.energies[flat.first_state[v] :]
+            n = n_states(flat, v)
             labels[row, v] = choose(energies, n, soft, uniform[row, v] if soft else 0.0)
         for f in forest.factors:
             read_inputs(flat, beliefs, work, f)
@@ -57,7 +59,9 @@ def _revise(
     flat: Flat, links: Links, work: Work, uniform: Array, heat: float, labels: Array
 ) -> int:
     """Redraw each label given the others (Gibbs), or with no numbers improve it. Count changes."""
-    energies, soft, changes = np.empty_like(work.out), len(uniform) > 0, 0
+    energies = np.empty_like(work.out)
+    soft = len(uniform) > 0
+    changes = 0
     for v in range(len(labels)):
         n = n_states(flat, v)
         for x in range(n):

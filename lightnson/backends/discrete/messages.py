@@ -53,29 +53,39 @@ def _has_potentials(flat: Flat, f: int) -> bool:
 @kernel
 def make_work(flat: Flat, soft: bool) -> Work:
     """Allocate for `send`."""
-    states, positions, known = 0, 2, -1
+    states = 0
+    positions = 2
+    known = -1
     for v in range(len(flat.first_state) - 1):
         states = max(states, n_states(flat, v) + WIDTH)
     potentials = np.zeros((2, len(flat.values) * soft + WIDTH))
-    floors, floor = np.zeros(len(flat.kind) * soft), 0.0
+    floors = np.zeros(len(flat.kind) * soft)
+    floor = 0.0
     for f in range(len(flat.kind)):
-        first, at = flat.first_slot[f], flat.start[f]
+        first = flat.first_slot[f]
+        at = flat.start[f]
         positions = max(positions, flat.first_slot[f + 1] - first)
         if not (soft and _has_potentials(flat, f)):
             continue
         if at != known:
-            m, n = n_states(flat, flat.variable[first]), n_states(flat, flat.variable[first + 1])
-            known, floor = at, lowest(flat.values[at:], m * n)
+            m = n_states(flat, flat.variable[first])
+            n = n_states(flat, flat.variable[first + 1])
+            known = at
+            floor = lowest(flat.values[at:], m * n)
             for a in range(m):
                 for b in range(n):
                     value = math.exp(floor - flat.values[at + a * n + b])
                     potentials[0, at + b * m + a] = potentials[1, at + a * n + b] = value
         floors[f] = floor
-    given, digits = np.empty(positions, np.int64), np.empty(positions, np.int64)
+    given = np.empty(positions, np.int64)
+    digits = np.empty(positions, np.int64)
     for position in range(positions):
         given[position] = -1
-    inputs, lines = np.zeros((positions, states)), np.zeros((5, 3 * states))
-    out, terms, sums = np.zeros(states), np.zeros(states), np.zeros(states)
+    inputs = np.zeros((positions, states))
+    lines = np.zeros((5, 3 * states))
+    out = np.zeros(states)
+    terms = np.zeros(states)
+    sums = np.zeros(states)
     return Work(inputs, given, out, terms, sums, digits, lines, potentials, floors, soft)
 
 
@@ -83,15 +93,21 @@ def make_work(flat: Flat, soft: bool) -> Work:
 def _enumerate(flat: Flat, work: Work, f: int, position: int, soft: bool) -> None:
     """Walk a table of any order: once for the minima, and again for the sums below them."""
     scope = flat.variable[flat.first_slot[f] : flat.first_slot[f + 1]]
-    out, sums, digits, given = work.out, work.sums, work.digits, work.given
+    out = work.out
+    sums = work.sums
+    digits = work.digits
+    given = work.given
     for y in range(n_states(flat, scope[position])):
-        out[y], sums[y] = math.inf, 0.0
+        out[y] = math.inf
+        sums[y] = 0.0
     for summing in range(1 + soft):
         for p in range(len(scope)):
             digits[p] = max(given[p], 0)
         turning = 0
         while turning >= 0:
-            cell, energy, y = 0, 0.0, digits[position]
+            cell = 0
+            energy = 0.0
+            y = digits[position]
             for p in range(len(scope)):
                 cell = cell * n_states(flat, scope[p]) + digits[p]
                 energy += work.inputs[p, digits[p]] if p != position and given[p] < 0 else 0.0
@@ -127,7 +143,9 @@ def _entry(flat: Flat, work: Work, f: int, position: int, m: int, y: int, soft: 
 @inline
 def times_potentials(work: Work, position: int, at: int, m: int, n: int) -> None:
     """Write `terms` (m,) times a table (m, n) of the potentials to `sums`."""
-    terms, potentials, y = work.terms, work.potentials[position], 0
+    terms = work.terms
+    potentials = work.potentials[position]
+    y = 0
     while n - y > 2 * STEP:  # wide lanes keep more sums under way at once
         wide = splat(0.0)
         for x in range(m):
@@ -145,9 +163,11 @@ def times_potentials(work: Work, position: int, at: int, m: int, n: int) -> None
 @inline
 def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: int) -> bool:
     """Write the soft message, and return whether no sum underflowed."""
-    least, at = exponentiate(work.inputs[1 - position], m, work.terms), flat.start[f]
+    least = exponentiate(work.inputs[1 - position], m, work.terms)
+    at = flat.start[f]
     if flat.kind[f] == POTTS:
-        crossing, mass = math.exp(-weighted(flat, f, flat.values[at])), 0.0
+        crossing = math.exp(-weighted(flat, f, flat.values[at]))
+        mass = 0.0
         for x in range(0, m, STEP):
             mass += total(load_narrow(work.terms, x))
         for y in range(0, n, STEP):
@@ -174,7 +194,9 @@ def _potts_minima(inputs: Array, n: int, penalty: float, out: Array) -> None:
 @inline
 def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> None:
     m = n_states(flat, flat.variable[flat.first_slot[f] + 1 - position])
-    inputs, out, form = work.inputs[1 - position], work.out, flat.values[flat.start[f] :]
+    inputs = work.inputs[1 - position]
+    out = work.out
+    form = flat.values[flat.start[f] :]
     given = work.given[1 - position]
     if given >= 0 and flat.kind[f] == DISTANCE:
         distances(form, flat.weight[f], 2 * position - 1, given, out[:n])
@@ -200,7 +222,8 @@ def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> 
 @inline
 def send(flat: Flat, work: Work, f: int, slot: int) -> float:
     """Write the message for a slot, less its least entry, to `work.out`. Return that entry."""
-    position, n = slot - flat.first_slot[f], n_states(flat, flat.variable[slot])
+    position = slot - flat.first_slot[f]
+    n = n_states(flat, flat.variable[slot])
     if flat.first_slot[f + 1] - flat.first_slot[f] == 2:
         _pair(flat, work, f, position, n, work.soft)
     else:

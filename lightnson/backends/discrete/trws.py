@@ -34,18 +34,21 @@ def start(flat: Flat) -> Dual:
 
     Of a pair's two messages only the newer is ever read, so they share their memory.
     """
-    sizes, first = np.diff(flat.first_state)[flat.variable], flat.first_slot[:-1]
+    sizes = np.diff(flat.first_state)[flat.variable]
+    first = flat.first_slot[:-1]
     pairs = first[np.diff(flat.first_slot) == 2]
     sizes[pairs], sizes[pairs + 1] = 0, np.maximum(sizes[pairs], sizes[pairs + 1])
     ends = np.column_stack([end.reduceat(flat.variable, first) for end in (np.minimum, np.maximum)])
-    messages, work = np.zeros(sizes.sum()), make_work(flat, False)
+    messages = np.zeros(sizes.sum())
+    work = make_work(flat, False)
     return Dual(messages, np.cumsum(sizes) - sizes, np.isinf(flat.unary), ends, work)
 
 
 @inline
 def _read_inputs(flat: Flat, dual: Dual, work: Work, f: int, slot: int) -> None:
     for other in range(flat.first_slot[f], flat.first_slot[f + 1]):
-        v, inputs = flat.variable[other], work.inputs[other - flat.first_slot[f]]
+        v = flat.variable[other]
+        inputs = work.inputs[other - flat.first_slot[f]]
         forbidden = dual.forbidden[flat.first_state[v] :]
         messages = dual.messages[dual.first_message[other] :]
         needed = other != slot and work.given[other - flat.first_slot[f]] < 0
@@ -61,14 +64,20 @@ def ascend(flat: Flat, links: Links, dual: Dual) -> float:
 @kernel
 def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
     work = dual.work
-    n_variables, belief, bound = len(links.first) - 1, np.empty_like(work.out), 0.0
+    n_variables = len(links.first) - 1
+    belief = np.empty_like(work.out)
+    bound = 0.0
     for v in range(n_variables - 1, -1, -1) if backwards else range(0, n_variables, 1):
-        slots, n, n_ahead = links.slot[links.first[v] : links.first[v + 1]], n_states(flat, v), 0
-        unary, forbidden = flat.unary[flat.first_state[v] :], dual.forbidden[flat.first_state[v] :]
+        slots = links.slot[links.first[v] : links.first[v + 1]]
+        n = n_states(flat, v)
+        n_ahead = 0
+        unary = flat.unary[flat.first_state[v] :]
+        forbidden = dual.forbidden[flat.first_state[v] :]
         for x in range(n):
             belief[x] = unary[x]
         for slot in slots:
-            f, message = links.factor[slot], dual.messages[dual.first_message[slot] :]
+            f = links.factor[slot]
+            message = dual.messages[dual.first_message[slot] :]
             last = dual.ends[f, 1 - backwards] == v
             if dual.ends[f, int(backwards)] != v:
                 _read_inputs(flat, dual, work, f, slot)
@@ -83,7 +92,8 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
                 belief[x] += message[x]
         for x in range(n):
             belief[x] = math.inf if forbidden[x] else belief[x]
-        least, share = lowest(belief, n), 1 / max(n_ahead, len(slots) - n_ahead, 1)
+        least = lowest(belief, n)
+        share = 1 / max(n_ahead, len(slots) - n_ahead, 1)
         if least == math.inf:
             return least
         bound += least
@@ -107,13 +117,16 @@ def decode(flat: Flat, links: Links, dual: Dual) -> Array:
 
 @kernel
 def _decode(flat: Flat, links: Links, dual: Dual, labels: Array) -> None:
-    work, energies = dual.work, np.empty_like(dual.work.out)
+    work = dual.work
+    energies = np.empty_like(dual.work.out)
     for v in range(len(labels)):
-        first, n = flat.first_state[v], n_states(flat, v)
+        first = flat.first_state[v]
+        n = n_states(flat, v)
         for x in range(n):
             energies[x] = math.inf if dual.forbidden[first + x] else flat.unary[first + x]
         for slot in links.slot[links.first[v] : links.first[v + 1]]:
-            f, message = links.factor[slot], dual.messages[dual.first_message[slot] :]
+            f = links.factor[slot]
+            message = dual.messages[dual.first_message[slot] :]
             if dual.ends[f, 0] != v:
                 give(flat, work, f, slot, labels)
                 _read_inputs(flat, dual, work, f, slot)

@@ -25,7 +25,8 @@ def lowest(energies: Array, n: int) -> float:
 @inline
 def minimum(energies: Array, n: int, soft: bool) -> float:
     """Return the least, or -log Σ exp(-E)."""
-    least, mass = lowest(energies, n), 0.0
+    least = lowest(energies, n)
+    mass = 0.0
     if not soft or least == math.inf:
         return least
     for x in range(n):
@@ -46,12 +47,14 @@ def exponentiate(energies: Array, n: int, out: Array) -> float:
 @inline
 def choose(energies: Array, n: int, soft: bool, uniform: float) -> int:
     """Return the best state, or draw one with a number from [0, 1)."""
-    least, chosen = minimum(energies, n, soft), 0
+    least = minimum(energies, n, soft)
+    chosen = 0
     for x in range(n):
         if not soft:
             if energies[x] == least:
                 return x
         elif uniform >= 0:
             probability = math.exp(least - energies[x])
-            chosen, uniform = x if probability > 0 else chosen, uniform - probability
+            chosen = x if probability > 0 else chosen
+            uniform = uniform - probability
     return chosen
