@@ -98,15 +98,36 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("mangled") / "mangled.bin"
 
 
-@pytest.mark.parametrize("kind", ["nson", "crf"])
+def names_an_argument(error):
+    """Whether an error is about what the user passed. Any other means that damage got through."""
+    return bool(re.search(r"\b(X|y|edges?|edge_features|n_threads|verbose)\b", str(error)))
+
+
+def test_an_error_from_deep_inside_is_not_taken_for_a_refusal():
+    with pytest.raises(ValueError, match="array") as inside:  # the word has a "y" in it
+        np.zeros(3).reshape(2, 2)
+    assert not names_an_argument(inside.value)
+    with pytest.raises(ValueError, match="features") as refusal:
+        ln.load(RELEASED / "nson-1.npz").predict(np.zeros((2, 99)))
+    assert names_an_argument(refusal.value)
+
+
+@pytest.fixture(scope="module")
+def originals(path):
+    """The released files, and one in today's format, which is read without an upgrade."""
+    ln.load(RELEASED / "nson-1.npz").save(path.with_name("nson-today.npz"))
+    files = RELEASED / "nson-1.npz", RELEASED / "crf-1.npz", path.with_name("nson-today.npz")
+    return {file.stem: file for file in files}
+
+
+@pytest.mark.parametrize("name", ["nson-1", "crf-1", "nson-today"])
 @settings(max_examples=150)
 @given(seed=seeds)
-def test_a_mangled_model(seed, kind, path):
-    rng, expected = (
-        np.random.default_rng(seed),
-        json.loads((RELEASED / f"{kind}-1.json").read_bytes()),
-    )
-    shutil.copy(RELEASED / f"{kind}-1.npz", path)
+def test_a_mangled_model(seed, name, originals, path):
+    rng = np.random.default_rng(seed)
+    kind = name.partition("-")[0]
+    expected = json.loads((RELEASED / f"{kind}-1.json").read_bytes())
+    shutil.copy(originals[name], path)
     if alter := pick(rng, [alter_header, alter_header, alter_array, None]):
         rewrite(path, lambda header, arrays: alter(rng, header, arrays))
     else:
@@ -117,7 +138,7 @@ def test_a_mangled_model(seed, kind, path):
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 found = model.log_prob(x, y, **expected["keywords"])
         except ValueError as error:  # it may now be a model of other data, or have a bad setting
-            if not re.search(r"\b(X|y|edges?|edge_features|n_threads|verbose)\b", str(error)):
+            if not names_an_argument(error):
                 raise
         else:
             assert not np.isnan(found).any()
