@@ -107,5 +107,5 @@ def warn(message: str) -> None:
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("lightnson.", "contextlib")):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -14,14 +14,16 @@ class NotFittedError(ValueError, AttributeError):
 
 
 @cache
-def _joined(theirs: type[Exception]) -> type[Exception]:
+def _joint_error_class(theirs: type[Exception]) -> type[Exception]:
+    """Return a class that derives from both our error and scikit-learn's."""
     return type("NotFittedError", (NotFittedError, theirs), {"__module__": __name__})
 
 
 def not_fitted(message: str) -> Exception:
     """Return the error, which is also scikit-learn's own wherever that is loaded."""
     exceptions = sys.modules.get("sklearn.exceptions")
-    return (_joined(exceptions.NotFittedError) if exceptions else NotFittedError)(message)
+    kind = _joint_error_class(exceptions.NotFittedError) if exceptions else NotFittedError
+    return kind(message)
 
 
 class Estimator:
@@ -48,4 +50,5 @@ class Estimator:
     def __repr__(self) -> str:
         shown = {name: repr(value) for name, value in self.get_params().items()}
         changed = [name for name, value in self._defaults().items() if shown[name] != repr(value)]
-        return f"{type(self).__name__}({', '.join(f'{name}={shown[name]}' for name in changed)})"
+        arguments = ", ".join(f"{name}={shown[name]}" for name in changed)
+        return f"{type(self).__name__}({arguments})"

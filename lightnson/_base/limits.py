@@ -19,7 +19,8 @@ def size(n_bytes: float) -> str:
     """Return an amount of memory, for a message."""
     units = ("bytes", "kB", "MB", "GB", "TB", "PB", "EB")
     n_bytes = min(n_bytes, 1e300)
-    power = min(int(math.log10(max(n_bytes * 1.001, 1)) // 3), len(units) - 1)
+    digits = math.log10(max(n_bytes * 1.001, 1))  # so that 999.9 kB is shown as 1 MB
+    power = min(int(digits // 3), len(units) - 1)
     return f"{n_bytes / 1000**power:.3g} {units[power]}"
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,12 @@ from .table import Table
 MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
 N_FILLS = 32  # quantiles kept of each number, to stand in where it is missing only after the fit
 _LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
+# An outlier lies this many times farther out than all but this share of a column's values.
+_OUTLIER_GAP = 4
+_OUTLIER_SHARE = 0.005
+_LEAST_REPEATED_SHARE = 0.02  # of the rows; if fewer have a level that repeats, it is an identifier
+_PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
+_TIME_OR_QUANTITY = re.compile(r"\d.*[\s:]|[\s:].*\d")  # such as "12:30" or "5 kg"
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,12 @@ class Number:
         centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
         if not scale:
             return cls(centre, 0.0, 0.0, [])
-        limit = 2 * bulk_reach((known - centre) / scale, gap=4, share=0.005)
+        limit = 2 * bulk_reach((known - centre) / scale, _OUTLIER_GAP, _OUTLIER_SHARE)
+        number = cls(centre, scale, limit, [])
+        if len(known) < len(values):
+            return number
         quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
-        fills = cls(centre, scale, limit, []).encode(quantiles)
-        return cls(centre, scale, limit, fills.tolist() if len(known) == len(values) else [])
+        return replace(number, fills=number.encode(quantiles).tolist())
 
     def encode(self, values: Array) -> Array:
         """Standardise, and compress the tails."""
@@ -53,7 +61,7 @@ class Number:
 def _calendar(dates: Array) -> list[Array]:
     """Return the time in days, and where it falls in the year, the week and the day."""
     days = (dates.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-    angles = [2 * np.pi * (days % period) / period for period in (365.2425, 7, 1)]
+    angles = [2 * np.pi * (days % period) / period for period in _PERIODS]
     return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
 
@@ -88,7 +96,8 @@ class Input:
         is_date = values.dtype.kind == "M"
         parts = _calendar(values) if is_date else [values.astype(np.float64)]
         numbers = [Number.fit(part) for part in parts]
-        if numbers[0].scale or 0 < np.isnan(parts[0]).mean() < 1:
+        partly_missing = 0 < np.isnan(parts[0]).mean() < 1
+        if numbers[0].scale or partly_missing:
             return cls("date" if is_date else "numeric", numbers, [])
         return cls("constant", [], [])
 
@@ -101,11 +110,14 @@ class Input:
         if len(counts) == 1:
             return cls("constant", [], [])
         # A level that was seen once tells nothing that would carry over to other rows.
-        least = 3 if len(counts) > max(20, len(values) / 2) else 2
+        # Where most values are distinct, a pair is likely to be chance too.
+        mostly_distinct = len(counts) > max(20, len(values) / 2)
+        least = 3 if mostly_distinct else 2
         repeated = [name for name, count in counts.most_common() if count >= least]
         levels = sorted(repeated[:MOST_LEVELS], key=lambda name: name or "")
-        if sum(counts[name] for name in levels) < 0.02 * len(values):
-            if re.search(r"\d.*[\s:]|[\s:].*\d", example := keys[0] or keys[-1] or ""):
+        if sum(counts[name] for name in levels) < _LEAST_REPEATED_SHARE * len(values):
+            example = keys[0] or keys[-1] or ""
+            if _TIME_OR_QUANTITY.search(example):
                 warn(
                     f"{label} is not used, since its values, such as {example!r}, hardly repeat. "
                     "If they are times or quantities, convert them to dates or numbers"
@@ -118,15 +130,19 @@ class Input:
             )
         return cls("categorical", [], levels)
 
+    def _codes(self, values: Array) -> Array:
+        """Return each value's index among the levels, or -1 for one that is not among them."""
+        keys, inverse = _keys(values)
+        codes = {level: code for code, level in enumerate(self.levels)}
+        if values.dtype.kind != "O":  # a batch with "007" but no "A12" is read as numbers
+            digits = [level for level in self.levels if level and level.isdecimal()]
+            codes = {str(int(level)): codes[level] for level in digits} | codes
+        return np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]
+
     def encode(self, values: Array, label: str) -> list[Array]:
-        """Return this column's compact columns."""
+        """Return this column's compact columns: its codes, or each of its numbers."""
         if self.levels:
-            keys, inverse = _keys(values)
-            codes = {level: code for code, level in enumerate(self.levels)}
-            if values.dtype.kind != "O":  # a batch with "007" but no "A12" is read as numbers
-                digits = [level for level in self.levels if level and level.isdecimal()]
-                codes = {str(int(level)): codes[level] for level in digits} | codes
-            return [np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]]
+            return [self._codes(values)]
         if not self.numbers:
             return []
         kind = values.dtype.kind
@@ -162,9 +178,10 @@ class Inputs:
     @cached_property
     def n_levels(self) -> list[int]:
         """For each compact column, its number of categories, or 0 for a number."""
-        return [
-            n for c in self.columns for n in ([len(c.levels)] if c.levels else [0] * len(c.numbers))
-        ]
+        counts = []
+        for column in self.columns:
+            counts += [len(column.levels)] if column.levels else [0] * len(column.numbers)
+        return counts
 
     @cached_property
     def fills(self) -> tuple[Array, Sequence[int]]:
@@ -176,17 +193,19 @@ class Inputs:
         fills = []
         owners = []
         for j, column in enumerate(self.columns):
-            for quantiles in [[]] if column.levels else [number.fills for number in column.numbers]:
+            compact_columns = [[]] if column.levels else [number.fills for number in column.numbers]
+            for quantiles in compact_columns:
                 fills.append(rng.permutation(quantiles or [np.nan] * N_FILLS))
                 owners.append(j)
         return np.reshape(fills, (-1, N_FILLS)).T, owners
 
     def needs_fill(self, x: Array) -> Array:
         """Return the cells of compact inputs that are missing, although in training none were."""
-        return np.isnan(x) & ~np.isnan(self.fills[0][0])
+        fills, _ = self.fills
+        return np.isnan(x) & ~np.isnan(fills[0])
 
     def newly_missing(self, x: Array) -> list[Label]:
-        """Return the user's columns that have such cells."""
+        """Return the user's columns that have a cell which `needs_fill`."""
         _, owners = self.fills
         lacking = np.flatnonzero(self.needs_fill(x).any(axis=0)).tolist()
         labels: Sequence[Label] = self.names or range(len(self.columns))

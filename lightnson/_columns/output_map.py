@@ -16,7 +16,7 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
-_POWER = 4
+_POWER = 4  # `inverse` raises to this power by squaring twice
 TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
 
 
@@ -86,7 +86,11 @@ class OutputMap:
         return min(positive) > 0
 
     def forward(self, y: Array) -> tuple[Array, Array]:
-        """Return z and log dz/dy for float64 y. Outside the bounds that is -inf; NaN gives 0."""
+        """Return z and log dz/dy for float64 y. Outside the bounds that is -inf; NaN gives 0.
+
+        With δ = (y - bound) / reach, a y with δ < 1 is first moved to
+        bound + reach · (1 - 4 (δ^(-1/4) - 1)). That joins the identity smoothly at δ = 1.
+        """
         z = (y - self.centre) / self.scale
         log_slope = np.full(y.shape, -math.log(self.scale))
         for bound, reach, margin in self.bounds:
@@ -102,12 +106,14 @@ class OutputMap:
         return z, np.where(np.isnan(y), 0.0, log_slope)
 
     def inverse(self, z: Array) -> Array:
-        """Return y, in float64."""
+        """Undo `forward`: return y in the user's units, in float64."""
         w = np.asarray(z, np.float64)
-        offset = (self.skew.inverse(w) if self.skew else w) * self.scale
+        if self.skew:
+            w = self.skew.inverse(w)
+        offset = w * self.scale
         y = self.centre + offset
         for bound, reach, _ in self.bounds:
-            beyond = 1 - (offset - (bound - self.centre)) / reach
-            shrink = 1 / (1 + np.maximum(beyond, 0) / _POWER)
-            y = np.where(beyond > 0, bound + reach * np.square(np.square(shrink)), y)
+            depth = 1 - (offset - (bound - self.centre)) / reach  # into the bend, in reaches
+            root = 1 / (1 + np.maximum(depth, 0) / _POWER)  # δ^(1/4)
+            y = np.where(depth > 0, bound + reach * np.square(np.square(root)), y)
         return y

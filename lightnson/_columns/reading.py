@@ -4,6 +4,7 @@ import datetime
 import numbers
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -67,6 +68,7 @@ def _from_objects(values: Array, label: str) -> Array:
 
 
 def _typed(values: Array, label: str) -> Array:
+    """Return a column as numbers, dates or objects. Durations become seconds."""
     kind = values.dtype.kind
     if kind == "c":
         raise ValueError(f"Complex data not supported: split {label} into two real columns")
@@ -101,44 +103,50 @@ def as_array(data: Any, argument: str) -> Array:
     return np.array(data, object) if array.dtype.kind in "US" else array
 
 
-def read(data: Any, argument: str) -> Table:
-    """Read a frame, a series, or an array of one or two axes."""
-    names = None
-    categorical = []
-    if is_frame(data):
+def _from_array(data: Any, argument: str) -> Table:
+    array = as_array(data, argument)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{argument} must have rows and columns, but its shape is {array.shape}")
+    flat = array.ndim == 1
+    return Table(argument, [array] if flat else list(array.T), len(array), flat=flat)
+
+
+def _column_names(labels: list[Any], argument: str) -> list[str] | None:
+    """Return a frame's labels as text, or None where pandas has only numbered its columns."""
+    if labels in ([None], list(range(len(labels)))):
+        return None
+    names = [str(label) for label in labels]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{argument} has several columns named {listed(repeated)}; rename them")
+    return names
+
+
+def _from_frame_or_series(data: Any, argument: str) -> Table:
+    flat = is_series(data)
+    if flat:
+        parts = [data]
+        labels = [data.name or None]
+    else:
         if not hasattr(data, "shape"):
             raise TypeError(f"{argument} is a lazy frame; pass {argument}.collect()")
         polars = _library(data) == "polars"
         parts = data.get_columns() if polars else [column for _, column in data.items()]
-        names = list(data.columns)
-        flat = False
-        n_rows = len(data)
-    elif is_series(data):
-        parts = [data]
-        names = [data.name or None]
-        flat = True
-        n_rows = len(data)
+        labels = list(data.columns)
+    converted = [_from_series(part) for part in parts]
+    columns = [values for values, _ in converted]
+    categorical = frozenset(j for j, (_, is_categorical) in enumerate(converted) if is_categorical)
+    return Table(argument, columns, len(data), _column_names(labels, argument), categorical, flat)
+
+
+def read(data: Any, argument: str) -> Table:
+    """Read a frame, a series, or an array of one or two axes."""
+    if is_frame(data) or is_series(data):
+        table = _from_frame_or_series(data, argument)
     else:
-        array = as_array(data, argument)
-        if array.ndim not in (1, 2):
-            raise ValueError(
-                f"{argument} must have rows and columns, but its shape is {array.shape}"
-            )
-        flat = array.ndim == 1
-        n_rows = len(array)
-        columns = [array] if flat else list(array.T)
-    if names is not None:
-        converted = [_from_series(part) for part in parts]
-        columns = [values for values, _ in converted]
-        categorical = [j for j, (_, is_categorical) in enumerate(converted) if is_categorical]
-        # pandas numbers the columns that have no names.
-        unnamed = names in ([None], list(range(len(names))))
-        names = None if unnamed else [str(name) for name in names]
-        if twice := [name for name, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"{argument} has several columns named {listed(twice)}; rename them")
-    table = Table(argument, columns, n_rows, names, frozenset(categorical), flat)
-    table.columns[:] = [_typed(values, table.column_label(j)) for j, values in enumerate(columns)]
-    return table
+        table = _from_array(data, argument)
+    columns = [_typed(values, table.column_label(j)) for j, values in enumerate(table.columns)]
+    return replace(table, columns=columns)
 
 
 def _narrowed(data: Any, names: Sequence[str] | None) -> Any:

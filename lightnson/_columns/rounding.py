@@ -5,25 +5,55 @@ import numpy as np
 from lightnson.backends.arrays import Array
 
 _LEAST_TIED = 0.05  # with fewer tied rows no kernel can collapse, and the step does not matter
-_MOSTLY = 2 / 3
-_LEAST_POINTS = 8  # that a lattice must hit, if it does not hold every value
+_MOSTLY = 2 / 3  # the share of rows that a lattice must hold, if it does not hold every value
+_LEAST_POINTS = 8  # and the number of its points that they must then lie on
+# How far a value may lie from the lattice, in steps: at least, and with the floats' error at most.
+_TOLERANCE = 1e-3
+_MOST_TOLERANCE = 0.02
+_REACH_GROWTH = 16.0  # little enough that a step's error cannot miscount the next reach's steps
+_FREQUENT_VALUES = 256
+_MOST_CANDIDATES = 32
 
 
-def _on_lattice(offsets: Array, step: float, rounding: float) -> Array:
-    steps = offsets / step
-    return np.abs(steps - np.round(steps)) <= min(1e-3 + rounding / step, 0.02)
+def _on_lattice(offsets: Array, step: float, float_error: float) -> Array:
+    """Return which offsets are multiples of the step."""
+    multiples = offsets / step
+    tolerance = min(_TOLERANCE + float_error / step, _MOST_TOLERANCE)
+    return np.abs(multiples - np.round(multiples)) <= tolerance
 
 
-def _refined(offsets: Array, step: float, rounding: float) -> float:
-    """Measure a step over ever longer distances, which divides its rounding error."""
-    reach = 16.0
-    while reach < 16 * np.abs(offsets).max() / step:
+def _refined(offsets: Array, step: float, float_error: float) -> float:
+    """Measure a step over ever longer distances, which divides its error."""
+    reach = _REACH_GROWTH  # in steps
+    while reach < _REACH_GROWTH * np.abs(offsets).max() / step:
         near = offsets[np.abs(offsets) <= reach * step]
-        near = near[_on_lattice(near, step, rounding * reach)]
-        if (counts := np.round(near / step)).any():
-            step = float(np.median(near[counts != 0] / counts[counts != 0]))
-        reach *= 16
+        near = near[_on_lattice(near, step, float_error * reach)]
+        multiples = np.round(near / step)
+        nonzero = multiples != 0
+        if nonzero.any():
+            step = float(np.median(near[nonzero] / multiples[nonzero]))
+        reach *= _REACH_GROWTH
     return step
+
+
+def _float_error(values: Array, distinct: Array) -> float:
+    """Return the error that floating point leaves in the difference of two values."""
+    # Data that passed through float32 is that coarse, whatever its type is now.
+    single = np.array_equal(distinct.astype(np.float32), distinct)
+    largest = np.quantile(np.abs(values), 0.99)
+    return 2 * float(largest * np.finfo(np.float32 if single else np.float64).eps)
+
+
+def _candidate_steps(distinct: Array, counts: Array) -> list[float]:
+    """Return the commonest gaps between neighbouring values and the smallest, largest first."""
+    frequent = np.sort(distinct[np.argsort(-counts, kind="stable")[:_FREQUENT_VALUES]])
+    repeated = distinct[counts > 1]
+    gaps = np.concatenate([np.diff(frequent), np.diff(repeated), np.diff(distinct)])
+    # Gaps that agree to three digits are one candidate.
+    classes = np.round(1000 * np.log(gaps / np.median(gaps)))
+    _, first, class_sizes = np.unique(classes, return_index=True, return_counts=True)
+    commonest = first[np.argsort(-class_sizes, kind="stable")[:_MOST_CANDIDATES]]
+    return sorted({*gaps[commonest].tolist(), float(gaps.min())}, reverse=True)
 
 
 def find_step(values: Array) -> float:
@@ -32,32 +62,22 @@ def find_step(values: Array) -> float:
     The most frequent value is left out of the count, so that a point mass makes no lattice.
     """
     distinct, counts = np.unique(values, return_counts=True)
-    top = int(np.argmax(counts))
     if len(distinct) == 2 and counts.min() > 1:
         return float(distinct[1] - distinct[0])
-    offsets = np.delete(distinct - distinct[top], top)
-    weights = np.delete(counts, top)
+    mode = int(np.argmax(counts))
+    offsets = np.delete(distinct - distinct[mode], mode)
+    weights = np.delete(counts, mode)
     if len(distinct) < 3 or weights[weights > 1].sum() <= _LEAST_TIED * weights.sum():
         return 0.0
 
-    # Data that passed through float32 is that coarse, whatever its type is now.
-    single = np.array_equal(distinct.astype(np.float32), distinct)
-    largest = np.quantile(np.abs(values), 0.99)
-    rounding = 2 * float(largest * np.finfo(np.float32 if single else np.float64).eps)
-    frequent = np.sort(distinct[np.argsort(-counts, kind="stable")[:256]])
-    gaps = np.concatenate([np.diff(frequent), np.diff(distinct[counts > 1]), np.diff(distinct)])
-    # Gaps that agree to three digits are one candidate, and the commonest are tried.
-    classes = np.round(1000 * np.log(gaps / np.median(gaps)))
-    _, first, seen = np.unique(classes, return_index=True, return_counts=True)
-    candidates = {*gaps[first[np.argsort(-seen, kind="stable")[:32]]].tolist(), float(gaps.min())}
-    for candidate in sorted(candidates, reverse=True):
-        step = _refined(offsets, candidate, rounding)
-        hit = _on_lattice(offsets, step, rounding)
-        if hit.all() or (
-            weights[hit].sum() >= _MOSTLY * weights.sum() and hit.sum() >= _LEAST_POINTS
-        ):
+    float_error = _float_error(values, distinct)
+    enough_rows = _MOSTLY * weights.sum()
+    for candidate in _candidate_steps(distinct, counts):
+        step = _refined(offsets, candidate, float_error)
+        held = _on_lattice(offsets, step, float_error)
+        if held.all() or (weights[held].sum() >= enough_rows and held.sum() >= _LEAST_POINTS):
             return step
-    # Repeated values on no lattice, such as the logarithms of counts: take a typical gap.
-    if weights[weights > 2].sum() >= _MOSTLY * weights.sum():
+    # Values may repeat on no lattice, as the logarithms of counts do. A typical gap serves then.
+    if weights[weights > 2].sum() >= enough_rows:
         return float(np.median(np.diff(distinct)))
     return 0.0

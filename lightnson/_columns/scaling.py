@@ -4,18 +4,22 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+_GAUSSIAN_DECILE_RANGE = 2.563  # from the first decile to the last, in standard deviations
+_ROUNDING_ULPS = 4  # a value this few floats from the median counts as equal to it
+_NEVER_OUTLYING = 2.0  # in deviations; a gap nearer to the centre than this marks no outlier
+
 
 def location_and_scale(values: Array) -> tuple[float, float]:
     """Return the median and a robust deviation. That is 0 only for a constant, up to rounding."""
     low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
     distances = np.abs(values - centre)
-    distances = distances[distances > 4 * np.spacing(abs(centre))]
+    distances = distances[distances > _ROUNDING_ULPS * np.spacing(abs(centre))]
     if not len(distances):
         return float(centre), 0.0
     # The typical distance of the values that differ: it stands in where ties empty the
     # range between the deciles, and caps it where a few rows are enough to stretch it.
     typical = float(np.median(distances))
-    deviation = float(high - low) / 2.563  # the standard deviation, for a Gaussian
+    deviation = float(high - low) / _GAUSSIAN_DECILE_RANGE
     return float(centre), min(max(deviation, 0.5 * typical), 8 * typical)
 
 
@@ -25,8 +29,8 @@ def bulk_reach(z: Array, gap: float, share: float) -> float:
     Outliers are at most this `share` of the values, or three, and lie `gap` times farther out
     than all the others.
     """
-    far = np.maximum(np.sort(np.abs(z)), 2.0)
-    most = min(max(3, int(share * len(z))), len(z) // 5)
-    tail = far[len(z) - most - 1 :]
-    jumps = np.flatnonzero(tail[1:] / gap > tail[:-1])
-    return float(tail[jumps[0]] if len(jumps) else far[-1])
+    distances = np.maximum(np.sort(np.abs(z)), _NEVER_OUTLYING)
+    most_outliers = min(max(3, int(share * len(z))), len(z) // 5)
+    tail = distances[len(z) - most_outliers - 1 :]
+    gaps = np.flatnonzero(tail[1:] / gap > tail[:-1])
+    return float(tail[gaps[0]] if len(gaps) else distances[-1])

@@ -52,15 +52,16 @@ class Table:
 
         With `optional`, an absent column is all missing, and an unknown one is an error.
         """
+        # A frame's labels may be numbers, which match the positions on a side that has no names.
         numbered = [str(j) for j in range(count)]
-        if names is None and self.names:  # numbered labels are names too
-            options = numbered, [f"y{j}" for j in numbered]
-            names = next((o for o in options if {*self.names} <= {*o}), None)
-            names = names if optional or len(self.names) == count else None
-        elif (
-            names and self.names is None and {*names} == {*numbered} and len(self.columns) == count
-        ):
+        complete = len(self.columns) == count
+        if names is None and self.names:
+            if optional or complete:
+                options = numbered, [f"y{j}" for j in numbered]
+                names = next((option for option in options if {*self.names} <= {*option}), None)
+        elif names and self.names is None and {*names} == {*numbered} and complete:
             return replace(self, names=numbered).select(names, count)
+
         if names is None or self.names is None:
             if len(self.columns) != count:
                 what = "features" if self.argument == "X" else "outputs"
@@ -70,18 +71,23 @@ class Table:
                 )
             return self
         found = dict(zip(self.names, self.columns, strict=True))
-        if optional and (unknown := [name for name in found if name not in names]):
+        unknown = [name for name in found if name not in names]
+        absent = [name for name in names if name not in found]
+        if optional and unknown:
             raise ValueError(f"{self.argument} has the unknown columns {listed(unknown)}")
-        if not optional and (absent := [name for name in names if name not in found]):
+        if absent and not optional:
             raise ValueError(f"{self.argument} lacks the columns {listed(absent)}")
-        columns = [found[n] if n in found else np.full(self.n_rows, np.nan) for n in names]
+        columns = [found[name] if name in found else np.full(self.n_rows, np.nan) for name in names]
         return Table(self.argument, columns, self.n_rows, list(names), flat=self.flat)
 
     def refuse_infinity(self) -> None:
         """Raise if any number is infinite."""
         for rows in self.blocks():
             for j, column in enumerate(self.columns):
-                if column.dtype.kind == "f" and (infinite := np.isinf(column[rows])).any():
+                if column.dtype.kind != "f":
+                    continue
+                infinite = np.isinf(column[rows])
+                if infinite.any():
                     raise ValueError(
                         f"{self.column_label(j)} is infinite in row "
                         f"{rows.start + infinite.argmax()}; use NaN for a value that is not known"

@@ -13,7 +13,11 @@ from lightnson.backends.arrays import Array
 
 from .reading import to_datetime64
 
-_MOSTLY = 0.8
+_INSPECTED_ROWS = 2_000
+_MOSTLY = 0.8  # the share of texts that makes a column one of dates, or of numbers
+# A smaller share does too, if it has this many distinct texts for each distinct other one.
+# Those others are then taken for markers such as "n/a".
+_TEXTS_PER_MARKER = 8
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s?[%$€£)]?")
 _DOTTED = re.compile(r"\d+(\.\d+)*\.\d{1,2}\.\d+")  # a version or an address, not thousands
 _DAY_AND_MONTH = re.compile(r"([0-3]?\d)([-/.])([0-3]?\d)\2(\d\d|[12]\d{3})([ T,].*)?")
@@ -52,26 +56,31 @@ def parse_dates(values: Array, label: str) -> Array:
 
 
 def holds_dates(values: Array, label: str) -> bool:
-    """Return whether text is dates rather than categories, and object where it is neither."""
-    texts = [key(value) for value in values[:: len(values) // 2000 + 1] if value is not None]
+    """Return whether text is dates rather than categories, and raise if it seems misread."""
+    stride = len(values) // _INSPECTED_ROWS + 1
+    texts = [key(value) for value in values[::stride] if value is not None]
 
     def prevailing(test: Callable[[str], Any]) -> list[str]:
         """Return the texts that pass, if most do, or if the rest is a marker for "missing"."""
         passed = [text for text in texts if test(text)]
-        marked = len(set(passed)) >= 8 * len(set(texts) - set(passed))
+        marked = len(set(passed)) >= _TEXTS_PER_MARKER * len(set(texts) - set(passed))
         return passed if marked or len(passed) >= _MOSTLY * len(texts) else []
 
     if prevailing(lambda text: not text.isdigit() and _date(text) is not None):
         return True
     remedy = "If they are categories, list the column in `categorical`"
-    if dates := prevailing(_DAY_AND_MONTH.fullmatch):
+    dates = prevailing(_DAY_AND_MONTH.fullmatch)
+    if dates:
         raise ValueError(
             f"{label} holds dates as text, such as {dates[0]!r}, in a form that is not read "
             f"because day and month can be confused; convert it with pandas.to_datetime. {remedy}"
         )
-    if not (numeric := prevailing(lambda t: _NUMBER.fullmatch(t) and not _DOTTED.fullmatch(t))):
+    numeric = prevailing(lambda text: _NUMBER.fullmatch(text) and not _DOTTED.fullmatch(text))
+    if not numeric:
         return False
-    if odd := sorted(set(texts) - set(numeric)) or [t for t in numeric if not t.isdigit()]:
+    not_numbers = sorted(set(texts) - set(numeric))
+    odd = not_numbers or [text for text in numeric if not text.isdigit()]
+    if odd:
         raise ValueError(
             f"{label} holds numbers that were read as text, because of values such as {odd[0]!r}."
             " Convert it, for instance with the decimal=, thousands= or na_values= of "

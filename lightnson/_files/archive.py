@@ -20,7 +20,8 @@ FilePath: TypeAlias = str | os.PathLike[str]
 
 # Another program may have compressed the file, but weights do not shrink by much.
 _MOST_INFLATION = 10
-_FREE_BYTES = 1 << 26
+_FREE_BYTES = 1 << 26  # a file may unpack to this much more, since a small one can shrink far
+_BYTES_PER_ENTRY = 256  # about what the .npy and zip formats add to each array
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def write(path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, Array]
     """Write a model file under exactly this name."""
     text = json.dumps({"format": "lightnson", **header})
     limits.refuse_bytes("the file's header", len(text), limits.TEXT)
-    n_bytes = len(text) + sum(array.nbytes + 256 for array in arrays.values())
+    n_bytes = len(text) + sum(array.nbytes + _BYTES_PER_ENTRY for array in arrays.values())
     limits.refuse_bytes("the file", n_bytes, limits.MODEL_FILE)
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
@@ -68,9 +69,8 @@ def _read_array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
         raise ValueError(
             f"{entry.filename} declares the shape {shape}, but has {values.size} values"
         )
-    return values.astype(dtype.newbyteorder("=")).reshape(
-        shape, order="F" if fortran_order else "C"
-    )
+    native = values.astype(dtype.newbyteorder("="))
+    return native.reshape(shape, order="F" if fortran_order else "C")
 
 
 def _read_arrays(file: BinaryIO) -> dict[str, Array]:
@@ -82,7 +82,7 @@ def _read_arrays(file: BinaryIO) -> dict[str, Array]:
             return {e.filename.removesuffix(".npy"): _read_array(archive, e) for e in entries}
     except (ValueError, MemoryError):
         raise
-    except Exception as error:  # the two parsers have a dozen kinds between them
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds between them
         raise ValueError(f"it is not a whole .npz file ({error})") from error
 
 

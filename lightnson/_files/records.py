@@ -13,18 +13,19 @@ _fields = cache(get_type_hints)
 
 
 def require(condition: Any, problem: str) -> None:
-    """Refuse a file."""
+    """Refuse the file for this problem, unless the condition holds."""
     if not condition:
         raise ValueError(problem)
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
+    """Return a JSON value as the type `kind`. `where` is its path in the header, for messages."""
     origin = get_origin(kind)
     parts = get_args(kind)
     if origin is types.UnionType:  # always with None
         return None if value is None else _parse(parts[0], value, where)
-    listed = isinstance(value, list)
-    if origin in (list, tuple) and listed:
+    is_list = isinstance(value, list)
+    if origin in (list, tuple) and is_list:
         return origin(_parse(parts[0], item, f"{where}[{i}]") for i, item in enumerate(value))
     if origin is dict and isinstance(value, Mapping):
         return {key: _parse(parts[1], item, f"{where}.{key}") for key, item in value.items()}
@@ -34,9 +35,9 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
     elif kind in (int, str, bool):
         if type(value) is kind:
             return value
-    elif origin is None:
+    elif origin is None:  # a dataclass, or a named tuple, which JSON holds as a list
         fields = _fields(kind)
-        if listed and len(value) == len(fields):
+        if is_list and len(value) == len(fields):
             value = dict(zip(fields, value, strict=True))
         if isinstance(value, Mapping) and value.keys() == fields.keys():
             return kind(**{k: _parse(fields[k], value[k], f"{where}.{k}") for k in fields})

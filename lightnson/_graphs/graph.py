@@ -151,18 +151,19 @@ def resolve(graph: Graph, names: Sequence[str]) -> Structure:
     def outputs_of(label: Label) -> tuple[int, ...]:
         return named[str(label)] if label in named else (position("graph", label, names),)
 
-    def together(outputs: list[int]) -> tuple[int, ...]:
-        """Put a node that is a parent as a whole in its own order."""
-        held = [named.get(str(node_of[j]), (j,)) for j in outputs]
-        runs = (
-            node if {*node} <= {*outputs} else (j,) for j, node in zip(outputs, held, strict=True)
-        )
-        return tuple(dict.fromkeys(j for run in runs for j in run))
+    def in_node_order(outputs: list[int]) -> tuple[int, ...]:
+        """Drop repeats. Where all of a node's outputs are there, they follow its own order."""
+        ordered: list[int] = []
+        for j in outputs:
+            node = named.get(str(node_of[j]), (j,))
+            ordered += node if {*node} <= {*outputs} else (j,)
+        return tuple(dict.fromkeys(ordered))
 
     for parent, child in graph.edges:
-        parents[node_of[outputs_of(child)[0]]].extend(outputs_of(parent))
+        child_node = node_of[outputs_of(child)[0]]
+        parents[child_node].extend(outputs_of(parent))
     order = in_order({node: [node_of[j] for j in above] for node, above in parents.items()})
-    return [GraphNode(together(parents[node]), outputs_of(node)) for node in order]
+    return [GraphNode(in_node_order(parents[node]), outputs_of(node)) for node in order]
 
 
 def describe(
@@ -192,5 +193,5 @@ def fixed_structure(name: str, n_outputs: int) -> Structure:
     outputs = tuple(range(n_outputs))
     if name == "joint":
         return [GraphNode((), outputs)]
-    reach = {"independent": 0, "chain": 1, "complete": n_outputs}[name]
-    return [GraphNode(outputs[max(j - reach, 0) : j], (j,)) for j in outputs]
+    n_parents = {"independent": 0, "chain": 1, "complete": n_outputs}[name]
+    return [GraphNode(outputs[max(j - n_parents, 0) : j], (j,)) for j in outputs]

@@ -1,5 +1,6 @@
 """Learn a graph from data: the maximum spanning tree of mutual information, then more parents."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,20 @@ from .graph import Graph, GraphNode, Structure, describe
 
 _MOST_ROWS = 10_000
 _MOST_CELLS = 6_000  # outputs × bins; the table of counts has this number squared
+# Bins for each output, over the cube root of the rows. Finer ones see more, but are noisier.
+_BINS_FACTOR = 0.8
+_LEAST_BINS = 3  # two could not see a U shape
+_CELLS_PER_BLOCK = 512  # rows of the table of counts that are held at once
 
 
 class Dependence:
-    """How the columns of y (n, D) depend on one another. Only their ranks matter."""
+    """How the columns of y (n, D) depend on one another. Only their ranks matter.
+
+    Attributes:
+        levels: Each value's rank in its column, as a share in (0, 1), (n, D).
+        correlation: That of the columns' normal scores and then their squares, (2 D, 2 D).
+        information: Each pair's mutual information in nats, (D, D).
+    """
 
     def __init__(self, y: Array) -> None:
         self.n_rows = len(y)
@@ -33,26 +44,18 @@ class Dependence:
     def _information(self) -> Array:
         """Return each pair's mutual information, as the larger of two lower bounds.
 
-        The Gaussian copula's is sharp for tight monotone dependence, where bins saturate.
-        That of a table of counts sees any shape.
+        The Gaussian copula's, -log(1 - ρ²) / 2, is sharp for tight monotone dependence, where
+        bins saturate. That of a table of counts, H(a) + H(b) - H(a, b), sees any shape.
         """
-        n, d = self.levels.shape
-        copula = -0.5 * np.log1p(-np.minimum(self.correlation[:d, :d] ** 2, 1 - 1e-12))
-        bins = max(3, min(round(0.8 * n ** (1 / 3)), _MOST_CELLS // d))
-        cells = np.zeros((n, d * bins), np.float32)
-        cells[np.arange(n)[:, None], (self.levels * bins).astype(int) + bins * np.arange(d)] = 1
-        entropy = np.empty((d, d))
-        step = max(1, 512 // bins)
-        for j in range(0, d, step):
-            counts = (cells[:, j * bins : (j + step) * bins].T @ cells).astype(np.float64)
-            # The last term is Miller and Madow's correction for the bias of few counts.
-            terms = -counts / n * np.log(np.maximum(counts, 1) / n) + (counts > 0) / (2 * n)
-            entropy[j : j + step] = terms.reshape(-1, bins, d, bins).sum(axis=(1, 3))
-        alone = np.diag(entropy)
-        return np.maximum(copula, alone[:, None] + alone - entropy)
+        n_outputs = self.levels.shape[1]
+        squared = np.minimum(self.correlation[:n_outputs, :n_outputs] ** 2, 1 - 1e-12)
+        copula = -0.5 * np.log1p(-squared)
+        joint = _joint_entropies(self.levels)
+        marginal = np.diag(joint)
+        return np.maximum(copula, marginal[:, None] + marginal - joint)
 
     def structure(self, max_parents: int, root: int | None = None, prune: bool = True) -> Structure:
-        """Grow the spanning tree from `root`, and give each node more parents among those before.
+        """Grow the spanning tree from `root` (Prim), with more parents among the earlier nodes.
 
         With `prune`, a further parent must explain more than chance would.
         """
@@ -61,7 +64,7 @@ class Dependence:
             root = int(np.argmax(self.information.sum(axis=1) - np.diag(self.information)))
         structure = [GraphNode((), (root,))]
         placed = np.arange(d) == root
-        nearest = np.full(d, root)
+        nearest = np.full(d, root)  # for each output, the placed one that tells most about it
         for _ in range(d - 1):
             strength = self.information[nearest, np.arange(d)]
             child = int(np.argmax(np.where(placed, -np.inf, strength)))
@@ -78,9 +81,11 @@ class Dependence:
         d = len(allowed)
         free = allowed.copy()
         parents = [first]
+        # The best of many unrelated candidates explains about this share of the variance.
         chance = 2 * np.log(self.n_rows + d) / self.n_rows if prune else -1.0
         # Rows of a growing Cholesky factor: what each chosen feature adds to those before it.
         factor = np.empty((0, 2 * d))
+        # What the chosen features leave of each one's variance, and covariance with the child.
         variance = np.ones(2 * d)
         covariance = self.correlation[child].copy()
         while len(parents) < min(most, allowed.sum()):
@@ -97,6 +102,23 @@ class Dependence:
                 break
             parents.append(int(np.argmax(gain)))
         return tuple(parents)
+
+
+def _joint_entropies(levels: Array) -> Array:
+    """Return H(a, b) for each pair of columns (D, D), in bins that hold equally many rows."""
+    n, d = levels.shape
+    bins = max(_LEAST_BINS, min(round(_BINS_FACTOR * n ** (1 / 3)), _MOST_CELLS // d))
+    cells = (levels * bins).astype(int) + bins * np.arange(d)
+    one_hot = np.zeros((n, d * bins), np.float32)
+    one_hot[np.arange(n)[:, None], cells] = 1
+    entropies = np.empty((d, d))
+    step = max(1, _CELLS_PER_BLOCK // bins)
+    for j in range(0, d, step):
+        counts = (one_hot[:, j * bins : (j + step) * bins].T @ one_hot).astype(np.float64)
+        terms = -counts / n * np.log(np.maximum(counts, 1) / n)
+        terms += (counts > 0) / (2 * n)  # Miller and Madow's correction for the bias of few counts
+        entropies[j : j + step] = terms.reshape(-1, bins, d, bins).sum(axis=(1, 3))
+    return entropies
 
 
 def _levels(column: Array) -> Array:
@@ -128,6 +150,7 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
     table = read_outputs(y)
     if table.n_rows < 2:
         raise ValueError(f"learn_graph needs at least 2 rows of y, got {table.n_rows}")
-    values = table.numbers(slice(None, None, -(-table.n_rows // _MOST_ROWS)))
+    stride = math.ceil(table.n_rows / _MOST_ROWS)
+    values = table.numbers(slice(None, None, stride))
     with serial_blas():
         return describe(Dependence(values).structure(max_parents), table.labels, {})

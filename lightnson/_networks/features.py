@@ -1,4 +1,4 @@
-"""Expand compact inputs into what a member's network reads. Done for a block of rows at a time."""
+"""Expand compact inputs into what a member's network reads, a block of rows at a time."""
 
 import itertools
 from collections.abc import Sequence
@@ -46,6 +46,16 @@ class Features(NamedTuple):
         return np.concatenate(parts, axis=1, out=np.empty((len(x), self.size), dtype))
 
 
+def _bin_edges(values: Array, distinct: Array, bins: int) -> Array:
+    """Return the ends of a column's linear pieces, which hold about equally many rows."""
+    affordable = len(values) // _LEAST_ROWS_PER_BIN
+    # A column of few values, such as a code, gets a piece between each two of them.
+    if len(distinct) <= min(2 * bins, affordable):
+        return distinct
+    n_bins = max(2, min(bins, affordable))
+    return np.unique(np.quantile(values, np.linspace(0, 1, n_bins + 1), method="nearest"))
+
+
 def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
     """Plan the features for compact inputs like x, with up to `bins` linear pieces a number.
 
@@ -69,14 +79,9 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
         if len(known) < len(x):
             flagged.append(j)
         if bins > 1 and len(distinct) > 2:
-            most = max(2, min(bins, len(known) // _LEAST_ROWS_PER_BIN))
-            # A column of few values, such as a code, gets a piece between each two of them.
-            if len(distinct) > min(2 * bins, len(known) // _LEAST_ROWS_PER_BIN):
-                distinct = np.unique(
-                    np.quantile(known, np.linspace(0, 1, most + 1), method="nearest")
-                )
-            ramped += [j] * (len(distinct) - 1)
-            edges += list(itertools.pairwise(distinct))
+            cuts = _bin_edges(known, distinct, bins)
+            ramped += [j] * (len(cuts) - 1)
+            edges += list(itertools.pairwise(cuts))
     return Features(
         plain=np.array(plain, int),
         flagged=np.array(flagged, int),

@@ -194,7 +194,7 @@ class NSON(Saved):
 
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
-        x, values = self._pair(X, y)
+        x, values = self._read_rows(X, y)
         result = np.zeros(len(values))
         rows = ~np.isnan(values).all(axis=1)
         result[rows] = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
@@ -202,9 +202,10 @@ class NSON(Saved):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean log density of the rows that have outputs. Higher is better."""
-        x, values = self._pair(X, y)
+        x, values = self._read_rows(X, y)
         weights = read_weights(sample_weight, len(values))
-        if not (rows := (weights > 0) & ~np.isnan(values).all(axis=1)).any():
+        rows = (weights > 0) & ~np.isnan(values).all(axis=1)
+        if not rows.any():
             raise ValueError("y has no rows with values to score")
         log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
         return float(np.average(log_prob, weights=weights[rows]))
@@ -235,7 +236,7 @@ class NSON(Saved):
         table = read_inputs(X, 1, inputs.names).select(inputs.names, len(inputs.columns))
         return inputs.encode(table, self._model.dtype)
 
-    def _pair(self, X: Any, y: Any) -> tuple[Array, Floats]:
+    def _read_rows(self, X: Any, y: Any) -> tuple[Array, Floats]:
         x = self._encode(X)
         outputs = self._model.outputs
         table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
@@ -256,6 +257,7 @@ class NSON(Saved):
         return Posterior(query, range(points.n_outputs))
 
     def _adopt(self, model: Ensemble) -> None:
+        """Keep a fitted or loaded model, and set the public attributes that describe it."""
         inputs = model.inputs
         labels = model.outputs.labels
         members = zip(model.members, model.weights, strict=True)

@@ -31,8 +31,8 @@ def _dtype(value: Any) -> str:
     return checks.choice("dtype", name, ("float32", "float64"))
 
 
-def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Settings:
-    """Check the constructor's arguments."""
+def _read_fixed(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the members' settings, and their number, where those are not left as "auto"."""
     forms = ("full", "block", "diagonal")
     fixed = {"bandwidth_form": checks.choice("bandwidth_form", params["bandwidth_form"], forms)}
     for name in "learn_weights", "learn_bandwidths":
@@ -49,30 +49,50 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
         fixed["kernel"] = checks.choice("kernel", chosen["kernel"], ("auto", *FAMILIES))
     if "hidden" in chosen:
         fixed["hidden"] = checks.widths(chosen["hidden"])
-    fraction = chosen.get("validation_fraction")
-    if "validation_fraction" in chosen and fraction != 0:
-        fraction = checks.number("validation_fraction, unless it is 0 or 'auto',", fraction, 0, 1)
+    return fixed
 
-    graph = params["graph"]
-    structure = None
-    node_names = {}
+
+def _read_fraction(fraction: Any) -> float | None:
+    if checks.is_text(fraction, "auto"):
+        return None
+    if fraction != 0:
+        return checks.number("validation_fraction, unless it is 0 or 'auto',", fraction, 0, 1)
+    return fraction
+
+
+def _read_graph(graph: Any, output_names: Sequence[str]) -> tuple[Structure | None, dict[str, Any]]:
+    """Return the structure unless it is to be learned, and the fields of `Recipe` that it fixes."""
     if isinstance(graph, Graph):
+        name = "given"
         structure = resolve(graph, output_names)
-        node_names = named_nodes(graph, output_names)
-        fixed["graph"] = "given"
-    elif checks.choice("graph, unless it is a Graph,", graph, _GRAPHS) == "tree":
-        fixed |= {"graph": "tree", "max_parents": 1}
-    elif graph != "auto":
-        if graph == "complete":
+    else:
+        name = checks.choice("graph, unless it is a Graph,", graph, _GRAPHS)
+        if name == "auto":
+            return None, {}
+        if name == "tree":
+            return None, {"graph": "tree", "max_parents": 1}
+        if name == "complete":
+            frame_entries = len(output_names) ** 3 / 3  # the sum of j² over the nodes
             what = f"a complete graph of {len(output_names)} outputs"
-            limits.refuse_bytes(what, 8 * len(output_names) ** 3 / 3, 8 * limits.PARAMETERS)
-        structure = fixed_structure(graph, len(output_names))
-        fixed["graph"] = graph
-    if structure is not None:
-        fixed["max_parents"] = max(len(factor.parents) for factor in structure)
+            limits.refuse_bytes(what, 8 * frame_entries, 8 * limits.PARAMETERS)
+        structure = fixed_structure(name, len(output_names))
+    return structure, {"graph": name, "max_parents": max(len(node.parents) for node in structure)}
 
-    transform = checks.choice("output_transform", params["output_transform"], ("auto", None))
+
+def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Settings:
+    """Check the constructor's arguments."""
+    fixed = _read_fixed(params)
     n_members = fixed.pop("n_members", None)
+    fraction = _read_fraction(params["validation_fraction"])
+    graph = params["graph"]
+    structure, fixed_by_graph = _read_graph(graph, output_names)
+    transform = checks.choice("output_transform", params["output_transform"], ("auto", None))
     return Settings(
-        fixed, structure, node_names, n_members, fraction, bool(transform), _dtype(params["dtype"])
+        fixed=fixed | fixed_by_graph,
+        structure=structure,
+        node_names=named_nodes(graph, output_names) if isinstance(graph, Graph) else {},
+        n_members=n_members,
+        validation_fraction=fraction,
+        transform=bool(transform),
+        dtype=_dtype(params["dtype"]),
     )

@@ -55,35 +55,62 @@ _WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
     _WIDE | {"max_parents": 3, "n_kernels": 3, "own_gain": 0.25, "weight_gain": 0.25},
 )
 
+_MOST_RAMPS = 512  # over all inputs, since each is a feature that the first layer must read
+_LEAST_BINS = 4  # fewer add little to the plain input
+_LEAST_ROWS_PER_BINNED_INPUT = 20
+_LARGE_TABLE = 50_000  # rows, from which batches are twice as large
+_HIDDEN_WITHOUT_INPUTS = (8,)  # such a network computes only constants
+
+
+def _for_peaks(recipe: Recipe) -> Recipe:
+    """Do without the shared scale, which would shrink to a peak and drag the other kernels in."""
+    return replace(recipe, shared_scale=False, spread=1.0, own_gain=0.5, n_kernels=8)
+
+
+def _affordable_bins(bins: int, shape: Shape) -> int:
+    if not shape.binnable or shape.rows < _LEAST_ROWS_PER_BINNED_INPUT * shape.binnable:
+        return 0
+    bins = min(bins, _MOST_RAMPS // shape.binnable)
+    return bins if bins >= _LEAST_BINS else 0
+
+
+def _sized(recipe: Recipe, shape: Shape) -> Recipe:
+    """Adapt a recipe to the numbers of rows, inputs and outputs."""
+    batch_factor = shape.batch_factor * (2 if shape.rows >= _LARGE_TABLE else 1)
+    return replace(
+        recipe,
+        bins=_affordable_bins(recipe.bins, shape),
+        max_parents=min(recipe.max_parents, shape.outputs - 1),
+        hidden=recipe.hidden if shape.inputs else _HIDDEN_WITHOUT_INPUTS,
+        batch_size=recipe.batch_size * batch_factor,
+    )
+
+
+def _tiling(recipe: Recipe) -> Recipe:
+    """Spread more kernels over the data, for centres that cannot follow their parents."""
+    return replace(
+        recipe,
+        n_kernels=max(recipe.n_kernels, 8),
+        max_parents=min(recipe.max_parents, 2),
+        spread=1.0,
+        bias_rate=1.0,
+        weight_gain=0.25,
+        own_gain=0.25,
+        parent_gain=0.25,
+    )
+
 
 def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
     """Return the recipes to try, the most useful first, with the user's settings in each."""
-    recipes: list[Recipe] = []
-    for changes in _WIDE_CANDIDATES if shape.wide else _CANDIDATES:
+    recipes = []
+    for i, changes in enumerate(_WIDE_CANDIDATES if shape.wide else _CANDIDATES):
         recipe = Recipe(**changes)
-        if shape.peaked and len(recipes) % 3 == 0:
-            # A shared scale would shrink to the peak, and drag the other kernels' centres in.
-            recipe = replace(recipe, shared_scale=False, spread=1.0, own_gain=0.5, n_kernels=8)
-        bins = min(recipe.bins, 512 // max(shape.binnable, 1)) if shape.binnable else 0
-        recipe = replace(
-            recipe,
-            bins=bins if bins >= 4 and shape.rows >= 20 * shape.binnable else 0,
-            max_parents=min(recipe.max_parents, shape.outputs - 1),
-            hidden=recipe.hidden if shape.inputs else (8,),
-            batch_size=recipe.batch_size * (2 if shape.rows >= 50_000 else 1) * shape.batch_factor,
-        )
-        recipe = replace(recipe, **fixed)
+        if shape.peaked and i % 3 == 0:
+            recipe = _for_peaks(recipe)
+        recipe = replace(_sized(recipe, shape), **fixed)
         if recipe.n_kernels == 1:
             recipe = replace(recipe, shared_scale=True)
         if recipe.bandwidth_form != "full":
-            # Centres that cannot follow their parents must tile the data instead.
-            tiling: dict[str, Any] = {
-                "n_kernels": max(recipe.n_kernels, 8),
-                "spread": 1.0,
-                "bias_rate": 1.0,
-            }
-            tiling |= dict.fromkeys(["weight_gain", "own_gain", "parent_gain"], 0.25)
-            tiling["max_parents"] = min(recipe.max_parents, 2)
-            recipe = replace(recipe, **tiling | fixed)
+            recipe = replace(_tiling(recipe), **fixed)
         recipes.append(recipe)
     return recipes

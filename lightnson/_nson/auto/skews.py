@@ -1,6 +1,6 @@
 """Decide which outputs get an asinh transform, by the likelihood of a linear model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,55 +12,80 @@ from lightnson.backends.families import FAMILIES
 
 _LEAST_GAIN = 0.04  # nats a row; the network can learn a mild skew by itself
 _WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
+_END_SHARE = 0.005  # a transform's centre has this share of the values beyond it
+_STANDARD_ERRORS = 2  # by which a gain must exceed the least one
+_INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not shrink its slope
+_MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviation is 1
+_BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 
 
 def _candidates(w: Array) -> Iterator[Skew]:
     """Yield transforms that act as a logarithm of the distance from either end of the data."""
-    low, first, last, high = np.quantile(w, [0, 0.005, 0.995, 1]).tolist()
-    for centre in first, last:
+    low, near_low, near_high, high = np.quantile(w, [0, _END_SHARE, 1 - _END_SHARE, 1]).tolist()
+    for centre in near_low, near_high:
+        # Past the near end the slope stays at its steepest, so no second tail opens there.
+        ends = (centre, high) if centre == near_low else (low, centre)
         for width in _WIDTHS:
-            # Past the near end the slope stays at its steepest, so no second tail opens there.
-            ends = (centre, high) if centre == first else (low, centre)
-            bent = Skew(centre, width, *ends)
-            shift, scale = location_and_scale(bent.forward(w)[0])
-            yield bent._replace(shift=shift, scale=scale or 1.0)
+            skew = Skew(centre, width, *ends)
+            shift, scale = location_and_scale(skew.forward(w)[0])
+            yield skew._replace(shift=shift, scale=scale or 1.0)
 
 
-def _log_likelihood(white: Array) -> Array:
-    return FAMILIES["student_t"].log_density(white / 0.8)
+def _log_likelihood(standardised: Array) -> Array:
+    return FAMILIES["student_t"].log_density(standardised / _BANDWIDTH)
+
+
+def _transformed(skews: Sequence[Skew | None], columns: Sequence[Array]) -> tuple[Array, Array]:
+    """Return each column under its skew, and the log of the derivative, both (n, columns)."""
+    pairs = [
+        skew.forward(column) if skew else (column, 0 * column)
+        for skew, column in zip(skews, columns, strict=True)
+    ]
+    z, log_slopes = np.transpose(pairs, (1, 2, 0))
+    return z, log_slopes
+
+
+def _best_skew(column: Array, residuals_of: Callable[[Array], Array]) -> Skew | None:
+    """Return the transform under which one output is likeliest, if it clearly beats none."""
+    options = list(_candidates(column))
+    z, log_slopes = _transformed([None, *options], [column] * (1 + len(options)))
+    residuals = residuals_of(z)
+    scales = np.maximum(np.median(np.abs(residuals), axis=0) / _MEDIAN_PER_DEVIATION, 1e-6)
+    scores = _log_likelihood(residuals / scales) - np.log(scales) + log_slopes
+    gains = scores[:, 1:] - scores[:, :1]
+    best = int(np.argmax(gains.mean(axis=0)))
+    standard_error = gains[:, best].std() / np.sqrt(len(column))
+    sure_gain = gains[:, best].mean() - _STANDARD_ERRORS * standard_error
+    return options[best] if sure_gain > _LEAST_GAIN else None
+
+
+def _joint_score(
+    skews: Sequence[Skew | None], w: Array, residuals_of: Callable[[Array], Array]
+) -> float:
+    """Return the mean log likelihood of all outputs together, up to a constant."""
+    z, log_slopes = _transformed(skews, w.T)
+    residuals = residuals_of(z)
+    matrix = whitening(residuals)
+    terms = _log_likelihood(residuals @ matrix.T) + np.log(np.diag(matrix)) + log_slopes
+    return float(terms.sum() / len(w))
 
 
 def choose_skews(design: Array, w: Array, eligible: Sequence[bool]) -> list[Skew | None]:
-    """Return a skew or None for each column of w (n, D), given features (n, F)."""
-    n, d = w.shape
-    design = np.column_stack([design - design.mean(axis=0), np.full(n, 1e3)])
+    """Return a skew or None for each standardised output in w (n, D), given features (n, F)."""
+    n_rows, n_outputs = w.shape
+    design = np.column_stack([design - design.mean(axis=0), np.full(n_rows, _INTERCEPT)])
     solver = ridge_solver(design)
 
-    def residuals(z: Array) -> Array:
-        left = z - design @ (solver @ z)
-        return left - np.median(left, axis=0)
+    def residuals_of(z: Array) -> Array:
+        residuals = z - design @ (solver @ z)
+        return residuals - np.median(residuals, axis=0)
 
-    skews: list[Skew | None] = []
-    for column, allowed in zip(w.T, eligible, strict=True):
-        options = list(_candidates(column))
-        z, log_slopes = np.transpose(
-            [(column, 0 * column), *(s.forward(column) for s in options)], (1, 2, 0)
-        )
-        left = residuals(z)
-        scales = np.maximum(np.median(np.abs(left), axis=0) / 0.6, 1e-6)
-        scores = _log_likelihood(left / scales) - np.log(scales) + log_slopes
-        gains = scores[:, 1:] - scores[:, :1]
-        best = int(np.argmax(gains.mean(axis=0)))
-        sure = gains[:, best].mean() - 2 * gains[:, best].std() / np.sqrt(n)
-        skews.append(options[best] if allowed and sure > _LEAST_GAIN else None)
-
-    def joint(chosen: list[Skew | None]) -> float:
-        pairs = [s.forward(c) if s else (c, 0 * c) for s, c in zip(chosen, w.T, strict=True)]
-        z, log_slopes = np.transpose(pairs, (1, 2, 0))
-        matrix = whitening(left := residuals(z))
-        terms = _log_likelihood(left @ matrix.T) + np.log(np.diag(matrix)) + log_slopes
-        return float(terms.sum() / n)
-
+    skews = [
+        _best_skew(column, residuals_of) if allowed else None
+        for column, allowed in zip(w.T, eligible, strict=True)
+    ]
     # A transform bends the straight lines between outputs, which may cost more than it gains.
-    none: list[Skew | None] = [None] * d
-    return skews if any(skews) and joint(skews) > joint(none) else none
+    plain: list[Skew | None] = [None] * n_outputs
+    if any(skews) and _joint_score(skews, w, residuals_of) > _joint_score(plain, w, residuals_of):
+        return skews
+    return plain

@@ -10,15 +10,15 @@ from .evidence import resample
 
 
 class Cloud(NamedTuple):
-    """Weighted points."""
+    """M weighted points that stand for one row's distribution over D outputs."""
 
     values: Array  # (D, M)
     weights: Array | None  # (M,) with a sum of 1, or None where they are equal
-    effective_size: float
+    effective_size: float  # the number of equal points that would be as precise
     ordered: bool = False  # whether each output was sorted alone, so that only marginals are left
 
     def average(self, values: Array) -> Array:
-        """Return the mean over the last axis."""
+        """Return the weighted mean of values (..., M), which have one entry for each point."""
         return values.mean(axis=-1) if self.weights is None else values @ self.weights
 
     def thinned(self, size: int, along: int = 0) -> Array:
@@ -28,7 +28,8 @@ class Cloud(NamedTuple):
         return self.values[:, order[resample(weights[order], size, 0.5)]]
 
     def mean(self) -> Array:
-        """Return (D,). Measured from the first point, so a given output comes back exactly."""
+        """Return each output's weighted mean, (D,)."""
+        # Measured from the first point, an output that was given comes back exactly.
         return self.values[:, 0] + self.average(self.values - self.values[:, :1])
 
     def centred(self) -> Array:
@@ -36,13 +37,13 @@ class Cloud(NamedTuple):
         return self.values - self.mean()[:, None]
 
     def covariance(self) -> Array:
-        """Return (D, D)."""
+        """Return the covariance Σ_m w_m (y_m - mean)(y_m - mean)ᵀ, (D, D)."""
         centred = self.centred()
         centred *= np.sqrt(1 / centred.shape[1] if self.weights is None else self.weights)
         return centred @ centred.T
 
     def quantile(self, levels: Array) -> Array:
-        """Return (levels, D)."""
+        """Return each output's quantiles (levels, D), by linear interpolation between points."""
         size = self.values.shape[1]
         if self.weights is None:
             ordered = self.values if self.ordered else np.sort(self.values, axis=1)
@@ -51,11 +52,15 @@ class Cloud(NamedTuple):
             below = ordered[:, low]
             above = ordered[:, np.minimum(low + 1, size - 1)]
             return (below + (above - below) * (place - low)).T
-        columns = zip(self.levels(), self.values, np.argsort(self.values, axis=1), strict=True)
-        return np.array([np.interp(levels, cdf[o], values[o]) for cdf, values, o in columns]).T
+        orders = np.argsort(self.values, axis=1)
+        quantiles = [
+            np.interp(levels, cdf[order], values[order])
+            for cdf, values, order in zip(self.levels(), self.values, orders, strict=True)
+        ]
+        return np.array(quantiles).T
 
     def levels(self) -> Array:
-        """Return the marginal CDF at each point, (D, M)."""
+        """Return the marginal CDF at each point (D, M), counting half of the point's own weight."""
         size = self.values.shape[1]
         order = np.argsort(self.values, axis=1)
         weights = (np.full(size, 1 / size) if self.weights is None else self.weights)[order]
@@ -64,7 +69,11 @@ class Cloud(NamedTuple):
         return levels
 
     def box(self, level: float, free: Array) -> Array:
-        """Return (2, D): equal tails, such that the `free` outputs hold `level` at once."""
+        """Return the corners (2, D) of a box that holds the mass `level` of the `free` outputs.
+
+        Every side cuts off the same marginal tail. A point is inside if its depth, the smallest
+        tail beyond it in any output, is larger than that.
+        """
         levels = self.levels()[free]
         depth = np.minimum(levels, 1 - levels).min(axis=0, initial=0.5)
         tail = self._replace(values=depth[None]).quantile(np.array([1 - level]))[0, 0]

@@ -17,7 +17,7 @@ BATCH = 32
 
 
 class Component(NamedTuple):
-    """One graph of the mixture."""
+    """One graph of the mixture, with its parameters θ for some rows."""
 
     layout: Layout
     theta: Theta
@@ -34,16 +34,18 @@ def at_row(components: Sequence[Component], row: int) -> list[Component]:
 
 
 def build(backend: Backend, model: Ensemble, x: Array, fills: Array | None) -> list[Component]:
-    """Return the components for compact inputs: the members, as a rule.
+    """Return the components for compact inputs x (n, C). As a rule there is one for each member.
 
     With `fills` (N_FILLS, C), the rows lack inputs that training never saw missing. Each
     component then has other stand-ins for those, which integrates them out.
     """
     n = len(x)
-    x = np.concatenate([x, np.zeros((-n % BATCH, x.shape[1]), x.dtype)])
+    padding = np.zeros((-n % BATCH, x.shape[1]), x.dtype)
+    x = np.concatenate([x, padding])
     if fills is None:
         parts = [(member, x, w) for member, w in zip(model.members, model.weights, strict=True)]
     else:
+        # The stand-ins are dealt to the members in proportion to their weights.
         owners = np.searchsorted(np.cumsum(model.weights), (np.arange(N_FILLS) + 0.5) / N_FILLS)
         parts = [
             (model.members[owner], np.where(np.isnan(x), fill.astype(x.dtype), x), 1 / N_FILLS)
@@ -88,10 +90,11 @@ def ancestry(layout: Layout, given: Array) -> Array:
     """Return the outputs (D, ...) that are given, or on which a given one's density depends."""
     needed = given.copy()
     for node in reversed(layout.nodes):
-        later = np.zeros_like(needed[0])
+        needed_from_here = np.zeros_like(needed[0])
         for output in reversed(node.outputs):
-            needed[output] = later = later | needed[output]
-        needed[list(node.parents)] |= later
+            needed_from_here = needed_from_here | needed[output]
+            needed[output] = needed_from_here
+        needed[list(node.parents)] |= needed_from_here
     return needed
 
 

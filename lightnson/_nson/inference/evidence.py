@@ -19,9 +19,15 @@ from . import moves
 from .components import Component, ancestry, fill, random_noise
 from .points import PointSet
 
-_WIDENING = 1.1  # of the Gaussian proposal
+_WIDENING = 1.1  # of the Gaussian proposal, since one that is too narrow gives wild weights
 _PLENTY = 512  # effective particles; resampling these would add more noise than moves remove
 _ROUNDS_OF_MOVES = 3
+# The first two methods are good enough if one particle in so many is effective.
+_ENOUGH_FROM_PARENTS = 3
+_ENOUGH_WITH_GAUSSIAN = 8
+# The effective particles that a covariance needs: so many, and so many more for each dimension.
+_LEAST_FOR_MOMENTS = 20
+_MORE_PER_DIMENSION = 10
 
 
 class Particles(NamedTuple):
@@ -30,19 +36,21 @@ class Particles(NamedTuple):
     z: Array  # (D, 1, M)
     weights: Array  # (M,), with a sum of 1
     log_evidence: float  # log p(given)
-    effective_size: float
+    effective_size: float  # 1 / Σ w², or what stands for it after resampling
 
 
 def _weigh(z: Array, log_weights: Array) -> Particles:
+    """Normalise importance weights. Their mean before that estimates the evidence."""
     peak = log_weights.max()
     weights = np.exp(log_weights - peak)
     mass = weights.sum()
     weights /= mass
-    return Particles(z, weights, float(peak + np.log(mass / len(weights))), 1 / (weights @ weights))
+    log_evidence = float(peak + np.log(mass / len(weights)))
+    return Particles(z, weights, log_evidence, 1 / (weights @ weights))
 
 
 def resample(weights: Array, size: int, offset: float) -> Array:
-    """Return `size` indices, in proportion to the weights and evenly spaced."""
+    """Return `size` indices, in proportion to the weights, by systematic resampling."""
     cumulative = np.cumsum(weights)
     return np.searchsorted(cumulative, (np.arange(size) + offset) * (cumulative[-1] / size))
 
@@ -61,52 +69,59 @@ class _Problem:
         self.known = ~np.isnan(given)
         self.noise = points.noise(component.layout, size)
 
-    def blank(self, values: Array) -> Array:
+    def repeated(self, values: Array) -> Array:
+        """Return a copy of values (D,) for each particle, (D, 1, M)."""
         return np.repeat(values[:, None, None], self.size, axis=2)
 
     def from_parents(self) -> Particles:
-        z = self.blank(self.given)
+        """Draw the hidden outputs from their parents, and weigh by the evidence (method 1)."""
+        z = self.repeated(self.given)
         log_weights = fill(self.backend, self.component, z, self.noise).sum(axis=0, dtype=float)[0]
         return _weigh(z, log_weights)
 
     def _gaussian(self, first: Particles, hidden: Array) -> tuple[Array, Array]:
         """Return a mean and a covariance for the hidden outputs, given the evidence."""
-        if first.effective_size >= 20 + 10 * hidden.sum():
+        if first.effective_size >= _LEAST_FOR_MOMENTS + _MORE_PER_DIMENSION * hidden.sum():
             points = first.z[hidden, 0].astype(float)
             mean = points @ first.weights
             points -= mean[:, None]
             return mean, (points * first.weights) @ points.T
-        prior = self.blank(np.full_like(self.given, np.nan))
+        # Too few particles count, so regress the hidden outputs on the given ones in the prior.
+        prior = self.repeated(np.full_like(self.given, np.nan))
         layout, theta, _ = self.component
         self.backend.sample(layout, theta, prior, self.noise, range(len(layout.nodes)))
         mean = prior[:, 0].mean(axis=1, dtype=float)
-        known, points = (prior[part, 0] - mean[part, None] for part in (self.known, hidden))
+        known = prior[self.known, 0] - mean[self.known, None]
+        points = prior[hidden, 0] - mean[hidden, None]
         gram = known @ known.T
         gram += np.diag(np.diag(gram) * 1e-12 + 1e-30)
         slopes = np.linalg.solve(gram, known @ points.T).T
         points -= slopes @ known
-        surprise = (self.given - mean)[self.known]
-        return mean[hidden] + slopes @ surprise, points @ points.T / self.size
+        known_offset = (self.given - mean)[self.known]
+        return mean[hidden] + slopes @ known_offset, points @ points.T / self.size
 
     def with_gaussian(self, first: Particles, hidden: Array) -> Particles:
+        """Add Gaussian draws, and weigh all against the two proposals' mean (method 2)."""
         mean, covariance = self._gaussian(first, hidden)
         covariance += np.diag(np.diag(covariance) * 1e-10 + 1e-14)
-        root = _WIDENING * np.linalg.cholesky(covariance)
-        second = self.blank(self.given)
-        second[hidden, 0] = mean[:, None] + root @ self.points.gaussian(len(mean), self.size)
+        cholesky = _WIDENING * np.linalg.cholesky(covariance)
+        second = self.repeated(self.given)
+        second[hidden, 0] = mean[:, None] + cholesky @ self.points.gaussian(len(mean), self.size)
         z = np.concatenate([first.z, second], axis=2)
-        both = self.points.noise(self.component.layout, 2 * self.size)
-        terms = fill(self.backend, self.component, z, both)[:, 0]
+        noise = self.points.noise(self.component.layout, 2 * self.size)
+        terms = fill(self.backend, self.component, z, noise)[:, 0]
         from_parents = terms[hidden].sum(axis=0, dtype=float)
-        white = np.linalg.inv(root) @ (z[hidden, 0] - mean[:, None])
-        log_norm = np.log(np.diag(root) * np.sqrt(2 * np.pi)).sum()
+        white = np.linalg.inv(cholesky) @ (z[hidden, 0] - mean[:, None])
+        log_norm = np.log(np.diag(cholesky) * np.sqrt(2 * np.pi)).sum()
         gaussian = -0.5 * np.einsum("im,im->m", white, white) - log_norm
         proposal = np.logaddexp(from_parents, gaussian) - np.log(2)
-        return _weigh(z, terms[self.known].sum(axis=0, dtype=float) + (from_parents - proposal))
+        likelihood = terms[self.known].sum(axis=0, dtype=float)
+        return _weigh(z, likelihood + (from_parents - proposal))
 
     def sequential(self, rng: "np.random.Generator") -> Particles:
+        """Take the evidence in node by node, and resample as the weights grow uneven (method 3)."""
         layout, theta, _ = self.component
-        z = self.blank(self.given)
+        z = self.repeated(self.given)
         log_weights = np.zeros(self.size)
         terms = np.zeros_like(z)
         noise = random_noise(layout, z.shape, rng)
@@ -155,12 +170,13 @@ def infer(
     """
     problem = _Problem(backend, component, given, points, size)
     best = problem.from_parents()
-    if best.effective_size >= size / 3:
+    if best.effective_size >= size / _ENOUGH_FROM_PARENTS:
         return best
     needed = ancestry(component.layout, problem.known)
     second = problem.with_gaussian(best, needed & ~problem.known)
-    best = second if np.isfinite(second.log_evidence) else best
-    if best.effective_size >= min(size / 8, _PLENTY):
+    if np.isfinite(second.log_evidence):
+        best = second
+    if best.effective_size >= min(size / _ENOUGH_WITH_GAUSSIAN, _PLENTY):
         return best
     rng = np.random.default_rng(points.seed)
     if problem.known.sum() > 1:

@@ -22,6 +22,13 @@ _TAILS = np.array([1e-9, 1e-7, 1e-5, 1e-3, 0.02, 0.2])
 _LEVELS = np.concatenate([_TAILS, [0.5], 1 - _TAILS[::-1]])  # each kernel's cuts in the grid
 _MOST_SPLITS = 64
 _GRID_CELLS = 1 << 21  # kernels × rows × points that are evaluated at once
+_GAUSS_POINTS = 3  # in each piece of the grid
+# The weights have converged once they change by less than `tol` over this, or by rounding alone.
+_TOLERANCE_MARGIN = 50
+_ROUNDING_CHANGE = 2e-6
+_BISECTIONS = 44  # they narrow a quantile's bracket to 6e-14 of its width
+# Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
+_ASINH_GRID = (np.arange(-150, 150) + 0.5) / 20
 
 
 class Kernels(NamedTuple):
@@ -46,24 +53,29 @@ class Kernels(NamedTuple):
 
 
 def _linked(node: Node) -> bool:
+    """Return whether the centre of any of the node's dimensions follows another dimension."""
     return node.first_link != tuple(range(len(node.first_link)))
+
+
+def _has_kernel_marginals(node: Node, family: Family) -> bool:
+    if len(node.parents) > 1:
+        return False
+    if node.parents and min(node.first_link[1:]) == 0:  # a centre follows the parent
+        return False
+    # A linked output is a sum of several draws, and only the Gaussian keeps its shape in a sum.
+    return len(node.outputs) == 1 or not _linked(node) or family.code == GAUSSIAN
 
 
 def applies(layout: Layout) -> bool:
     """Return whether every output's marginal is a mixture of its own kernels."""
-    return all(
-        len(node.parents) <= 1
-        and (not node.parents or min(node.first_link[1:]) > 0)
-        and (len(node.outputs) == 1 or not _linked(node) or layout.family.code == GAUSSIAN)
-        for node in layout.nodes
-    )
+    return all(_has_kernel_marginals(node, layout.family) for node in layout.nodes)
 
 
 def _average_weights(
     backend: Backend, component: Component, node: Node, parent: Kernels, edges: Array, splits: int
 ) -> Array:
     """Integrate the node's weights by Gauss-Legendre, in `splits` pieces between two edges."""
-    unit, unit_weights = np.polynomial.legendre.leggauss(3)
+    unit, unit_weights = np.polynomial.legendre.leggauss(_GAUSS_POINTS)
     unit = ((np.arange(splits)[:, None] + (unit + 1) / 2) / splits).ravel()
     widths = np.diff(edges)[..., None]
     points = (edges[:, :-1, None] + widths * unit).reshape(len(edges), -1)
@@ -86,20 +98,24 @@ def _child_weights(
     The grid resolves the parent's kernels and the node's parent-side kernels, the `gates`.
     """
     cuts = parent.family.quantile(_LEVELS)
-    own, other = (k.at(cuts).reshape(len(k.weights), -1) for k in (parent, gates))
-    other = np.clip(other, own.min(axis=1, keepdims=True), own.max(axis=1, keepdims=True))
-    edges = np.sort(np.hstack([own, other]))
+    parent_edges = parent.at(cuts).reshape(len(parent.weights), -1)
+    gate_edges = gates.at(cuts).reshape(len(gates.weights), -1)
+    lowest = parent_edges.min(axis=1, keepdims=True)
+    highest = parent_edges.max(axis=1, keepdims=True)
+    edges = np.sort(np.hstack([parent_edges, np.clip(gate_edges, lowest, highest)]))
+    allowed_change = max(tol / _TOLERANCE_MARGIN, _ROUNDING_CHANGE)
     weights = np.full(gates.weights.shape, np.inf)
     rows = np.arange(len(edges))
     splits = 1
     while len(rows) and splits <= _MOST_SPLITS:
         before = weights[rows]
-        step = max(1, _GRID_CELLS // (3 * splits * edges.shape[1] * weights.shape[1]))
+        cells_per_row = _GAUSS_POINTS * splits * edges.shape[1] * weights.shape[1]
+        step = max(1, _GRID_CELLS // cells_per_row)
         for part in np.split(rows, range(step, len(rows), step)):
             weights[part] = _average_weights(
                 backend, component.take(part), node, parent.take(part), edges[part], splits
             )
-        rows = rows[np.abs(weights[rows] - before).max(axis=1) > max(tol / 50, 2e-6)]
+        rows = rows[np.abs(weights[rows] - before).max(axis=1) > allowed_change]
         splits *= 2
     return weights, not len(rows)
 
@@ -120,11 +136,11 @@ class Marginal(NamedTuple):
         return np.where(y <= low, 0.0, np.where(y >= high, 1.0, inside))
 
     def quantile(self, levels: Array) -> Array:
-        """Return (levels, n), by bisection between the kernels' own quantiles."""
+        """Return the quantiles of y (levels, n), by bisection between the kernels' own."""
         each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
         low = each.min(axis=1)
         high = each.max(axis=1)
-        for _ in range(44):
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             below = self._cdf(middle) < levels
             low = np.where(below, middle, low)
@@ -141,17 +157,18 @@ class Marginal(NamedTuple):
                 spread = kernels.bandwidths * self.output.scale
                 variances.append(kernels.family.variance * spread**2)
                 continue
-            # The midpoint rule in asinh(u), which reaches far into heavy tails.
-            angle = (np.arange(-150, 150) + 0.5) / 20
-            mass = np.exp(kernels.family.log_density(np.sinh(angle))) * np.cosh(angle)
+            u = np.sinh(_ASINH_GRID)
+            mass = np.exp(kernels.family.log_density(u)) * np.cosh(_ASINH_GRID)
             mass /= mass.sum()
-            y = self.output.inverse(kernels.at(np.sinh(angle)))
+            y = self.output.inverse(kernels.at(u))
             means.append(y @ mass)
             variances.append((y - means[-1][..., None]) ** 2 @ mass)
         weights = np.hstack([k.weights for k in self.parts])
         centres = np.hstack(means)
         offsets = centres - centres[:, :1]
-        offsets -= (shift := (weights * offsets).sum(axis=1))[:, None]
+        shift = (weights * offsets).sum(axis=1)
+        offsets -= shift[:, None]
+        # The variance within the kernels, and that between their means.
         variance = (weights * (np.hstack(variances) + offsets**2)).sum(axis=1)
         return centres[:, 0] + shift, np.sqrt(variance)
 

@@ -14,21 +14,22 @@ def joint_kernels(component: Component, index: int) -> tuple[Array, Array, Array
     node = layout.nodes[index]
     rows = layout.rows[index]
 
-    def get(where: Array) -> Array:
+    def values(where: Array) -> Array:
         return layout.values(theta, where).T.astype(np.float64)
 
-    def width(where: Array) -> Array:
-        return np.exp(np.clip(get(where), -LOG_LIMIT, LOG_LIMIT))
+    def from_log(where: Array) -> Array:
+        return np.exp(np.clip(values(where), -LOG_LIMIT, LOG_LIMIT))
 
-    logits = get(rows.logit)
+    logits = values(rows.logit)
     weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    unframe = np.tril(np.linalg.inv(node.frame))
-    scale = width(rows.log_scale)[:, None]
-    shift = get(rows.shift) + theta.offset[rows.dims].T
-    centres = (shift[:, None] + scale * get(rows.centre)) @ unframe.T
-    # d = spread @ u, by forward substitution along the links.
-    spread = width(rows.log_bandwidth)[..., None] * np.eye(len(unframe))
+    inverse_frame = np.tril(np.linalg.inv(node.frame))
+    scale = from_log(rows.log_scale)[:, None]
+    shift = values(rows.shift) + theta.offset[rows.dims].T
+    centres = (shift[:, None] + scale * values(rows.centre)) @ inverse_frame.T
+    # An offset from the centre is spread @ u. Its rows follow by substitution along the links.
+    spread = from_log(rows.log_bandwidth)[..., None] * np.eye(len(inverse_frame))
     for j, first in enumerate(node.first_link):
-        spread[..., j, :] += np.einsum("nki,nkil->nkl", get(rows.slope[j]), spread[..., first:j, :])
-    bandwidths = unframe @ (scale[..., None] * spread)
+        slopes = values(rows.slope[j])
+        spread[..., j, :] += np.einsum("nki,nkil->nkl", slopes, spread[..., first:j, :])
+    bandwidths = inverse_frame @ (scale[..., None] * spread)
     return weights / weights.sum(axis=1, keepdims=True), centres, bandwidths

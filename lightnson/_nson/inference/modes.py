@@ -1,8 +1,11 @@
-"""The joint maximum of the density: many starts, each refined by L-BFGS."""
+"""The joint maximum of the density: many starts, each refined by L-BFGS.
+
+The searches run side by side. Each is a "lane": one column of the arrays (D, lanes).
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,11 +20,24 @@ from .particles import ParticleEngine
 # Points (D, lanes), and each lane's row, to log densities (lanes,) and their gradients.
 Objective: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
-_BEAM = 32
+_BEAM = 32  # paths that the beam search keeps
+# A row's search starts from the densest few of some points of its cloud, and of all its beams.
 _CLOUD_POINTS = 512
 _CLOUD_STARTS = 8
 _BEAM_STARTS = 24
-_MEMORY = 10
+_MEMORY = 10  # steps that L-BFGS remembers
+_FIRST_STEP = 0.1  # at most, in typical lengths
+_BACKTRACKING = 4  # a step shrinks by this factor after a failure, and grows back after a success
+_LEAST_GAIN = 1e-9  # nats; a lane whose next step promises less has converged
+_DIFFERENCE_STEP = 1e-4  # in z, for the derivative of the maps' log slopes
+
+
+class _Update(NamedTuple):
+    """One step that L-BFGS remembers, in each lane."""
+
+    step: Array
+    gradient_change: Array
+    inverse_curvature: Array  # 1 / (step · change), or 0 where that is not positive
 
 
 def log_slope(outputs: Outputs, z: Array) -> Array:
@@ -32,14 +48,13 @@ def log_slope(outputs: Outputs, z: Array) -> Array:
 
 
 def _beam(backend: Backend, component: Component, given: Array) -> Array:
-    """Return (D, <= BEAM): the densest paths through kernel centres, however light the kernels."""
+    """Return the densest points (D, paths) that a beam search finds among the kernels' centres."""
     layout, theta, _ = component
     z = np.nan_to_num(given)[:, None, None]
     scores = np.zeros(1)
     for output in (output for node in layout.nodes for output in node.outputs):
-        log_weights, centres, widths = (
-            a[:, 0] for a in backend.condition(layout, theta, z, output)
-        )
+        conditional = backend.condition(layout, theta, z, output)
+        log_weights, centres, widths = (part[:, 0] for part in conditional)
         values = centres if np.isnan(given[output]) else z[output]
         u = (values[:, None].astype(float) - centres) / widths
         terms = log_weights + layout.family.log_density(u) - np.log(widths)
@@ -66,7 +81,10 @@ def starts(
     return np.hstack(chosen).astype(np.float64)
 
 
-def _scores(backend: Backend, component: Component, z: Array, rows: Array) -> tuple[Array, Array]:
+def _value_and_gradient(
+    backend: Backend, component: Component, z: Array, rows: Array
+) -> tuple[Array, Array]:
+    """Return one component's log density at z (D, lanes), and its gradient with respect to z."""
     layout, theta, _ = component.take(rows)
     ones = np.ones(len(rows), layout.dtype)
     nodes, gradient = backend.log_prob_grad(
@@ -79,7 +97,8 @@ def joint_objective(backend: Backend, components: Sequence[Component]) -> Object
     """Return the log density of all the outputs."""
 
     def objective(z: Array, rows: Array) -> tuple[Array, Array]:
-        values, gradients = zip(*(_scores(backend, c, z, rows) for c in components), strict=True)
+        each = [_value_and_gradient(backend, component, z, rows) for component in components]
+        values, gradients = zip(*each, strict=True)
         total = mix(values, components)
         shares = [
             c.weight * np.exp(value - total) for c, value in zip(components, values, strict=True)
@@ -103,20 +122,19 @@ def marginal_objective(
         for lane, row in enumerate(rows):
             alone = at_row(components, row)
             given = np.where(absent[:, row], np.nan, z[:, lane]).astype(alone[0].layout.dtype)
-            found, shares, values[lane], _ = engine.weighted(alone, given, move=False)
-            for component, share, (points, weights, *_) in zip(alone, shares, found, strict=True):
-                first = np.zeros(len(weights), int)
-                gradients[:, lane] += (
-                    share * _scores(engine.backend, component, points[:, 0], first)[1] @ weights
-                )
+            found, shares, log_evidence, _ = engine.weighted(alone, given, move=False)
+            values[lane] = log_evidence
+            for component, share, particles in zip(alone, shares, found, strict=True):
+                only_row = np.zeros(len(particles.weights), int)
+                points = particles.z[:, 0]
+                _, joint = _value_and_gradient(engine.backend, component, points, only_row)
+                gradients[:, lane] += share * joint @ particles.weights
         return values, gradients
 
     return objective
 
 
-def _direction(
-    gradient: Array, history: Sequence[tuple[Array, Array, Array]], scale: Array
-) -> Array:
+def _direction(gradient: Array, history: Sequence[_Update], scale: Array) -> Array:
     """Apply L-BFGS's inverse Hessian in each lane: the two-loop recursion."""
     direction = gradient.copy()
     factors = []
@@ -129,53 +147,67 @@ def _direction(
     return direction
 
 
+def _limits(outputs: Outputs) -> Array:
+    """Return the lowest and the highest z, (2, D, 1).
+
+    A bound itself is at infinity in z, so the point just inside it stands for it.
+    """
+    ends = []
+    for column in outputs.columns:
+        support = column.map.support
+        ends.append([column.map.forward(np.array(y))[0] if np.isfinite(y) else y for y in support])
+    return np.array(ends).T[..., None]
+
+
 def climb(
-    objective: Objective, outputs: Outputs, z: Array, rows: Array, units: Array, most: int
+    objective: Objective, outputs: Outputs, z: Array, rows: Array, units: Array, max_steps: int
 ) -> tuple[Array, Array]:
     """Maximise the density of y from each start z (D, lanes). Return the points and their values.
 
     `units` (D, lanes) are typical lengths, and 0 for an output that must not move.
     """
-    maps = [column.map for column in outputs.columns]
-    curved = not all(output.affine for output in maps)
-    # A bound is at infinity in z, and stands for the point just inside it.
-    ends = [[m.forward(np.array(b))[0] if np.isfinite(b) else b for b in m.support] for m in maps]
-    low, high = np.array(ends).T[..., None]
+    curved = not all(column.map.affine for column in outputs.columns)
+    low, high = _limits(outputs)
 
     def evaluate(points: Array, lanes: Array) -> tuple[Array, Array]:
         value, gradient = objective(points, rows[lanes])
         if curved:
             value += (log_slope(outputs, points) * (units[:, lanes] > 0)).sum(axis=0)
-            above = log_slope(outputs, points + 1e-4)
-            below = log_slope(outputs, points - 1e-4)
-            gradient += (above - below) / 2e-4
-        pressed = ((points <= low) & (gradient < 0)) | ((points >= high) & (gradient > 0))
-        return value, np.where(pressed, 0, gradient) * units[:, lanes]
+            above = log_slope(outputs, points + _DIFFERENCE_STEP)
+            below = log_slope(outputs, points - _DIFFERENCE_STEP)
+            gradient += (above - below) / (2 * _DIFFERENCE_STEP)
+        at_limit = ((points <= low) & (gradient < 0)) | ((points >= high) & (gradient > 0))
+        return value, np.where(at_limit, 0, gradient) * units[:, lanes]
 
     z = np.where(units > 0, np.clip(z, low, high), z)
     value, gradient = evaluate(z, np.arange(len(rows)))
-    scale = 0.1 / np.maximum(np.linalg.norm(gradient, axis=0), 1)
+    scale = _FIRST_STEP / np.maximum(np.linalg.norm(gradient, axis=0), 1)
     length = np.ones(len(rows))
     active = np.ones(len(rows), bool)
-    history: deque[tuple[Array, Array, Array]] = deque(maxlen=_MEMORY)
-    for _ in range(most):
+    history: deque[_Update] = deque(maxlen=_MEMORY)
+    for _ in range(max_steps):
         step = length * _direction(gradient, history, scale)
-        active &= (step * gradient).sum(axis=0) > 1e-9
-        if not len(lanes := np.flatnonzero(active)):
+        active &= (step * gradient).sum(axis=0) > _LEAST_GAIN
+        lanes = np.flatnonzero(active)
+        if not len(lanes):
             break
         trial = np.where(units > 0, np.clip(z + step * units, low, high), z)
         new_value = value.copy()
         new_gradient = gradient.copy()
         new_value[lanes], new_gradient[:, lanes] = evaluate(trial[:, lanes], lanes)
+
         step = (trial - z) / np.where(units > 0, units, 1)
         change = gradient - new_gradient
         curvature = (step * change).sum(axis=0)
-        size = (change * change).sum(axis=0)
+        change_squared = (change * change).sum(axis=0)
         better = active & (new_value >= value)
-        convex = active & (curvature > 1e-30)
-        history.append((step, change, convex / np.where(convex, curvature, 1)))
-        scale = np.where(convex, curvature / np.where(convex, size, 1), scale * (1 + better))
-        length = np.where(better, np.minimum(4 * length, 1), length / 4)
+        usable = active & (curvature > 1e-30)
+        history.append(_Update(step, change, usable / np.where(usable, curvature, 1)))
+        # Where the curvature gives no scale for the inverse Hessian, a success doubles the old one.
+        measured_scale = curvature / np.where(usable, change_squared, 1)
+        scale = np.where(usable, measured_scale, scale * (1 + better))
+
+        length = np.where(better, np.minimum(_BACKTRACKING * length, 1), length / _BACKTRACKING)
         z = np.where(better, trial, z)
         gradient = np.where(better, new_gradient, gradient)
         value = np.where(better, new_value, value)

@@ -10,8 +10,14 @@ from lightnson.backends.protocol import Backend
 
 from .components import Component, fill, random_noise
 
+# The ranges of the log of the random factor on a step's length.
+_SWEEP_LOG_FACTORS = -2.5, 1.5
+_LEAP_LOG_FACTORS = -2, 0
+_LEAP_LENGTH = 1.7  # over √d, it is ter Braak's 2.38 / √(2 d), the best length for a Gaussian
+
 
 def _accepted(log_ratio: Array, rng: "np.random.Generator") -> Array:
+    """Return True with probability min(1, exp(log_ratio)), which is Metropolis's rule."""
     return log_ratio > -rng.standard_exponential(log_ratio.shape)
 
 
@@ -42,20 +48,20 @@ def sweep(
     layout = component.layout
     theta = component.theta
     precision = np.zeros((*z.shape[:2], 1))
-    involved: list[list[int]] = [[] for _ in z]
+    involved: list[list[int]] = [[] for _ in z]  # for each output, the terms that depend on it
     for i, index in enumerate(nodes):
         node = layout.nodes[index]
-        p = len(layout.nodes[index].parents)
-        log_scale = layout.values(theta, layout.rows[index].log_scale[p:])
+        n_parents = len(node.parents)
+        log_scale = layout.values(theta, layout.rows[index].log_scale[n_parents:])
         log_scale = np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT)
         outputs = [*node.parents, *node.outputs]
-        precision[outputs, :, 0] += node.frame[p:].T ** 2 @ np.exp(-2 * log_scale)
+        precision[outputs, :, 0] += node.frame[n_parents:].T ** 2 @ np.exp(-2 * log_scale)
         for output in outputs:
             involved[output].append(i)
 
     terms = backend.log_prob(layout, theta, z, nodes)
     for j in np.flatnonzero(hidden.any(axis=(1, 2))):
-        length = np.exp(rng.uniform(-2.5, 1.5, z.shape[1:])) / np.sqrt(precision[j])
+        length = np.exp(rng.uniform(*_SWEEP_LOG_FACTORS, z.shape[1:])) / np.sqrt(precision[j])
         before = z[j].copy()
         z[j] += hidden[j] * length * rng.standard_normal(z.shape[1:])
         changed = backend.log_prob(layout, theta, z, [nodes[i] for i in involved[j]])
@@ -77,11 +83,9 @@ def leap(
     This follows ridges, along which `sweep` crawls. Given outputs differ by zero, and stay.
     """
     size = z.shape[2]
-    length = np.exp(rng.uniform(-2, 0, size)) * 1.7 / np.sqrt(n_hidden)
+    length = np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)) * _LEAP_LENGTH / np.sqrt(n_hidden)
     difference = z[..., rng.permutation(size)] - z[..., rng.permutation(size)]
     proposal = np.ascontiguousarray(z + length * difference, z.dtype)
-    after, before = (
-        backend.log_prob(component.layout, component.theta, points, nodes)
-        for points in (proposal, z)
-    )
+    after = backend.log_prob(component.layout, component.theta, proposal, nodes)
+    before = backend.log_prob(component.layout, component.theta, z, nodes)
     np.copyto(z, proposal, where=_accepted((after - before).sum(axis=0), rng))

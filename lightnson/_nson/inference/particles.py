@@ -14,7 +14,7 @@ from .components import Component, ancestry, at_row, fill, log_density, mix, ran
 from .evidence import Particles, infer
 from .points import PointSet
 
-_LEAST_PER_COMPONENT = 512
+_LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
 
 
 class ParticleEngine(NamedTuple):
@@ -36,24 +36,29 @@ class ParticleEngine(NamedTuple):
         """Return points of equal weight (D, n, M) for rows with no evidence."""
         ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
         parts = []
-        for (layout, theta, _), (a, b) in zip(components, itertools.pairwise(ends), strict=True):
-            shape = self.points.n_outputs, theta.offset.shape[1], b - a
-            parts.append(np.full(shape, np.nan, layout.dtype))
-            noise = self.points.noise(layout, self.size, a, b)
-            self.backend.sample(layout, theta, parts[-1], noise, range(len(layout.nodes)))
+        for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True):
+            layout, theta, _ = component
+            n_rows = theta.offset.shape[1]
+            z = np.full((self.points.n_outputs, n_rows, stop - start), np.nan, layout.dtype)
+            noise = self.points.noise(layout, self.size, start, stop)
+            self.backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
+            parts.append(z)
         return np.concatenate(parts, axis=2)
 
     def weighted(
         self, components: Sequence[Component], given: Array, move: bool
     ) -> tuple[list[Particles], Array, float, float]:
         """Return the components' particles and new weights, log p(given), and effective size."""
-        each = max(2 * self.size >> (len(components) - 1).bit_length(), _LEAST_PER_COMPONENT)
+        # Twice the points are shared out, such that each component's number is a power of two.
+        halvings = (len(components) - 1).bit_length()
+        each = max((2 * self.size) >> halvings, _LEAST_PER_COMPONENT)
         found = [infer(self.backend, c, given, self.points, each, move) for c in components]
         log_shares = np.array([particles.log_evidence for particles in found])
         shares = np.exp(log_shares - log_shares.max()) * [c.weight for c in components]
         log_evidence = float(log_shares.max() + np.log(shares.sum()))
         shares /= shares.sum()
-        return found, shares, log_evidence, 1 / (shares**2 @ [1 / p.effective_size for p in found])
+        effective_size = 1 / (shares**2 @ [1 / particles.effective_size for particles in found])
+        return found, shares, log_evidence, effective_size
 
     def log_density(
         self,
@@ -71,19 +76,20 @@ class ParticleEngine(NamedTuple):
         if known.all() and not by_output:
             return log_density(self.backend, components, z)
         parts = []
-        hard = np.zeros(z.shape[1:], bool)
+        needs_particles = np.zeros(z.shape[1:], bool)
         for component in components:
             # Where no given output depends on a missing one, any filling gives the exact answer.
             noise = random_noise(component.layout, z[:, :1].shape, np.random.default_rng(0))
             parts.append(fill(self.backend, component, z.copy(), noise).sum(axis=0, dtype=float))
-            hard |= (ancestry(component.layout, known) != known).any(axis=0)
+            needs_particles |= (ancestry(component.layout, known) != known).any(axis=0)
         result = mix(parts, components)
 
         def estimate(place: Array) -> None:
             row, point = place
             alone = at_row(components, row)
-            *_, result[row, point], size = self.weighted(alone, z[:, row, point], move=False)
-            report(size)
+            _, _, log_evidence, effective_size = self.weighted(alone, z[:, row, point], move=False)
+            result[row, point] = log_evidence
+            report(effective_size)
 
-        self.backend.map(estimate, np.argwhere(hard))
+        self.backend.map(estimate, np.argwhere(needs_particles))
         return result

@@ -22,15 +22,17 @@ class PointSet:
         self._cache: OrderedDict[object, tuple[Array, ...]] = OrderedDict()
         self._lock = threading.RLock()
 
+    def _cached_bytes(self) -> int:
+        return sum(array.nbytes for entry in self._cache.values() for array in entry)
+
     def _keep(self, key: object, arrays: tuple[Array, ...]) -> None:
+        """Cache these arrays, and drop the oldest others that no longer fit."""
         self._cache[key] = arrays
-        while len(self._cache) > 1 and (
-            sum(array.nbytes for entry in self._cache.values() for array in entry) > _CACHE_BYTES
-        ):
+        while len(self._cache) > 1 and self._cached_bytes() > _CACHE_BYTES:
             self._cache.popitem(last=False)
 
     def _uniform(self, size: int) -> Array:
-        """Return (2 D, size), for a power of two."""
+        """Return points in the unit cube (2 D, size), where `size` is a power of two."""
         from scipy.stats import qmc
 
         with self._lock:
@@ -43,18 +45,22 @@ class PointSet:
 
     def gaussian(self, n_dims: int, size: int) -> Array:
         """Return standard normal points (n_dims, size)."""
+        key = "gaussian", n_dims, size
         with self._lock:
-            if (key := ("gaussian", n_dims, size)) not in self._cache:
+            if key not in self._cache:
                 self._keep(key, (FAMILIES["gaussian"].quantile(self._uniform(size)[:n_dims]),))
             return self._cache[key][0]
 
     def noise(self, layout: Layout, size: int, start: int = 0, stop: int | None = None) -> Noise:
         """Return the noise (D, 1, M) of a stretch of the points, for this graph."""
+        key = layout, size, start, stop
         with self._lock:
-            if (key := (layout, size, start, stop)) not in self._cache:
+            if key not in self._cache:
                 # The first outputs get Sobol's first coordinates, which are the most even.
                 place = np.argsort([output for node in layout.nodes for output in node.outputs])
                 uniform = self._uniform(size)[:, None, start:stop]
-                parts = uniform[2 * place], layout.family.quantile(uniform[2 * place + 1])
-                self._keep(key, tuple(np.ascontiguousarray(part, layout.dtype) for part in parts))
+                picks = uniform[2 * place]  # they choose each output's kernel
+                draws = layout.family.quantile(uniform[2 * place + 1])
+                parts = (np.ascontiguousarray(part, layout.dtype) for part in (picks, draws))
+                self._keep(key, tuple(parts))
             return Noise(*self._cache[key])

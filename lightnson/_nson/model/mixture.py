@@ -158,7 +158,8 @@ class KernelMixture:
         refuse_large(f"drawing {n} samples", count * (d * d + 2 * d + n_kernels // 8))
         cumulative = np.cumsum(self.weights, axis=-1, dtype=np.float64)
         picks = rng.random((n, *self._batch, 1)) * cumulative[..., -1:]
-        chosen = (*np.indices(self._batch, sparse=True), (cumulative <= picks).sum(axis=-1))
+        kernels = (cumulative <= picks).sum(axis=-1)
+        chosen = (*np.indices(self._batch, sparse=True), kernels)
         u = FAMILIES[self.kernel].draw(rng, (n, *self._batch, self.centers.shape[-1], 1))
         return self.centers[chosen] + (self.bandwidths[chosen] @ u.astype(self._dtype))[..., 0]
 
@@ -198,19 +199,21 @@ class KernelMixture:
             # The peak goes first, or far from the kernels its rounding would swamp their ratios.
             log_ratio -= np.where(self.weights > 0, log_ratio, -np.inf).max(axis=-1, keepdims=True)
             log_ratio -= np.logaddexp.reduce(log_ratio + log_weights, axis=-1, keepdims=True)
-            share = np.exp(log_ratio + log_weights)
-            weights = np.exp(log_ratio)  # Eq. 31
-        back = -share[..., None, None] * np.swapaxes(self._inverse, -1, -2)
-        centers = (back @ score[..., None])[..., 0]  # Eq. 26
+            responsibility = np.exp(log_ratio + log_weights)  # w_k η_k / p(y)
+            weights = np.exp(log_ratio)  # Eq. 31: η_k / p(y)
+        # This takes a gradient with respect to u to one with respect to μ.
+        pullback = -responsibility[..., None, None] * np.swapaxes(self._inverse, -1, -2)
+        centers = (pullback @ score[..., None])[..., 0]  # Eq. 26
         outer = score[..., :, None] * u[..., None, :]
-        bandwidths = back @ (np.eye(u.shape[-1], dtype=u.dtype) + outer)  # Eq. 30
+        bandwidths = pullback @ (np.eye(u.shape[-1], dtype=u.dtype) + outer)  # Eq. 30
         if given is not None:
+            # log p(rest | given) = log p(y) - log p(given)
             indices, rest = self._split("given", given)
             marginal, _, _, basis = self._factor(indices, rest)
-            less = marginal.log_prob_grad(points[..., indices])
-            weights -= less.weights
-            centers[..., indices] -= less.centers
-            bandwidths[..., indices, :] -= less.bandwidths @ basis
+            of_given = marginal.log_prob_grad(points[..., indices])
+            weights -= of_given.weights
+            centers[..., indices] -= of_given.centers
+            bandwidths[..., indices, :] -= of_given.bandwidths @ basis
         return MixtureGradient(weights, centers, bandwidths)
 
     def _like(self, weights: Array, centers: Array, bandwidths: Array) -> "KernelMixture":
@@ -232,6 +235,7 @@ class KernelMixture:
         return points
 
     def _whiten(self, y: Array) -> Array:
+        """Return u = B⁻¹(y - μ) for each kernel, (..., N, d)."""
         return (self._inverse @ (y[..., None, :] - self.centers)[..., None])[..., 0]
 
     def _log_weights(self) -> Array:
@@ -285,7 +289,9 @@ class KernelMixture:
             basis = np.eye(rows.shape[-1], dtype=rows.dtype)[order]
             lower = np.take_along_axis(rows, order[..., None, :], axis=-1)
         elif self.kernel == "gaussian":  # LQ; forming B Bᵀ would lose small variances
-            basis, lower = (np.swapaxes(a, -1, -2) for a in np.linalg.qr(np.swapaxes(rows, -1, -2)))
+            q, r = np.linalg.qr(np.swapaxes(rows, -1, -2))
+            basis = np.swapaxes(q, -1, -2)
+            lower = np.swapaxes(r, -1, -2)
         else:
             raise ValueError(
                 f"{self.kernel} kernels can be conditioned on {given} only where the bandwidths "

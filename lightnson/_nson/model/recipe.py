@@ -68,27 +68,30 @@ class Recipe:
         return {group: gain for group, gain in gains.items() if group not in self.fixed_groups}
 
 
-def first_links(factor: GraphNode, bandwidth_form: str) -> tuple[int, ...]:
-    """Return, for each of a node's dimensions, the first one that its centre follows."""
-    p = len(factor.parents)
-    own = range(p, p + len(factor.outputs))
-    first = {"full": [0] * len(own), "block": [p] * len(own), "diagonal": own}[bandwidth_form]
-    return (*range(p), *first)
+def first_links(node: GraphNode, bandwidth_form: str) -> tuple[int, ...]:
+    """Return, for each of a node's dimensions, the first one that its centre follows.
+
+    The parents come first. Dimension j follows those from this one up to j - 1, so j means none.
+    """
+    n_parents = len(node.parents)
+    own = range(n_parents, n_parents + len(node.outputs))
+    by_form = {"full": [0] * len(own), "block": [n_parents] * len(own), "diagonal": own}
+    return (*range(n_parents), *by_form[bandwidth_form])
 
 
 def count_parameters(recipe: Recipe, structure: Structure) -> tuple[int, int, int]:
     """Return the entries of the frames, of θ, and of its predicted part, without building them."""
     frames = 0
-    n = recipe.n_kernels
+    n_kernels = recipe.n_kernels
     counts = dict.fromkeys(GROUPS, 0)
-    for factor in structure:
-        links = first_links(factor, recipe.bandwidth_form)
+    for node in structure:
+        links = first_links(node, recipe.bandwidth_form)
         frames += len(links) ** 2
-        counts["logit"] += n
-        counts["slope"] += n * sum(j - first for j, first in enumerate(links))
-        for prefix, dims in ("parent_", factor.parents), ("", factor.outputs):
-            for group, each in zip(OWN_GROUPS, (1, 1, n, n), strict=True):
-                counts[prefix + group] += each * len(dims)
+        counts["logit"] += n_kernels
+        counts["slope"] += n_kernels * sum(j - first for j, first in enumerate(links))
+        for prefix, dims in ("parent_", node.parents), ("", node.outputs):
+            for group, per_dimension in zip(OWN_GROUPS, (1, 1, n_kernels, n_kernels), strict=True):
+                counts[prefix + group] += per_dimension * len(dims)
     predicted = {group for group, gain in recipe.gains.items() if gain} - {"parent_log_scale"}
     return frames, sum(counts.values()), sum(counts[group] for group in predicted)
 
@@ -98,7 +101,7 @@ def make_layout(
 ) -> Layout:
     """Compile a graph under a recipe."""
     nodes = [
-        Node(*factor, frame, first_links(factor, recipe.bandwidth_form))
-        for factor, frame in zip(structure, frames, strict=True)
+        Node(*node, frame, first_links(node, recipe.bandwidth_form))
+        for node, frame in zip(structure, frames, strict=True)
     ]
     return Layout(nodes, recipe.n_kernels, recipe.kernel, recipe.gains, dtype)

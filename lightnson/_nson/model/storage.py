@@ -14,12 +14,13 @@ from lightnson._files.records import parse, require, scores
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Features
 from lightnson.backends.arrays import Array
-from lightnson.backends.layout import GROUPS
+from lightnson.backends.layout import GROUPS, Layout
 
 from .ensemble import Ensemble
 from .member import Member
 from .recipe import Recipe, count_parameters, make_layout
 
+# How many numbers each kind of input is encoded as.
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
 
 
@@ -67,11 +68,11 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         for number in column.numbers:
             sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
             require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
-    d = len(outputs)
-    limits.refuse_count("outputs", d, limits.OUTPUTS)
-    require(d > 0, "it has no outputs")
-    require(d == 1 or not outputs.flat, "several outputs are said to be one")
-    for names, count in (inputs.names, len(inputs.columns)), (outputs.names, d):
+    n_outputs = len(outputs)
+    limits.refuse_count("outputs", n_outputs, limits.OUTPUTS)
+    require(n_outputs > 0, "it has no outputs")
+    require(n_outputs == 1 or not outputs.flat, "several outputs are said to be one")
+    for names, count in (inputs.names, len(inputs.columns)), (outputs.names, n_outputs):
         require(
             names is None or len({*names}) == len(names) == count,
             "the names do not fit the columns",
@@ -87,7 +88,7 @@ def _check_structure(structure: Structure, n_outputs: int) -> None:
         require(placed.issuperset(parents), "a node stands before one of its parents")
         require(outputs and len({*parents}) == len(parents), "a node is empty, or repeats a parent")
         placed.update(outputs)
-    every = sorted(output for factor in structure for output in factor.outputs)
+    every = sorted(output for node in structure for output in node.outputs)
     require(every == list(range(n_outputs)), "the nodes do not hold each output once")
 
 
@@ -103,15 +104,10 @@ def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
     return features
 
 
-def _unpack_member(
-    entry: Mapping[str, Any], arrays: dict[str, Array], sizes: tuple[int, int], dtype: str
-) -> Member:
-    """Rebuild a member, checking all that compiled code relies on."""
-    n_inputs, n_outputs = sizes
-    recipe = parse(Recipe, entry, "recipe")
-    require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
-    _check_structure(structure := parse(list[GraphNode], entry, "nodes"), n_outputs)
-    features = _unpack_features(arrays, n_inputs)
+def _unpack_layout(
+    recipe: Recipe, structure: Structure, arrays: dict[str, Array], dtype: str
+) -> Layout:
+    """Rebuild a member's layout, and take its frames out of `arrays`."""
     # Nothing is built that is larger than what the file really holds.
     n_frames, n_constants, _ = count_parameters(recipe, structure)
     held = arrays["frames"].size, sum(arrays[f"{group}.bias"].size for group in GROUPS)
@@ -123,9 +119,21 @@ def _unpack_member(
     require(all((frame.diagonal() > 0).all() for frame in frames), "a frame is not invertible")
     with np.errstate(over="ignore"):
         layout = make_layout(recipe, structure, frames, dtype)
-    require(
-        all(np.isfinite(a).all() for a in (layout.tables.frame, layout.tables.gain)), "it overflows"
-    )
+    finite = np.isfinite(layout.tables.frame).all() and np.isfinite(layout.tables.gain).all()
+    require(finite, "it overflows")
+    return layout
+
+
+def _unpack_member(
+    entry: Mapping[str, Any], arrays: dict[str, Array], n_inputs: int, n_outputs: int, dtype: str
+) -> Member:
+    """Rebuild a member, checking all that compiled code relies on."""
+    recipe = parse(Recipe, entry, "recipe")
+    require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
+    structure = parse(list[GraphNode], entry, "nodes")
+    _check_structure(structure, n_outputs)
+    features = _unpack_features(arrays, n_inputs)
+    layout = _unpack_layout(recipe, structure, arrays, dtype)
 
     member = Member(recipe, features, layout, {})
     width = member.encoder.width
@@ -157,9 +165,9 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
         owner, _, rest = name.partition(".")
         require(owner in owned, f"its array {name!r} has no place")
         owned[owner][rest] = array
-    sizes = len(inputs.n_levels), len(outputs)
     members = [
-        _unpack_member(*pair, sizes, dtype) for pair in zip(entries, owned.values(), strict=True)
+        _unpack_member(entry, own_arrays, len(inputs.n_levels), len(outputs), dtype)
+        for entry, own_arrays in zip(entries, owned.values(), strict=True)
     ]
     weights = [parse(float, entry, "weight") for entry in entries]
     require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")

@@ -17,28 +17,30 @@ def values(
 
     A frame is matched by name if the model's outputs are `named`.
     """
-    d = len(names)
+    n_outputs = len(names)
     if is_series(y) and y.name in names:
         y = y.to_frame()
     elif is_series(y) and any(isinstance(i, str) and i in names for i in getattr(y, "index", ())):
         y = y.to_frame().T  # one row of a frame
     if is_frame(y):
         table = read_outputs(y, argument, names if named else None)
-        by_name = named or {*(table.names or ["?"])} <= {*names}
-        result = table.select(names if by_name else None, d, optional).numbers()
+        by_name = named or (table.names is not None and {*table.names} <= {*names})
+        result = table.select(names if by_name else None, n_outputs, optional).numbers()
     else:
         array = as_array(y, argument)
-        if d == 1 and array.ndim <= 1:
+        if n_outputs == 1 and array.ndim <= 1:
             array = array.reshape(-1, 1)
-        elif d == 1 and array.shape[-1] == n_rows != 1:
+        elif n_outputs == 1 and array.shape[-1] == n_rows != 1:
             array = array[..., None]
-        if array.shape[-1:] != (d,):
+        if array.shape[-1:] != (n_outputs,):
             raise ValueError(
-                f"{argument} must have the {d} outputs on its last axis, "
+                f"{argument} must have the {n_outputs} outputs on its last axis, "
                 f"but its shape is {array.shape}"
             )
         if array.dtype.kind != "f" or np.isinf(array).any():  # to convert it, or to find the fault
-            array = read_outputs(array.reshape(-1, d), argument).numbers().reshape(array.shape)
+            array = (
+                read_outputs(array.reshape(-1, n_outputs), argument).numbers().reshape(array.shape)
+            )
         result = array
     if result.ndim > 1 and n_rows != 1 and result.shape[-2] not in (1, n_rows):
         raise ValueError(f"{argument} has {result.shape[-2]} rows, but X has {n_rows}")
@@ -61,10 +63,12 @@ def from_mapping(known: Mapping[Any, Any], names: Sequence[str]) -> Array:
         table = read_outputs(np.atleast_1d(as_array(value, "known")), f"known[{label!r}]")
         if len(table.columns) != 1:
             raise ValueError(f"known[{label!r}] must be one number, or one for each row")
-        if not np.isnan(columns[j := checks.position("known", label, names)]).all():
+        j = checks.position("known", label, names)
+        if not np.isnan(columns[j]).all():
             raise ValueError(f"known gives output {names[j]!r} twice")
         columns[j] = table.numbers()[:, 0]
-    if len(lengths := {len(column) for column in columns} - {1}) > 1:
+    lengths = {len(column) for column in columns} - {1}
+    if len(lengths) > 1:
         raise ValueError(f"the values of known differ in length: {sorted(lengths)}")
     return np.column_stack(np.broadcast_arrays(*columns))
 
@@ -76,7 +80,8 @@ def refuse_impossible(known: Array, before: Array, bounds: Array, names: Sequenc
         "but it is already known to have another value": np.abs(known - before) > 0,
     }
     for problem, found in problems.items():
-        for row, j in np.argwhere(found)[:1]:
+        if found.any():
+            row, j = np.argwhere(found)[0]
             raise ValueError(f"known has {names[j]!r} = {known[row, j]:g} in row {row}, {problem}")
 
 

@@ -8,7 +8,9 @@ from lightnson._nson.inference.cloud import Cloud
 from lightnson.backends.arrays import Array
 
 _CANDIDATES = 64
-_FINEST_STEP = 2e-3  # in standard deviations
+# The search's steps, in standard deviations. They are halved whenever no move helps.
+_FIRST_STEP = 0.5
+_FINEST_STEP = 2e-3
 _MOST_PASSES = 60
 
 
@@ -35,16 +37,20 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Arra
     best = min([cloud.mean(), median, *points], key=risk)
     lowest = risk(best)
     deviations = np.sqrt(cloud.average(centred**2))
-    # Along the axes, and along the cloud itself for losses that couple the outputs.
-    directions = [*np.diag(deviations)[deviations > 0], *(points[:4] - points[-4:]) / 2]
-    step = 0.5
+    along_axes = np.diag(deviations)[deviations > 0]
+    along_cloud = (points[:4] - points[-4:]) / 2  # for losses that couple the outputs
+    directions = [*along_axes, *along_cloud]
+    step = _FIRST_STEP
     for _ in range(_MOST_PASSES):
         before = lowest
         for move in (sign * step * direction for direction in directions for sign in (1, -1)):
             trial = np.clip(best + move, *bounds.T)
-            if (value := risk(trial)) < lowest:
+            value = risk(trial)
+            if value < lowest:
                 best = trial
                 lowest = value
-        if lowest == before and (step := step / 2) < _FINEST_STEP:
+        if lowest == before:
+            step /= 2
+        if step < _FINEST_STEP:
             break
     return best

@@ -11,12 +11,19 @@ from lightnson.backends.arrays import Array
 
 from .query import Chunk, Query
 
-_CELLS = 1 << 20
+_CELLS = 1 << 20  # numbers that are evaluated in one call
+_MOST_BATCHES = 16  # in one chunk of rows
 _NESTED_POINTS = 256  # where each point's density is itself an integral
+_MODE_STEPS = 300
+# For a marginal's mode each value is an integral. So every start takes only a few steps, and
+# the best few of each row go on.
+_TRIAL_STEPS = 3
+_KEPT_STARTS = 3
+_MARGINAL_MODE_STEPS = 30
 
 
 def _absent(query: Query, columns: Sequence[int]) -> Array:
-    """Return (D, n): the outputs that are neither asked about nor given."""
+    """Return a mask (D, n) of the outputs that are neither asked about nor given."""
     absent = ~query.given_mask
     absent[list(columns)] = False
     return absent
@@ -24,21 +31,23 @@ def _absent(query: Query, columns: Sequence[int]) -> Array:
 
 def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return log p(y | given) as (n, M), for y (columns, n, M) in the user's units."""
-    _, n, m = y.shape
+    _, n, n_points = y.shape
     n_outputs = len(query.model.outputs)
-    result = np.empty((n, m))
+    result = np.empty((n, n_points))
     widest = max(len(member.layout.predicted_rows) for member in query.model.members)
-    size = int(np.clip(_CELLS // max(n_outputs * m, widest) // BATCH, 1, 16)) * BATCH
+    rows_that_fit = _CELLS // max(n_outputs * n_points, widest)
+    size = int(np.clip(rows_that_fit // BATCH, 1, _MOST_BATCHES)) * BATCH
     with query.watching_weights() as report:
 
         def run(chunk: Chunk) -> None:
             rows, components, given = chunk
             known = ~np.isnan(given[..., None])
-            evidence = 0.0
-            if conditioned := known.any():
-                evidence = query.engine.log_density(components, given[..., None], report, True)
+            log_evidence = 0.0
+            conditioned = known.any()
+            if conditioned:
+                log_evidence = query.engine.log_density(components, given[..., None], report, True)
             step = max(_CELLS // (n_outputs * len(rows)), 1)
-            for start in range(0, m, step):
+            for start in range(0, n_points, step):
                 threads.checkpoint()
                 part = y[:, rows, start : start + step]
                 values = np.full((n_outputs, *part.shape[1:]), np.nan)
@@ -46,7 +55,7 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
                 z, log_slope = query.to_model(np.where(known, np.nan, values))
                 z = np.ascontiguousarray(np.where(known, given[..., None], z))
                 joint = query.engine.log_density(components, z, report, conditioned)
-                result[rows, start : start + step] = joint - evidence + log_slope.sum(axis=0)
+                result[rows, start : start + step] = joint - log_evidence + log_slope.sum(axis=0)
 
         query.each_chunk(run, size=size)
     return result
@@ -73,6 +82,7 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
                     few = cloud.thinned(_NESTED_POINTS, scored.argmax())
                     cloud = cloud._replace(values=few, weights=None)
                 slopes = np.column_stack([log_slope, modes.log_slope(outputs, cloud.values)])
+                # The first point is y itself, and the cloud's follow.
                 points = np.column_stack([np.where(scored, z, given), cloud.values])
                 points[~kept] = np.nan
                 points = np.ascontiguousarray(points[:, None])
@@ -107,19 +117,19 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
         z = np.hstack(starts)
         lengths = np.transpose(units)
         objective = modes.joint_objective(query.backend, chunk.components)
-        most = 300
+        max_steps = _MODE_STEPS
         if absent[:, chunk.rows].any():
-            # Each value is now an integral, so only the best few starts are followed.
             objective = modes.marginal_objective(
                 query.engine, chunk.components, absent[:, chunk.rows]
             )
-            z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], most=3)
+            z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], _TRIAL_STEPS)
             order = np.lexsort((-values, rows))
-            best = order[np.arange(len(rows)) - np.searchsorted(rows, rows) < 3]
+            rank_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
+            best = order[rank_in_row < _KEPT_STARTS]
             z = z[:, best]
             rows = rows[best]
-            most = 30
-        z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], most)
+            max_steps = _MARGINAL_MODE_STEPS
+        z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], max_steps)
         lanes = [np.nanargmax(np.where(rows == i, values, np.nan)) for i in range(len(starts))]
         result[chunk.rows] = query.to_user(z[:, lanes, None], columns, chunk.rows)[..., 0]
 

@@ -27,6 +27,11 @@ from .query import Query
 
 Floats: TypeAlias = NDArray[np.float64]
 
+# A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
+_POINTS_BEYOND_QUANTILE = 4
+_POINTS_BEYOND_FACE = 10
+_MOST_POINTS_FOR_TAILS = 1 << 17
+
 
 def _allocate(*shape: int) -> Array:
     refuse_large(f"a result of shape {shape}", math.prod(shape))
@@ -141,6 +146,7 @@ class Posterior:
         d = len(self._columns)
         exact = self._query.exact_rows
         result = self._by_row(lambda _, cloud: cloud.covariance(), (d, d))
+        # Where the deviations are known exactly, the particles' covariance is scaled to them.
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
         result[exact] *= ratio[:, :, None] * ratio[:, None, :]
         return result
@@ -149,12 +155,13 @@ class Posterior:
         """Return each output's quantiles: (len(q), n, D), or (n, D) for a single level."""
         levels = arguments.levels(q)
         flat = levels.ravel()
+        smallest_tail = np.minimum(flat, 1 - flat).min(initial=0.5)
         result = self._query.summarise(
             self._empty(len(flat)),
             self._columns,
             lambda marginal, *_: marginal.quantile(flat),
             lambda _, cloud: cloud.quantile(flat),
-            least=min(4 / np.minimum(flat, 1 - flat).min(initial=0.5), 1 << 17),
+            least=min(_POINTS_BEYOND_QUANTILE / smallest_tail, _MOST_POINTS_FOR_TAILS),
             ordered=True,
         )
         return result.reshape(*levels.shape, *result.shape[1:])
@@ -170,8 +177,8 @@ class Posterior:
             return lower, upper
         d = len(self._columns)
         free = ~self._given
-        # Each of the 2 D faces is placed by the points beyond it, so it needs some.
-        least = min(20 * d / (1 - level), 1 << 17)
+        n_faces = 2 * d
+        least = min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
         box = self._by_row(lambda row, cloud: cloud.box(level, free[:, row]), (2, d), least)
         return box[:, 0], box[:, 1]
 
@@ -271,7 +278,7 @@ class Posterior:
             member: Which member of the ensemble.
         """
         query = self._query
-        model = self._query.model
+        model = query.model
         if checks.integer("member", member, 0) >= len(model.members):
             raise ValueError(f"member must be below {len(model.members)}, got {member}")
         chosen = model.members[member]
@@ -289,10 +296,12 @@ class Posterior:
 
     @property
     def _bounds(self) -> Array:
+        """Each output's lowest and highest value, (D, 2)."""
         return np.array([self._query.model.outputs.columns[j].map.support for j in self._columns])
 
     @property
     def _given(self) -> Array:
+        """Which of these outputs are known in each row, (D, n)."""
         return self._query.given_mask[self._columns]
 
     def _empty(self, *leading: int) -> Array:

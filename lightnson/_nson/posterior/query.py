@@ -23,11 +23,15 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 MOST_POINTS = 1 << 20
-_DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)  # up to so many kernel terms
+# Pairs of a model's size, as the most kernel terms in one draw, and the points that it gets.
+_DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
+_LEAST_POINTS = 64
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
+_TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
+_DEFAULT_EXACT_TOL = 1e-3
 _FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
 _CELLS = 1 << 17  # particle coordinates that are drawn in one call
-_WEAK = 30  # effective particles
+_WEAK = 30  # fewer effective particles earn a warning
 
 
 class Chunk(NamedTuple):
@@ -45,7 +49,7 @@ class Chunk(NamedTuple):
     def groups(self, size: int) -> list[Array]:
         """Return its rows' places: those with evidence alone, and the others `size` at a time.
 
-        Drawn one by one, those would leave the threads mostly waiting for the GIL.
+        Drawn one by one, the others would leave the threads mostly waiting for the GIL.
         """
         free = np.isnan(self.given).all(axis=0)
         plain = np.flatnonzero(free)
@@ -54,7 +58,7 @@ class Chunk(NamedTuple):
 
 
 def power_of_two(size: float) -> int:
-    """Round a number of points up."""
+    """Round a number of points up to a power of two, at which Sobol points are balanced."""
     return min(1 << math.ceil(math.log2(max(size, 1))), MOST_POINTS)
 
 
@@ -74,24 +78,28 @@ class Query:
     def engine(self) -> ParticleEngine:
         """The particle engine, with as many points as `tol` calls for."""
         if self.tol is not None:
-            size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), 64)
+            # The error of a mean falls as 1 / √points.
+            size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), _LEAST_POINTS)
             refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
             layouts = [member.layout for member in self.model.members]
-            terms = np.dot(self.model.weights, [a.n_dims * a.n_kernels for a in layouts])
+            member_terms = [layout.n_dims * layout.n_kernels for layout in layouts]
+            terms = np.dot(self.model.weights, member_terms)
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
         return ParticleEngine(self.backend, self.points, size)
 
     @cached_property
-    def _placed(self) -> Ensemble:
-        return replace(self.model, members=[m.on(self.backend) for m in self.model.members])
+    def _model_on_backend(self) -> Ensemble:
+        members = [member.on(self.backend) for member in self.model.members]
+        return replace(self.model, members=members)
 
     @cached_property
     def exact_rows(self) -> Array:
         """Which rows the exact engine answers."""
         layouts = [member.layout for member in self.model.members]
-        integrated = [a.n_kernels for a in layouts if any(node.parents for node in a.nodes)]
-        affordable = max(integrated, default=0) <= _MOST_EXACT_KERNELS or (self.tol or 1) < 0.01
+        with_edges = [layout for layout in layouts if any(node.parents for node in layout.nodes)]
+        few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
+        affordable = few_kernels or (self.tol is not None and self.tol < _TIGHT_TOL)
         possible = affordable and all(exact.applies(layout) for layout in layouts)
         return np.full(len(self.x), possible) & ~self.given_mask.any(axis=0)
 
@@ -122,7 +130,8 @@ class Query:
         """Collect effective sizes from any thread, and warn once if some are small."""
         sizes: list[float] = []
         yield sizes.append
-        if weak := [size for size in sizes if size < min(_WEAK, self.engine.size / 8)]:
+        weak = [size for size in sizes if size < min(_WEAK, self.engine.size / 8)]
+        if weak:
             warn(
                 f"the importance weights are weak in {len(weak)} rows (effective sample size "
                 f"down to {min(weak):.1f}), so those answers are rough. The model finds their "
@@ -149,7 +158,7 @@ class Query:
 
             def run(task: tuple[Array, Array | None]) -> None:
                 part, stand_ins = task
-                components = build(self.backend, self._placed, self.x[part], stand_ins)
+                components = build(self.backend, self._model_on_backend, self.x[part], stand_ins)
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:
                     given = self.to_model(self.known[:, part])[0]
@@ -173,7 +182,7 @@ class Query:
         """
         engine = self.engine._replace(size=max(self.engine.size, power_of_two(least)))
         n_threads = 1 if serial else self.backend.n_threads
-        step = -(-_CELLS // (self.points.n_outputs * engine.size))
+        rows_per_call = math.ceil(_CELLS / (self.points.n_outputs * engine.size))
 
         def visit(chunk: Chunk, group: Array) -> None:
             threads.checkpoint()
@@ -191,7 +200,7 @@ class Query:
                 work(row, cloud._replace(values=y))
 
         def run(chunk: Chunk) -> None:
-            threads.run(partial(visit, chunk), chunk.groups(step), n_threads)
+            threads.run(partial(visit, chunk), chunk.groups(rows_per_call), n_threads)
 
         with self.watching_weights() as report:
             self.each_chunk(run, rows, serial=serial)
@@ -213,7 +222,7 @@ class Query:
 
         def from_marginals(chunk: Chunk) -> None:
             maps = [column.map for column in self.model.outputs.columns]
-            tol = self.tol or 1e-3
+            tol = self.tol or _DEFAULT_EXACT_TOL
             found, converged = exact.marginals(self.backend, chunk.components, maps, tol)
             unconverged.append(not converged)
             for i, j in enumerate(columns):

@@ -20,7 +20,9 @@ from lightnson.backends.protocol import Backend
 
 from .query import Chunk, Query, power_of_two
 
-_CELLS = 1 << 19
+_CELLS = 1 << 19  # numbers that are drawn in one call
+_LEAST_DRAWS_PER_CALL = 32
+_PARTICLES_PER_DRAW = 4  # so that resampling repeats few of them
 _MOST_PARTICLES = 1 << 18
 
 
@@ -31,65 +33,71 @@ def _ancestral(
     n: int,
     rng: "np.random.Generator",
 ) -> Array:
-    """Return (D, rows, n), where nothing that is given (D, rows) depends on what is not."""
+    """Return n draws for each row (D, rows, n): of a component, then of its nodes in order.
+
+    That is exact only where nothing that is given (D, rows) depends on what is not.
+    """
     blank = given[..., None]
     log_shares = np.log([[c.weight] for c in components])
     if not np.isnan(given).all():
-        for_each = [
+        given_terms = [
             fill(backend, c, blank.copy(), random_noise(c.layout, blank.shape, rng))
             for c in components
         ]
-        log_shares = log_shares + np.sum(for_each, axis=1, dtype=float)[..., 0]
-    shares = np.cumsum(np.exp(log_shares - log_shares.max(axis=0)), axis=0)[..., None]
-    owners = (shares <= rng.random((given.shape[1], n)) * shares[-1]).sum(axis=0)
+        log_shares = log_shares + np.sum(given_terms, axis=1, dtype=float)[..., 0]
+    cumulative = np.cumsum(np.exp(log_shares - log_shares.max(axis=0)), axis=0)[..., None]
+    owners = (cumulative <= rng.random((given.shape[1], n)) * cumulative[-1]).sum(axis=0)
     result = np.empty((*given.shape, n), given.dtype)
     for index, component in enumerate(components):
-        mine = owners == index
-        rows = np.flatnonzero(mine.any(axis=1))
-        layout, theta, _ = component if len(rows) == len(mine) else component.take(rows)
-        counts = mine[rows].sum(axis=1, keepdims=True)
+        owned = owners == index
+        rows = np.flatnonzero(owned.any(axis=1))
+        layout, theta, _ = component if len(rows) == len(owned) else component.take(rows)
+        counts = owned[rows].sum(axis=1, keepdims=True)
         z = np.repeat(blank.take(rows, axis=1), counts.max(initial=1), axis=2)
         noise = random_noise(layout, z.shape, rng)
         backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
-        if mine.all():
+        if owned.all():
             return z
-        result[:, mine] = z[:, np.arange(z.shape[2]) < counts]
+        result[:, owned] = z[:, np.arange(z.shape[2]) < counts]
     return result
 
 
 def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generator") -> Array:
-    """Return (n, rows, columns) in the user's units."""
+    """Return n draws for each row, (n, rows, columns), in the user's units."""
     entropy = int(rng.integers(2**63))
     result = np.empty((n, len(query.x), len(columns)))
     known = query.given_mask
     upstream = np.zeros(len(query.x), bool)  # rows with evidence that runs against the arrows
-    for member in query.model.members if query.known is not None else ():
-        upstream |= (ancestry(member.layout, known) != known).any(axis=0)
+    if query.known is not None:
+        for member in query.model.members:
+            upstream |= (ancestry(member.layout, known) != known).any(axis=0)
 
     def forward(chunk: Chunk) -> None:
-        step = max(_CELLS // chunk.given.size, 32)
+        step = max(_CELLS // chunk.given.size, _LEAST_DRAWS_PER_CALL)
 
         def draw(start: int) -> None:
-            own = np.random.default_rng([entropy, chunk.rows[0], start])
-            z = _ancestral(query.backend, chunk.components, chunk.given, min(step, n - start), own)
+            own_rng = np.random.default_rng([entropy, chunk.rows[0], start])
+            count = min(step, n - start)
+            z = _ancestral(query.backend, chunk.components, chunk.given, count, own_rng)
             y = query.to_user(z, columns, chunk.rows)
             result[start : start + step, chunk.rows] = np.moveaxis(y, 2, 0)
 
         query.backend.map(draw, range(0, n, step))
 
     def resampled(chunk: Chunk) -> None:
-        size = max(query.engine.size, min(power_of_two(4 * n), _MOST_PARTICLES))
+        size = max(query.engine.size, min(power_of_two(_PARTICLES_PER_DRAW * n), _MOST_PARTICLES))
         for i, row in enumerate(chunk.rows):
             threads.checkpoint()
-            own = np.random.default_rng([entropy, row])
-            points = PointSet(len(known), int(own.integers(2**32)))
+            own_rng = np.random.default_rng([entropy, row])
+            points = PointSet(len(known), int(own_rng.integers(2**32)))
             engine = ParticleEngine(query.backend, points, size)
             cloud = engine.cloud(at_row(chunk.components, i), chunk.given[:, i])
             report(cloud.effective_size)
-            chosen = own.choice(cloud.values.shape[1], n, p=cloud.weights)
+            chosen = own_rng.choice(cloud.values.shape[1], n, p=cloud.weights)
             result[:, row] = query.to_user(cloud.values[:, None, chosen], columns, [row])[0].T
 
     with query.watching_weights() as report:
-        query.each_chunk(forward, np.flatnonzero(~upstream), BATCH * (1 if n >= 16 else 8))
+        chunk_size = BATCH if n >= 16 else 8 * BATCH  # few draws would leave a call little to do
+        query.each_chunk(forward, np.flatnonzero(~upstream), chunk_size)
         query.each_chunk(resampled, np.flatnonzero(upstream))
     return result

@@ -11,6 +11,8 @@ from lightnson._columns.reading import read, read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
+_AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, is an open end
+
 
 class Examples(NamedTuple):
     """Inputs, outputs and row weights as the user gave them."""
@@ -32,14 +34,15 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
     if not table.flat or table.n_rows != n_rows or table.columns[0].dtype.kind not in "biuf":
         raise ValueError(f"sample_weight must hold one number for each of the {n_rows} rows")
     weights = table.numbers()[:, 0]
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
         raise ValueError(
             f"sample_weight must be finite and not negative, but is {weights[bad][0]} "
             f"in row {bad.argmax()}"
         )
     if not weights.any():
         raise ValueError("sample_weight is zero in every row; at least one must be positive")
-    weights /= weights.max()
+    weights /= weights.max()  # so that their sum cannot overflow
     return weights / weights[weights > 0].mean()
 
 
@@ -73,13 +76,19 @@ def _by_output(argument: str, value: Any, names: list[str]) -> dict[int, Any]:
     return {checks.position(argument, label, names): entry for label, entry in value.items()}
 
 
+def _read_end(end: Any, open_end: float) -> float:
+    value = open_end if end is None else float(end)
+    return value * math.inf if abs(value) > _AS_GOOD_AS_INFINITE else value
+
+
 def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
+    """Return (low, high) for each output, with infinity for an open end."""
     result = [(-math.inf, math.inf)] * len(names)
     for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
         try:
-            ends = zip(pair, result[j], strict=True)
-            low, high = (default if end is None else float(end) for end, default in ends)
-            low, high = (end * math.inf if abs(end) > 1e300 else end for end in (low, high))
+            low, high = pair
+            low = _read_end(low, -math.inf)
+            high = _read_end(high, math.inf)
         except (TypeError, ValueError):
             low = high = math.nan
         if not low < high:
@@ -92,6 +101,7 @@ def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
 
 
 def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
+    """Return each output's rounding step: 0 for none, and None where it is to be looked for."""
     if resolution is None or isinstance(resolution, str):
         checks.choice("resolution, unless it is a dict,", resolution, ("auto", None))
         return [None if resolution else 0.0] * len(names)
@@ -103,6 +113,7 @@ def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
 
 
 def read_categorical(categorical: Any, x: Table) -> list[int]:
+    """Return the indices of the inputs that the user has declared to be categories."""
     if isinstance(categorical, str) or not isinstance(categorical, Iterable):
         checks.choice("categorical, unless it is a list of columns,", categorical, ("auto", None))
         return []
@@ -113,9 +124,12 @@ def read_categorical(categorical: Any, x: Table) -> list[int]:
 def refuse_out_of_bounds(y: Table, bounds: Iterable[tuple[float, float]]) -> None:
     """Raise if an output lies outside its bounds."""
     for j, (low, high) in enumerate(bounds):
-        for rows in y.blocks() if math.isfinite(low) or math.isfinite(high) else ():
+        if math.isinf(low) and math.isinf(high):
+            continue
+        for rows in y.blocks():
             values = y.columns[j][rows]  # compared in their own precision
-            if (outside := (values < low) | (values > high)).any():
+            outside = (values < low) | (values > high)
+            if outside.any():
                 raise ValueError(
                     f"{y.column_label(j)} is {float(values[outside][0])!r} in row "
                     f"{rows.start + outside.argmax()}, outside its bounds ({low:g}, {high:g})"

@@ -20,9 +20,14 @@ from .examples import (
     refuse_out_of_bounds,
 )
 
+# The columns are measured on a sample of at most so many cells and rows.
 _SAMPLE_CELLS = 1 << 23
-_SAMPLE_ROWS = 100_000  # the columns are measured on at most this much
+_SAMPLE_ROWS = 100_000
+_LEAST_SAMPLE_ROWS = 2_000  # however wide the table is
 _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
+# Long runs are read faster from a disk, and many runs are shuffled better.
+_WANTED_RUNS = 20_000
+_LONGEST_RUN = 256
 
 
 class RowBlock(NamedTuple):
@@ -51,7 +56,7 @@ class Rows:
     limits: Array  # (D, 2): a row with an output beyond them is left out
     dtype: str
     n_rows: int
-    run: int = 1
+    run: int = 1  # the number of rows in a run
 
     @property
     def n_runs(self) -> int:
@@ -67,15 +72,18 @@ class Rows:
         rows = rows[self.source.usable(rows)]
         low, high = np.transpose([column.map.support for column in self.outputs.columns])
         y = np.clip(self.source.y.numbers(rows), low, high)
-        tame = ~((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
-        x = self.inputs.encode(self.source.x, self.dtype, rows[tame])
-        return RowBlock(x, np.ascontiguousarray(y[tame].T), self.source.weights[rows[tame]])
+        outlying = ((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
+        rows = rows[~outlying]
+        x = self.inputs.encode(self.source.x, self.dtype, rows)
+        return RowBlock(x, np.ascontiguousarray(y[~outlying].T), self.source.weights[rows])
 
     def load_first(self, runs: Array, count: int) -> RowBlock:
         """Return about this many rows, reading on where the first runs have no usable one."""
         size = max(count // self.run, 1)
-        while not len((block := self.load(runs[:size])).weights) and size < len(runs):
+        block = self.load(runs[:size])
+        while not len(block.weights) and size < len(runs):
             size *= 2
+            block = self.load(runs[:size])
         return block
 
     def like(self, examples: Examples) -> "Rows":
@@ -84,9 +92,23 @@ class Rows:
         rows = replace(self, source=examples, n_rows=n_rows, run=1)
         cells = n_rows * (len(examples.x.columns) + len(examples.y.columns))
         if cells > _RESIDENT_CELLS:
-            return replace(rows, run=min(n_rows // 20_000 + 1, 256))
+            return replace(rows, run=min(n_rows // _WANTED_RUNS + 1, _LONGEST_RUN))
         block = rows.load(np.arange(n_rows))
         return replace(rows, source=block, n_rows=len(block.weights))
+
+
+def _sample_rows(examples: Examples) -> tuple[Array, int]:
+    """Return a random sample of the usable rows' indices, and how many rows are usable."""
+    x, y, _ = examples
+    n_columns = len(x.columns) + len(y.columns)
+    wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, _LEAST_SAMPLE_ROWS))
+    n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
+    rng = np.random.default_rng(0)
+    picked = []
+    for rows in y.blocks():
+        usable = rows.start + np.flatnonzero(examples.usable(rows))
+        picked.append(usable[rng.random(len(usable)) * n_usable < wanted])
+    return np.concatenate(picked), n_usable
 
 
 def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
@@ -98,16 +120,10 @@ def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, 
     declared = read_categorical(categorical, x)
     refuse_out_of_bounds(y, intervals)
 
-    most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(x.columns) + len(y.columns)), 2000))
-    rng = np.random.default_rng(0)
-    picked = []
-    n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
-    for rows in y.blocks():
-        usable = rows.start + np.flatnonzero(examples.usable(rows))
-        picked.append(usable[rng.random(len(usable)) * n_usable < most])
-    sample = np.concatenate(picked)
+    sample, n_usable = _sample_rows(examples)
     values = np.clip(y.numbers(sample), *np.transpose(intervals))
-    if empty := [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]:
+    empty = [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]
+    if empty:
         raise ValueError(f"y has no values in the columns {checks.listed(empty)}; leave them out")
     if n_usable < 2:
         raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
@@ -116,7 +132,8 @@ def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, 
     outputs = fit_outputs(values, y.names, y.flat, intervals, steps)
     limits = wild_limits(outputs, values)
     for j, (low, high) in enumerate(limits):
-        if len(wild := sample[(values[:, j] < low) | (values[:, j] > high)]):
+        wild = sample[(values[:, j] < low) | (values[:, j] > high)]
+        if len(wild):
             checks.warn(
                 f"{y.column_label(j)} has wild values, such as {y.columns[j][wild[0]]:g} in row "
                 f"{wild[0]}. Training leaves out the rows beyond ({low:g}, {high:g})"

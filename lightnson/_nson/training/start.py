@@ -21,6 +21,11 @@ from lightnson.backends.layout import NodeRows
 from .linear import LinearFit, deviation, feature_groups, robust_ridge, whitening
 from .sample import Sample
 
+# In a frame's units, where the linear residuals have a deviation of 1.
+_FARTHEST_CENTRE = 3
+_NARROWEST_KERNEL = 0.2
+_WIDEST_KERNEL = 1.3
+
 
 def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
     """Regress each output on the inputs alone."""
@@ -30,7 +35,7 @@ def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
 
 
 class _Frame(NamedTuple):
-    """v = matrix @ y - path @ features - shift, and its values (n, m) on the sample."""
+    """v = matrix @ y - path @ features - shift, and its values (n, dimensions) on the sample."""
 
     matrix: Array
     path: Array
@@ -40,33 +45,37 @@ class _Frame(NamedTuple):
 
 def _fit_frame(
     recipe: Recipe,
-    factor: GraphNode,
+    node: GraphNode,
     sample: Sample,
     design: Array,
     groups: Array,
-    alone: Sequence[LinearFit],
+    output_fits: Sequence[LinearFit],
 ) -> _Frame:
-    p = len(factor.parents)
-    y = sample.z[:, factor.parents + factor.outputs]
-    m = y.shape[1]
+    """Whiten a node's parents, and regress each of its outputs on x and the dimensions before."""
+    n_parents = len(node.parents)
+    y = sample.z[:, node.parents + node.outputs]
+    n_dims = y.shape[1]
     n_features = design.shape[1]
-    matrix = np.zeros((m, m))
-    path = np.zeros((m, n_features))
-    shift = np.zeros(m)
-    if p:
+    matrix = np.zeros((n_dims, n_dims))
+    path = np.zeros((n_dims, n_features))
+    shift = np.zeros(n_dims)
+    if n_parents:
         if recipe.residual_parents:
-            path[:p] = [alone[parent].slopes for parent in factor.parents]
-        centred = y[:, :p] - design @ path[:p].T
-        shift[:p] = np.median(centred, axis=0)
-        centred -= shift[:p]
+            path[:n_parents] = [output_fits[parent].slopes for parent in node.parents]
+        centred = y[:, :n_parents] - design @ path[:n_parents].T
+        shift[:n_parents] = np.median(centred, axis=0)
+        centred -= shift[:n_parents]
         diagonal = recipe.bandwidth_form == "diagonal"
         white = np.diag(1 / deviation(centred)) if diagonal else whitening(centred)
-        matrix[:p, :p] = white
-        path[:p] = white @ path[:p]
-        shift[:p] = white @ shift[:p]
-    for j, first in list(enumerate(first_links(factor, recipe.bandwidth_form)))[p:]:
-        linked = np.concatenate([groups, np.zeros(j - first, int)])
-        fit = robust_ridge(np.hstack([design, y[:, first:j]]), y[:, j], linked, sample.weights)
+        matrix[:n_parents, :n_parents] = white
+        path[:n_parents] = white @ path[:n_parents]
+        shift[:n_parents] = white @ shift[:n_parents]
+    links = first_links(node, recipe.bandwidth_form)
+    for j in range(n_parents, n_dims):
+        first = links[j]
+        regressors = np.hstack([design, y[:, first:j]])
+        regressor_groups = np.concatenate([groups, np.zeros(j - first, int)])
+        fit = robust_ridge(regressors, y[:, j], regressor_groups, sample.weights)
         matrix[j, first : j + 1] = np.append(-fit.slopes[n_features:], 1) / fit.scale
         path[j] = fit.slopes[:n_features] / fit.scale
         shift[j] = fit.intercept / fit.scale
@@ -74,24 +83,33 @@ def _fit_frame(
 
 
 def _place_kernels(
-    recipe: Recipe, rows: NodeRows, p: int, values: Array, bias: Array, rng: "np.random.Generator"
+    recipe: Recipe,
+    rows: NodeRows,
+    n_parents: int,
+    values: Array,
+    bias: Array,
+    rng: "np.random.Generator",
 ) -> None:
     """Put the kernels on rows that span the first output's range, with bandwidths of all sizes."""
-    n = recipe.n_kernels
-    family_width = -0.5 * np.log(FAMILIES[recipe.kernel].variance)
-    bias[rows.log_scale[p:]] = family_width
-    if n == 1:
+    n_kernels = recipe.n_kernels
+    # At this scale a kernel of the family has a variance of 1.
+    log_unit_scale = -0.5 * np.log(FAMILIES[recipe.kernel].variance)
+    bias[rows.log_scale[n_parents:]] = log_unit_scale
+    if n_kernels == 1:
         return
-    ranks = ((np.arange(n) + rng.uniform(0.25, 0.75, n)) / n * len(values)).astype(int)
-    chosen = values[np.argsort(values[:, p], kind="stable")[ranks]]
-    bias[rows.centre] = recipe.spread * np.clip(chosen.T, -3, 3)
-    bias[rows.centre[p:]] *= np.exp(-family_width)
+    # Each kernel takes a row from the middle half of its own share of the ranks.
+    levels = (np.arange(n_kernels) + rng.uniform(0.25, 0.75, n_kernels)) / n_kernels
+    ranks = (levels * len(values)).astype(int)
+    chosen = values[np.argsort(values[:, n_parents], kind="stable")[ranks]]
+    bias[rows.centre] = recipe.spread * np.clip(chosen.T, -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
+    bias[rows.centre[n_parents:]] *= np.exp(-log_unit_scale)
     if recipe.learn_bandwidths:
-        widths = rng.permutation(np.linspace(np.log(0.2), np.log(1.3), n))
-        bias[rows.log_bandwidth[p:]] = widths
-        bias[rows.log_bandwidth[:p]] = widths / 2
+        evenly_spaced = np.linspace(np.log(_NARROWEST_KERNEL), np.log(_WIDEST_KERNEL), n_kernels)
+        log_widths = rng.permutation(evenly_spaced)
+        bias[rows.log_bandwidth[n_parents:]] = log_widths
+        bias[rows.log_bandwidth[:n_parents]] = log_widths / 2
     else:
-        bias[rows.log_bandwidth] = -0.5 * np.log(n)
+        bias[rows.log_bandwidth] = -0.5 * np.log(n_kernels)
 
 
 def start_member(
@@ -103,20 +121,21 @@ def start_member(
     rng: "np.random.Generator",
 ) -> Member:
     """Return an untrained member."""
-    sample = sample.first(features.size + max(len(f.parents + f.outputs) for f in structure))
+    largest_node = max(len(node.parents + node.outputs) for node in structure)
+    sample = sample.first(features.size + largest_node)
     design = features.expand(sample.x, np.float64)
     groups = feature_groups(features)
-    alone = fit_each_output(sample, features) if recipe.residual_parents else []
+    output_fits = fit_each_output(sample, features) if recipe.residual_parents else []
     frames = []
-    for factor in structure:
+    for node in structure:
         threads.checkpoint()
-        frames.append(_fit_frame(recipe, factor, sample, design, groups, alone))
+        frames.append(_fit_frame(recipe, node, sample, design, groups, output_fits))
     layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype)
 
     bias = np.zeros(layout.n_parameters)
-    for factor, frame, rows in zip(structure, frames, layout.rows, strict=True):
+    for node, frame, rows in zip(structure, frames, layout.rows, strict=True):
         bias[rows.shift] = frame.shift
-        _place_kernels(recipe, rows, len(factor.parents), frame.values, bias, rng)
+        _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
     encoder = recipe.encoder(features.size)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
