@@ -14,21 +14,24 @@ from .batch import GraphBatch
 
 
 class Energies(NamedTuple):
-    """A batch's energies."""
+    """A batch's energies, and what the backward pass needs from the forward pass."""
 
     unary: Array  # (N, K)
     tables: Array  # (T, K, K), for `GraphBatch.table`
     hidden: Array  # (N, H) what the unary weights multiply
-    tape: list[Layer]
+    tape: list[Layer]  # the encoder's record of its layers; empty for a linear CRF
 
 
 def grouped(rows: Array, n_groups: int) -> Sequence[Array]:
-    """Return the rows of each group. The groups take turns."""
+    """Return the rows of each group. Row i belongs to group i % n_groups."""
     return [rows] if n_groups == 1 else [rows[group::n_groups] for group in range(n_groups)]
 
 
 def _linear(rows: Array, weights: Array) -> Array:
-    """Multiply each row by its group's matrix. A further row of that is an intercept."""
+    """Multiply each row by its group's matrix in `weights`, (groups, width, outputs).
+
+    If the matrix has one more row than there are features, that row is added as an intercept.
+    """
     out = np.empty((rows.shape[0], weights.shape[2]))
     width = rows.shape[1]
     for part, matrix, target in zip(
@@ -39,6 +42,7 @@ def _linear(rows: Array, weights: Array) -> Array:
 
 
 def _linear_backward(rows: Array, upstream: Array, out: Array) -> None:
+    """Write the gradient of `_linear`'s weights to `out`, given that of its result."""
     for part, gradient, target in zip(
         grouped(rows, len(out)), grouped(upstream, len(out)), out, strict=True
     ):
@@ -64,20 +68,20 @@ class Network(NamedTuple):
     def energies(
         self, backend: Backend, batch: GraphBatch, dropout: RandomPool | None = None
     ) -> Energies:
-        """Return the energies."""
-        weights = self.weights
+        """Return the energies that these weights give to a batch's variables and edges."""
         hidden = batch.features
-        k = batch.n_classes
         tape: list[Layer] = []
         if self.encoder.layer_widths:
             dense = hidden if isinstance(hidden, np.ndarray) else hidden.toarray()
-            x = (dense - self.scaling[0]) / self.scaling[1]
-            hidden, tape = self.encoder.forward(backend, weights, x.T, dropout)
+            mean, scale = self.scaling
+            standardised = (dense - mean) / scale
+            hidden, tape = self.encoder.forward(backend, self.weights, standardised.T, dropout)
             hidden = hidden.T
-        tables = weights["pairwise"]
+        unary = _linear(hidden, self.weights["unary"])
+        tables = self.weights["pairwise"]  # without edge features, the weights are the tables
         if tables.shape[1] > 1:
             tables = _linear(batch.edge_features, tables)
-        return Energies(_linear(hidden, weights["unary"]), tables.reshape(-1, k, k), hidden, tape)
+        return Energies(unary, tables.reshape(-1, batch.n_classes, batch.n_classes), hidden, tape)
 
     def gradient(
         self,
@@ -98,8 +102,8 @@ class Network(NamedTuple):
         else:
             out["pairwise"].flat = pairs
         if tape:
-            upstream = _linear(states, self.weights["unary"][:, : hidden.shape[1]].swapaxes(1, 2))
-            self.encoder.backward(
-                backend, self.weights, tape, np.ascontiguousarray(upstream.T), out
-            )
+            without_intercept = self.weights["unary"][:, : hidden.shape[1]]
+            upstream = _linear(states, without_intercept.swapaxes(1, 2))
+            upstream = np.ascontiguousarray(upstream.T)
+            self.encoder.backward(backend, self.weights, tape, upstream, out)
         return float(terms.sum()), out

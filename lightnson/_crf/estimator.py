@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from .model import CrfModel
     from .objective import CrfSettings
 
+# About how many copies of the weights training holds. L-BFGS keeps two for each remembered step.
+_ADAM_COPIES = 8
+_LBFGS_COPIES = 50
+
 
 class CRF(Saved):
     """A conditional random field: learns a factor graph's energies from labelled examples.
@@ -112,22 +116,22 @@ class CRF(Saved):
         settings = self._settings()
         backend = self._backend()
         rng = checks.generator(self.random_state)
-        learned = checks.is_text(self.graph, "tree")
+        learns_tree = checks.is_text(self.graph, "tree")
         X = items("X", X)
         scheme = self._scheme(edges)
-        examples, found = read_examples(X, edges, None if learned else edge_features, scheme)
+        examples, found = read_examples(X, edges, None if learns_tree else edge_features, scheme)
         given = labels.read_labels("y", y, examples)
         classes = labels.find_classes(given)
         labels.warn_of_minus_one(given, classes)
         codes = labels.encode(given, classes)
-        if learned or not settings.shared:
+        if learns_tree or not settings.shared:
             scheme = scheme._replace(shape=examples[0].shape)
             if other := [i for i, e in enumerate(examples) if e.shape != scheme.shape]:
                 raise ValueError(
                     "graph='tree' and share_weights=False need examples of one shape, but X[0] "
                     f"has {scheme.shape} variables and X[{other[0]}] {examples[other[0]].shape}"
                 )
-            if learned:
+            if learns_tree:
                 if edge_features is not None:
                     raise ValueError("edge_features need known edges, so not graph='tree'")
                 scheme = scheme._replace(edges=learn_tree(np.array(codes), len(classes)))
@@ -175,15 +179,18 @@ class CRF(Saved):
         """Return the share of the known labels that `predict` gets right."""
         examples = self._read(X, edges, edge_features)
         codes = labels.encode(labels.read_labels("y", y, examples), self._model.classes)
-        if not (known := sum((row != labels.UNKNOWN).sum() for row in codes)):
+        n_known = sum((row != labels.UNKNOWN).sum() for row in codes)
+        if not n_known:
             raise ValueError("y has no known label to score")
         pairs = zip(self._model.predict(self._backend(), examples, None), codes, strict=True)
-        return float(sum((found.ravel() == truth).sum() for found, truth in pairs) / known)
+        n_right = sum((found.ravel() == truth).sum() for found, truth in pairs)
+        return float(n_right / n_known)
 
     def factor_graph(self, x: Any, *, edges: Any = None, edge_features: Any = None) -> FactorGraph:
         """Return one example's graph: a factor for each variable, and then for each edge."""
-        listed = (None if value is None else [value] for value in (edges, edge_features))
-        (example,) = self._read([x], *listed)
+        edges = None if edges is None else [edges]
+        edge_features = None if edge_features is None else [edge_features]
+        (example,) = self._read([x], edges, edge_features)
         return self._model.factor_graph(self._backend(), example)
 
     def __sklearn_tags__(self) -> Any:
@@ -212,6 +219,7 @@ class CRF(Saved):
         )
 
     def _scheme(self, edges: Any) -> Scheme:
+        """Return what the arguments ask of the examples. A tree's edges are filled in later."""
         if edges is not None:
             if not (checks.is_text(self.graph, "chain") and self.share_weights):
                 raise ValueError("edges for each example need the default graph, and share_weights")
@@ -225,12 +233,16 @@ class CRF(Saved):
 
     @staticmethod
     def _refuse_large(scheme: Scheme, k: int, settings: "CrfSettings") -> None:
+        """Raise if the optimizer's copies of the weights for k classes would not fit in memory."""
         widths = np.array([scheme.n_features, *settings.hidden], float)
-        factors = widths[-1] * k + 2.0 * (1 + (scheme.n_edge_features or 0)) * k * k
+        encoder = widths[:-1] @ widths[1:]
+        unary = widths[-1] * k
+        edges_per_variable = 2.0  # as on a grid
+        pairwise = edges_per_variable * (1 + (scheme.n_edge_features or 0)) * k * k
         groups = 1 if settings.shared else np.prod(scheme.shape or ())
-        copies = 8 if settings.hidden or not settings.soft else 50  # for the optimizer's state
+        copies = _ADAM_COPIES if settings.hidden or not settings.soft else _LBFGS_COPIES
         what = f"training with {k} classes and {scheme.n_features} features"
-        refuse_large(what, copies * (widths[:-1] @ widths[1:] + groups * factors))
+        refuse_large(what, copies * (encoder + groups * (unary + pairwise)))
 
     def _read(self, X: Any, edges: Any, edge_features: Any) -> list[Example]:
         return read_examples(X, edges, edge_features, self._fitted().scheme)[0]
@@ -241,10 +253,10 @@ class CRF(Saved):
         given = labels.read_labels("evidence", evidence, examples)
         codes = labels.encode(given, self._model.classes)
         for i, row in enumerate(codes):
-            for v in np.flatnonzero(row == labels.UNSEEN)[:1]:
-                raise ValueError(
-                    f"evidence[{i}] has the label {given[i][v]!r}, which fit never saw"
-                )
+            unseen = np.flatnonzero(row == labels.UNSEEN)
+            if len(unseen):
+                label = given[i][unseen[0]]
+                raise ValueError(f"evidence[{i}] has the label {label!r}, which fit never saw")
         return codes
 
     def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:

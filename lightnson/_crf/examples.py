@@ -26,8 +26,8 @@ class Scheme(NamedTuple):
     """What every example must be like. None leaves a size open."""
 
     graph: str  # "chain", "grid", "fixed" to `edges`, or "given" with each example
-    edges: Array = None
-    shape: tuple[int, ...] | None = None
+    edges: Array = None  # (E, 2) of a "fixed" graph
+    shape: tuple[int, ...] | None = None  # of the labels
     n_features: int | None = None
     n_edge_features: int | None = None
     names: list[str] | None = None  # of the features, where they came in frames
@@ -35,8 +35,8 @@ class Scheme(NamedTuple):
 
 def items(name: str, value: Any, count: int | None = None) -> list[Any]:
     """Return an argument's item for each example."""
-    unsuited = isinstance(value, str | Mapping) or hasattr(value, "toarray")
-    if unsuited or not np.iterable(value) or hasattr(value, "columns"):
+    sparse_or_frame = hasattr(value, "toarray") or hasattr(value, "columns")
+    if sparse_or_frame or isinstance(value, str | Mapping) or not np.iterable(value):
         kind = type(value).__name__
         raise ValueError(f"{name} must be a list with one item for each example, not a {kind}")
     result = list(value)
@@ -46,19 +46,21 @@ def items(name: str, value: Any, count: int | None = None) -> list[Any]:
 
 
 def read_edges(name: str, edges: Any, n_variables: float = math.inf) -> Array:
-    """Return pairs of variables, (E, 2)."""
+    """Return checked edges (E, 2), each of which joins two different variables."""
     pairs = integers(name, edges)
     if pairs.size and pairs.shape[1:] != (2,):
         raise ValueError(f"{name} must list pairs of variables, but its shape is {pairs.shape}")
     pairs = pairs.reshape(-1, 2)
     bad = ((pairs < 0) | (pairs >= n_variables)).any(axis=1) | (pairs[:, 0] == pairs[:, 1])
-    for pair in pairs[bad][:1].tolist():
+    if bad.any():
+        pair = pairs[bad][0].tolist()
         among = f" of the {n_variables}" if n_variables < math.inf else ""
         raise ValueError(f"{name} has {tuple(pair)}; an edge joins two different variables{among}")
     return pairs
 
 
 def _numbers(name: str, value: Any) -> Array:
+    """Return a dense or CSR array of real numbers, none so large that energies would overflow."""
     try:
         array = value.tocsr() if hasattr(value, "tocsr") else np.asarray(value)
         if array.dtype.kind not in "biuf":
@@ -76,6 +78,7 @@ def _names(frame: Any) -> list[str]:
 
 
 def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
+    """Return a frame's columns in the order of `names`."""
     own = _names(frame)
     if names is None or own == names:
         return np.asarray(frame)
@@ -85,11 +88,12 @@ def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
 
 
 def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
+    """Return one example's features as (V, F), and the shape of its labels."""
     features = _numbers(name, x)
     grid = scheme.graph == "grid"
     if features.shape == (0,) and not grid:
         return features.reshape(0, scheme.n_features or 0), (0,)
-    if features.ndim != 2 + grid or (grid and 0 in features.shape[:2]):
+    if features.ndim != (3 if grid else 2) or (grid and 0 in features.shape[:2]):
         raise ValueError(
             f"{name} must be one example's features, {'(H, W, F)' if grid else '(variables, F)'}, "
             f"but its shape is {features.shape}. For a single example, pass a list of one"
@@ -101,6 +105,7 @@ def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int,
 
 
 def _read_edge_features(name: str, value: Any, example: Example, scheme: Scheme) -> Array:
+    """Return one example's edge features as (E, G)."""
     n_edges = len(example.edges)
     grid = scheme.graph == "grid"
     if value is None:
@@ -123,13 +128,15 @@ def _read_edge_features(name: str, value: Any, example: Example, scheme: Scheme)
 
 
 def _edges(i: int, given: Any, shape: tuple[int, ...], scheme: Scheme) -> Array:
+    """Return the edges (E, 2) of example i."""
     if scheme.graph == "given":
         return read_edges(f"edges[{i}]", given, shape[0])
     if scheme.graph == "fixed":
         return read_edges(f"the graph of X[{i}]", scheme.edges, shape[0])
     if scheme.graph == "grid":
         return grid_edges(*shape)
-    return np.arange(shape[0] - 1)[:, None] + np.arange(2)
+    chain = np.arange(shape[0])
+    return np.column_stack([chain[:-1], chain[1:]])
 
 
 def read_examples(
@@ -142,15 +149,17 @@ def read_examples(
         raise ValueError(
             f"this model is fitted {how} edges for each example, so call it {how} them"
         )
-    edges, edge_features = (
-        [None] * len(x) if value is None else items(name, value, len(x))
-        for name, value in (("edges", edges), ("edge_features", edge_features))
+    absent = [None] * len(x)
+    edges = absent if edges is None else items("edges", edges, len(x))
+    edge_features = (
+        absent if edge_features is None else items("edge_features", edge_features, len(x))
     )
     examples = []
     fitting = scheme.n_features is None
     for i, item in enumerate(x):
         if is_frame(item):
-            scheme = scheme._replace(names=scheme.names or _names(item)) if fitting else scheme
+            if fitting and not scheme.names:
+                scheme = scheme._replace(names=_names(item))
             item = _by_name(f"X[{i}]", item, scheme.names)
         features, shape = _read_features(f"X[{i}]", item, scheme)
         if scheme.shape not in (None, shape):
@@ -162,6 +171,8 @@ def read_examples(
             scheme = scheme._replace(n_features=features.shape[1])
         if len(values):
             scheme = scheme._replace(n_edge_features=values.shape[1])
-    none = np.empty((0, scheme.n_edge_features or 0))
-    examples = [e if len(e.edges) else e._replace(edge_features=none) for e in examples]
-    return examples, scheme._replace(n_edge_features=none.shape[1])
+    # An example without edges may have been read before the number of edge features was known.
+    n_edge_features = scheme.n_edge_features or 0
+    no_rows = np.empty((0, n_edge_features))
+    examples = [e if len(e.edges) else e._replace(edge_features=no_rows) for e in examples]
+    return examples, scheme._replace(n_edge_features=n_edge_features)

@@ -1,4 +1,4 @@
-"""Labels as users write them, and as codes."""
+"""Labels as users write them, and as codes. A label's code is its index among the classes."""
 
 import math
 import numbers
@@ -13,11 +13,12 @@ from lightnson.backends.arrays import Array
 
 from .examples import Example, items
 
-UNKNOWN = -1
-UNSEEN = -2  # codes: not given; and not among the classes
+UNKNOWN = -1  # the code of a label that is not given
+UNSEEN = -2  # the code of a label that is not among the classes
 
 
 def _is_unknown(label: Any) -> bool:
+    """Return whether a label is None, pandas' NA, NaN or -1."""
     if label is None or type(label).__name__ == "NAType":
         return True
     return isinstance(label, numbers.Real) and (label == -1 or math.isnan(label))
@@ -55,13 +56,18 @@ def find_classes(labels: Sequence[list[Any]]) -> Array:
     known = [label for label in _distinct(labels) if not _is_unknown(label)]
     if not known:
         raise ValueError("y has no known label")
-    whole = [isinstance(a, numbers.Real | np.bool_) and float(a).is_integer() for a in known]
-    if not (all(whole) or all(isinstance(label, str) for label in known)):
+    whole = all(isinstance(a, numbers.Real | np.bool_) and float(a).is_integer() for a in known)
+    convert: Any
+    if all(isinstance(label, bool | np.bool_) for label in known):
+        convert = bool
+    elif whole:
+        convert = int
+    elif all(isinstance(label, str) for label in known):
+        convert = str.__str__  # the text itself, even of an enum that prints as its name
+    else:
         raise ValueError(
             f"labels must be all integers or all strings, but y has {checks.listed(known)}"
         )
-    boolean = all(isinstance(label, bool | np.bool_) for label in known)
-    convert: Any = bool if boolean else int if all(whole) else str.__str__
     plain = sorted(map(convert, known))
     classes = np.array(plain)
     if classes.dtype.kind not in "biU" or classes.tolist() != plain:
@@ -78,12 +84,13 @@ def warn_of_minus_one(labels: Sequence[list[Any]], classes: Array) -> None:
 
 
 def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
-    """Return each label's place among the classes."""
+    """Return each example's codes. Refuse text where the classes are numbers, and the reverse."""
     codes = {label: UNKNOWN if _is_unknown(label) else UNSEEN for label in _distinct(labels)}
     text = classes.dtype.kind == "U"
-    for label in (a for a, code in codes.items() if code == UNSEEN and isinstance(a, str) != text):
-        raise ValueError(
-            f"the label {label!r} is of another type than {checks.listed(classes.tolist())}"
-        )
+    for label, code in codes.items():
+        if code == UNSEEN and isinstance(label, str) != text:
+            raise ValueError(
+                f"the label {label!r} is of another type than {checks.listed(classes.tolist())}"
+            )
     codes |= {label: code for code, label in enumerate(classes.tolist())}
     return [np.fromiter(map(codes.__getitem__, row), np.int64, len(row)) for row in labels]

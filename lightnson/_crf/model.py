@@ -19,10 +19,11 @@ from .examples import Example, Scheme
 from .labels import UNKNOWN, UNSEEN
 from .training import Fit
 
-_BATCH = 2048  # variables
+_BATCH = 2048  # variables that a thread takes at a time
 
 
 def _graph(batch: GraphBatch, energies: Energies) -> FactorGraph:
+    """Return a batch's factor graph: a factor for each variable, and then one for each edge."""
     unary = energies.unary
     tables = energies.tables
     shape = batch.examples[0].shape
@@ -62,19 +63,25 @@ class CrfModel(NamedTuple):
         ask: Callable[[GraphBatch, Energies], tuple[Sequence[Any], bool]],
         approximation: str,
     ) -> list[Any]:
-        """Collect the answers of `ask`, which also says whether they are exact."""
+        """Return an answer for each example, and warn once if some are approximate.
+
+        `ask` returns a batch's answers, and whether they are exact. An example with no variables
+        has the answer `empty`. `approximation` is the reason that the warning gives.
+        """
         answers = [empty] * len(examples)
         inexact: list[int] = []
 
         def run(batch: GraphBatch) -> None:
             with np.errstate(all="ignore"):
                 energies = self.fit.network.energies(backend, batch)
-            if not all(abs(part).max(initial=0) <= ENERGY for part in energies[:2]):
+            parts = energies.unary, energies.tables
+            if not all(abs(part).max(initial=0) <= ENERGY for part in parts):
                 raise ValueError(
                     f"the energies overflow among X{batch.indices[:8]}: its features are too large"
                 )
             found, exact = ask(batch, energies)
-            inexact.extend([] if exact else batch.indices)
+            if not exact:
+                inexact.extend(batch.indices)
             for i, answer in zip(batch.indices, found, strict=True):
                 answers[i] = answer
 
@@ -101,7 +108,7 @@ class CrfModel(NamedTuple):
     def marginals(
         self, backend: Backend, examples: Sequence[Example], evidence: Sequence[Array] | None
     ) -> list[Array]:
-        """Return each example's marginals."""
+        """Return p(y_v = class | x, evidence) for each variable v of each example."""
 
         def ask(batch: GraphBatch, energies: Energies) -> tuple[list[Array], bool]:
             found = _graph(batch, energies).marginals(batch.join(evidence) if evidence else None)
@@ -114,6 +121,7 @@ class CrfModel(NamedTuple):
         self, backend: Backend, examples: Sequence[Example], codes: Sequence[Array]
     ) -> Array:
         """Return each example's log probability, with its unknown labels summed out."""
+        # A label that fit never saw is summed out for now, and makes the result -inf at the end.
         seen = [np.maximum(labels, UNKNOWN) for labels in codes]
 
         def ask(batch: GraphBatch, energies: Energies) -> tuple[Array, bool]:

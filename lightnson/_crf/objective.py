@@ -11,7 +11,9 @@ from lightnson.backends.protocol import Backend
 
 from .batch import GraphBatch
 from .energies import Network
-from .whitening import fit_whitener
+from .whitening import UNEXPLAINED_VARIANCE, Whitener, fit_whitener
+
+_BATCHES_PER_THREAD = 16  # evaluated at a time, so that not all their gradients exist at once
 
 
 class CrfSettings(NamedTuple):
@@ -19,8 +21,8 @@ class CrfSettings(NamedTuple):
 
     l2: float
     hidden: tuple[int, ...]
-    soft: bool  # the likelihood, and not the margin
-    piecewise: bool | None
+    soft: bool  # True for the likelihood, and False for the margin
+    piecewise: bool | None  # None lets the graphs decide
     shared: bool
     intercept: bool
     max_iter: int | None
@@ -28,7 +30,21 @@ class CrfSettings(NamedTuple):
 
 
 class Objective:
-    """The objective, as a function of weights in whitened coordinates."""
+    """The objective, as a function of weights in whitened coordinates.
+
+    Args:
+        backend: Runs the batches in parallel.
+        batches: All the training examples.
+        codes: Each example's labels, as indices of classes.
+        settings: The estimator's arguments.
+        start: The network from which the search begins.
+        only_pairs: Whether to search the pairwise weights alone, and keep the others of `start`.
+
+    Attributes:
+        labels: The labels of each batch's variables.
+        n_variables: The number of variables in all the batches.
+        free: The starting values of the weights that the search may change.
+    """
 
     def __init__(
         self,
@@ -44,27 +60,40 @@ class Objective:
         self.settings = settings
         self.start = start
         self.labels = [batch.join(codes) for batch in batches]
-        self.size = sum(map(len, self.labels))
-        k = batches[0].n_classes
-        labels = np.concatenate(self.labels)
-        pairs = np.concatenate([y[b.edges] for b, y in zip(batches, self.labels, strict=True)])
-        pairs = pairs[(pairs >= 0).all(axis=1)] @ [k, 1]
-        inputs = {"pairwise": ([batch.edge_features for batch in batches], pairs)}
-        # Where the search begins, for the weights that it may change.
+        self.n_variables = sum(map(len, self.labels))
         self.free = {"pairwise": start.weights["pairwise"]} if only_pairs else start.weights
+        edge_features = [batch.edge_features for batch in batches]
+        self._whiteners = {"pairwise": self._whiten("pairwise", edge_features, self._known_pairs())}
+        # After an MLP, the unary weights multiply features that change as it learns.
         if not settings.hidden and not only_pairs:
-            inputs["unary"] = [batch.features for batch in batches], labels[labels >= 0]
-        self._whiteners = {}
-        for name, (rows, outputs) in inputs.items():
-            shape = start.weights[name].shape
-            curvature = self.size / 4 / k
-            counts = np.bincount(outputs, minlength=shape[2])
-            self._whiteners[name] = fit_whitener(rows, shape, counts, settings.l2, curvature)
+            features = [batch.features for batch in batches]
+            self._whiteners["unary"] = self._whiten("unary", features, self._known_labels())
+
+    def _known_labels(self) -> Array:
+        labels = np.concatenate(self.labels)
+        return labels[labels >= 0]
+
+    def _known_pairs(self) -> Array:
+        """Return a · K + b for each edge whose labels a and b are both known."""
+        labelled = zip(self.batches, self.labels, strict=True)
+        pairs = np.concatenate([labels[batch.edges] for batch, labels in labelled])
+        known = pairs[(pairs >= 0).all(axis=1)]
+        return known[:, 0] * self.batches[0].n_classes + known[:, 1]
+
+    def _whiten(self, name: str, features: Sequence[Array], outputs: Array) -> Whitener:
+        """Return coordinates for these weights, given the outputs that occur as labels."""
+        shape = self.start.weights[name].shape
+        counts = np.bincount(outputs, minlength=shape[2])
+        # A standardised feature has this curvature, so its weight needs about no rescaling.
+        curvature = self.n_variables * UNEXPLAINED_VARIANCE / self.batches[0].n_classes
+        return fit_whitener(features, shape, counts, self.settings.l2, curvature)
 
     def network(self, whitened: Mapping[str, Array]) -> Network:
-        """Return the network at these coordinates."""
-        changed = {name: w.weights(whitened[name]) for name, w in self._whiteners.items()}
-        return self.start._replace(weights={**self.start.weights, **whitened, **changed})
+        """Return the network at these coordinates. Weights that have no whitener are as given."""
+        weights = {**self.start.weights, **whitened}
+        for name, whitener in self._whiteners.items():
+            weights[name] = whitener.weights(whitened[name])
+        return self.start._replace(weights=weights)
 
     def evaluate(
         self,
@@ -72,20 +101,22 @@ class Objective:
         chosen: Sequence[int],
         dropout: RandomPool | None = None,
     ) -> tuple[float, dict[str, Array]]:
-        """Return these batches' loss with their share of the penalty, and its gradient."""
+        """Return the `chosen` batches' loss with their share of the penalty, and its gradient."""
         network = self.network(whitened)
         soft = self.settings.soft
-        l2 = self.settings.l2 * sum(len(self.labels[i]) for i in chosen) / self.size
+        l2 = self.settings.l2 * sum(len(self.labels[i]) for i in chosen) / self.n_variables
 
         def of_batch(i: int) -> tuple[float, dict[str, Array]]:
             return network.gradient(self.backend, self.batches[i], self.labels[i], soft, dropout)
 
         value = l2 / 2 * sum(np.square(w).sum() for w in network.weights.values())
         total = {name: l2 * w for name, w in network.weights.items() if name in self.free}
-        step = 16 * self.backend.n_threads  # so that not all the gradients exist at once
+        step = _BATCHES_PER_THREAD * self.backend.n_threads
         for first in range(0, len(chosen), step):
             for loss, gradients in self.backend.map(of_batch, chosen[first : first + step]):
                 value += loss
                 for name in total:
                     total[name] += gradients[name]
-        return float(value), total | {n: w.pull_back(total[n]) for n, w in self._whiteners.items()}
+        for name, whitener in self._whiteners.items():
+            total[name] = whitener.pull_back(total[name])
+        return float(value), total

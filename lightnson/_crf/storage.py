@@ -21,16 +21,29 @@ from .training import Fit
 
 def pack(model: CrfModel) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return the model's header and arrays."""
-    scheme, classes, shared, (network, objective, history, approximation) = model
+    scheme, classes, shared, fit = model
     header = scheme._asdict() | {
         "edges": None if scheme.edges is None else scheme.edges.tolist(),
         "classes": classes.tolist(),
         "shared": shared,
-        "approximation": approximation,
-        "objective": objective,
-        "history": history,
+        "approximation": fit.approximation,
+        "objective": fit.objective,
+        "history": fit.history,
     }
-    return header, {**network.weights, "scaling": network.scaling}
+    return header, {**fit.network.weights, "scaling": fit.network.scaling}
+
+
+def _count_groups(scheme: Scheme) -> tuple[int, int]:
+    """Return the numbers of groups of unary and of pairwise weights, where none are shared."""
+    shape = scheme.shape or ()
+    require(shape, "weights that are not shared need a shape")
+    n_variables = math.prod(shape)
+    n_edges = {
+        "chain": n_variables - 1,
+        "grid": 2 * n_variables - sum(shape),
+        "fixed": 0 if scheme.edges is None else len(scheme.edges),
+    }
+    return n_variables, max(n_edges[scheme.graph], 1)
 
 
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
@@ -38,27 +51,24 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     graph = checks.choice("graph", header["graph"], ("chain", "grid", "fixed", "given"))
     edges = read_edges("edges", header["edges"]) if graph == "fixed" else None
     shape = None if header["shape"] is None else parse(tuple[int, ...], header, "shape")
-    require(not shape or (min(shape) > 0 and len(shape) == 1 + (graph == "grid")), "a bad shape")
-    sizes = (checks.integer(name, header[name], 0) for name in ("n_features", "n_edge_features"))
-    width, n_edge_features = sizes
+    n_axes = 2 if graph == "grid" else 1
+    require(not shape or (min(shape) > 0 and len(shape) == n_axes), "a bad shape")
+    n_features = checks.integer("n_features", header["n_features"], 0)
+    n_edge_features = checks.integer("n_edge_features", header["n_edge_features"], 0)
     classes = find_classes([header["classes"]])
-    scheme = Scheme(graph, edges, shape or None, width, n_edge_features)
+    scheme = Scheme(graph, edges, shape or None, n_features, n_edge_features)
     k = len(classes)
     require(classes.tolist() == header["classes"], "its classes are not distinct and sorted")
     if header["names"] is not None:
         scheme = scheme._replace(names=parse(list[str], header, "names"))
-        require(len(header["names"]) == width, "the names do not fit the features")
-    groups = 1, 1
-    if not (shared := checks.choice("shared", header["shared"], (True, False))):
-        require(shape := shape or (), "weights that are not shared need a shape")
-        n = math.prod(shape)
-        n_edges = {"chain": n - 1, "grid": 2 * n - sum(shape), "fixed": len(header["edges"] or ())}
-        groups = n, max(n_edges[graph], 1)
-    encoder = MLP.from_weights(width, arrays)
-    shapes = encoder.shapes | {"scaling": (2, width if encoder.layer_widths else 0)}
-    width = encoder.width
-    shapes["unary"] = groups[0], width + (arrays["unary"].shape[1] > width), k
-    shapes["pairwise"] = groups[1], 1 + n_edge_features, k * k
+        require(len(header["names"]) == n_features, "the names do not fit the features")
+    shared = checks.choice("shared", header["shared"], (True, False))
+    unary_groups, pairwise_groups = (1, 1) if shared else _count_groups(scheme)
+    encoder = MLP.from_weights(n_features, arrays)
+    shapes = encoder.shapes | {"scaling": (2, n_features if encoder.layer_widths else 0)}
+    has_intercept = arrays["unary"].shape[1] > encoder.width
+    shapes["unary"] = unary_groups, encoder.width + 1 if has_intercept else encoder.width, k
+    shapes["pairwise"] = pairwise_groups, 1 + n_edge_features, k * k
     weights = checked_arrays(arrays, shapes, np.float64)
     require((weights["scaling"][1] > 0).all(), "its scales are not positive")
     scaling = weights.pop("scaling")

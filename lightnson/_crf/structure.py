@@ -13,25 +13,30 @@ def learn_tree(codes: Array, n_classes: int) -> Array:
 
     Each pair is measured where both are known. Edges point away from variable 0.
     """
-    n, v = codes.shape
-    refuse_large(f"learning a tree over {v} variables", 4 * (v * n_classes) ** 2)
-    rows, columns = np.nonzero(codes >= 0)
-    places = rows, columns * n_classes + codes[rows, columns]
-    indicators = sparse.csr_array((np.ones(len(rows)), places), (n, v * n_classes))
-    joint = (indicators.T @ indicators).toarray().reshape(v, n_classes, v, n_classes)
+    n_examples, n_variables = codes.shape
+    n_states = n_variables * n_classes
+    refuse_large(f"learning a tree over {n_variables} variables", 4 * n_states**2)
+    rows, variables = np.nonzero(codes >= 0)
+    states = variables * n_classes + codes[rows, variables]
+    one_hot = sparse.csr_array((np.ones(len(rows)), (rows, states)), (n_examples, n_states))
+    # joint[u, a, v, b] is how often variable u has class a while variable v has class b.
+    joint = (one_hot.T @ one_hot).toarray().reshape(n_variables, n_classes, n_variables, n_classes)
     joint /= np.maximum(joint.sum(axis=(1, 3), keepdims=True), 1)
     independent = joint.sum(axis=1, keepdims=True) * joint.sum(axis=3, keepdims=True)
     information = special.rel_entr(joint, independent).sum(axis=(1, 3))
-    tree = csgraph.minimum_spanning_tree(np.triu(1 + information.max() - information, 1))
+    costs = 1 + information.max() - information  # positive, since SciPy reads 0 as no edge
+    tree = csgraph.minimum_spanning_tree(np.triu(costs, 1))
     order, parents = csgraph.breadth_first_order(tree, 0, directed=False)
     return np.column_stack([parents[order[1:]], order[1:]]).astype(np.int64)
 
 
 def has_loop(edges: Array) -> bool:
-    """Return whether these edges (E, 2) form one."""
+    """Return whether these edges (E, 2) form a loop."""
     if (np.diff(edges.max(axis=1)) > 0).all():  # each brings a new variable, as in a chain
         return False
-    if len(edges) >= (n := edges.max() + 1):
+    n = edges.max() + 1
+    if len(edges) >= n:
         return True
     graph = sparse.csr_array((np.ones(len(edges)), edges.T), (n, n))
-    return bool(len(edges) > n - csgraph.connected_components(graph, directed=False)[0])
+    n_components, _ = csgraph.connected_components(graph, directed=False)
+    return bool(len(edges) > n - n_components)  # a forest has exactly that many edges
