@@ -19,8 +19,8 @@ class Beliefs(NamedTuple):
     """What the variables have been told."""
 
     energies: Array  # like `Flat.unary`: that, plus the messages to each variable
-    messages: Array
-    first_message: Array  # (slots + 1,)
+    messages: Array  # for each slot, an energy for each state of its variable
+    first_message: Array  # (slots + 1,) where a slot begins in `messages`
 
 
 class Forest(NamedTuple):
@@ -28,7 +28,7 @@ class Forest(NamedTuple):
 
     roots: Array  # a variable of each tree
     slots: Array  # for each factor, the slot of its variable that is nearest to the root
-    factors: Array
+    factors: Array  # in that order
 
 
 class State(NamedTuple):
@@ -57,16 +57,19 @@ def find_forest(flat: Flat, links: Links) -> Forest:
     roots = np.empty(n, np.int64)
     slots = np.empty(len(used), np.int64)
     factors = np.empty(len(used), np.int64)
-    head = tail = n_roots = count = 0
+    head = tail = 0  # of the queue
+    n_roots = 0
+    n_factors = 0
     for root in range(n):
         if not seen[root]:
             seen[root] = True
             queue[tail] = root
             roots[n_roots] = root
-            tail = tail + 1
-            n_roots = n_roots + 1
+            tail += 1
+            n_roots += 1
         while head < tail:
-            for slot in links.slot[links.first[queue[head]] : links.first[queue[head] + 1]]:
+            parent = queue[head]
+            for slot in links.slot[links.first[parent] : links.first[parent + 1]]:
                 f = links.factor[slot]
                 if used[f]:
                     continue
@@ -74,14 +77,14 @@ def find_forest(flat: Flat, links: Links) -> Forest:
                     v = flat.variable[other]
                     if other != slot:
                         if seen[v]:
-                            return Forest(roots[:n_roots], slots[:count], factors[:count])
+                            return Forest(roots[:n_roots], slots[:n_factors], factors[:n_factors])
                         seen[v] = True
                         queue[tail] = v
-                        tail = tail + 1
+                        tail += 1
                 used[f] = True
-                slots[count] = slot
-                factors[count] = f
-                count = count + 1
+                slots[n_factors] = slot
+                factors[n_factors] = f
+                n_factors += 1
             head += 1
     return Forest(roots[:n_roots], slots, factors)
 
@@ -100,6 +103,7 @@ def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
 
 @inline
 def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> None:
+    """Replace a slot's message by `work.out`, capped and damped, and update the belief."""
     flat, beliefs, work = state
     v = flat.variable[slot]
     energies, messages, first_message = beliefs
@@ -120,7 +124,8 @@ def _deliver(state: State, f: int, slot: int, damping: float, largest: float) ->
 def _propagate(state: State, factors: Array, slots: Array, inwards: bool, damping: float) -> Array:
     """Let each factor send to its entry of `slots` alone (`inwards`), or to all its others.
 
-    Returns what was taken off the messages to each variable.
+    An entry of -1 stands for a loopy sweep: the factor sends to all its slots, and the messages are
+    capped. Returns the sum of the constants that were taken off the messages to each variable.
     """
     flat, beliefs, work = state
     totals = np.zeros(len(flat.first_state) - 1)
@@ -145,21 +150,23 @@ def _minima(state: State, variables: Array) -> Array:
 
 def collect(state: State, forest: Forest) -> Array:
     """Pass messages to the roots. Return terms (V,) whose sum over a tree is its minimum."""
-    totals = _propagate(state, forest.factors[::-1].copy(), forest.slots[::-1].copy(), True, 0.0)
+    factors = forest.factors[::-1].copy()
+    slots = forest.slots[::-1].copy()
+    totals = _propagate(state, factors, slots, inwards=True, damping=0.0)
     totals[forest.roots] += _minima(state, forest.roots)
     return totals
 
 
 def distribute(state: State, forest: Forest) -> None:
     """After `collect`, pass messages to the leaves. All beliefs are then exact."""
-    _propagate(state, forest.factors, forest.slots, False, 0.0)
+    _propagate(state, forest.factors, forest.slots, inwards=False, damping=0.0)
 
 
 def sweep(state: State, backwards: bool, damping: float) -> None:
     """Renew every message, each from the latest of the others."""
     n = len(state.flat.kind)
     factors = np.arange(n - 1, -1, -1) if backwards else np.arange(n)
-    _propagate(state, factors, np.full(n, -1), False, damping)
+    _propagate(state, factors, np.full(n, -1), inwards=False, damping=damping)
 
 
 def saturated(state: State) -> bool:
@@ -177,19 +184,25 @@ def inputs(state: State, f: int) -> list[Array]:
     """Return what a factor's variables tell it. With its energies, that makes its marginal."""
     work = state.work._replace(inputs=np.empty_like(state.work.inputs))
     _read_inputs(state._replace(work=work), f)
-    rows = zip(work.inputs, scope(state.flat, f), strict=False)
-    return [row[: np.diff(state.flat.first_state[v : v + 2])[0]] for row, v in rows]
+    variables = scope(state.flat, f)
+    sizes = state.flat.first_state[variables + 1] - state.flat.first_state[variables]
+    return [work.inputs[position, :size] for position, size in enumerate(sizes)]
 
 
 @kernel
 def bethe_energy(state: State) -> float:
-    """Return the Bethe approximation of -log Z, from messages that have settled."""
+    """Return the Bethe approximation of -log Z, from messages that have settled.
+
+    With m the soft minimum of a belief, it is Σ m(v) over the variables, plus for each factor f,
+    m(f) - Σ m(v) over its own variables.
+    """
     flat, beliefs, work = state
     result = 0.0
-    alone = np.empty(len(flat.first_state) - 1)
-    for v in range(len(alone)):
-        alone[v] = minimum(beliefs.energies[flat.first_state[v] :], n_states(flat, v), work.soft)
-        result += alone[v]
+    variable_minima = np.empty(len(flat.first_state) - 1)
+    for v in range(len(variable_minima)):
+        energies = beliefs.energies[flat.first_state[v] :]
+        variable_minima[v] = minimum(energies, n_states(flat, v), work.soft)
+        result += variable_minima[v]
     for f in range(len(flat.kind)):
         first = flat.first_slot[f]
         read_inputs(flat, beliefs, work, f)
@@ -199,7 +212,7 @@ def bethe_energy(state: State) -> float:
             work.out[x] += work.inputs[0, x]
         result += minimum(work.out, n, work.soft)
         for slot in range(first, flat.first_slot[f + 1]):
-            result -= alone[flat.variable[slot]]
+            result -= variable_minima[flat.variable[slot]]
     return result
 
 
@@ -229,10 +242,10 @@ def count_pairs(state: State) -> Array:
     flat, beliefs, work = state
     # The potentials are the same for all who share a table, so they are multiplied in last.
     counts = np.zeros(len(flat.values) + STEP)
-    direct = np.zeros(len(flat.values))
+    marginals = np.zeros(len(flat.values))
     rows = work.terms
     columns = work.out
-    position = int(YES)
+    position = int(YES)  # 1, but not a literal, for which Numba would compile the helper anew
     for f in range(len(flat.kind)):
         first = flat.first_slot[f]
         at = flat.start[f]
@@ -252,6 +265,7 @@ def count_pairs(state: State) -> Array:
                     cell = at + a * n + b
                     store(counts, cell, load_narrow(counts, cell) + item(rows, a) * scaled)
             continue
+        # The product of the exponentials has underflowed, so this factor is done with energies.
         for a in range(m):
             for b in range(n):
                 columns[b] = work.inputs[1, b] + pair_energy(flat, f, a, b)
@@ -260,7 +274,7 @@ def count_pairs(state: State) -> Array:
         for a in range(m):
             for b in range(n):
                 energy = work.inputs[0, a] + work.inputs[1, b] + pair_energy(flat, f, a, b)
-                direct[at + a * n + b] += math.exp(least - energy)
-    for cell in range(len(direct)):
-        direct[cell] += counts[cell] * work.potentials[1, cell]
-    return direct
+                marginals[at + a * n + b] += math.exp(least - energy)
+    for cell in range(len(marginals)):
+        marginals[cell] += counts[cell] * work.potentials[1, cell]
+    return marginals

@@ -14,30 +14,43 @@ from lightnson.backends.cpu.jit import NO, YES, inline, kernel
 
 from .flat import Flat, pair_energy
 
-_FREE = -1
-_TERMINAL = -2
-_ORPHAN = -3  # in place of the arc to a parent
-_END = -1
-_FAR = 1 << 30
+# These stand in `_Search.parent` for a node that has no arc to a parent.
+_FREE = -1  # it is in neither tree
+_TERMINAL = -2  # its parent is the source or the sink
+_ORPHAN = -3  # it has lost its parent, and waits for another
+
+_END = -1  # no arc, or no node
+_FAR = 1 << 30  # the depth of a node that is cut off from its terminal
+
+# A queue is a linked list in an array. Entry v is the node after v, v itself for the last node, or
+# _END if v is not queued. Two further entries at the end name the first and the last node.
+_FRONT = -2
+_BACK = -1
 
 
 class FlowNetwork(NamedTuple):
-    """Arcs 2f and 2f + 1 are the two directions of factor f."""
+    """The residual network. Arcs 2f and 2f + 1 belong to factor f, so `arc ^ 1` is the reverse."""
 
     excess: Array  # (V,) capacity left from the source, or if negative to the sink
-    first_arc: Array  # (V,)
-    next_arc: Array
-    head: Array
-    capacity: Array
+    first_arc: Array  # (V,) the start of the linked list of arcs that leave a node
+    next_arc: Array  # (2F,) the next arc in that list
+    head: Array  # (2F,) the node that an arc points to
+    capacity: Array  # (2F,) how much more may flow along it
 
 
 class _Search(NamedTuple):
+    """The two search trees.
+
+    Flow runs away from the source's root but towards the sink's. So for an arc from a parent to
+    its child, `arc ^ side` is the direction that carries the flow in either tree.
+    """
+
     parent: Array  # (V,) the arc from a node to its parent
-    sinkward: Array  # which tree a node is in: 1 for the sink's
-    stamp: Array  # when `depth` was last known to be right
-    depth: Array
-    active: Array  # a queue as a linked list, whose last node names itself; then its two ends
-    orphans: Array  # likewise
+    side: Array  # (V,) 0 in the source's tree, and 1 in the sink's
+    stamp: Array  # (V,) when `depth` was last known to be right
+    depth: Array  # (V,) the distance from the terminal
+    active: Array  # the queue of nodes from which a tree may still grow
+    orphans: Array  # the queue of nodes that need a new parent
 
 
 @kernel
@@ -58,17 +71,18 @@ def _build(flat: Flat) -> tuple[FlowNetwork, bool]:
     for f in range(arcs // 2):
         i = flat.variable[2 * f]
         j = flat.variable[2 * f + 1]
-        zeros = pair_energy(flat, f, off, off)
-        ones = pair_energy(flat, f, on, on)
-        up = pair_energy(flat, f, off, on) - zeros
-        down = pair_energy(flat, f, on, off) - ones
-        if not (up + down >= 0 and zeros + ones < math.inf):
+        both_off = pair_energy(flat, f, off, off)
+        both_on = pair_energy(flat, f, on, on)
+        forward = pair_energy(flat, f, off, on) - both_off
+        backward = pair_energy(flat, f, on, off) - both_on
+        if not (forward + backward >= 0 and both_off + both_on < math.inf):
             return net, False
-        moved = min(up, 0.0) - min(down, 0.0)  # between the two arcs, so that neither is negative
-        excess[i] += ones - zeros - moved
+        # Capacity moves from one arc to the other, so that neither is negative.
+        moved = min(forward, 0.0) - min(backward, 0.0)
+        excess[i] += both_on - both_off - moved
         excess[j] += moved
-        net.capacity[2 * f] = up - moved
-        net.capacity[2 * f + 1] = down + moved
+        net.capacity[2 * f] = forward - moved
+        net.capacity[2 * f + 1] = backward + moved
         net.head[2 * f] = j
         net.head[2 * f + 1] = i
         net.next_arc[2 * f] = first_arc[i]
@@ -80,16 +94,25 @@ def _build(flat: Flat) -> tuple[FlowNetwork, bool]:
 
 @inline
 def _push(queue: Array, v: int) -> None:
-    if queue[v] == _END:
-        queue[len(queue) - 2 if queue[-1] == _END else queue[-1]] = v
-        queue[v] = queue[-1] = v
+    """Put a node at the back, unless it is queued already."""
+    if queue[v] != _END:
+        return
+    if queue[_BACK] == _END:
+        queue[_FRONT] = v
+    else:
+        queue[queue[_BACK]] = v
+    queue[v] = v
+    queue[_BACK] = v
 
 
 @inline
 def _pop(queue: Array) -> int:
-    v = queue[-2]
-    queue[-2] = _END if queue[v] == v else queue[v]
-    queue[-1] = _END if queue[v] == v else queue[-1]
+    v = queue[_FRONT]
+    if queue[v] == v:
+        queue[_FRONT] = _END
+        queue[_BACK] = _END
+    else:
+        queue[_FRONT] = queue[v]
     queue[v] = _END
     return v
 
@@ -102,18 +125,21 @@ def _orphan(search: _Search, v: int) -> None:
 
 @inline
 def _grow(net: FlowNetwork, search: _Search, v: int) -> int:
-    """Take v's free neighbours into its tree. Return an arc from the source's to the sink's."""
+    """Take v's free neighbours into its tree, and those for which v is a nearer parent.
+
+    Returns an arc from the source's tree to the sink's as soon as they touch, or else _END.
+    """
     arc = net.first_arc[v]
-    side = search.sinkward[v]
+    side = search.side[v]
     while arc != _END:
         if net.capacity[arc ^ side] > 0:
             w = net.head[arc]
             free = search.parent[w] == _FREE
-            if not free and search.sinkward[w] != side:
+            if not free and search.side[w] != side:
                 return arc ^ side
             if free or (search.stamp[w] <= search.stamp[v] and search.depth[w] > search.depth[v]):
                 search.parent[w] = arc ^ 1
-                search.sinkward[w] = side
+                search.side[w] = side
                 search.stamp[w] = search.stamp[v]
                 search.depth[w] = search.depth[v] + 1
                 if free:
@@ -163,7 +189,7 @@ def _depth(net: FlowNetwork, search: _Search, start: int, now: int) -> int:
             search.depth[v] = 1
         else:
             v = net.head[search.parent[v]]
-            steps = steps + 1
+            steps += 1
     depth = steps + search.depth[v]
     v = start
     for step in range(steps):
@@ -177,12 +203,12 @@ def _depth(net: FlowNetwork, search: _Search, start: int, now: int) -> int:
 def _adopt(net: FlowNetwork, search: _Search, v: int, now: int) -> None:
     """Give an orphan the parent that is nearest to the terminal, or else set it free."""
     arc = net.first_arc[v]
-    side = search.sinkward[v]
+    side = search.side[v]
     best = _FREE
     least = _FAR
     while arc != _END:
         w = net.head[arc]
-        related = search.parent[w] != _FREE and search.sinkward[w] == side
+        related = search.parent[w] != _FREE and search.side[w] == side
         if related and net.capacity[arc ^ 1 ^ side] > 0:
             depth = _depth(net, search, w, now)
             best = arc if depth < least else best
@@ -191,10 +217,13 @@ def _adopt(net: FlowNetwork, search: _Search, v: int, now: int) -> None:
     search.parent[v] = best
     search.stamp[v] = now
     search.depth[v] = least + 1
-    arc = net.first_arc[v] if best == _FREE else _END
+    if best != _FREE:
+        return
+    # The node leaves its tree. Neighbours there may claim it again, and its children are orphans.
+    arc = net.first_arc[v]
     while arc != _END:
         w = net.head[arc]
-        if search.parent[w] != _FREE and search.sinkward[w] == side:
+        if search.parent[w] != _FREE and search.side[w] == side:
             if net.capacity[arc ^ 1 ^ side] > 0:
                 _push(search.active, w)
             if search.parent[w] >= 0 and net.head[search.parent[w]] == v:
@@ -204,35 +233,48 @@ def _adopt(net: FlowNetwork, search: _Search, v: int, now: int) -> None:
 
 @kernel
 def _flow(net: FlowNetwork, search: _Search) -> None:
+    """Grow, augment and adopt until the flow is maximal, or infinite."""
     for v in range(len(net.excess)):
         if search.parent[v] == _TERMINAL:
             _push(search.active, v)
     now = 0
-    while search.active[-1] != _END:
+    while search.active[_BACK] != _END:
         v = _pop(search.active)
         while search.parent[v] != _FREE:
             middle = _grow(net, search, v)
-            now = now + 1
+            now += 1
             if middle == _END:
                 break
             if _augment(net, search, middle) == math.inf:
                 return
-            while search.orphans[-1] != _END:
+            while search.orphans[_BACK] != _END:
                 _adopt(net, search, _pop(search.orphans), now)
 
 
 def solve(flat: Flat) -> Array | None:
-    """Return the best labels, which are arbitrary if none are feasible; or None if it cannot."""
-    pairwise = len(flat.variable) == 2 * len(flat.kind) < 2**31
-    if not (pairwise and (np.diff(flat.first_state) == 2).all()):
+    """Return the best labels, or None unless the model is binary, pairwise and attractive.
+
+    If no labeling is feasible, the labels are arbitrary.
+    """
+    n_arcs = len(flat.variable)
+    pairwise = n_arcs == 2 * len(flat.kind)
+    binary = (np.diff(flat.first_state) == 2).all()
+    if not (pairwise and binary and n_arcs <= np.iinfo(np.int32).max):
         return None
     net, attractive = _build(flat)
     if not attractive:
         return None
     n = len(net.excess)
-    sinkward = net.excess < 0
-    parent = np.where(sinkward | (net.excess > 0), np.int32(_TERMINAL), np.int32(_FREE))
-    queues = (np.full(n + 2, _END, np.int32) for _ in range(2))
-    times = np.zeros(n, np.int64), np.ones(n, np.int32)
-    _flow(net, search := _Search(parent, sinkward.view(np.int8), *times, *queues))
-    return ((parent != _FREE) & (search.sinkward > 0)).astype(np.int64)
+    at_source = net.excess > 0
+    at_sink = net.excess < 0
+    parent = np.where(at_source | at_sink, np.int32(_TERMINAL), np.int32(_FREE))
+    search = _Search(
+        parent=parent,
+        side=at_sink.view(np.int8),
+        stamp=np.zeros(n, np.int64),
+        depth=np.ones(n, np.int32),
+        active=np.full(n + 2, _END, np.int32),
+        orphans=np.full(n + 2, _END, np.int32),
+    )
+    _flow(net, search)
+    return ((parent != _FREE) & (search.side > 0)).astype(np.int64)

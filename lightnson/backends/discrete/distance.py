@@ -9,18 +9,33 @@ from typing import NamedTuple
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import inline, subroutine
 
-from .flat import stretch
+from .flat import (
+    AXIS_LENGTH,
+    CAP,
+    CYCLIC,
+    HEADER_LENGTH,
+    N_AXES,
+    OFFSET,
+    POWER,
+    SIZE,
+    STIFFNESS,
+    axis_cost,
+)
 from .vectors import lowest, minimum
 
 
 class Lines(NamedTuple):
-    """Scratch for one line of states along an axis. The last three hold it thrice."""
+    """Scratch for one line of states along an axis.
 
-    source: Array
+    The last three describe a lower envelope of parabolas. They have room for three copies of the
+    line, which a cyclic axis needs.
+    """
+
+    source: Array  # the energies to transform
     result: Array
-    places: Array
-    heights: Array
-    borders: Array
+    places: Array  # where each parabola has its vertex
+    heights: Array  # its energy there
+    borders: Array  # where it begins to be the lowest
 
 
 class Axis(NamedTuple):
@@ -36,16 +51,23 @@ class Axis(NamedTuple):
 
 @inline
 def _cones(lines: Lines, axis: Axis) -> None:
+    """Write result(y) = min over x of source(x) + stiffness · |y - x|, by a pass each way."""
     running = math.inf
     for x in range(axis.size):
-        lines.result[x] = running = min(lines.source[x], running + axis.stiffness)
+        running = min(lines.source[x], running + axis.stiffness)
+        lines.result[x] = running
     for x in range(axis.size - 1, -1, -1):
-        lines.result[x] = running = min(lines.result[x], running + axis.stiffness)
+        running = min(lines.result[x], running + axis.stiffness)
+        lines.result[x] = running
 
 
 @inline
 def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
-    """Take the lower envelope of those whose lowest point is under the ceiling."""
+    """Write result(y) = min over x of source(x) + stiffness · (y - x - offset)².
+
+    That is the lower envelope of a parabola for each x. Those that never come under the ceiling
+    are left out. On a cyclic axis, each one is repeated a turn earlier and a turn later.
+    """
     _, result, places, heights, borders = lines
     offset = axis.offset
     count = 0
@@ -59,12 +81,12 @@ def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
             border = -math.inf
             if not height < ceiling:
                 continue
-            while count:
+            while count:  # drop the parabolas that this one hides
                 rise = (height - heights[count - 1]) / axis.stiffness
                 border = 0.5 * (rise / (place - places[count - 1]) + place + places[count - 1])
                 if border > borders[count - 1]:
                     break
-                count = count - 1
+                count -= 1
                 border = -math.inf
             places[count] = place
             heights[count] = height
@@ -80,11 +102,12 @@ def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
 
 @inline
 def _sums(lines: Lines, axis: Axis) -> None:
+    """Write result(y) = -log Σ exp(-source(x) - cost(x, y)) over x, in quadratic time."""
     n = axis.size
     costs = lines.heights
     terms = lines.places
-    for i in range(2 * n - 1):  # by x - y + n - 1
-        length = stretch(n - 1 - i - axis.offset, n, axis.power, axis.cyclic)
+    for i in range(2 * n - 1):  # the cost of x and y is at x - y + n - 1
+        length = axis_cost(n - 1 - i - axis.offset, n, axis.power, axis.cyclic)
         costs[i] = min(axis.stiffness * length, axis.cap)
     for y in range(n):
         for x in range(n):
@@ -115,10 +138,12 @@ def spread(
     Only a single axis can have a cap, and only squares an offset or a cycle.
     """
     stride = len(energies)
-    cap = weight * form[1] if weight else 0.0
-    for at in range(3, 3 + 4 * int(form[2]), 4):
-        size = int(form[at])
-        axis = Axis(size, sign * form[at + 1], weight * form[at + 2], form[at + 3], form[0], cap)
+    cap = weight * form[CAP] if weight else 0.0
+    for at in range(HEADER_LENGTH, HEADER_LENGTH + AXIS_LENGTH * int(form[N_AXES]), AXIS_LENGTH):
+        size = int(form[at + SIZE])
+        offset = sign * form[at + OFFSET]
+        stiffness = weight * form[at + STIFFNESS]
+        axis = Axis(size, offset, stiffness, form[at + CYCLIC], form[POWER], cap)
         stride //= size
         for outer in range(0, len(energies), stride * size):
             for first in range(outer, outer + stride):
@@ -132,18 +157,19 @@ def spread(
 @subroutine
 def distances(form: Array, weight: float, sign: int, given: int, out: Array) -> None:
     """Write what `spread` would for a variable with one possible state, but far sooner."""
-    filled = 1
-    cap = form[1]
-    for at in range(4 * int(form[2]) - 1, 2, -4):  # an outer sum, from the last axis
-        size = int(form[at])
-        power = form[0]
-        stiffness = form[at + 2]
-        cyclic = form[at + 3]
-        rest = given // filled % size + sign * form[at + 1]
+    power = form[POWER]
+    cap = form[CAP]
+    last_axis = HEADER_LENGTH + AXIS_LENGTH * (int(form[N_AXES]) - 1)
+    filled = 1  # the entries of `out` that hold the outer sum over the axes so far
+    for at in range(last_axis, HEADER_LENGTH - 1, -AXIS_LENGTH):
+        size = int(form[at + SIZE])
+        stiffness = form[at + STIFFNESS]
+        cyclic = form[at + CYCLIC]
+        rest = given // filled % size + sign * form[at + OFFSET]  # the place that costs nothing
         for i in range(filled):
-            base = out[i] if at < 4 * int(form[2]) - 1 else 0.0
+            base = out[i] if at < last_axis else 0.0
             for y in range(size):
-                out[y * filled + i] = base + stiffness * stretch(y - rest, size, power, cyclic)
+                out[y * filled + i] = base + stiffness * axis_cost(y - rest, size, power, cyclic)
         filled *= size
     for y in range(len(out)):
         out[y] = weight * min(out[y], cap)

@@ -11,20 +11,32 @@ from lightnson.backends.cpu.jit import inline, kernel
 # What a factor's stretch of `Flat.values` holds.
 TABLE = 0  # its energies, in C order
 POTTS = 1  # the energy of unequal states
-DISTANCE = 2  # a power, a cap, a count of axes, and each one's size, offset, stiffness and cycling
+DISTANCE = 2  # min(Σ stiffness · |b - a - offset| ^ power, cap), summed over the axes of a grid
+
+# A DISTANCE's values are a header, followed by a record for each axis. These are their offsets.
+POWER = 0
+CAP = 1
+N_AXES = 2
+HEADER_LENGTH = 3
+
+SIZE = 0
+OFFSET = 1
+STIFFNESS = 2
+CYCLIC = 3
+AXIS_LENGTH = 4
 
 
 class Flat(NamedTuple):
     """V variables and F factors of two or more. A slot is one variable's place in one factor."""
 
     first_state: Array  # (V + 1,) where a variable begins in `unary`, and in arrays like it
-    unary: Array
-    first_slot: Array  # (F + 1,)
-    variable: Array  # (slots,)
-    kind: Array  # (F,)
+    unary: Array  # the energy of each state of each variable
+    first_slot: Array  # (F + 1,) where a factor's slots begin
+    variable: Array  # (slots,) the variable in each slot
+    kind: Array  # (F,) TABLE, POTTS or DISTANCE
     start: Array  # (F,) in `values`; neighbouring factors may share theirs
     weight: Array  # (F,) multiplies the energies; 0 switches even infinite ones off
-    values: Array
+    values: Array  # the tables and the parameters of all the factors
 
 
 class Links(NamedTuple):
@@ -32,12 +44,13 @@ class Links(NamedTuple):
 
     first: Array  # (V + 1,) where a variable begins in `slot`
     slot: Array  # (slots,) sorted by variable
-    factor: Array  # (slots,) of each slot
+    factor: Array  # (slots,) the factor that each slot belongs to
 
 
 @kernel
 def link(flat: Flat) -> Links:
-    """List each variable's slots."""
+    """List each variable's slots, by a counting sort."""
+    # first[v + 1] is where v's next slot goes, so it ends up where those of v + 1 begin.
     first = np.zeros(len(flat.first_state) + 1, np.int64)
     for v in flat.variable:
         first[v + 2] += 1
@@ -66,8 +79,8 @@ def weighted(flat: Flat, f: int, energy: float) -> float:
 
 
 @inline
-def stretch(difference: float, size: int, power: float, cyclic: float) -> float:
-    """Return what a difference along one axis costs, at a stiffness of 1."""
+def axis_cost(difference: float, size: int, power: float, cyclic: float) -> float:
+    """Return |difference| ^ power, for a power of 1 or 2. A cyclic axis takes the shorter way."""
     if cyclic:
         difference -= size * np.rint(difference / size)
     return abs(difference) if power == 1 else difference * difference
@@ -84,16 +97,19 @@ def pair_energy(flat: Flat, f: int, a: int, b: int) -> float:
         energy = values[at] if a != b else 0.0
     else:
         energy = 0.0
-        for axis in range(at + 4 * int(values[at + 2]) - 1, at + 2, -4):
-            size = int(values[axis])
+        first_axis = at + HEADER_LENGTH
+        last_axis = first_axis + AXIS_LENGTH * (int(values[at + N_AXES]) - 1)
+        for axis in range(last_axis, first_axis - 1, -AXIS_LENGTH):
+            size = int(values[axis + SIZE])
             difference = b - a
-            if axis > at + 3:
+            if axis > first_axis:  # split this axis's coordinates off the two states
                 difference = b % size - a % size
-                a = a // size
-                b = b // size
-            length = stretch(difference - values[axis + 1], size, values[at], values[axis + 3])
-            energy += values[axis + 2] * length
-        energy = min(energy, values[at + 1])
+                a //= size
+                b //= size
+            displacement = difference - values[axis + OFFSET]
+            cost = axis_cost(displacement, size, values[at + POWER], values[axis + CYCLIC])
+            energy += values[axis + STIFFNESS] * cost
+        energy = min(energy, values[at + CAP])
     return weighted(flat, f, energy)
 
 
@@ -136,8 +152,12 @@ def table(flat: Flat, f: int, fixed: Array | None = None) -> Array:
     states = [-1] * len(shape) if fixed is None else fixed[variables].tolist()
     if flat.kind[f] == TABLE:
         values = flat.values[flat.start[f] :][: math.prod(shape)].reshape(shape)
-        values = values[(*(slice(None) if state < 0 else state for state in states), ...)]
+        index = [slice(None) if state < 0 else state for state in states]
+        values = values[(*index, ...)]
         return np.asarray(flat.weight[f] * values if flat.weight[f] else np.zeros(values.shape))
+    # The other kinds join two variables that have equally many states.
     rows, columns = (np.arange(shape[0]) if state < 0 else np.array([state]) for state in states)
-    _write_pairs(flat, f, rows, columns, out := np.empty((len(rows), len(columns))))
-    return out.reshape(shape[: states.count(-1)])
+    out = np.empty((len(rows), len(columns)))
+    _write_pairs(flat, f, rows, columns, out)
+    n_free = states.count(-1)
+    return out.reshape(shape[:n_free])

@@ -14,7 +14,7 @@ from .vectors import choose
 
 # Stands for infinity while a labeling is searched for, so that fewer violations count as better.
 VIOLATION = 1e200
-_MOST_IMPROVEMENTS = 3
+_MOST_IMPROVEMENTS = 3  # sweeps of `improve`
 
 
 @inline
@@ -27,7 +27,8 @@ def give(flat: Flat, work: Work, f: int, slot: int, labels: Array) -> None:
 
 def descend(state: State, forest: Forest, uniform: Array) -> Array:
     """After `collect`, return a draw for each row of `uniform` (n, V); or the best labels."""
-    labels = np.full((len(uniform) if state.work.soft else 1, len(state.flat.first_state) - 1), -1)
+    n_rows = len(uniform) if state.work.soft else 1
+    labels = np.full((n_rows, len(state.flat.first_state) - 1), -1)
     _descend(state, forest, uniform, labels)
     return labels
 
@@ -56,9 +57,13 @@ def _descend(state: State, forest: Forest, uniform: Array, labels: Array) -> Non
 
 @kernel
 def _revise(
-    flat: Flat, links: Links, work: Work, uniform: Array, heat: float, labels: Array
+    flat: Flat, links: Links, work: Work, uniform: Array, temperature: float, labels: Array
 ) -> int:
-    """Redraw each label given the others (Gibbs), or with no numbers improve it. Count changes."""
+    """Revise each label given all the others, and return how many have changed.
+
+    With a number in `uniform` for each variable this is a Gibbs sweep. If `uniform` is empty, each
+    variable takes its best state, as in iterated conditional modes.
+    """
     energies = np.empty_like(work.out)
     soft = len(uniform) > 0
     changes = 0
@@ -72,7 +77,7 @@ def _revise(
             for x in range(n):
                 energies[x] += min(work.out[x], VIOLATION)
         for x in range(n):
-            energies[x] /= heat
+            energies[x] /= temperature
         label = choose(energies, n, soft, uniform[v] if soft else 0.0)
         if soft or energies[label] < energies[labels[v]]:
             changes += label != labels[v]
@@ -89,10 +94,14 @@ def improve(flat: Flat, links: Links, labels: Array) -> None:
 
 
 def gibbs(
-    flat: Flat, links: Links, labels: Array, heats: Iterable[float], rng: "np.random.Generator"
+    flat: Flat,
+    links: Links,
+    labels: Array,
+    temperatures: Iterable[float],
+    rng: "np.random.Generator",
 ) -> Iterator[Array]:
     """Yield the labels, changed in place, after a sweep at each of these temperatures."""
     work = make_work(flat, False)
-    for heat in heats:
-        _revise(flat, links, work, rng.random(len(labels)), heat, labels)
+    for temperature in temperatures:
+        _revise(flat, links, work, rng.random(len(labels)), temperature, labels)
         yield labels

@@ -32,15 +32,15 @@ class Work(NamedTuple):
 
     inputs: Array  # (positions, states)
     given: Array  # (positions,) a state that takes the place of the inputs, or -1
-    out: Array
-    terms: Array
-    sums: Array
-    digits: Array
-    lines: Array
+    out: Array  # (states,) the message
+    terms: Array  # (states,) what is summed or minimised over, for the other variable of a pair
+    sums: Array  # (states,) sums of exponentials, before their logarithm is taken
+    digits: Array  # (positions,) the states of the cell that `_enumerate` has reached
+    lines: Array  # a row for each field of `Lines`
     # exp(floor - energy) for the pairwise tables, placed as in `Flat.values`. Row 0 has them
     # transposed, for messages to the first variable.
     potentials: Array
-    floor: Array  # (F,)
+    floor: Array  # (F,) the least energy in each of those tables
     soft: bool
 
 
@@ -52,14 +52,14 @@ def _has_potentials(flat: Flat, f: int) -> bool:
 
 @kernel
 def make_work(flat: Flat, soft: bool) -> Work:
-    """Allocate for `send`."""
+    """Allocate the scratch that `send` needs. If `soft`, also compute the tables' potentials."""
     states = 0
     positions = 2
-    known = -1
+    last_table = -1  # where the table begins whose potentials were computed last
     for v in range(len(flat.first_state) - 1):
         states = max(states, n_states(flat, v) + WIDTH)
-    potentials = np.zeros((2, len(flat.values) * soft + WIDTH))
-    floors = np.zeros(len(flat.kind) * soft)
+    potentials = np.zeros((2, (len(flat.values) if soft else 0) + WIDTH))
+    floors = np.zeros(len(flat.kind) if soft else 0)
     floor = 0.0
     for f in range(len(flat.kind)):
         first = flat.first_slot[f]
@@ -67,10 +67,10 @@ def make_work(flat: Flat, soft: bool) -> Work:
         positions = max(positions, flat.first_slot[f + 1] - first)
         if not (soft and _has_potentials(flat, f)):
             continue
-        if at != known:
+        if at != last_table:
             m = n_states(flat, flat.variable[first])
             n = n_states(flat, flat.variable[first + 1])
-            known = at
+            last_table = at
             floor = lowest(flat.values[at:], m * n)
             for a in range(m):
                 for b in range(n):
@@ -100,7 +100,7 @@ def _enumerate(flat: Flat, work: Work, f: int, position: int, soft: bool) -> Non
     for y in range(n_states(flat, scope[position])):
         out[y] = math.inf
         sums[y] = 0.0
-    for summing in range(1 + soft):
+    for summing in range(2 if soft else 1):
         for p in range(len(scope)):
             digits[p] = max(given[p], 0)
         turning = 0
@@ -124,17 +124,20 @@ def _enumerate(flat: Flat, work: Work, f: int, position: int, soft: bool) -> Non
                         break
                     digits[turning] = 0
                 turning -= 1
-    for y in range(n_states(flat, scope[position]) * soft):
-        out[y] -= math.log(sums[y]) if sums[y] else 0.0
+    if soft:
+        for y in range(n_states(flat, scope[position])):
+            out[y] -= math.log(sums[y]) if sums[y] else 0.0
 
 
 @inline
 def _between(flat: Flat, f: int, position: int, x: int, y: int) -> float:
+    """Return a pair's energy with state y at `position`, and state x at the other one."""
     return pair_energy(flat, f, x if position else y, y if position else x)
 
 
 @inline
 def _entry(flat: Flat, work: Work, f: int, position: int, m: int, y: int, soft: bool) -> float:
+    """Return a pair's message for state y, from the energies of the other variable's m states."""
     for x in range(m):
         work.terms[x] = work.inputs[1 - position, x] + _between(flat, f, position, x, y)
     return minimum(work.terms, m, soft)
@@ -166,40 +169,44 @@ def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: in
     least = exponentiate(work.inputs[1 - position], m, work.terms)
     at = flat.start[f]
     if flat.kind[f] == POTTS:
-        crossing = math.exp(-weighted(flat, f, flat.values[at]))
+        unequal = math.exp(-weighted(flat, f, flat.values[at]))
         mass = 0.0
         for x in range(0, m, STEP):
             mass += total(load_narrow(work.terms, x))
         for y in range(0, n, STEP):
-            store(work.sums, y, load_narrow(work.terms, y) * (1 - crossing) + crossing * mass)
+            store(work.sums, y, load_narrow(work.terms, y) * (1 - unequal) + unequal * mass)
     else:
         times_potentials(work, position, at, m, n)
-    whole = True
+    no_underflow = True
     for y in range(0, n, STEP):
         sums = leading(n - y, load_narrow(work.sums, y), 1.0)
-        whole &= every(sums > UNDERFLOW)
+        no_underflow &= every(sums > UNDERFLOW)
         store(work.out, y, least + work.floor[f] - log(sums))
-    return whole
+    return no_underflow
 
 
 @inline
 def _potts_minima(inputs: Array, n: int, penalty: float, out: Array) -> None:
+    """Write out(y) = min(inputs(y), penalty + the least input of any other state)."""
     best = second = math.inf
     for x in range(n):
-        best, second = min(best, inputs[x]), min(second, max(best, inputs[x]))
+        second = min(second, max(best, inputs[x]))
+        best = min(best, inputs[x])
     for y in range(n):
         out[y] = min(inputs[y], (second if inputs[y] == best else best) + penalty)
 
 
 @inline
 def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> None:
+    """Write a pairwise factor's message of n states, in the fastest way that its kind allows."""
     m = n_states(flat, flat.variable[flat.first_slot[f] + 1 - position])
+    sign = 2 * position - 1  # 1 towards the second variable, and -1 towards the first
     inputs = work.inputs[1 - position]
     out = work.out
     form = flat.values[flat.start[f] :]
     given = work.given[1 - position]
     if given >= 0 and flat.kind[f] == DISTANCE:
-        distances(form, flat.weight[f], 2 * position - 1, given, out[:n])
+        distances(form, flat.weight[f], sign, given, out[:n])
     elif given >= 0:
         for y in range(n):
             out[y] = _between(flat, f, position, given, y)
@@ -207,7 +214,7 @@ def _pair(flat: Flat, work: Work, f: int, position: int, n: int, soft: bool) -> 
         for x in range(n):
             out[x] = inputs[x]
         lines = Lines(work.lines[0], work.lines[1], work.lines[2], work.lines[3], work.lines[4])
-        spread(form, flat.weight[f], 2 * position - 1, out[:n], lines, soft)
+        spread(form, flat.weight[f], sign, out[:n], lines, soft)
     elif flat.kind[f] == POTTS and not soft:
         _potts_minima(inputs, n, weighted(flat, f, form[0]), out)
     else:

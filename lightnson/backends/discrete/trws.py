@@ -22,8 +22,8 @@ from .vectors import choose, lowest
 class Dual(NamedTuple):
     """The state of the passes. Its messages are always finite."""
 
-    messages: Array
-    first_message: Array  # (slots,)
+    messages: Array  # the energy that has moved from each slot's factor to its variable
+    first_message: Array  # (slots,) where a slot begins in `messages`
     forbidden: Array  # like `Flat.unary`: states that no labeling can have
     ends: Array  # (F, 2) a factor's lowest and highest variable
     work: Work
@@ -37,8 +37,12 @@ def start(flat: Flat) -> Dual:
     sizes = np.diff(flat.first_state)[flat.variable]
     first = flat.first_slot[:-1]
     pairs = first[np.diff(flat.first_slot) == 2]
-    sizes[pairs], sizes[pairs + 1] = 0, np.maximum(sizes[pairs], sizes[pairs + 1])
-    ends = np.column_stack([end.reduceat(flat.variable, first) for end in (np.minimum, np.maximum)])
+    # With a size of 0, a pair's first message begins where its second one does.
+    sizes[pairs + 1] = np.maximum(sizes[pairs], sizes[pairs + 1])
+    sizes[pairs] = 0
+    lowest_variable = np.minimum.reduceat(flat.variable, first)
+    highest_variable = np.maximum.reduceat(flat.variable, first)
+    ends = np.column_stack([lowest_variable, highest_variable])
     messages = np.zeros(sizes.sum())
     work = make_work(flat, False)
     return Dual(messages, np.cumsum(sizes) - sizes, np.isinf(flat.unary), ends, work)
@@ -46,6 +50,7 @@ def start(flat: Flat) -> Dual:
 
 @inline
 def _read_inputs(flat: Flat, dual: Dual, work: Work, f: int, slot: int) -> None:
+    """Give a factor minus its messages to its other variables, unless their state is given."""
     for other in range(flat.first_slot[f], flat.first_slot[f + 1]):
         v = flat.variable[other]
         inputs = work.inputs[other - flat.first_slot[f]]
@@ -63,7 +68,14 @@ def ascend(flat: Flat, links: Links, dual: Dual) -> float:
 
 @kernel
 def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
+    """Visit each variable in turn, and return the lower bound.
+
+    A variable gathers messages from the factors that the pass has already entered. It then hands
+    equal shares of its belief to the factors that have a variable still to come.
+    """
     work = dual.work
+    entry_end = 1 if backwards else 0  # the column of `ends` that this pass meets first
+    exit_end = 1 - entry_end
     n_variables = len(links.first) - 1
     belief = np.empty_like(work.out)
     bound = 0.0
@@ -78,8 +90,8 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
         for slot in slots:
             f = links.factor[slot]
             message = dual.messages[dual.first_message[slot] :]
-            last = dual.ends[f, 1 - backwards] == v
-            if dual.ends[f, int(backwards)] != v:
+            last = dual.ends[f, exit_end] == v
+            if dual.ends[f, entry_end] != v:
                 _read_inputs(flat, dual, work, f, slot)
                 least = send(flat, work, f, slot)
                 bound += least if last else 0.0
@@ -87,7 +99,7 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
                     sent = work.out[x]
                     forbidden[x] |= sent == math.inf
                     message[x] = min(sent, LARGEST_MESSAGE) if sent < math.inf else 0.0
-            n_ahead += not last
+            n_ahead += 0 if last else 1
             for x in range(n):
                 belief[x] += message[x]
         for x in range(n):
@@ -100,7 +112,7 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
         for x in range(n):
             belief[x] = 0.0 if forbidden[x] else share * min(belief[x] - least, LARGEST_MESSAGE)
         for slot in slots:
-            if dual.ends[links.factor[slot], 1 - backwards] != v:
+            if dual.ends[links.factor[slot], exit_end] != v:
                 message = dual.messages[dual.first_message[slot] :]
                 for x in range(n):
                     message[x] -= belief[x]

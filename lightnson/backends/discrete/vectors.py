@@ -14,7 +14,7 @@ _NEGLIGIBLE = 40.0  # this far above the least energy, a term is below float64's
 
 @inline
 def lowest(energies: Array, n: int) -> float:
-    """Return the least."""
+    """Return the least of the first n energies."""
     least = narrow_zeros(energies) + math.inf
     for x in range(0, n, STEP):
         part = leading(n - x, load_narrow(energies, x), math.inf)
@@ -24,7 +24,7 @@ def lowest(energies: Array, n: int) -> float:
 
 @inline
 def minimum(energies: Array, n: int, soft: bool) -> float:
-    """Return the least, or -log Σ exp(-E)."""
+    """Return the least energy, or if `soft`, -log Σ exp(-E)."""
     least = lowest(energies, n)
     mass = 0.0
     if not soft or least == math.inf:
@@ -46,7 +46,7 @@ def exponentiate(energies: Array, n: int, out: Array) -> float:
 
 @inline
 def choose(energies: Array, n: int, soft: bool, uniform: float) -> int:
-    """Return the best state, or draw one with a number from [0, 1)."""
+    """Return the best state, or if `soft`, draw one from p ∝ exp(-E) with a number in [0, 1)."""
     least = minimum(energies, n, soft)
     chosen = 0
     for x in range(n):
@@ -56,5 +56,5 @@ def choose(energies: Array, n: int, soft: bool, uniform: float) -> int:
         elif uniform >= 0:
             probability = math.exp(least - energies[x])
             chosen = x if probability > 0 else chosen
-            uniform = uniform - probability
+            uniform -= probability
     return chosen
