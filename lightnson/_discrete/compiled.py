@@ -16,8 +16,13 @@ from .factors import Block
 from .forms import Potts, Spring, TruncatedLinear
 
 
+def _distance_values(power: int, cap: float, axes: Array) -> Array:
+    """Return a DISTANCE's values. A row of `axes` is a size, offset, stiffness and cyclic flag."""
+    return np.concatenate([[power, cap, len(axes)], np.ravel(axes)], dtype=np.float64)
+
+
 def _values(block: Block) -> tuple[int, Array]:
-    """Return a block's kind, and its stretch of `Flat.values`."""
+    """Return a block's kind, and its part of `Flat.values`."""
     form = block.energies
     if isinstance(form, np.ndarray):
         return TABLE, form.ravel()
@@ -26,15 +31,17 @@ def _values(block: Block) -> tuple[int, Array]:
     if isinstance(form, Spring):
         cyclic = np.isin(range(len(form.shape)), form.cyclic)
         axes = np.column_stack([form.shape, form.offset, form.stiffness, cyclic])
-        return DISTANCE, np.concatenate([[2, math.inf, len(axes)], axes.ravel()])
+        return DISTANCE, _distance_values(2, math.inf, axes)
     power = 1 if isinstance(form, TruncatedLinear) else 2
-    return DISTANCE, np.array([power, form.cap, 1, block.shape[0], 0, form.weight, 0], np.float64)
+    axes = np.array([[block.shape[0], 0, form.weight, 0]], np.float64)
+    return DISTANCE, _distance_values(power, float(form.cap), axes)
 
 
 def _offsets(block: Block) -> Array:
     """Return where each factor begins in its block's values. Those that share them all have 0."""
-    own = isinstance(block.energies, np.ndarray) and len(block.energies) > 1
-    return np.arange(len(block.scopes)) * (math.prod(block.shape) if own else 0)
+    own_tables = isinstance(block.energies, np.ndarray) and len(block.energies) > 1
+    stride = math.prod(block.shape) if own_tables else 0
+    return np.arange(len(block.scopes)) * stride
 
 
 def _weighted(block: Block) -> Array:
@@ -42,10 +49,12 @@ def _weighted(block: Block) -> Array:
     tables = np.broadcast_to(block.energies, (len(block.scopes), block.energies.shape[1]))
     if block.weights is None:
         return tables
-    return np.where(block.weights[:, None] > 0, tables, 0) * block.weights[:, None]
+    weights = block.weights[:, None]
+    return np.where(weights > 0, tables, 0) * weights  # so that 0 · inf is 0
 
 
 def _unary(first_state: Array, blocks: Sequence[Block]) -> Array:
+    """Return `Flat.unary`: the sum of these blocks of factors over one variable each."""
     if len(blocks) == 1 and blocks[0].weights is None:
         scopes, _, tables, _ = blocks[0]
         if tables.size == first_state[-1] and np.array_equal(scopes[:, 0], np.arange(len(tables))):
@@ -58,15 +67,25 @@ def _unary(first_state: Array, blocks: Sequence[Block]) -> Array:
 
 
 def _starts(sizes: Array) -> Array:
+    """Return where parts of these sizes begin when they are joined, and where the last ends."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def _joined(arrays: Sequence[Array], dtype: type) -> Array:
+    """Concatenate any number of arrays. A single one is not copied."""
     return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
 
 
 class Compiled:
-    """A graph's factors at one moment."""
+    """A graph's factors in the kernels' form. Adding a factor to the graph makes it obsolete.
+
+    Attributes:
+        n_states: The number of states of each variable.
+        blocks: The factors as the user added them.
+        constant: The energy of the factors that have no variable.
+        flat: The others. Those of one variable are summed in `flat.unary`, so only the joint ones,
+            of two or more, are factors there.
+    """
 
     def __init__(self, n_states: Array, blocks: Sequence[Block]) -> None:
         self.n_states = n_states
@@ -75,20 +94,21 @@ class Compiled:
         first_state = _starts(n_states)
         joint = [b for b in blocks if len(b.shape) > 1]
         described = [_values(block) for block in joint]
-        values = [v for _, v in described]
+        kinds = np.array([kind for kind, _ in described], np.int8)
+        values = [part for _, part in described]
         counts = [len(block.scopes) for block in joint]
-        firsts = _starts([len(v) for v in values])[:-1]
-        starts = [first + _offsets(block) for first, block in zip(firsts, joint, strict=True)]
+        block_starts = _starts([len(part) for part in values])[:-1]
+        starts = [start + _offsets(b) for start, b in zip(block_starts, joint, strict=True)]
         weights = [np.ones(len(b.scopes)) if b.weights is None else b.weights for b in joint]
         self.flat = Flat(
-            first_state,
-            _unary(first_state, [block for block in blocks if len(block.shape) == 1]),
-            _starts(np.repeat([len(block.shape) for block in joint], counts)),
-            _joined([block.scopes.ravel() for block in joint], np.int64),
-            np.repeat(np.array([kind for kind, _ in described], np.int8), counts),
-            _joined(starts, np.int64),
-            _joined(weights, np.float64),
-            _joined(values, np.float64),
+            first_state=first_state,
+            unary=_unary(first_state, [block for block in blocks if len(block.shape) == 1]),
+            first_slot=_starts(np.repeat([len(block.shape) for block in joint], counts)),
+            variable=_joined([block.scopes.ravel() for block in joint], np.int64),
+            kind=np.repeat(kinds, counts),
+            start=_joined(starts, np.int64),
+            weight=_joined(weights, np.float64),
+            values=_joined(values, np.float64),
         )
 
     @cached_property
@@ -100,15 +120,18 @@ class Compiled:
     def forest(self) -> beliefs.Forest | None:
         """An order for exact passes, or None if the graph has a loop."""
         n_factors = len(self.flat.kind)
-        if len(self.flat.variable) - n_factors >= max(len(self.n_states), 1):
+        # A factor of k variables makes k - 1 joins, and a forest has fewer joins than variables.
+        n_joins = len(self.flat.variable) - n_factors
+        if n_joins >= max(len(self.n_states), 1):
             return None
         forest = beliefs.find_forest(self.flat, self.links)
         return forest if len(forest.factors) == n_factors else None
 
     @cached_property
     def _ends(self) -> tuple[list[int], list[int]]:
+        """The number of factors, and of joint factors, up to the end of each block."""
         counts = [len(block.scopes) for block in self.blocks]
-        joint = (m * (len(b.shape) > 1) for m, b in zip(counts, self.blocks, strict=True))
+        joint = [len(block.scopes) if len(block.shape) > 1 else 0 for block in self.blocks]
         return list(itertools.accumulate(counts)), list(itertools.accumulate(joint))
 
     @property
@@ -118,16 +141,19 @@ class Compiled:
 
     def locate(self, i: int) -> tuple[Array, int]:
         """Return the scope of the user's factor i, and its place in `flat` if it has one."""
-        block = bisect.bisect_right(self._ends[0], i)
-        from_end = i - self._ends[0][block]
-        return self.blocks[block].scopes[from_end], self._ends[1][block] + from_end
+        ends, joint_ends = self._ends
+        block = bisect.bisect_right(ends, i)
+        from_end = i - ends[block]  # negative
+        return self.blocks[block].scopes[from_end], joint_ends[block] + from_end
 
     def tables(self) -> Iterator[Array]:
         """Yield the energies of each of the user's factors."""
         joint = (table(self.flat, f) for f in range(len(self.flat.kind)))
         for block in self.blocks:
-            in_flat = len(block.shape) > 1
-            yield from itertools.islice(joint, len(block.scopes)) if in_flat else _weighted(block)
+            if len(block.shape) > 1:
+                yield from itertools.islice(joint, len(block.scopes))
+            else:
+                yield from _weighted(block)
 
     def given(self, evidence: Array | None) -> Flat:
         """Return the graph in which all that contradicts the evidence is forbidden."""
@@ -136,7 +162,8 @@ class Compiled:
 
 def clamped(flat: Flat, labels: Array) -> Flat:
     """Forbid all other states of the variables whose label is not -1."""
-    unary = np.where(np.repeat(labels >= 0, np.diff(flat.first_state)), math.inf, flat.unary)
-    kept = (flat.first_state[:-1] + labels)[labels >= 0]
+    known = labels >= 0
+    unary = np.where(np.repeat(known, np.diff(flat.first_state)), math.inf, flat.unary)
+    kept = (flat.first_state[:-1] + labels)[known]
     unary[kept] = flat.unary[kept]
     return flat._replace(unary=unary)

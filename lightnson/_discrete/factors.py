@@ -13,12 +13,12 @@ from .forms import Form, Spring
 
 
 class Block(NamedTuple):
-    """m factors of one order and shape."""
+    """m factors that were added together. Each has k variables, and a table of the same shape."""
 
-    scopes: Array  # (m, k)
-    shape: tuple[int, ...]
+    scopes: Array  # (m, k) their variables
+    shape: tuple[int, ...]  # the numbers of states of a scope's variables
     energies: Any  # a form; or tables as (m, cells), or (1, cells) to share one
-    weights: Array | None  # (m,)
+    weights: Array | None  # (m,) multiply the energies
 
 
 def integers(name: str, value: Any) -> Array:
@@ -51,7 +51,7 @@ def reals(name: str, value: Any) -> Array:
 
 
 def _check_scopes(scopes: Array, n_states: Array) -> tuple[int, ...]:
-    """Return the shape of the scopes' tables."""
+    """Check that scopes (m, k) are valid and need tables of one shape, and return that shape."""
     if scopes.size and not 0 <= scopes.min() <= scopes.max() < len(n_states):
         row = ((scopes < 0) | (scopes >= len(n_states))).any(axis=1).argmax()
         raise ValueError(
@@ -59,12 +59,14 @@ def _check_scopes(scopes: Array, n_states: Array) -> tuple[int, ...]:
             f"the graph has {len(n_states)}, counted from 0"
         )
     for j in range(1, scopes.shape[1]):
-        if (twice := scopes[:, :j] == scopes[:, j, None]).any():
+        twice = scopes[:, :j] == scopes[:, j, None]
+        if twice.any():
             scope = tuple(scopes[twice.any(axis=1).argmax()].tolist())
             raise ValueError(f"the scope {scope} has variable {scope[j]} twice")
     sizes = n_states[scopes]
-    if (other := sizes != sizes[0]).any():
-        row = other.any(axis=1).argmax()
+    differs = sizes != sizes[0]
+    if differs.any():
+        row = differs.any(axis=1).argmax()
         raise ValueError(
             f"factors that are added together must have tables of one shape, but scope 0 has "
             f"{tuple(sizes[0].tolist())} and scope {row} has {tuple(sizes[row].tolist())}"
@@ -73,7 +75,7 @@ def _check_scopes(scopes: Array, n_states: Array) -> tuple[int, ...]:
 
 
 def read_weights(name: str, weights: Any, shape: tuple[int, ...]) -> Array:
-    """Return factors on energies."""
+    """Return checked multipliers of factors' energies, as a flat array."""
     array = reals(name, weights)
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
@@ -83,7 +85,7 @@ def read_weights(name: str, weights: Any, shape: tuple[int, ...]) -> Array:
 
 
 def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> Block:
-    """Check factors for one or more scopes (m, k)."""
+    """Check the energies and weights for one or more scopes (m, k), and return their block."""
     shape = _check_scopes(scopes, n_states)
     m = len(scopes)
     weights = None if weights is None else read_weights("weights", weights, (m,))
@@ -97,8 +99,9 @@ def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> B
         return Block(scopes, shape, energies, weights)
     tables = reals("energies", energies)
     if tables.shape not in (shape, (m, *shape)):
+        allowed = f"{shape}, or {(m, *shape)}" if m > 1 else f"{shape}"
         raise ValueError(
-            f"energies must have the shape {shape}{f', or {(m, *shape)}' * (m > 1)}, for the "
+            f"energies must have the shape {allowed}, for the "
             f"scope {tuple(scopes[0].tolist())}; not {tables.shape}"
         )
     return Block(scopes, shape, tables.reshape(-1, math.prod(shape)), weights)
@@ -107,8 +110,9 @@ def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> B
 def grid_edges(height: int, width: int) -> Array:
     """Return the pairs of neighbours (E, 2): the horizontal ones row by row, then the vertical."""
     index = np.arange(height * width).reshape(height, width)
-    pairs = (index[:, :-1], index[:, 1:]), (index[:-1], index[1:])
-    return np.concatenate([np.stack(pair, axis=-1).reshape(-1, 2) for pair in pairs])
+    horizontal = np.stack([index[:, :-1], index[:, 1:]], axis=-1)
+    vertical = np.stack([index[:-1], index[1:]], axis=-1)
+    return np.concatenate([horizontal.reshape(-1, 2), vertical.reshape(-1, 2)])
 
 
 def along_grid_edges(name: str, pair: Any, height: int, width: int) -> Array:
@@ -121,5 +125,6 @@ def along_grid_edges(name: str, pair: Any, height: int, width: int) -> Array:
             f"{name} must be a pair of arrays: {shapes[0]} for the horizontal edges, "
             f"and {shapes[1]} for the vertical ones"
         )
-    parts = parts if found == shapes else parts[::-1]
+    if found != shapes:  # the vertical ones came first
+        parts.reverse()
     return np.concatenate([p.reshape(math.prod(p.shape[:2]), *p.shape[2:]) for p in parts])

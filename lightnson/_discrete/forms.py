@@ -13,10 +13,13 @@ from lightnson._base.limits import ENERGY
 
 
 def _real(name: str, value: Any, low: float, infinite: bool) -> float:
-    valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    """Return a number from `low` to the largest energy. `infinite` also allows inf."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     low = max(low, -ENERGY)
-    if not (valid and (low <= value <= ENERGY or (infinite and value == math.inf))):
-        kind = f"a number from {low:g} to {ENERGY:g}{', or inf' * infinite}"
+    if not (is_number and (low <= value <= ENERGY or (infinite and value == math.inf))):
+        kind = f"a number from {low:g} to {ENERGY:g}"
+        if infinite:
+            kind += ", or inf"
         raise ValueError(f"{name} must be {kind}, got {value!r}")
     return float(value)
 
@@ -56,7 +59,7 @@ class Spring:
     A state is a position on a grid, numbered as by `np.ravel_multi_index`.
 
     Args:
-        shape: The grid's.
+        shape: The size of the grid along each axis.
         offset: Where the second variable rests, seen from the first: for each axis, or for all.
         stiffness: For each axis, or for all.
         cyclic: The axes that wrap round, as a rotation does. Along them the shorter way counts.
@@ -69,7 +72,8 @@ class Spring:
     cyclic: Sequence[int] | int = ()
 
     def __post_init__(self) -> None:
-        sizes, axes = (np.ravel(value).tolist() for value in (self.shape, self.cyclic))
+        sizes = np.ravel(self.shape).tolist()
+        axes = np.ravel(self.cyclic).tolist()
         shape = tuple(checks.integer("each size in shape", size, 1) for size in sizes)
         if not shape:
             raise ValueError("shape must have at least one axis")
@@ -81,8 +85,8 @@ class Spring:
             if len(values) not in (1, len(shape)):
                 raise ValueError(f"{name} must be a number, or one for each axis of {shape}")
             values = [_real(name, value, low, infinite=False) for value in values]
-            fields[name] = tuple(values * (len(shape) // len(values)))
-        vars(self).update(fields)
+            fields[name] = tuple(values * len(shape) if len(values) == 1 else values)
+        vars(self).update(fields)  # a frozen dataclass refuses plain assignment
 
 
 Form: TypeAlias = Potts | TruncatedLinear | TruncatedQuadratic | Spring

@@ -1,4 +1,4 @@
-"""`FactorGraph`."""
+"""`FactorGraph`, which checks the user's arguments and hands each question to `inference`."""
 
 import math
 from dataclasses import replace
@@ -28,6 +28,7 @@ _EXACT = ("auto", "exact", "tree", "junction_tree")
 
 
 def _factor_marginal(graph: "Compiled", found: "Solution", i: int) -> Array:
+    """Return the joint marginal of the user's factor i, with an axis for each of its variables."""
     if not (checks.is_integer(i) and 0 <= i < graph.n_factors):
         raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
     scope, f = graph.locate(i)
@@ -86,7 +87,8 @@ class FactorGraph:
             unary: Each pixel's energies, (H, W, K).
             pairwise: A form, or a table (K, K) whose rows are for the left or upper pixel.
                 None gives no edges.
-            edge_weights: Factors on `pairwise`: (H, W - 1) and (H - 1, W).
+            edge_weights: Multipliers of `pairwise`: (H, W - 1) for the horizontal edges, and
+                (H - 1, W) for the vertical ones.
         """
         tables = factors.reals("unary", unary)
         if tables.ndim != 3 or not tables.size:
@@ -158,7 +160,7 @@ class FactorGraph:
         """Return the energy of a state for each variable."""
         from lightnson.backends.discrete.flat import energy
 
-        states = read_labels("labels", labels, self._n_states, self._shape, 0)
+        states = read_labels("labels", labels, self._n_states, self._shape, low=0)
         return energy(self._compiled().flat, states) + self._compiled().constant
 
     def marginals(
@@ -181,13 +183,11 @@ class FactorGraph:
         question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
         graph = question.graph
         found = question.marginals()
-        first = graph.flat.first_state
         sizes = graph.n_states
-
         if (sizes == sizes[:1]).all():
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
         else:
-            variables = np.split(found.probabilities, first[1:-1])
+            variables = np.split(found.probabilities, graph.flat.first_state[1:-1])
         exact = found.method != "loopy"
         factor = partial(_factor_marginal, graph, found)
         return Marginals(variables, found.log_z, exact, found.converged, found.method, factor)
@@ -241,7 +241,9 @@ class FactorGraph:
             )
         if isinstance(found.variables, list) or not len(self._n_states):
             return np.array([p.argmax() for p in found.variables], np.int64)
-        return (-found.variables if isinstance(loss, str) else found.variables @ costs).argmin(-1)
+        if isinstance(loss, str):
+            return found.variables.argmax(axis=-1)
+        return (found.variables @ costs).argmin(axis=-1)
 
     def sample(
         self,
@@ -264,28 +266,31 @@ class FactorGraph:
 
     def _add(self, block: factors.Block) -> None:
         self._blocks.append(block)
-        self._n_factors = self._n_factors + len(block.scopes)
+        self._n_factors += len(block.scopes)
         self._cache = None
 
     def _compiled(self) -> "Compiled":
         from .compiled import Compiled
 
-        self._cache = self._cache or Compiled(self._n_states, self._blocks)
+        if self._cache is None:
+            self._cache = Compiled(self._n_states, self._blocks)
         return self._cache
 
     def _ask(
         self,
         evidence: Any,
         method: str,
-        others: tuple[str, ...],
+        other_methods: tuple[str, ...],
         memory: float,
         max_sweeps: int | None = None,
-        *loopy: float,
+        damping: float = 0.0,
+        tol: float = 0.0,
     ) -> "Question":
+        """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
         from .inference import Options, Question
 
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
-        method = checks.choice("method", method, _EXACT + others)
-        options = Options(method, checks.number("memory", memory, 0), sweeps, *loopy)
+        method = checks.choice("method", method, _EXACT + other_methods)
+        options = Options(method, checks.number("memory", memory, 0), sweeps, damping, tol)
         given = read_evidence(evidence, self._n_states, self._shape)
         return Question(self._compiled(), given, options)

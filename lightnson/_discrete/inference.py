@@ -18,16 +18,27 @@ from .compiled import Compiled
 from .junction import JunctionTree
 from .results import Labeling
 
-_WORK = 1e9  # states in messages, by which the default number of sweeps is set: some 10 seconds
-_SWEEPS = 10, 1000
-_DECODE_EVERY = 10
-_STALL = 1e-3  # of the gap: the least that the bound must gain between two decodings
-_PROOF = 1e-9, 1e-13  # a gap below this, plus this share of the energy, is rounding
-_BURN_IN = 200
-_THINNING = 10  # Gibbs sweeps
-_CELLS_PER_BYTE = 0.2  # of the budget: the most in all cliques for "auto", which bounds its time
-_MOST_COUNTED = 1e18  # bytes
-_NO_NUMBERS = np.empty((0, 0))
+# By default there are as many sweeps as fit into `_WORK`, which takes some 10 seconds. Its unit is
+# the time for one state of one message.
+_WORK = 1e9
+_WORK_PER_MESSAGE = 8  # besides that for its states
+_WORK_PER_CELL = 1 / 8  # of a table, for each message through it
+_LEAST_SWEEPS = 10
+_MOST_SWEEPS = 1000
+
+_DECODE_EVERY = 10  # sweeps of TRW-S
+_STALL = 1e-3  # the share of the gap that the bound must gain between two decodings
+# Labels are proved optimal if their energy exceeds the bound by no more than rounding explains.
+_ABSOLUTE_ROUNDING = 1e-9
+_RELATIVE_ROUNDING = 1e-13
+_FIRST_TEMPERATURE = 3  # of annealing, as a multiple of the gap per variable
+
+_BURN_IN = 200  # Gibbs sweeps before the first sample
+_THINNING = 10  # Gibbs sweeps from one sample to the next
+
+# To bound its time, "auto" allows all cliques together so many cells for each byte of the budget.
+_CELLS_PER_BYTE = 0.2
+_MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
 
 
 class Options(NamedTuple):
@@ -51,14 +62,16 @@ class Solution(NamedTuple):
 
 
 def _factor_marginal(state: beliefs.State, f: int) -> Array:
-    parts = table(state.flat, f), *np.ix_(*beliefs.inputs(state, f))
+    """Return p ∝ exp(-factor f's energies - what its variables tell it), with an axis for each."""
+    along_axes = np.ix_(*beliefs.inputs(state, f))
+    parts = [table(state.flat, f), *along_axes]
     energies: Array = sum(part - part.min() for part in parts)
     weights = np.exp(energies.min() - energies)
     return weights / weights.sum()
 
 
 class Question:
-    """A graph with its evidence."""
+    """A graph with its evidence. Each answer comes from the first allowed method that applies."""
 
     def __init__(self, graph: Compiled, evidence: Array | None, options: Options) -> None:
         self.graph = graph
@@ -70,7 +83,7 @@ class Question:
         self._refuse_infinite(graph.constant)
 
     def _refuse_infinite(self, least: float) -> float:
-        """Return a lower bound on the energy, unless it shows that nothing is feasible."""
+        """Return `least` as it is, or raise if it is inf or NaN: then no labeling is feasible."""
         if not least < math.inf:
             given = self._evidence is not None and (self._evidence >= 0).any()
             which = "the evidence is impossible: no labeling with it" if given else "no labeling"
@@ -78,6 +91,7 @@ class Question:
         return least
 
     def _on_forest(self) -> beliefs.Forest | None:
+        """Return the order for exact passes, if the method allows them and there is no loop."""
         if self.options.method not in ("auto", "exact", "tree"):
             return None
         if self.graph.forest is None and self.options.method == "tree":
@@ -85,17 +99,20 @@ class Question:
         return self.graph.forest
 
     def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[beliefs.State, float]:
+        """Pass messages to the roots. Return them, and the least energy or, if `soft`, -log Z."""
         state = beliefs.start(self.flat, soft)
         return state, self._refuse_infinite(float(beliefs.collect(state, forest).sum()))
 
     def _junction_tree(self, soft: bool) -> JunctionTree | None:
-        """Return it if it is wanted, and within the budget."""
+        """Return a junction tree, if the method allows one and it is within the budget."""
         method = self.options.method
         budget = self.options.memory
         if method not in ("auto", "exact", "junction_tree"):
             return None
+        # A variable whose state is certain need not be eliminated. The others have -1.
         fixed = np.where(self.graph.n_states == 1, 0, -1)
-        fixed = fixed if self._evidence is None else np.maximum(fixed, self._evidence)
+        if self._evidence is not None:
+            fixed = np.maximum(fixed, self._evidence)
         most = budget if method == "auto" else max(budget, _MOST_COUNTED)
         order, memory, cells = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
         quick = method != "auto" or cells <= _CELLS_PER_BYTE * budget
@@ -112,11 +129,16 @@ class Question:
         return None
 
     def _max_sweeps(self) -> int:
-        sizes = self.graph.n_states[self.flat.variable]
+        """Return the user's limit on the sweeps, or else one that suits the graph's size."""
+        if self.options.max_sweeps:
+            return self.options.max_sweeps
+        message_sizes = self.graph.n_states[self.flat.variable]
         first = self.flat.first_slot
-        cells = np.multiply.reduceat(sizes.astype(float), first[:-1]) * np.diff(first)
-        work = sizes.sum() + 8 * len(sizes) + cells[self.flat.kind == TABLE].sum() / 8
-        return self.options.max_sweeps or int(np.clip(_WORK / max(work, 1), *_SWEEPS))
+        table_sizes = np.multiply.reduceat(message_sizes.astype(float), first[:-1])
+        cells_read = (table_sizes * np.diff(first))[self.flat.kind == TABLE].sum()
+        work = message_sizes.sum() + _WORK_PER_MESSAGE * len(message_sizes)
+        work += _WORK_PER_CELL * cells_read
+        return int(np.clip(_WORK / max(work, 1), _LEAST_SWEEPS, _MOST_SWEEPS))
 
     def _from_beliefs(
         self, state: beliefs.State, least: float, converged: bool, method: str
@@ -134,12 +156,17 @@ class Question:
         if tree := self._junction_tree(soft=True):
             log_z = -tree.minimum - self.graph.constant
             return Solution(tree.probabilities(), log_z, True, "junction_tree", tree.factor)
+        return self._loopy()
+
+    def _loopy(self) -> Solution:
+        """Run loopy belief propagation until a sweep each way no longer changes the marginals."""
         state = beliefs.start(self.flat, soft=True)
         change = math.inf
         before = beliefs.probabilities(state)
         last = self._max_sweeps() - 1
         for sweep in range(last + 1):
-            beliefs.sweep(state, backwards := sweep % 2 == 1, self.options.damping)
+            backwards = sweep % 2 == 1
+            beliefs.sweep(state, backwards, self.options.damping)
             if backwards or sweep == last:
                 after = beliefs.probabilities(state)
                 change = self._refuse_infinite(np.abs(after - before).max(initial=0))
@@ -152,9 +179,11 @@ class Question:
         return self._from_beliefs(state, least, converged, "loopy")
 
     def _graph_cut(self) -> Array | None:
+        """Return the best labels, if the method allows a graph cut and the factors suit one."""
         if self.options.method not in ("auto", "exact", "graph_cut"):
             return None
-        if (labels := cut.solve(self.flat)) is None and self.options.method == "graph_cut":
+        labels = cut.solve(self.flat)
+        if labels is None and self.options.method == "graph_cut":
             raise ValueError(
                 "method='graph_cut' needs binary variables, and factors of at most two of them "
                 "with E(0, 0) + E(1, 1) finite and no more than E(0, 1) + E(1, 0)"
@@ -165,27 +194,29 @@ class Question:
         """Return the best labels that were found, the lower bound, and whether they meet."""
         flat = self.flat
         links = self.graph.links
-        dual = trws.start(self.flat)
+        dual = trws.start(flat)
         best = None
         least = math.inf
         bound = -math.inf
-        left = self._max_sweeps()
+        sweeps_left = self._max_sweeps()
         while True:
             before = bound
-            for _ in range(min(_DECODE_EVERY, left)):
+            for _ in range(min(_DECODE_EVERY, sweeps_left)):
                 bound = max(bound, self._refuse_infinite(trws.ascend(flat, links, dual)))
-                left -= 1
+                sweeps_left -= 1
             labels = trws.decode(flat, links, dual)
             labelings.improve(flat, links, labels)
-            if (found := energy(flat, labels)) < least or best is None:
+            found = energy(flat, labels)
+            if best is None or found < least:
                 best = labels
                 least = found
-            rounding = _PROOF[0] + _PROOF[1] * abs(bound)
-            stalled = bound - before <= (_STALL * (least - bound) if least < math.inf else rounding)
-            if stalled or not left or least - bound <= rounding:
+            rounding = _ABSOLUTE_ROUNDING + _RELATIVE_ROUNDING * abs(bound)
+            least_gain = _STALL * (least - bound) if least < math.inf else rounding
+            stalled = bound - before <= least_gain
+            if stalled or not sweeps_left or least - bound <= rounding:
                 break
-        if left and least - bound > rounding:
-            best, least = self._anneal(best, least, bound, left)
+        if sweeps_left and least - bound > rounding:
+            best, least = self._anneal(best, least, bound, sweeps_left)
         if least == math.inf:
             raise ValueError(
                 "found no feasible labeling, but could not prove that there is none; "
@@ -194,14 +225,19 @@ class Question:
         return best, bound, least - bound <= rounding
 
     def _anneal(self, best: Array, least: float, bound: float, sweeps: int) -> tuple[Array, float]:
-        """Search on where the bound has stalled, from a heat that the gap suggests."""
+        """Improve on the `best` labels by simulated annealing. Return labels and their energy.
+
+        The wider the gap between their energy `least` and the bound, the hotter it starts.
+        """
         flat = self.flat
         links = self.graph.links
         labels = best.copy()
         gap = least - bound if least < math.inf else len(best)
-        heats = np.linspace(3 * gap / len(best), 0, sweeps, endpoint=False)
-        for _ in labelings.gibbs(flat, links, labels, heats, np.random.default_rng(0)):
-            if (found := energy(flat, labels)) < least:
+        temperatures = np.linspace(_FIRST_TEMPERATURE * gap / len(best), 0, sweeps, endpoint=False)
+        rng = np.random.default_rng(0)  # so that `map` always gives the same answer
+        for _ in labelings.gibbs(flat, links, labels, temperatures, rng):
+            found = energy(flat, labels)
+            if found < least:
                 best = labels.copy()
                 least = found
         labelings.improve(flat, links, best)
@@ -213,7 +249,7 @@ class Question:
         exact = True
         if forest := self._on_forest():
             state, _ = self._collect(forest, soft=False)
-            labels = labelings.descend(state, forest, _NO_NUMBERS)[0]
+            labels = labelings.descend(state, forest, uniform=np.empty((0, 0)))[0]
             method = "tree"
         elif (found := self._graph_cut()) is not None:
             labels = found
@@ -229,7 +265,7 @@ class Question:
         return Labeling(labels, least + constant, min(bound, least) + constant, exact, method)
 
     def sample(self, n: int, rng: "np.random.Generator") -> Array:
-        """Return (n, V)."""
+        """Draw n labelings, (n, V). Only those from a Gibbs chain are approximate."""
         n_variables = len(self.graph.n_states)
         if forest := self._on_forest():
             state, _ = self._collect(forest, soft=True)
@@ -242,7 +278,7 @@ class Question:
                 "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
             )
         start = self._trws()[0]
-        heats = itertools.repeat(1.0, _BURN_IN + n * _THINNING)
-        chain = labelings.gibbs(self.flat, self.graph.links, start, heats, rng)
+        temperatures = itertools.repeat(1.0, _BURN_IN + n * _THINNING)
+        chain = labelings.gibbs(self.flat, self.graph.links, start, temperatures, rng)
         kept = itertools.islice(chain, _BURN_IN, None, _THINNING)
         return np.array([labels.copy() for labels in kept], np.int64).reshape(n, n_variables)

@@ -14,7 +14,9 @@ from lightnson.backends.discrete.flat import Flat, scope, table
 
 
 class _Table(NamedTuple):
-    ranks: tuple[int, ...]  # of its variables in the order, rising
+    """Energies or probabilities over some variables. A rank is a variable's place in the order."""
+
+    ranks: tuple[int, ...]  # of its axes' variables, rising
     values: Array
 
     def within(self, ranks: Sequence[int]) -> Array:
@@ -22,11 +24,14 @@ class _Table(NamedTuple):
         return self.values[tuple(slice(None) if r in self.ranks else None for r in ranks)]
 
     def summed_to(self, ranks: Sequence[int]) -> "_Table":
+        """Sum out all the variables but these."""
         values = self.values
-        kept = 0
+        axis = 0
         for rank in self.ranks:  # leading axes first, which keeps NumPy's inner loops long
-            values = values if rank in ranks else values.sum(axis=kept)
-            kept += rank in ranks
+            if rank in ranks:
+                axis += 1
+            else:
+                values = values.sum(axis=axis)
         return _Table(tuple(rank for rank in self.ranks if rank in ranks), values)
 
 
@@ -39,14 +44,24 @@ def _added(tables: Sequence[_Table]) -> _Table:
     return total
 
 
-def _below(energies: Array, least: Array) -> Array:
+def _potentials(energies: Array, least: Array) -> Array:
     """Return exp(least - energies), which is 0 where both are infinite."""
     result = np.where(least < math.inf, least, 0) - energies
     return np.exp(result, out=result)
 
 
 class JunctionTree:
-    """Eliminates the variables in order. All others must be `fixed` to a state."""
+    """Variable elimination, which keeps its cliques to answer further questions.
+
+    Args:
+        flat: The graph.
+        order: The variables to eliminate, first to last.
+        fixed: The state of every other variable, and -1 for those in `order`.
+        soft: Whether to sum over each variable's states, or to minimise.
+
+    Attributes:
+        minimum: The least energy, or if `soft`, -log Z.
+    """
 
     def __init__(self, flat: Flat, order: list[int], fixed: Array, soft: bool) -> None:
         self._flat = flat
@@ -55,7 +70,6 @@ class JunctionTree:
         self._rank = {v: rank for rank, v in enumerate(order)}
         first = flat.first_state
         known = np.flatnonzero(fixed >= 0)
-        # The least energy, or -log Z.
         self.minimum = float(flat.unary[first[known] + fixed[known]].sum())
         self._cliques = [
             [_Table((rank,), flat.unary[first[v] : first[v + 1]])] for rank, v in enumerate(order)
@@ -63,20 +77,23 @@ class JunctionTree:
         for f in range(len(flat.kind)):
             free = [self._rank[v] for v in scope(flat, f).tolist() if v in self._rank]
             values = table(flat, f, fixed).transpose(np.argsort(free))
-            self._hand_in(_Table(tuple(sorted(free)), values))
+            self._assign(_Table(tuple(sorted(free)), values))
         self._messages: list[_Table] = []
         for clique in self._cliques:
             ranks, energies = _added(clique)
             least = energies.min(axis=0)
-            with np.errstate(divide="ignore"):
-                least = least - np.log(_below(energies, least).sum(axis=0)) if soft else least
+            if soft:
+                with np.errstate(divide="ignore"):
+                    least = least - np.log(_potentials(energies, least).sum(axis=0))
             floor = float(least.min())  # taken out, or long chains would lose their digits
             self.minimum += floor
             self._messages.append(_Table(ranks[1:], least - (floor if floor < math.inf else 0)))
-            self._hand_in(self._messages[-1])
+            self._assign(self._messages[-1])
+        # For each clique, the marginal of its other variables. `probabilities` fills these in.
         self._separators: dict[int, _Table] = {}
 
-    def _hand_in(self, part: _Table) -> None:
+    def _assign(self, part: _Table) -> None:
+        """Give a table to the clique of its first variable, or add a constant to the minimum."""
         if part.ranks:
             self._cliques[part.ranks[0]].append(part)
         else:
@@ -85,7 +102,7 @@ class JunctionTree:
     def _marginal(self, rank: int) -> _Table:
         """Return a clique's marginal: its variable given the others, times their marginal."""
         ranks, energies = _added(self._cliques[rank])
-        weights = _below(energies, energies.min(axis=0))
+        weights = _potentials(energies, energies.min(axis=0))
         weights *= self._separators[rank].values / np.maximum(weights.sum(axis=0), 1)
         return _Table(ranks, weights)
 
@@ -113,14 +130,16 @@ class JunctionTree:
         variables = scope(self._flat, f)
         first = self._flat.first_state
         ranks = [self._rank[v] for v in variables.tolist() if v in self._rank]
+        # The clique of the first of them to be eliminated holds all the factor's free variables.
         free = self._marginal(min(ranks)).summed_to(ranks).values if ranks else np.ones(())
         result = np.zeros(first[variables + 1] - first[variables])
         where = tuple(slice(None) if state < 0 else state for state in self._fixed[variables])
-        result[where] = np.transpose(free, np.argsort(np.argsort(ranks)))
+        in_scope_order = np.argsort(np.argsort(ranks))
+        result[where] = np.transpose(free, in_scope_order)
         return result
 
     def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
-        """Return (n, V): draws, or without a generator the best labeling."""
+        """Return n draws (n, V) by the Gumbel-max trick, or without a generator the best labels."""
         labels = np.tile(self._fixed, (n, 1))
         for rank, v in reversed(list(enumerate(self._order))):
             energies = np.zeros((len(self._cliques[rank][0].values), n))

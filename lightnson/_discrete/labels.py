@@ -11,6 +11,8 @@ from lightnson.backends.arrays import Array
 
 from .factors import integers
 
+_LARGEST_STATE = 2**62  # a larger one is cut to this, to fit int64 and be refused as out of range
+
 
 def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...], low: int) -> Array:
     """Return a state of at least `low` for each variable, (V,)."""
@@ -18,7 +20,9 @@ def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...],
     if array.shape not in (shape, n_states.shape):
         raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
     array = array.ravel()
-    for v in np.flatnonzero((array < low) | (array >= n_states))[:1]:
+    outside = (array < low) | (array >= n_states)
+    if outside.any():
+        v = outside.argmax()
         raise ValueError(
             f"{name} has state {array[v]} for variable {v}, which has {n_states[v]}, counted from 0"
         )
@@ -28,11 +32,18 @@ def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...],
 def find_variable(
     name: str, key: Any, shape: tuple[int, ...], from_end: bool = False
 ) -> tuple[Any, ...]:
-    """Return where a flat or a full index stands among labels. `from_end` allows negative ones."""
-    index, sizes = (key, shape) if isinstance(key, tuple) else ((key,), (math.prod(shape),))
-    pairs = zip(index, sizes, strict=False)
-    inside = all(checks.is_integer(i) and -size * from_end <= i < size for i, size in pairs)
-    if not inside or len(index) != len(sizes):
+    """Return a variable's index into labels of this shape, given that or its flat index.
+
+    With `from_end`, a negative index counts from the end.
+    """
+
+    def in_range(i: Any, size: int) -> bool:
+        low = -size if from_end else 0
+        return checks.is_integer(i) and low <= i < size
+
+    index = key if isinstance(key, tuple) else (key,)
+    sizes = shape if isinstance(key, tuple) else (math.prod(shape),)
+    if len(index) != len(sizes) or not all(map(in_range, index, sizes)):
         raise ValueError(f"{name} names variable {key!r}, but the variables are {shape}")
     return key if isinstance(key, tuple) else np.unravel_index(int(key) % sizes[0], shape)
 
@@ -46,6 +57,6 @@ def read_evidence(evidence: Any, n_states: Array, shape: tuple[int, ...]) -> Arr
         for key, state in evidence.items():
             index = find_variable("evidence", key, shape)
             state = checks.integer(f"the evidence for variable {key}", state, 0)
-            labels[index] = min(state, 2**62)
+            labels[index] = min(state, _LARGEST_STATE)
         evidence = labels
     return read_labels("evidence", evidence, n_states, shape, -1)

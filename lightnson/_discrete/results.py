@@ -19,7 +19,7 @@ class Marginals:
             propagation gives the Bethe approximation.
         exact: False if all this is approximate.
         converged: Whether the marginals had stopped changing.
-        method: The one that was used.
+        method: The method that was used: "tree", "junction_tree" or "loopy".
     """
 
     variables: Any = field(repr=False)
@@ -40,10 +40,10 @@ class Labeling:
 
     Attributes:
         labels: A state for each variable: (V,), or (H, W) for a grid.
-        energy: Theirs.
+        energy: The energy of these labels.
         lower_bound: No labeling that agrees with the evidence has less energy.
         exact: Whether the labels are proved to be optimal.
-        method: The one that was used.
+        method: The method that was used: "tree", "graph_cut", "junction_tree" or "trws".
     """
 
     labels: NDArray[np.int64] = field(repr=False)
