@@ -1,5 +1,6 @@
 """Find axes to draw on. matplotlib is not imported until then."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def pyplot() -> Any:
-    """Return matplotlib's module of that name."""
+    """Import and return `matplotlib.pyplot`, or say how to install it."""
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
@@ -30,10 +31,10 @@ def single(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.2)) -> "Axes":
 
 
 def several(axes: Any, count: int, columns: int, size: tuple[float, float]) -> NDArray[Any]:
-    """Return the first of the user's axes in a flat array, or new ones of this size each."""
+    """Return `count` axes in a flat array: the user's first ones, or new ones of `size` inches."""
     plt = pyplot()
     if axes is None:
-        rows = -(-count // columns)
+        rows = math.ceil(count / columns)
         figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     flat = np.array(axes, object).ravel()
@@ -44,4 +45,5 @@ def several(axes: Any, count: int, columns: int, size: tuple[float, float]) -> N
 
 def literal(name: object) -> str:
     """Return a name that matplotlib neither reads as a formula, nor hides for its underscore."""
-    return " " * str(name).startswith("_") + str(name).replace("$", r"\$")
+    text = str(name).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 _LEVELS = np.linspace(0, 1, 51)
 _MOST_NAMED = 8  # curves in a legend
-_BAND = "lightnson band"  # its id, for a later call to find
-_MOST_MEMBERS = 3  # that get a colour
+_BAND = "lightnson band"  # the id of the grey band, by which a later call finds it
+_MOST_MEMBERS = 3  # the members that get a colour; the others are grey
+_EARLY_PART = 20  # the first of so many parts of a curve does not count for the y limits
 _KOLMOGOROV = 1.358  # over √n: the farthest that a calibrated curve strays, 19 times in 20
 
 
@@ -30,6 +31,7 @@ def _coverage(needed: Array) -> Array:
 
 
 def _backdrop(ax: "Axes", n: int) -> None:
+    """Draw the diagonal, and the band that holds a calibrated curve of n values."""
     margin = _KOLMOGOROV / np.sqrt(n)
     ax.fill_between(_LEVELS, _LEVELS - margin, _LEVELS + margin, color="0.92", gid=_BAND)
     ax.plot([0, 1], [0, 1], color="0.5", linewidth=1)
@@ -70,7 +72,8 @@ def calibration(
     if len(posterior) == 1:
         posterior = posterior[np.zeros(len(values), int)]
     values[posterior._given.T] = np.nan
-    counts = (present := ~np.isnan(values)).sum(axis=0)
+    present = ~np.isnan(values)
+    counts = present.sum(axis=0)
     if not counts.any():
         raise ValueError("y has no values of outputs that are not given")
     ax = single(ax, (4.8, 4.8))
@@ -81,6 +84,7 @@ def calibration(
         name = literal(f"{label}: {name}" if label else name)
         return ax.plot(_LEVELS, _coverage(needed), label=name, **style)[0]
 
+    # The narrowest central interval that holds y has the level |2 · F(y) - 1|.
     needed = np.abs(2 * posterior.marginal_cdf(values) - 1)
     counted = np.flatnonzero(counts)
     if len(counted) <= _MOST_NAMED:
@@ -97,30 +101,41 @@ def calibration(
     return ax
 
 
+def _limit_y(ax: "Axes", scores: list[float]) -> None:
+    """Show all but the lowest of these scores, with room below them for the curves' rise."""
+    finite = np.unique(np.compress(np.isfinite(scores), scores))
+    if len(finite) > 1:
+        low, high = np.quantile(finite, [0.02, 1])
+        ax.set_ylim(low - 0.4 * (high - low), high + 0.05 * (high - low))
+
+
 def _members(ax: "Axes", model: NSON) -> None:
-    settled = []
+    """Draw each member's training and held-out log density by epoch."""
+    later_scores = []
     legend = []
     for i, (member, scores) in enumerate(zip(model.members_, model.history_, strict=True)):
         train = scores["train"]
-        held = scores["validation"]
-        color, zorder = (f"C{i}", 3) if i < _MOST_MEMBERS else ("0.85", 2)
-        for curve, line in (train, ":"), (held, "-"):
-            epochs = np.arange(1, len(curve) + 1)
-            drawn = ax.plot(epochs, curve, line, color=color, zorder=zorder)
-        if held:
-            kept = int(np.argmax(np.nan_to_num(held, nan=-np.inf)))
-            ax.scatter(kept + 1, held[kept], s=25, color=color, zorder=zorder + 0.5)
-        if i < _MOST_MEMBERS:
-            drawn[0].set_label(f"member {i}, weight {member['weight']:.2f}")
-            legend += drawn
-            settled += [*train[len(train) // 20 :], *held[len(held) // 20 :]]
-    # The first epochs lie so low that they would flatten all the rest.
-    if len(finite := np.unique(np.compress(np.isfinite(settled), settled))) > 1:
-        low, high = np.quantile(finite, [0.02, 1])
-        ax.set_ylim(low - 0.4 * (high - low), high + 0.05 * (high - low))
+        held_out = scores["validation"]
+        coloured = i < _MOST_MEMBERS
+        color = f"C{i}" if coloured else "0.85"
+        zorder = 3 if coloured else 2
+        style: dict[str, Any] = {"color": color, "zorder": zorder}
+        ax.plot(np.arange(1, len(train) + 1), train, ":", **style)
+        (line,) = ax.plot(np.arange(1, len(held_out) + 1), held_out, "-", **style)
+        if held_out:
+            best = int(np.argmax(np.nan_to_num(held_out, nan=-np.inf)))
+            ax.scatter(best + 1, held_out[best], s=25, color=color, zorder=zorder + 0.5)
+        if coloured:
+            line.set_label(f"member {i}, weight {member['weight']:.2f}")
+            legend.append(line)
+            # The first epochs lie so low that they would flatten all the rest.
+            for curve in train, held_out:
+                later_scores.extend(curve[len(curve) // _EARLY_PART :])
+    _limit_y(ax, later_scores)
     ax.set(xlabel="epoch", ylabel="mean log density")
-    validated = any(scores["validation"] for scores in model.history_)
-    key = "dotted: training" + "     solid: held out     dot: the best epoch" * validated
+    key = "dotted: training"
+    if any(scores["validation"] for scores in model.history_):
+        key += "     solid: held out     dot: the best epoch"
     ax.set_title(key, fontsize="small")
     ax.legend(handles=legend, fontsize="small")
 

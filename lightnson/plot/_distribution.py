@@ -1,5 +1,6 @@
 """Draw one row's posterior from its samples."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,16 @@ from ._observed import read_observed
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# With more outputs than these, the panels would be too small to read.
 _MOST_MARGINALS = 36
-_MOST_PAIRED = 10  # outputs; more panels could not be read
-_MOST_DOTS = 2_000
+_MOST_PAIRED = 10
+_MOST_DOTS = 2_000  # samples in the panel of a pair
 _BINS = 60
-_TAILS = 0.002, 0.02  # the least and the most that is cut from each end of a panel
+# A panel reaches this many interquartile ranges beyond each quartile, as long as the share of the
+# samples that it cuts from that end stays between the two limits.
+_REACH = 4
+_LEAST_CUT = 0.002
+_MOST_CUT = 0.02
 _MARK = "lightnson density of "  # in the id of what is drawn, for a later call to find
 
 
@@ -35,19 +41,24 @@ class _Output(NamedTuple):
     @property
     def span(self) -> tuple[float, float]:
         """The range to show. Heavy tails lose more, or they would squeeze the bulk into a bin."""
-        levels = np.array([*_TAILS, 0.25])
-        low, high = np.quantile(self.draws, [levels, 1 - levels])
-        reach = 4 * (high[2] - low[2])
-        return np.clip(low[2] - reach, *low[:2]), np.clip(high[2] + reach, high[1], high[0])
+        levels = np.array([_LEAST_CUT, _MOST_CUT, 0.25])
+        outer_low, inner_low, lower_quartile = np.quantile(self.draws, levels)
+        outer_high, inner_high, upper_quartile = np.quantile(self.draws, 1 - levels)
+        reach = _REACH * (upper_quartile - lower_quartile)
+        low = np.clip(lower_quartile - reach, outer_low, inner_low)
+        high = np.clip(upper_quartile + reach, inner_high, outer_high)
+        return low, high
 
 
 def _read(
     posterior: Posterior, y: Any, color: str | None, most: int, n: int, random_state: Seed
 ) -> list[_Output]:
+    """Check the arguments of a plot for up to `most` outputs, and draw n samples of each."""
     checks.instance("posterior", posterior, Posterior)
     if len(posterior) != 1:
         raise ValueError(f"this plot shows one row, not {len(posterior)}; choose it: posterior[0]")
-    if len(names := posterior.output_names) > most:
+    names = posterior.output_names
+    if len(names) > most:
         raise ValueError(
             f"this plot shows up to {most} outputs, not {len(names)}; "
             "choose some: posterior.marginal([0, 1, 2])"
@@ -62,7 +73,7 @@ def _read(
     return [_Output(*column) for column in columns]
 
 
-def _edges(ax: "Axes", output: _Output) -> Array:
+def _bin_edges(ax: "Axes", output: _Output) -> Array:
     """Return bins that look equally wide on this axis, even if it is logarithmic."""
     low, high = output.span
     if ax.get_xscale() == "log" and high > 0:
@@ -73,9 +84,10 @@ def _edges(ax: "Axes", output: _Output) -> Array:
 
 
 def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None:
-    """Draw a histogram whose height is the density, or a line for an output that is given."""
+    """Draw a histogram whose height is the density, or a line for an output that has one value."""
     style: dict[str, Any] = {"label": label and literal(label), "gid": _MARK + output.name}
-    if output.given or len(edges := _edges(ax, output)) < 2:
+    edges = np.empty(0) if output.given else _bin_edges(ax, output)
+    if len(edges) < 2:
         ax.axvline(output.draws[0], color=color, linewidth=3, **style)
     else:
         density = np.histogram(output.draws, edges)[0] / len(output.draws) / np.diff(edges)
@@ -83,8 +95,9 @@ def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None
         fill = pyplot().matplotlib.colors.to_rgba(color, 0.5)
         ax.stairs(density, edges, fill=True, facecolor=fill, edgecolor=color, lw=0.8, **style)
     if not np.isnan(output.observed):
-        first = "observed" not in ax.get_legend_handles_labels()[1]
-        ax.axvline(output.observed, color="black", linestyle="--", label="observed" * first or None)
+        in_legend = "observed" in ax.get_legend_handles_labels()[1]
+        name = None if in_legend else "observed"
+        ax.axvline(output.observed, color="black", linestyle="--", label=name)
     ax.set_yticks([])
     ax.spines[["left", "top", "right"]].set_visible(False)
 
@@ -134,8 +147,10 @@ def marginals(
         random_state: A seed or a NumPy generator.
     """
     outputs = _read(posterior, y, color, _MOST_MARGINALS, n_samples, random_state)
-    rows = -(-len(outputs) // (4 if len(outputs) <= 16 else 6))
-    axes = several(axes, len(outputs), -(-len(outputs) // rows), (3, 2.3))
+    most_columns = 4 if len(outputs) <= 16 else 6
+    rows = math.ceil(len(outputs) / most_columns)
+    columns = math.ceil(len(outputs) / rows)
+    axes = several(axes, len(outputs), columns, size=(3, 2.3))
     color = _choose_color(axes, outputs, color)
     for ax, output in zip(axes, outputs, strict=True):
         _density(ax, output, color, label)
@@ -161,7 +176,7 @@ def pairs(
     """
     outputs = _read(posterior, y, color, _MOST_PAIRED, n_samples, random_state)
     d = len(outputs)
-    side = float(np.clip(7 / d, 1.4, 3))
+    side = float(np.clip(7 / d, 1.4, 3))  # inches for a panel
     axes = several(axes, d * d, d, (side, side)).reshape(d, d)
     if d > 1 and axes[1, 1].get_shared_y_axes().joined(axes[1, 1], axes[1, 0]):
         raise ValueError("the axes must not share y, since the diagonal shows densities")
@@ -177,7 +192,8 @@ def pairs(
         if i == j:
             _density(ax, outputs[i], color, label)
         else:
-            ax.scatter(*draws[[j, i]][:, shown[i] & shown[j]], s=4, color=color, alpha=0.3, lw=0)
+            both = shown[i] & shown[j]
+            ax.scatter(draws[j, both], draws[i, both], s=4, color=color, alpha=0.3, lw=0)
             ax.plot(outputs[j].observed, outputs[i].observed, "k+", markersize=11, mew=2)
             ax.set_ylabel(outputs[i].name if j == 0 else "")
         ax.set_xlabel(outputs[j].name if i == d - 1 else "")

@@ -22,24 +22,30 @@ _MOST_NAMED = 40  # nodes; more are drawn as dots
 
 
 def _parents(graph: Graph, outputs: Sequence[Label]) -> Parents:
-    """Return each node's parent nodes. `outputs` may add some that have no edge."""
-    nodes = graph.nodes
+    """Return each node's parent nodes. `outputs` may add nodes that have no edge."""
     owner = owners(graph.nodes)
-    ends = [*outputs, *nodes, *(end for edge in graph.edges for end in edge)]
-    held: dict[Label, dict[Label, set[Label]]] = {owner.get(end, end): {} for end in ends}
-    if not held:
+    ends = [*outputs, *graph.nodes, *(end for edge in graph.edges for end in edge)]
+    # For each child and each of its parent nodes, the outputs or node names that edges start from.
+    starts: dict[Label, dict[Label, set[Label]]] = {owner.get(end, end): {} for end in ends}
+    if not starts:
         raise ValueError("the graph has no edges and no named nodes, so there is nothing to draw")
     for parent, child in graph.edges:
-        held[owner.get(child, child)].setdefault(owner.get(parent, parent), set()).add(parent)
+        by_parent = starts[owner.get(child, child)]
+        by_parent.setdefault(owner.get(parent, parent), set()).add(parent)
+
+    def is_whole(node: Label, used: set[Label]) -> bool:
+        return node in used or used == set(graph.nodes[str(node)])
+
     return {
-        child: {node: node in used or used == {*nodes[str(node)]} for node, used in above.items()}
-        for child, above in held.items()
+        child: {node: is_whole(node, used) for node, used in by_parent.items()}
+        for child, by_parent in starts.items()
     }
 
 
 def _read_positions(
     positions: Any, nodes: list[Label], outputs: Sequence[Label]
 ) -> dict[Label, Array]:
+    """Return each node's (x, y), from a mapping or from rows in the order of the outputs."""
     if not isinstance(positions, Mapping):
         rows = np.atleast_1d(positions)
         positions = dict(zip(outputs or range(len(rows)), rows, strict=False))
@@ -53,7 +59,7 @@ def _read_positions(
 
 
 def _draw_nodes(ax: "Axes", places: Mapping[Label, Array], align: str) -> dict[Label, Any]:
-    """Return each node's box, at which arrows end, or None for a dot."""
+    """Draw the nodes. Return each one's box, at which arrows end, or None for a dot."""
     named = len(places) <= _MOST_NAMED
     points = np.array(list(places.values()))
     ax.scatter(points[:, 0], points[:, 1], s=0 if named else 12, color="black")

@@ -22,6 +22,6 @@ def unrounded(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Arr
     """Spread y (n, D) over its rounding steps and point masses, as training does."""
     outputs = posterior._query.model.outputs
     columns = posterior._columns
-    every = np.full((len(outputs), len(y)), np.nan)
-    every[columns] = y.T
-    return outputs.spread(every, rng)[columns].T
+    all_outputs = np.full((len(outputs), len(y)), np.nan)
+    all_outputs[columns] = y.T
+    return outputs.spread(all_outputs, rng)[columns].T
