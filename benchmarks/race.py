@@ -1,74 +1,107 @@
-"""The time to reach the best zuko model's held-out log density, and the speed of sampling.
+"""The time that one member and one zuko flow take to be equally good, and their rates of sampling.
 
-Both sides get one core, and are charged processor time. Both have hindsight: zuko pays only up to
-the epoch whose weights it kept, and lightnson only for the shortest fit that is good enough.
+Both sides train on the same rows, on one thread, with doubling budgets. The same validation rows
+set the target and pick each side's quickest fit that reaches it. Run this on an idle machine.
 """
 
+import json
+import os
+import subprocess
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import report
-from accuracy import fit_peer
-from tasks import REAL, SAMPLING, Task, load_task
+from accuracy import compile_kernels, fit_ours
+from comparison import CUT_OFF_MARK
+from race_rules import SAMPLING, SEED, Attempt, attempt, finishers
+from tasks import ALL, Task, available, hold_out, load_task
+from threadpoolctl import threadpool_limits
 
 import lightnson as ln
 
-# The best of zuko's three models in `accuracy.py`, where it is not the spline flow.
-BEST = {"house": "mixture", "air": "autoregressive"}
-EPOCHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+SAMPLING_MEMBERS = 4  # one of each recipe for many outputs
+SAMPLING_TRAINING_ROWS = 3_000  # enough to learn a graph of the usual size
 
 
-def first_to_reach(task: Task, target: float, settings: dict[str, Any]) -> tuple[int, float]:
-    """Return the epochs and seconds of the shortest one-member fit that scores this well."""
-    for epochs in EPOCHS:
+def ask_flow(python: str, *arguments: object) -> Any:
+    """Run `race_flow.py` in the flows' environment, on one thread."""
+    command = [python, Path(__file__).with_name("race_flow.py"), *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+
+def attempts(task: Task, longest: float, enough: float, settings: dict[str, Any]) -> list[Attempt]:
+    """Fit one member afresh with doubling epochs, until its validation score is `enough`."""
+    rows = hold_out(task, SEED)
+    validation_data = rows.x_validation, rows.y_validation
+    found = []
+    epochs = 1
+    while True:
+        member = settings | {"n_members": 1, "max_epochs": epochs}
         start = time.process_time()
-        model = ln.NSON(n_members=1, max_epochs=epochs, **settings).fit(task.x, task.y)
+        fitted = fit_ours(rows.x, rows.y, member, validation_data)
         seconds = time.process_time() - start
-        if model.score(task.x_test, task.y_test) >= target:
-            return epochs, seconds
-    return 0, np.inf
+        found.append(attempt(str(epochs), seconds, fitted, rows, task))
+        if found[-1].validation >= enough or not fitted.cut_off or 2 * seconds > longest:
+            return found
+        epochs *= 2
 
 
 def sampling_rates(task: Task, settings: dict[str, Any]) -> list[float]:
-    """Return draws a second from an ensemble of every recipe. Training does not change them."""
-    model = ln.NSON(n_members=4, max_epochs=1, **settings).fit(task.x[:3000], task.y[:3000])
+    """Return an ensemble's draws a second. Training does not change them."""
+    model = ln.NSON(n_members=SAMPLING_MEMBERS, max_epochs=1, **settings)
+    model.fit(task.x[:SAMPLING_TRAINING_ROWS], task.y[:SAMPLING_TRAINING_ROWS])
 
-    def rate(rows: int, draws: int) -> float:
-        x = task.x_test[:rows]
-        return rows * draws / report.median_seconds(lambda: model.posterior(x).sample(draws))
+    def rate(n_rows: int, draws: int) -> float:
+        x = task.x_test[:n_rows]
+        return n_rows * draws / report.median_seconds(lambda: model.posterior(x).sample(draws))
 
     return [rate(*sizes) for sizes in SAMPLING]
 
 
-def main() -> None:
-    """Run the peer and then lightnson on each task."""
-    parser = report.parser(__doc__)
-    parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
-    parser.add_argument("--tasks", nargs="*", default=list(REAL))
-    args = parser.parse_args()
-    warnings.simplefilter("ignore", UserWarning)
-    settings = {"n_threads": 1, "random_state": 0, "backend": args.backend, "verbose": False}
-    ln.NSON(max_epochs=1, **settings).fit(np.eye(20), np.arange(20))  # compiles
+def describe(fit: Attempt) -> list[str]:
+    """Return the cells that show one side's finisher."""
+    test = f"{fit.test:.2f}".replace("-", "−")
+    return [fit.label, f"{fit.seconds:.1f}{CUT_OFF_MARK * fit.cut_off}", test]
 
-    def race(name: str) -> list[object]:
-        peer = fit_peer(args.peers, args.data, name, BEST.get(name, "spline"), 0)
-        epochs, own = first_to_reach(load_task(name, args.data), peer["log_prob"], settings)
-        theirs = peer["seconds_to_best"]
-        cells = f"{peer['log_prob']:.2f}", f"{theirs:.1f}", f"{own:.2f}", epochs
-        return [f"`{name}`", *cells, f"{theirs / own:.0f}×"]
+
+def main() -> None:
+    """Print the race's table, and then that of sampling."""
+    parser = report.parser(__doc__)
+    parser.add_argument("--peers", required=True, help="the Python of the flows' environment")
+    parser.add_argument("--tasks", nargs="*", choices=ALL, default=["air", "sarcos"])
+    parser.add_argument("--longest", type=float, default=32, help="a fit's most processor seconds")
+    args = parser.parse_args()
+    if args.longest < 1:
+        parser.error("--longest must be at least 1")
+    warnings.simplefilter("ignore", UserWarning)
+    threadpool_limits(1)
+    settings = {"n_threads": 1, "random_state": SEED, "backend": args.backend, "verbose": False}
+    compile_kernels(settings)
+
+    def race(name: str) -> list[str]:
+        task = load_task(name, args.data)
+        answer = ask_flow(args.peers, args.data, name, "--longest", args.longest)
+        theirs = [Attempt(*fields) for fields in answer]
+        ours = attempts(task, args.longest, max(fit.validation for fit in theirs), settings)
+        flow, member = finishers([theirs, ours], task.y.shape[1])
+        ratio = flow.seconds / member.seconds
+        return [f"`{name}`", *describe(flow), *describe(member), f"{ratio:.1f}"]
 
     print(report.machine())
-    header = "task", "target", "zuko, s", "lightnson, s", "epochs", "sooner"
-    report.print_table(header, map(race, args.tasks))
-    theirs = fit_peer(args.peers, args.data, "patches", "sampling", 0)["rates"]
-    ours = sampling_rates(load_task("patches", args.data), settings)
+    header = "task", "flow", "its seconds", "test", "our epochs", "our seconds", "test", "ratio"
+    report.print_table(header, map(race, available(args.tasks, args.data)))
+
+    flow_rates = ask_flow(args.peers, args.data, "patches")
+    our_rates = sampling_rates(load_task("patches", args.data), settings)
     rows = [
-        [f"{rows:,} × {draws:,}", f"{peer:,.0f}", f"{own:,.0f}", f"{own / peer:,.0f}×"]
-        for (rows, draws), peer, own in zip(SAMPLING, theirs, ours, strict=True)
+        [f"{n_rows:,} × {draws:,}", f"{flow:,.0f}", f"{own:,.0f}", f"{own / flow:,.0f}"]
+        for (n_rows, draws), flow, own in zip(SAMPLING, flow_rates, our_rates, strict=True)
     ]
-    report.print_table(["rows × draws", "zuko, a second", "lightnson", "faster"], rows)
+    header = "draws of `patches` a second: rows × draws", "affine flow", "four members", "ratio"
+    report.print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What the benchmarks share: their common arguments, timing, and Markdown tables."""
+"""How the benchmarks report: their common arguments, timing, and Markdown tables.
+
+Run as a script, this prints the stored results as the docs and the README show them.
+"""
 
 import argparse
 import platform
@@ -7,12 +10,22 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import comparison
+import results
+
+
+def add_data_argument(parser: argparse.ArgumentParser) -> None:
+    """Add the data folder, which the generated tasks do not need."""
+    parser.add_argument(
+        "data", type=Path, nargs="?", default=Path("data"), help="see docs/benchmarks.md"
+    )
+
 
 def parser(description: str | None, data: bool = True) -> argparse.ArgumentParser:
     """Return a parser with the arguments that every benchmark of lightnson takes."""
     result = argparse.ArgumentParser(description=description)
     if data:
-        result.add_argument("data", type=Path, help="the folder that holds tasks/ and uci/")
+        add_data_argument(result)
     result.add_argument("--backend", default=None)
     return result
 
@@ -54,3 +67,16 @@ def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> N
     print_row(*["---"] * len(header))
     for row in rows:
         print_row(*row)
+
+
+def main() -> None:
+    """Print lightnson's stored results beside the peers'."""
+    arguments = argparse.ArgumentParser(description=main.__doc__)
+    arguments.add_argument("files", type=Path, nargs="*", default=[results.OURS, results.PEERS])
+    records = [record for path in arguments.parse_args().files for record in results.read(path)]
+    for table in *comparison.docs_tables(records), comparison.readme_table(records):
+        print_table(*table)
+
+
+if __name__ == "__main__":
+    main()
