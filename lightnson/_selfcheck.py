@@ -7,7 +7,6 @@ import numpy as np
 
 from ._graphs.graph import GraphNode
 from ._networks.features import plan_features
-from ._networks.noise import RandomPool
 from ._networks.optimizer import AdamW
 from ._nson.estimator import NSON
 from ._nson.inference.components import random_noise
@@ -15,13 +14,14 @@ from ._nson.model.member import Member
 from ._nson.model.recipe import Recipe
 from ._nson.training.sample import Sample
 from ._nson.training.start import start_member
+from ._nson.training.steps import Steps
 from .backends import get_backend
 from .backends.arrays import Array
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's largest entry
-SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their random batches
+SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their rounding
 
 _STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1,))]
 
@@ -35,7 +35,14 @@ def _table(n: int) -> tuple[Array, Array]:
 def _random_member(kernel: str, dtype: str) -> Member:
     x, y = _table(200)
     rng = np.random.default_rng(1)
-    recipe = Recipe(kernel=kernel, hidden=(24, 24), parent_gain=0.25, residual_parents=False)
+    recipe = Recipe(
+        kernel=kernel,
+        hidden=(24, 24),
+        parent_gain=0.25,
+        residual_parents=False,
+        dropout=0.1,
+        input_noise=0.1,
+    )
     features = plan_features(x, [0] * 4, 0)
     sample = Sample(x, y, np.ones(len(x)))
     member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng)
@@ -60,11 +67,12 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
 
     optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, (1.0, 0.1)), 1.0, 10)
     block = Batch(*map(backend.to_device, (member.features.expand(x, dtype), y, weights)))
-    batch = backend.gather(block, backend.to_device(rng.permutation(len(x))[:100]))
-    dropout = RandomPool.dropout(0.1, 2400, dtype, rng).on(backend)
-    member.on(backend, optimizer.weights).gradient(backend, batch, optimizer.gradients, dropout)
+    steps = Steps(backend, member.on(backend, optimizer.weights), optimizer, block, 16, rng)
+    # At a rate of 0 the weights stay, since Adam would magnify the sign of a gradient near 0.
+    (log,) = backend.to_host([steps.take(len(x), np.zeros(steps.count(len(x))))])
     gradients = [array.copy() for array in backend.to_host(list(optimizer.gradients.values()))]
-    optimizer.gradients["head.weight"][...] = 1  # no entry near 0, whose sign Adam would magnify
+    optimizer.restart(optimizer.average)
+    optimizer.gradients["head.weight"][...] = 1
     for _ in range(2):
         optimizer.step(0.1)
     return {
@@ -75,7 +83,7 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
         "sampling": [drawn, terms],
         "training gradient": gradients,
         "update": backend.to_host([optimizer.named(optimizer.average)["head.weight"]]),
-        "shuffling": [np.sort(backend.to_host([backend.permutation(1000, rng)])[0])],
+        "repeated steps": list(log.T),
     }
 
 

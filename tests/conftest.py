@@ -1,5 +1,4 @@
 import os
-import sys
 
 import cupy_on_host
 import pytest
@@ -40,7 +39,7 @@ def require():
 @pytest.fixture
 def stand_in(monkeypatch, require):
     require(cupy_on_host.COMPILER, "a C++ compiler")
-    monkeypatch.setitem(sys.modules, "cupy", cupy_on_host)
+    cupy_on_host.install(monkeypatch.setitem, monkeypatch.setattr)
     return cupy_on_host
 
 

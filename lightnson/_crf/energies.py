@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._networks.mlp import MLP, Layer
-from lightnson._networks.noise import RandomPool
+from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
@@ -66,7 +66,7 @@ class Network(NamedTuple):
         return MLP.from_weights(self.scaling.shape[1], self.weights)
 
     def energies(
-        self, backend: Backend, batch: GraphBatch, dropout: RandomPool | None = None
+        self, backend: Backend, batch: GraphBatch, dropout: Masks | None = None
     ) -> Energies:
         """Return the energies that these weights give to a batch's variables and edges."""
         hidden = batch.features
@@ -89,7 +89,7 @@ class Network(NamedTuple):
         batch: GraphBatch,
         labels: Array,
         soft: bool,
-        dropout: RandomPool | None = None,
+        dropout: Masks | None = None,
     ) -> tuple[float, dict[str, Array]]:
         """Return the batch's summed loss, and its gradient."""
         unary, tables, hidden, tape = self.energies(backend, batch, dropout)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._networks.noise import RandomPool
+from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
@@ -99,7 +99,7 @@ class Objective:
         self,
         whitened: Mapping[str, Array],
         chosen: Sequence[int],
-        dropout: RandomPool | None = None,
+        dropout: Masks | None = None,
     ) -> tuple[float, dict[str, Array]]:
         """Return the `chosen` batches' loss with their share of the penalty, and its gradient."""
         network = self.network(whitened)

@@ -9,7 +9,7 @@ from scipy import optimize
 
 from lightnson._base import checks
 from lightnson._networks.mlp import MLP
-from lightnson._networks.noise import RandomPool
+from lightnson._networks.noise import N_STARTS, Masks, dropout_pool
 from lightnson._networks.optimizer import AdamW
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -108,16 +108,17 @@ def _adam(
     optimizer = AdamW(
         objective.backend, weights, rate_and_decay, _MAX_GRADIENT_NORM, _AVERAGED_STEPS
     )
-    dropout = None
+    pool = None
     if settings.hidden and not only_pairs:
-        most_activations = max(map(len, objective.labels)) * max(settings.hidden)
-        dropout = RandomPool.dropout(_DROPOUT, most_activations, np.float64, rng)
+        most_activations = max(map(len, objective.labels)) * objective.start.encoder.n_masked
+        pool = dropout_pool(_DROPOUT, most_activations, np.float64, rng)
     # AdamW maximises, so it is given minus the gradient per variable of an average batch.
     gradient_scale = -n_batches / objective.n_variables
     history = []
     for _ in range(epochs):
         total = 0.0
         for i in rng.permutation(n_batches).tolist():
+            dropout = None if pool is None else Masks(pool[rng.integers(N_STARTS) :])
             value, gradients = objective.evaluate(optimizer.weights, [i], dropout)
             total += value
             for name, gradient in gradients.items():

@@ -8,7 +8,7 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .noise import RandomPool
+from .noise import Masks
 
 
 class Encoder(Protocol):
@@ -24,6 +24,10 @@ class Encoder(Protocol):
     @property
     def layer_widths(self) -> tuple[int, ...]:
         """The number of activations that each layer holds for a row."""
+
+    @property
+    def n_masked(self) -> int:
+        """The number of a row's activations that dropout applies to."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -45,7 +49,7 @@ class Encoder(Protocol):
         backend: Backend,
         weights: Mapping[str, Array],
         features: Array,
-        dropout: RandomPool | None = None,
+        dropout: Masks | None = None,
     ) -> tuple[Array, Any]:
         """Return the activations, and a tape of what `backward` needs."""
 

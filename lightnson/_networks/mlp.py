@@ -10,7 +10,7 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .noise import RandomPool
+from .noise import Masks
 
 # The first layer's biases spread its units' bends over the standardised inputs.
 _FIRST_BIAS_RANGE = 1.0
@@ -58,6 +58,15 @@ class MLP:
         return self.layer_widths[-1] if self.layer_widths else self.n_features
 
     @property
+    def _first_masked(self) -> int:
+        """The first of several layers is spared, so the residual links carry x past the noise."""
+        return 1 if len(self.layer_widths) > 1 else 0
+
+    @property
+    def n_masked(self) -> int:
+        return sum(self.layer_widths[self._first_masked :])
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}
         for i, (n_in, n_out) in enumerate(self._sizes):
@@ -87,17 +96,15 @@ class MLP:
         backend: Backend,
         weights: Mapping[str, Array],
         features: Array,
-        dropout: RandomPool | None = None,
+        dropout: Masks | None = None,
     ) -> tuple[Array, list[Layer]]:
         x = features
-        depth = len(self.layer_widths)
         tape = []
-        for i in range(depth):
+        for i in range(len(self.layer_widths)):
             z = backend.product(weights[_matrix(i)], x)
-            out = backend.xp.empty_like(z)
+            out = backend.empty(z.shape, z.dtype)
             residual = i > 0 and len(z) == len(x)
-            # The first layer is spared, so the residual links carry x past the noise.
-            keep = dropout.take(z) if dropout and (i > 0 or depth == 1) else None
+            keep = dropout.take(z) if dropout and i >= self._first_masked else None
             backend.activate(z, weights[_bias(i)], keep, x if residual else None, out)
             tape.append(Layer(x, z, residual))
             x = out

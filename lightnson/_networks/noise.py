@@ -1,38 +1,34 @@
 """Dropout masks and input noise for training."""
 
-from typing import Self
-
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
-_N_STARTS = 1 << 16  # so many different arrays come from one pool
+N_STARTS = 1 << 16  # so many different arrays come from one pool
 
 
-class RandomPool:
-    """Random numbers that are drawn once. Taking a stretch of them is cheaper than new draws."""
+def dropout_pool(rate: float, size: int, dtype: Array, rng: "np.random.Generator") -> Array:
+    """Return factors of 0 or 1 / (1 - rate), enough for `size` of them from any start.
 
-    def __init__(self, values: Array, rng: "np.random.Generator") -> None:
-        self._values = values
-        self._rng = rng
+    Taking a stretch of such a pool is much cheaper than drawing new numbers.
+    """
+    kept = rng.random(size + N_STARTS) >= rate
+    return (kept / (1 - rate)).astype(dtype)
 
-    @classmethod
-    def dropout(cls, rate: float, size: int, dtype: Array, rng: "np.random.Generator") -> Self:
-        """Return a pool for masks of up to `size` entries, which are 0 or 1 / (1 - rate)."""
-        kept = rng.random(size + _N_STARTS) >= rate
-        return cls((kept / (1 - rate)).astype(dtype), rng)
 
-    @classmethod
-    def normal(cls, scale: float, size: int, dtype: Array, rng: "np.random.Generator") -> Self:
-        """Return a pool for Gaussian noise of up to `size` entries."""
-        return cls(rng.normal(0, scale, size + _N_STARTS).astype(dtype), rng)
+def noise_pool(scale: float, size: int, dtype: Array, rng: "np.random.Generator") -> Array:
+    """Return Gaussian noise, enough for `size` entries from any start."""
+    return rng.normal(0, scale, size + N_STARTS).astype(dtype)
 
-    def on(self, backend: Backend) -> "RandomPool":
-        """Return the pool on a backend's device."""
-        return RandomPool(backend.to_device(self._values), self._rng)
+
+class Masks:
+    """The dropout masks of one step, which the layers take in turn from one flat array."""
+
+    def __init__(self, factors: Array) -> None:
+        self._factors = factors
 
     def take(self, like: Array) -> Array:
-        """Return a stretch from a random start, in the shape of an array."""
-        start = int(self._rng.random() * _N_STARTS)
-        return self._values[start : start + like.size].reshape(like.shape)
+        """Return the next mask, in the shape of an array."""
+        mask = self._factors[: like.size].reshape(like.shape)
+        self._factors = self._factors[like.size :]
+        return mask

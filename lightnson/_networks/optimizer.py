@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend, Buffers, Step
+from lightnson.backends.protocol import BETA1, BETA2, Backend, Buffers, Step
+
+_YOUNG = 9  # until it reaches its horizon, the average spans about a ninth of the steps so far
 
 
 class AdamW:
@@ -30,33 +32,53 @@ class AdamW:
         self._backend = backend
         self._max_norm = max_norm
         self._horizon = horizon
-        ends = np.cumsum([array.size for array in weights.values()])
-        self._places = {
-            name: (int(end - array.size), int(end), array.shape)
-            for (name, array), end in zip(weights.items(), ends, strict=True)
-        }
-        segments = [(a, b, *settings[name]) for name, (a, b, _) in self._places.items()]
+        self._places = {}
+        segments = []
+        start = 0
+        for name, array in weights.items():
+            stop = start + array.size
+            self._places[name] = slice(start, stop), array.shape
+            segments.append((start, stop, *settings[name]))
+            start = stop
         self._segments = backend.to_device(np.array(segments, np.float64))
         flat = backend.to_device(np.concatenate([array.ravel() for array in weights.values()]))
-        self._buffers = Buffers(*(backend.xp.zeros_like(flat) for _ in Buffers._fields))
-        self.weights = self.named(self._buffers.values)
-        self.gradients = self.named(self._buffers.gradient)
-        self.average = self._buffers.average
+        self.buffers = Buffers(*(backend.full(flat.shape, 0, flat.dtype) for _ in Buffers._fields))
+        self.weights = self.named(self.buffers.values)
+        self.gradients = self.named(self.buffers.gradient)
+        self.average = self.buffers.average
         self.restart(flat)
 
     def named(self, flat: Array) -> dict[str, Array]:
         """Return the named views of a flat buffer."""
-        return {name: flat[a:b].reshape(shape) for name, (a, b, shape) in self._places.items()}
+        return {name: flat[place].reshape(shape) for name, (place, shape) in self._places.items()}
 
     def restart(self, flat: Array) -> None:
         """Begin afresh from these values."""
-        self._buffers.values[:] = self._buffers.average[:] = flat
-        self._buffers.first_moment[:] = self._buffers.second_moment[:] = 0
+        self.buffers.values[:] = self.buffers.average[:] = flat
+        self.buffers.first_moment[:] = self.buffers.second_moment[:] = 0
         self.count = 0
 
+    def plan(self, rates: Array) -> Array:
+        """Return a `Step` for each of the next updates, as rows on the host, and count them."""
+        numbers = self.count + 1 + np.arange(len(rates))
+        self.count += len(rates)
+        fields = {
+            "rate": rates,
+            "max_norm": np.full(len(rates), self._max_norm),
+            "averaging": np.maximum(1 / self._horizon, _YOUNG / (_YOUNG + numbers)),
+            "first_unbias": 1 / (1 - BETA1**numbers),
+            "second_unbias": 1 / (1 - BETA2**numbers),
+        }
+        return np.column_stack([fields[name] for name in Step._fields])
+
+    def apply(self, backend: Backend, step: Array) -> Array:
+        """Apply `gradients` unless their squared length, which is returned, is not finite.
+
+        `step` is a row of the plan, on the device.
+        """
+        return backend.update(self.buffers, self._segments, step)
+
     def step(self, rate: float) -> Array:
-        """Apply `gradients` unless their squared length, which is returned, is not finite."""
-        self.count += 1
-        averaging = max(1 / self._horizon, 9 / (9 + self.count))  # short while it is young
-        step = Step(rate, self.count, self._max_norm, averaging)
-        return self._backend.update(self._buffers, self._segments, step)
+        """Plan one update and apply it."""
+        (planned,) = self.plan(np.array([rate]))
+        return self.apply(self._backend, self._backend.to_device(planned))

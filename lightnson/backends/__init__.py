@@ -24,5 +24,5 @@ def get_backend(name: str | None = None, n_threads: int | None = None) -> Backen
     if name == "gpu":
         from .cuda import GpuBackend
 
-        return GpuBackend()
+        return GpuBackend(n_threads)
     raise ValueError(f"{origin} must be one of {NAMES}, got {name!r}")

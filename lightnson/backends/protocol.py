@@ -20,9 +20,10 @@ from .layout import Layout, Theta
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Adam's constants.
 BETA1 = 0.9
 BETA2 = 0.99
-EPSILON = 1e-8  # Adam's constants
+EPSILON = 1e-8
 
 
 class Conditional(NamedTuple):
@@ -68,12 +69,43 @@ class Buffers(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The scalars of one update."""
+    """The scalars of one update. Backends get them as an array of float64, in this order."""
 
     rate: float
-    number: int  # 1 for the first update
     max_norm: float  # a longer gradient is scaled down to this
     averaging: float  # the new values' share in the average
+    first_unbias: float  # 1 / (1 - BETA1 ** the number of updates)
+    second_unbias: float
+
+
+class Draw(NamedTuple):
+    """What is random in one step. Backends get it as an array of int64, in this order."""
+
+    first_row: int  # the batch's place in `Feed.order`
+    n_rows: int
+    mask_start: int  # in `Feed.masks`
+    noise_start: int  # in `Feed.noise`
+
+
+class Feed(NamedTuple):
+    """All that differs between the steps of a stretch, planned ahead and kept on the device."""
+
+    block: Batch  # the rows that batches are taken from
+    order: Array  # (rows,) int64: their shuffled order
+    masks: Array  # a pool of dropout factors, or empty
+    noise: Array  # a pool of noise for the features, or empty
+    draws: Array  # (steps, 4) a `Draw` for each step
+    steps: Array  # (steps, 5) a `Step` for each
+    log: Array  # (steps, 2) each one's weighted log density, and its gradient's squared length
+    cursor: Array  # (1,) int64: the number of the next step
+
+
+class StepInputs(NamedTuple):
+    """What one step takes from a `Feed`."""
+
+    batch: Batch
+    masks: Array  # flat
+    step: Array  # (5,)
 
 
 class Backend(ABC):
@@ -81,7 +113,6 @@ class Backend(ABC):
 
     name: str
     xp: Any = np
-    batch_factor = 1  # by how much a batch can grow before a step takes longer
     resident_cells = 1 << 26  # of features, that a member may keep on the device between epochs
 
     def __init__(self, n_threads: int | None = None) -> None:
@@ -91,6 +122,41 @@ class Backend(ABC):
         """Run independent pieces of work side by side, and return their results in order."""
         return threads.run(work, list(items), self.n_threads)
 
+    def side_by_side(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Like `map`, for long work that shares no device array, such as training a member."""
+        return self.map(work, items)
+
+    def record(
+        self, work: Callable[["Backend"], list[Array]], state: Sequence[Array]
+    ) -> Callable[[int], list[Array]]:
+        """Return a function that does some work so many times, and returns its last results.
+
+        A backend may run `work` once and then repeat only its operations. So `work` must compute
+        and allocate through the backend that it is given, and do the same in every call.
+        `state` lists the arrays that it changes in place. The next call may overwrite the results.
+        """
+
+        def repeat(times: int) -> list[Array]:
+            results = []
+            for _ in range(times):
+                threads.checkpoint()
+                results = work(self)
+            return results
+
+        return repeat
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Return a new array on the device."""
+        return self.xp.empty(shape, dtype)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        """Return a new array of one value. Recorded work fills it only the first time."""
+        return self.xp.full(shape, value, dtype)
+
+    def write(self, values: Array, target: Array) -> None:
+        """Copy a host array into the first rows of a device array."""
+        target[: len(values)] = values
+
     def to_device(self, array: Array) -> Array:
         """Return an array where this backend computes. One that is there is not copied."""
         return array
@@ -99,13 +165,39 @@ class Backend(ABC):
         """Return results of one type as NumPy's, in a single transfer."""
         return list(arrays)
 
-    def permutation(self, n: int, rng: "np.random.Generator") -> Array:
-        """Return the numbers below n in random order."""
-        return rng.permutation(n)
+    def begin_step(self, feed: Feed, out: StepInputs) -> None:
+        """Write the inputs of the step at the cursor.
 
-    def gather(self, block: Batch, rows: Array) -> Batch:
-        """Return a copy of some rows."""
-        return Batch(block.features.take(rows, 0), block.y.take(rows, 1), block.weights[rows])
+        A short batch is filled up with its own first rows, at a weight of 0.
+        """
+        number = feed.cursor[0]
+        draw = Draw(*feed.draws[number].tolist())
+        features, y, weights = out.batch
+        rows = feed.order[draw.first_row : draw.first_row + draw.n_rows]
+        if len(rows) < len(weights):
+            rows = np.resize(rows, len(weights))
+        # With its default mode, `take` would write to a temporary array first.
+        feed.block.features.take(rows, axis=0, out=features, mode="clip")
+        feed.block.y.take(rows, axis=1, out=y, mode="clip")
+        feed.block.weights.take(rows, out=weights, mode="clip")
+        weights[draw.n_rows :] = 0
+        if feed.noise.size:
+            features += feed.noise[draw.noise_start :][: features.size].reshape(features.shape)
+        out.masks[:] = feed.masks[draw.mask_start :][: out.masks.size]
+        out.step[:] = feed.steps[number]
+
+    def end_step(self, feed: Feed, value: Array, squares: Array) -> None:
+        """Log the results of `head` and `update`, and move the cursor on."""
+        feed.log[feed.cursor[0]] = value, squares
+        feed.cursor[0] += 1
+
+    def take_rows(self, source: Array, rows: Array) -> Array:
+        """Return source[rows] of a matrix."""
+        return source[rows]
+
+    def put_rows(self, source: Array, rows: Array, target: Array) -> None:
+        """Set target[rows] = source, for matrices."""
+        target[rows] = source
 
     def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
         """Return a @ b, written to `out` or added to it. Either factor may be a transposed view."""
@@ -162,9 +254,10 @@ class Backend(ABC):
         slope.sum(axis=1, out=bias_gradient)
 
     @abstractmethod
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> Array:
+    def update(self, buffers: Buffers, segments: Array, step: Array) -> Array:
         """Clip, take one AdamW step up the gradient, and average.
 
-        Each row of `segments` is (start, stop, factor on the rate, weight decay).
+        Each row of `segments` is (start, stop, factor on the rate, weight decay). They follow
+        each other from 0. `step` holds a `Step`.
         Returns the gradient's squared length. Where that is not finite, nothing is changed.
         """

@@ -192,17 +192,18 @@ class ReferenceBackend(Backend):
         out[:] = z * kept if residual is None else residual + z * kept
         z[:] = kept * (1 + z * (1 - sigmoid))
 
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> float:
+    def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
+        rate, max_norm, averaging, first_unbias, second_unbias = Step(*step.tolist())
         norm = float(np.linalg.norm(buffers.gradient.astype(np.float64)))
         if not np.isfinite(norm):
             return norm
-        clip = step.max_norm / max(norm, step.max_norm)
+        clip = max_norm / max(norm, max_norm)
         for start, stop, factor, decay in segments.tolist():
             values, gradient, first, second, average = (b[int(start) : int(stop)] for b in buffers)
             first += (1 - BETA1) * (clip * gradient - first)
             second += (1 - BETA2) * ((clip * gradient) ** 2 - second)
-            spread = np.sqrt(second / (1 - BETA2**step.number)) + EPSILON
-            direction = first / (1 - BETA1**step.number) / spread
-            values += step.rate * factor * (direction - decay * values)
-            average += step.averaging * (values - average)
+            spread = np.sqrt(second_unbias * second) + EPSILON
+            direction = first_unbias * first / spread
+            values += rate * factor * (direction - decay * values)
+            average += averaging * (values - average)
         return norm * norm

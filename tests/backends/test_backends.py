@@ -3,7 +3,7 @@
 import itertools
 import platform
 import re
-from unittest.mock import Mock
+from functools import partial
 
 import numba
 import numpy as np
@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from scipy import stats
 
 from lightnson._graphs.graph import GraphNode
-from lightnson._networks.noise import RandomPool
+from lightnson._networks.noise import Masks, dropout_pool
 from lightnson._networks.optimizer import AdamW
 from lightnson.backends import get_backend
 from lightnson.backends.cpu import density
@@ -87,16 +87,13 @@ def test_gradients_down_to_the_first_layer_match_differences(seed, backend, kern
         np.random.default_rng(seed),
     )
     batch = inputs(seed, 5), rng.normal(size=(4, 5)), rng.uniform(0, 0.4, 5)
-    mask, cpu = (
-        RandomPool.dropout(0.3, 25, "float64", rng).cut(np.empty((5, 5))),
-        get_backend("cpu"),
-    )
-    _, found = differentiate(ops, member, batch, Mock(cut=lambda like: ops.to_device(mask)))
-    unused, dropout = {name: g.copy() for name, g in found.items()}, Mock(cut=lambda like: mask)
+    masks, cpu = dropout_pool(0.3, 25, "float64", rng), get_backend("cpu")
+    _, found = differentiate(ops, member, batch, Masks(ops.to_device(masks)))
+    unused = {name: g.copy() for name, g in found.items()}
     for name, array in member.weights.items():
         chosen = [np.unravel_index(i, array.shape) for i in rng.permutation(array.size)[:30]]
         numeric = oracles.central_differences(
-            lambda: member.gradient(cpu, batch, unused, dropout), array, chosen
+            lambda: member.gradient(cpu, batch, unused, Masks(masks)), array, chosen
         )
         oracles.assert_gradient([found[name][i] for i in chosen], numeric)
 
@@ -197,12 +194,20 @@ def test_products_match_numpy_in_every_orientation(shape, dtype, tolerance, back
     (m, k, n), rng, ops = shape, np.random.default_rng(0), get_backend(backend)
     a, b, start = (rng.normal(size=size).astype(dtype) for size in [(m, k), (k, n), (m, n)])
     place = ops.to_device
+
+    def both(left, right, total, ops):
+        ops.product(left, right, total, add=True)
+        return [ops.product(left, right)]
+
     for factors in itertools.product([a, np.asfortranarray(a)], [b, np.asfortranarray(b)]):
         left, right = (place(f) if f.flags.c_contiguous else place(f.T).T for f in factors)
-        added = ops.product(left, right, place(start.copy()), add=True)
-        plain, added = ops.to_host([ops.product(left, right), added])
-        np.testing.assert_allclose(plain, a @ b, atol=tolerance)
-        np.testing.assert_allclose(added, start + a @ b, atol=tolerance)
+        for recorded in False, True:
+            total = place(start.copy())
+            work = partial(both, left, right, total)
+            (plain,) = ops.record(work, [total])(1) if recorded else work(ops)
+            plain, added = ops.to_host([plain, total])
+            np.testing.assert_allclose(plain, a @ b, atol=tolerance)
+            np.testing.assert_allclose(added, start + a @ b, atol=tolerance)
 
 
 def test_update_is_adamw_with_clipping_and_averaging(backend):

@@ -18,8 +18,6 @@ from scipy import stats
 import lightnson as ln
 from lightnson.__main__ import main
 from lightnson._graphs.graph import GraphNode
-from lightnson._nson.auto import costs
-from lightnson._nson.training import trainer
 from lightnson.backends import get_backend
 from lightnson.backends.cuda import GpuBackend, runtime
 
@@ -42,7 +40,7 @@ from cupy_backends.cuda.libs import nvrtc
 from lightnson.backends.cuda import runtime
 found = []
 for dtype in "float32", "float64":
-    for target in "sm_80", "sm_90":
+    for target in "sm_75", "sm_80", "sm_90":
         program = nvrtc.createProgram(runtime.source(dtype), "kernels.cu", [], [])
         try:
             nvrtc.compileProgram(program, [*runtime.OPTIONS, f"-arch={target}"])
@@ -55,9 +53,10 @@ print(json.dumps(found))
 
 def test_every_kernel_compiles_with_nvrtc(require):
     require(HAS_CUPY, "CuPy and NVRTC")
-    launched = {"log_prob", "log_prob_grad", "condition", "sample", "activate", "update"}
+    written = set(re.findall(r"\nKERNEL (\w+)", runtime.source("float32")))
+    assert {"log_prob", "stage_kernels", "begin_step", "update"} <= written
     for dtype, ptx, machine_code in json.loads(python(COMPILE)):
-        assert set(re.findall(r"\.entry (\w+)", ptx)) == launched | {"gather", "random_keys"}
+        assert set(re.findall(r"\.entry (\w+)", ptx)) == written
         assert machine_code > 10_000
         assert not re.search(r"\.shared|atom\.", ptx)
         assert bool(re.search(r"(mul|fma|add)[.\w]*\.f64", ptx)) == (dtype == "float64")
@@ -74,7 +73,8 @@ def parameters(function):
 
 def compare(mine, theirs):
     for name, value in vars(mine).items():
-        if getattr(value, "__module__", ours.__name__) != ours.__name__ or inspect.ismodule(value):
+        foreign = not getattr(value, "__module__", ours.__name__).startswith(ours.__name__)
+        if foreign or inspect.ismodule(value) or name in ("install", "CudaError"):
             continue
         if inspect.isclass(value) or name in ("cuda", "runtime"):
             compare(value, getattr(theirs, name))
@@ -87,6 +87,7 @@ def compare(mine, theirs):
             print(name)
 
 compare(ours, cupy)
+assert all(hasattr(cupy, name) for name in ours.FUNCTIONS)
 assert {"code", "options"} <= set(parameters(cupy.RawModule))
 """
 
@@ -97,7 +98,7 @@ def test_all_that_the_stand_in_offers_exists_in_cupy(require):
     sources = ROOT.glob("lightnson/**/*.py")
     text = "".join(path.read_text(encoding="utf-8") for path in sources)
     used = set(re.findall(r"\b(?:xp|cupy)\.(?:\w+\.)*(\w+)\(", text))
-    assert {"dot", "getDeviceCount", "RawModule"} <= used <= offered | {"RawModule"}
+    assert {"dot", "getDeviceCount", "RawModule"} <= used <= offered | {"RawModule", "Stream"}
 
 
 def test_the_stand_in_refuses_what_cupy_refuses_or_would_misread(stand_in):
@@ -127,7 +128,7 @@ def test_the_kernels_are_clean_under_address_sanitizer(stand_in, require):
     found = subprocess.check_output([stand_in.COMPILER, "-print-file-name=libasan.so"], text=True)
     require(Path(found.strip()).is_absolute(), "AddressSanitizer")
     code = (
-        "import sys, cupy_on_host; sys.modules['cupy'] = cupy_on_host\n"
+        "import cupy_on_host; cupy_on_host.install()\n"
         "from lightnson._selfcheck import errors, get_backend\n"
         "print(max(errors(get_backend('gpu'), 'float32').values()))"
     )
@@ -150,14 +151,6 @@ def test_few_threads_loop_over_a_node_of_many_kernels(gpu, monkeypatch):
         np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-8)
 
 
-def test_every_order_is_equally_likely(gpu):
-    ops, rng = get_backend(gpu), np.random.default_rng(0)
-    orders = ops.to_host([ops.permutation(4, rng) for _ in range(2400)])
-    _, counts = np.unique(orders, axis=0, return_counts=True)
-    assert len(counts) == 24
-    assert stats.chisquare(counts).pvalue > 1e-3
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -166,8 +159,7 @@ def test_every_order_is_equally_likely(gpu):
         {"resolution": {0: 0.1}, "validation_fraction": 0},
     ],
 )
-def test_in_the_same_order_of_rows_it_trains_the_cpus_model(gpu, settings, monkeypatch):
-    monkeypatch.setattr(GpuBackend, "permutation", lambda b, n, r: b.to_device(r.permutation(n)))
+def test_it_trains_the_cpus_model(gpu, settings):
     x, y = regression(200)
     y[::7, 0] = np.nan
     settings = settings | {"max_epochs": 4, "dtype": "float64"}
@@ -175,31 +167,6 @@ def test_in_the_same_order_of_rows_it_trains_the_cpus_model(gpu, settings, monke
     x, y = regression(50, seed=1)
     np.testing.assert_allclose(ours.log_prob(x, y), cpus.log_prob(x, y), atol=1e-6)
     np.testing.assert_allclose(ours.history_[0]["train"], cpus.history_[0]["train"], atol=1e-6)
-
-
-def test_an_epoch_uploads_nothing_and_reads_back_once(stand_in, monkeypatch):
-    seen, epoch = [], trainer.Trainer.epoch
-
-    def counted(*arguments):
-        stand_in.counts.clear()
-        gained = epoch(*arguments)
-        seen.append(dict(stand_in.counts))
-        return gained
-
-    monkeypatch.setattr(trainer.Trainer, "epoch", counted)
-    quick(backend="gpu", max_epochs=4, batch_size=32).fit(*regression(1000))
-    assert len(seen) == 4
-    for counts in seen[1:]:
-        assert (counts["downloads"], counts.get("uploads", 0)) == (1, 0)
-        assert counts["launches"] <= 25 * 29 + 12  # 29 steps, with two layers
-
-
-def test_batches_grow_only_where_the_rows_allow(gpu):
-    factors = [costs.batch_factor(n, GpuBackend.batch_factor) for n in (5, 8000, 9000, 10**7)]
-    assert factors == [1, 1, 2, 8]
-    for size, expected in ("auto", 256), (100, 100):
-        model = quick(backend=gpu, max_epochs=1, batch_size=size).fit(*regression(9000))
-        assert model.members_[0]["batch_size"] == expected
 
 
 @pytest.mark.parametrize("form", ["full", "block"])

@@ -117,17 +117,17 @@ def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, mon
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = quick(n_members=4, n_threads=n_threads).fit(X, Y)
-    before, steps, step, lock = model.score(X, Y), [], trainer.AdamW.step, threading.Lock()
+    before, steps, step, lock = model.score(X, Y), [], trainer.AdamW.apply, threading.Lock()
 
-    def counted(optimizer, rate):
+    def counted(*arguments):
         with lock:
-            steps.append(rate)
+            steps.append(None)
             if len(steps) == 20:
                 os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.005)
-        return step(optimizer, rate)
+        return step(*arguments)
 
-    monkeypatch.setattr(trainer.AdamW, "step", counted)
+    monkeypatch.setattr(trainer.AdamW, "apply", counted)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(max_epochs=200, validation_fraction=0).fit(X, 2 * Y)
     assert len(steps) < 60

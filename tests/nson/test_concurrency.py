@@ -16,7 +16,7 @@ import pytest
 from builders import quick, regression
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from lightnson._nson.training import batches, trainer
+from lightnson._nson.training import blocks, trainer
 from lightnson._nson.training import rows as data
 from lightnson.backends.threads import serial_blas
 
@@ -116,7 +116,7 @@ def test_a_memory_map_is_streamed(tmp_path, monkeypatch):
     for module, name in (
         (data, "_RESIDENT_CELLS"),
         (data, "_SAMPLE_CELLS"),
-        (batches, "_BLOCK_CELLS"),
+        (blocks, "_BLOCK_CELLS"),
     ):
         monkeypatch.setattr(module, name, 1 << 19)
     model = quick(max_epochs=1, hidden=(8,))

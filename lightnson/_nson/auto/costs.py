@@ -37,7 +37,6 @@ _PATIENT_STEPS = 250  # a stall that is shorter than this is noise
 _LEAST_PATIENCE = 3
 _MOST_PATIENCE_FOR_STEPS = 100
 _EPOCHS_PER_PATIENCE = 6  # a long fit gains slowly, so it waits longer
-_LEAST_ROWS_PER_FACTOR = 4_096  # 32 steps an epoch, at 128 rows a step
 _WIDE_OUTPUTS = 50
 
 
@@ -49,7 +48,6 @@ class Shape(NamedTuple):
     binnable: int  # numeric inputs with more than two values
     outputs: int
     peaked: bool  # whether an output has a point mass
-    batch_factor: int = 1  # by how much batches are larger at no cost, on a GPU
 
     @property
     def wide(self) -> bool:
@@ -70,12 +68,6 @@ def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members
     rows = max(min(recipe.batch_size, shape.rows), ROWS_AT_ONCE)
     activations = sum(encoder.layer_widths) + predicted
     limits.refuse_large(f"the activations for {rows} rows {advice}", rows * activations)
-
-
-def batch_factor(rows: int, most: int) -> int:
-    """Return the power of two by which batches may grow, while an epoch keeps enough steps."""
-    factor = max(rows // _LEAST_ROWS_PER_FACTOR, 1)
-    return min(most, 1 << (factor.bit_length() - 1))
 
 
 def budget(shape: Shape) -> float:
@@ -116,7 +108,7 @@ def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     weights = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2
     per_row = _PER_WEIGHT_AND_ROW * weights + _PER_TERM_AND_ROW * (terms + predicted)
     per_step = _PER_STEP + _PER_WEIGHT_AND_STEP * weights
-    for_rows = _VALIDATION_OVERHEAD * shape.rows * (per_row / shape.batch_factor)
+    for_rows = _VALIDATION_OVERHEAD * shape.rows * per_row
     return for_rows + math.ceil(shape.rows / recipe.batch_size) * per_step + _PER_EPOCH
 
 

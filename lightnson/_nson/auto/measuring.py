@@ -12,9 +12,8 @@ from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.split import MOST_HELD_ROWS, Split, default_fraction, split_rows
 from lightnson._nson.training.start import fit_each_output
 from lightnson._nson.training.validation import Validation, hold_out
-from lightnson.backends.protocol import Backend
 
-from .costs import Shape, batch_factor
+from .costs import Shape
 from .skews import choose_skews
 
 _SKEW_ROWS = 4_000
@@ -43,7 +42,6 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
 
 
 def measure(
-    backend: Backend,
     settings: Settings,
     rows: Rows,
     held: Rows | None,
@@ -65,14 +63,12 @@ def measure(
 
     features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
     binned = plan_features(sample.x, rows.inputs.n_levels, bins=2)
-    free_batches = 1 if "batch_size" in settings.fixed else backend.batch_factor
     shape = Shape(
         rows=rows.n_rows,
         inputs=features.size,
         binnable=len(set(binned.ramped)),
         outputs=len(rows.outputs),
         peaked=any(column.floored for column in rows.outputs.columns),
-        batch_factor=batch_factor(rows.n_rows, free_batches),
     )
     dependence = None
     if settings.structure is None:

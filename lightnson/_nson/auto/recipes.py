@@ -76,7 +76,7 @@ def _affordable_bins(bins: int, shape: Shape) -> int:
 
 def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     """Adapt a recipe to the numbers of rows, inputs and outputs."""
-    batch_factor = shape.batch_factor * (2 if shape.rows >= _LARGE_TABLE else 1)
+    batch_factor = 2 if shape.rows >= _LARGE_TABLE else 1
     return replace(
         recipe,
         bins=_affordable_bins(recipe.bins, shape),

@@ -134,7 +134,7 @@ def fit_ensemble(
 ) -> Ensemble:
     """Fit the members. `held` are the user's validation rows, if there are any."""
     with progress(verbose, 100, "fit") as advance:
-        measured = measure(backend, settings, rows, held, rng)
+        measured = measure(settings, rows, held, rng)
         planner = _Planner(settings, measured, rng)
         two_rounds = settings.n_members is None and measured.validation is not None
         percent = 50 if two_rounds else 100

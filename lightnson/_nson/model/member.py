@@ -8,7 +8,7 @@ import numpy as np
 
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Features
-from lightnson._networks.noise import RandomPool
+from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend, Batch, Head
@@ -58,15 +58,13 @@ class Member:
 
     # The methods below need the member and their arrays to be on the device.
 
-    def _head(
-        self, backend: Backend, features: Array, dropout: RandomPool | None
-    ) -> tuple[Head, Any]:
+    def _head(self, backend: Backend, features: Array, dropout: Masks | None) -> tuple[Head, Any]:
         weights = self.weights
         hidden, tape = self.encoder.forward(backend, weights, features.T, dropout)
         offset = path = backend.product(weights["path"], features.T)
         if len(path) < self.layout.n_dims:
-            offset = backend.xp.zeros((self.layout.n_dims, len(features)), features.dtype)
-            offset[self.path_dims] = path
+            offset = backend.full((self.layout.n_dims, len(features)), 0, features.dtype)
+            backend.put_rows(path, self.path_dims, offset)
         return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
 
     def forward(self, backend: Backend, features: Array) -> Theta:
@@ -79,17 +77,20 @@ class Member:
         backend: Backend,
         batch: Batch,
         gradients: Mapping[str, Array],
-        dropout: RandomPool | None = None,
+        dropout: Masks | None = None,
     ) -> Array:
         """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
         features, y, row_weights = batch
         head, tape = self._head(backend, features, dropout)
-        hidden, offset = (backend.xp.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
+        hidden, offset = (backend.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
         out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
         value = backend.head(self.layout, head, y, row_weights, out)
         if len(self._fixed):
-            out.bias[self._fixed] = 0
-        path = offset[self.path_dims] if len(self.path_dims) < len(offset) else offset
+            zeros = backend.full((len(self._fixed), 1), 0, features.dtype)
+            backend.put_rows(zeros, self._fixed, out.bias.reshape(-1, 1))
+        path = offset
+        if len(self.path_dims) < len(offset):
+            path = backend.take_rows(offset, self.path_dims)
         backend.product(path, features, gradients["path"])
         self.encoder.backward(backend, self.weights, tape, hidden, gradients)
         return value

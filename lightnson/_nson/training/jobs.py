@@ -75,7 +75,7 @@ def run_jobs(
                 job, backend, lambda epochs: advance(epochs / job.recipe.max_epochs / len(jobs))
             )
 
-        return backend.map(run, jobs)
+        return backend.side_by_side(run, jobs)
     futures = [executor.submit(_run_elsewhere, job, backend.name, 1) for job in jobs]
     try:
         outcomes = []

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightnson._networks.noise import RandomPool
 from lightnson._networks.optimizer import AdamW
 from lightnson._nson.model.member import Member
-from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .batches import Batches
+from .blocks import Blocks
 from .rows import Rows
+from .steps import Steps
 from .validation import Scorer, Validation
 
 _WARM_UP_STEPS = 20
@@ -71,29 +70,28 @@ class Trainer:
             backend, member.weights, _rates_and_decays(member), _MAX_GRADIENT_NORM, _AVERAGED_STEPS
         )
         self._member = member.on(backend, self._optimizer.weights)
-        self._averaged = member.on(backend, self._optimizer.named(self._optimizer.average))
-        self._batches = Batches(self._member, rows, runs, rng)
-
-        batch_size = min(recipe.batch_size, len(runs) * rows.run)
-        self._dropout = self._noise = None
-        if recipe.dropout and member.encoder.layer_widths:
-            size = batch_size * max(member.encoder.layer_widths)
-            self._dropout = RandomPool.dropout(recipe.dropout, size, rows.dtype, rng).on(backend)
-        if recipe.input_noise:
-            size = batch_size * member.features.size
-            self._noise = RandomPool.normal(recipe.input_noise, size, rows.dtype, rng).on(backend)
+        self._blocks = Blocks(backend, self._member, rows, runs, rng)
+        self._steps = Steps(
+            backend,
+            self._member,
+            self._optimizer,
+            self._blocks.buffer,
+            self._blocks.batch_size,
+            rng,
+        )
 
         self._best = self._optimizer.average.copy()
         self._best_score = -math.inf
         self._validation = None
         if validation and validation.seen(member).any():
-            self._validation = Scorer(backend, validation, member)
-            self._best_score = self._validation(self._member)
+            averaged = member.on(backend, self._optimizer.named(self._optimizer.average))
+            self._validation = Scorer(backend, validation, averaged, often=True)
+            self._best_score = self._validation()
         # Some training rows, on which to tell divergence from an outlier in a batch.
         probed = Validation(rows, rows.load_first(runs, _PROBE_ROWS), rng)
-        self._probe = Scorer(backend, probed, member)
+        self._probe = Scorer(backend, probed, self._member, often=False)
         margin = _DIVERGED_NATS + _DIVERGED_NATS_PER_OUTPUT * len(rows.outputs)
-        self._diverged_below = self._probe(self._member) - margin
+        self._diverged_below = self._probe() - margin
 
     @property
     def validates(self) -> bool:
@@ -102,14 +100,14 @@ class Trainer:
 
     def epoch(self, first: float, last: float) -> bool:
         """Train with the rate falling between these shares of its peak. Return if that gained."""
-        steps = self._steps(first, last)
-        terms = self._validation.terms(self._averaged) if self._validation else []
-        results = self._backend.to_host(steps + terms)  # the epoch's one wait for a device
-        values, squares = np.array(results[: len(steps)], np.float64).reshape(-1, 2).T
-        self.history.train.append(float(np.mean(values)) + self._batches.log_jacobian)
+        logs = self._take_steps(first, last)
+        terms = self._validation.terms() if self._validation else []
+        results = self._backend.to_host(logs + terms)  # the epoch's one wait for a device
+        values, squares = np.concatenate(results[: len(logs)], dtype=np.float64).T
+        self.history.train.append(float(np.mean(values)) + self._blocks.log_jacobian)
         score = math.inf
         if self._validation:
-            score = self._validation.reduce(results[len(steps) :])
+            score = self._validation.reduce(results[len(logs) :])
             self.history.validation.append(score)
         if self._has_diverged(squares):
             self.history.diverged = True
@@ -131,20 +129,17 @@ class Trainer:
         (best,) = self._backend.to_host([self._best])
         return self._start.with_weights(self._optimizer.named(best))
 
-    def _steps(self, first: float, last: float) -> list[Array]:
-        """Take an epoch's steps. Return each one's log density and squared gradient, in turn."""
-        optimizer = self._optimizer
-        results = []
-        for step, batch in enumerate(self._batches.epoch(self._backend)):
-            threads.checkpoint()
-            if self._noise:
-                features = batch.features
-                features += self._noise.take(features)
-            value = self._member.gradient(self._backend, batch, optimizer.gradients, self._dropout)
-            share = first + (last - first) * min(step / self._batches.per_epoch, 1)
-            warm_up = min((optimizer.count + 1) / _WARM_UP_STEPS, 1)
-            results += [value, optimizer.step(self._rate * share * warm_up)]
-        return results
+    def _take_steps(self, first: float, last: float) -> list[Array]:
+        """Take an epoch's steps, and return each block's log from `Steps.take`."""
+        logs = []
+        done = 0
+        for n_rows in self._blocks.epoch():
+            steps = np.arange(self._steps.count(n_rows))
+            shares = first + (last - first) * (done + steps) / self._blocks.steps_per_epoch
+            warm_up = np.minimum((self._optimizer.count + 1 + steps) / _WARM_UP_STEPS, 1)
+            logs.append(self._steps.take(n_rows, self._rate * shares * warm_up))
+            done += len(steps)
+        return logs
 
     def _has_diverged(self, squared_gradients: Array) -> bool:
         """Judge the epoch that has just ended."""
@@ -153,5 +148,5 @@ class Trainer:
         # A batch is scored before its step, so a young model is probed whatever its batches say.
         young = self._optimizer.count <= _WARM_UP_STEPS
         if young or not self.history.train[-1] > self._diverged_below:
-            return self._probe(self._member) < self._diverged_below
+            return self._probe() < self._diverged_below
         return False

@@ -1,6 +1,7 @@
 """Held-out rows, for early stopping and for weighing members."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from .rows import RowBlock, Rows
 _OUTLIER_GAP = 30.0  # nats an output below the median, beyond which a term is compressed
 ROWS_AT_ONCE = 512
 _MOST_KEPT_CELLS = 1 << 22  # of features; more are expanded anew each time
+_MOST_RECORDED_CELLS = 1 << 26  # of activations and parameters, which a recording holds on to
 _PARTICLES = 256
 
 
@@ -62,30 +64,45 @@ def hold_out(rows: Rows, runs: Array, rng: "np.random.Generator") -> Validation 
     return Validation(rows, block, rng) if len(block.weights) else None
 
 
-class Scorer:
-    """Scores one member again and again as its weights change, on rows that stay on the device."""
+def _node_terms(
+    member: Member, chunks: Iterable[tuple[Array, Array]], backend: Backend
+) -> list[Array]:
+    """Return the nodes' log densities for each pair of features and outputs."""
+    parts = []
+    for features, z in chunks:
+        threads.checkpoint()
+        parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
+    return parts
 
-    def __init__(self, backend: Backend, rows: Validation, member: Member) -> None:
+
+class Scorer:
+    """Scores a member on the device again and again, as its weights change.
+
+    If it is asked `often`, its work is recorded.
+    """
+
+    def __init__(self, backend: Backend, rows: Validation, member: Member, often: bool) -> None:
         self._backend = backend
         self._rows = rows
-        self._features = member.features
+        self._member = member
         self._seen = rows.seen(member)
-        small = len(rows.x) * member.features.size <= _MOST_KEPT_CELLS
-        self._kept = list(self._upload()) if small else None
+        self._kept = self._recorded = None
+        if len(rows.x) * member.features.size <= _MOST_KEPT_CELLS:
+            self._kept = kept = list(self._upload())
+            width = 2 * sum(member.encoder.layer_widths) + member.layout.n_parameters
+            if often and len(rows.x) * width <= _MOST_RECORDED_CELLS:
+                self._recorded = backend.record(partial(_node_terms, member, kept), [])
 
     def _upload(self) -> Iterator[tuple[Array, Array]]:
         place = self._backend.to_device
         for x, z in self._rows.chunks():
-            yield place(self._features.expand(x, z.dtype)), place(z)
+            yield place(self._member.features.expand(x, z.dtype)), place(z)
 
-    def terms(self, member: Member) -> list[Array]:
-        """Return the nodes' log densities in pieces, on the device, where the member must be."""
-        backend = self._backend
-        parts = []
-        for features, z in self._kept or self._upload():
-            threads.checkpoint()
-            parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
-        return parts
+    def terms(self) -> list[Array]:
+        """Return the nodes' log densities in pieces, on the device."""
+        if self._recorded:
+            return self._recorded(1)
+        return _node_terms(self._member, self._kept or self._upload(), self._backend)
 
     def reduce(self, parts: Sequence[Array]) -> float:
         """Return the mean log density of the `seen` nodes, which needs no integral.
@@ -100,6 +117,6 @@ class Scorer:
         terms = np.maximum(terms, floor) - np.log1p(np.maximum(floor - terms, 0))
         return float((terms * seen).sum(axis=0) @ rows.weights) + rows.log_jacobian
 
-    def __call__(self, member: Member) -> float:
+    def __call__(self) -> float:
         """Return the score now."""
-        return self.reduce(self._backend.to_host(self.terms(member)))
+        return self.reduce(self._backend.to_host(self.terms()))

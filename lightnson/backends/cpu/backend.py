@@ -152,12 +152,13 @@ class CpuBackend(Backend):
     def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
         network.activate_backward(slope, upstream, bias_gradient)
 
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> float:
+    def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
+        scalars = Step(*step.tolist())
         size = len(buffers.gradient)
         parts = _shards(size, size)
         squares = sum(self.map(lambda part: network.sum_of_squares(buffers.gradient[part]), parts))
         if math.isfinite(squares):
-            clip = step.max_norm / max(math.sqrt(squares), step.max_norm)
+            clip = scalars.max_norm / max(math.sqrt(squares), scalars.max_norm)
             spans = [(part.start, part.stop) for part in parts]
-            self.map(lambda span: network.update(buffers, segments, step, clip, span), spans)
+            self.map(lambda span: network.update(buffers, segments, scalars, clip, span), spans)
         return squares

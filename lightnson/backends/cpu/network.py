@@ -1,6 +1,5 @@
 """The activation and the update, each in one pass. Plain twins: `ReferenceBackend`."""
 
-import math
 from typing import Any
 
 from lightnson.backends.arrays import Array
@@ -54,8 +53,6 @@ def sum_of_squares(values: Array) -> float:
 @kernel
 def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any) -> None:
     """Step and average the entries from span[0] up to span[1], with the gradient times `clip`."""
-    first_unbias = 1 / (1 - math.pow(BETA1, step.number))
-    second_unbias = 1 / (1 - math.pow(BETA2, step.number))
     for segment in range(len(segments)):
         start = max(int(segments[segment, 0]), span[0])
         stop = min(int(segments[segment, 1]), span[1])
@@ -69,7 +66,7 @@ def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any
             gradient = clip * load(buffers.gradient, i)
             first = BETA1 * load(firsts, i) + ((1 - BETA1) * gradient + _TINY)
             second = BETA2 * load(seconds, i) + ((1 - BETA2) * gradient * gradient + _TINY)
-            direction = first_unbias * first / (sqrt(second_unbias * second) + EPSILON)
+            direction = step.first_unbias * first / (sqrt(step.second_unbias * second) + EPSILON)
             value = load(values, i)
             mean = load(average, i)
             value += rate * (direction - decay * value)

@@ -1,45 +1,60 @@
 """Hands the protocol's operations to the kernels. Only `to_host` waits for the device."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.layout import Layout, Theta
+from lightnson.backends.layout import FIRST_DIM, Layout, Theta
 from lightnson.backends.protocol import (
-    BETA1,
-    BETA2,
     Backend,
-    Batch,
     Buffers,
     Conditional,
+    Feed,
     Head,
     Noise,
-    Step,
+    StepInputs,
 )
 
-from . import runtime
+from . import runtime, streams
+from .blas import current_blas
+from .replay import Replay
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _MOST_SCRATCH = 1 << 26  # numbers; larger nodes get fewer threads
+_MOST_STREAMS = 8  # more members than a round has
 
 
 class GpuBackend(Backend):
     """CUDA kernels and cuBLAS, on the current device and stream."""
 
     name = "gpu"
-    batch_factor = 8
     resident_cells = 1 << 29
 
-    def __init__(self) -> None:
+    def __init__(self, n_threads: int | None = None) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
         self.xp = runtime.load_cupy()
+        self._n_streams = min(n_threads or _MOST_STREAMS, _MOST_STREAMS)
         self._tables: WeakKeyDictionary[Layout, dict[int, list[Array]]] = WeakKeyDictionary()
 
-    def __reduce__(self) -> Any:
-        return GpuBackend, ()
+    # Memory and streams.
+
+    def side_by_side(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return streams.side_by_side(self.xp, work, list(items), self._n_streams)
+
+    def record(
+        self, work: Callable[[Backend], list[Array]], state: Sequence[Array]
+    ) -> Callable[[int], list[Array]]:
+        recorded = _RecordedBackend(self)
+        return Replay(self.xp, lambda: work(recorded.rewound()), state)
+
+    def write(self, values: Array, target: Array) -> None:
+        target[: len(values)].set(np.ascontiguousarray(values, target.dtype))
 
     def to_device(self, array: Array) -> Array:
         on_host = isinstance(array, np.ndarray)
@@ -52,64 +67,93 @@ class GpuBackend(Backend):
         ends = itertools.accumulate(array.size for array in arrays)
         return [flat[b - a.size : b].reshape(a.shape) for a, b in zip(arrays, ends, strict=True)]
 
-    def _launch(self, name: str, like: Array, work: int, *arguments: Any) -> None:
-        runtime.launch(self.xp, name, like.dtype, work, *arguments)
+    def _launch(self, name: str, dtype: Any, work: int, *arguments: Any) -> None:
+        runtime.launch(self.xp, name, dtype, work, *arguments)
 
     def _reals(self, layout: Layout, *arrays: Array) -> list[Array]:
         """Put arrays on the device, in the type that the kernels will take them for."""
         return [self.to_device(array.astype(layout.dtype, copy=False)) for array in arrays]
 
     def _beside(self, y: Array, results: Sequence[Array]) -> Sequence[Array]:
+        """Return the results where y is."""
         return self.to_host(results) if isinstance(y, np.ndarray) else results
+
+    # Operations on nodes.
+
+    def _placed_tables(self, layout: Layout) -> list[Array]:
+        """Return a layout's five tables, and each dimension's node. They are uploaded once."""
+        by_device = self._tables.setdefault(layout, {})
+        device = self.xp.cuda.runtime.getDevice()
+        if device not in by_device:
+            tables = layout.tables
+            node_of_dim = np.arange(len(layout.nodes)).repeat(np.diff(tables.nodes[:, FIRST_DIM]))
+            arrays = tables.nodes, tables.dims, tables.frame, tables.source, tables.gain
+            by_device[device] = [self.to_device(array) for array in (*arrays, node_of_dim)]
+        return by_device[device]
+
+    def _problem(self, layout: Layout, theta: Theta, y: Array, n_scratch: int) -> list[Any]:
+        """Return the arguments for PROBLEM_PARAMETERS in node.cu."""
+        *tables, _ = self._placed_tables(layout)
+        sizes = layout.n_kernels, layout.family.code, layout.tables.most_dims
+        _, n_rows, per_row = y.shape
+        scratch = self.empty((n_scratch,), layout.dtype)
+        return [*tables, *sizes, *self._reals(layout, *theta, y), n_rows, per_row, scratch]
 
     def _walk(
         self, name: str, layout: Layout, theta: Theta, y: Array, n_nodes: int, *arguments: Any
     ) -> None:
-        """Launch a kernel that begins with PROBLEM_PARAMETERS, for this many nodes a point."""
-        tables = layout.tables
-        _, n_rows, per_row = y.shape
-        placed = self._tables.setdefault(layout, {})
-        device = self.xp.cuda.runtime.getDevice()
-        if device not in placed:
-            placed[device] = [self.to_device(array) for array in tables[:5]]
-        graph = *placed[device], tables.n_kernels, tables.family, tables.most_dims
-        slots = 2 * tables.n_kernels + 3 * tables.most_dims
-        work = min(n_nodes * n_rows * per_row, max(_MOST_SCRATCH // slots, 1))
-        scratch = self.xp.empty(slots * runtime.thread_count(work), layout.dtype)
-        problem = *graph, *self._reals(layout, *theta, y), n_rows, per_row, scratch
-        self._launch(name, layout, work, *problem, *arguments)
+        """Launch a kernel with a thread for each of so many nodes at each point."""
+        slots = layout.n_kernels + layout.tables.most_dims  # for each thread
+        n_threads = min(n_nodes * y.shape[1] * y.shape[2], max(_MOST_SCRATCH // slots, 1))
+        problem = self._problem(layout, theta, y, slots * runtime.thread_count(n_threads))
+        self._launch(name, layout.dtype, n_threads, *problem, *arguments)
 
     def log_prob(
         self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
     ) -> Array:
         chosen = None if nodes is None else self.to_device(np.array(nodes, np.int64))
         count = len(layout.nodes if nodes is None else nodes)
-        result = self.xp.empty((count, *y.shape[1:]), layout.dtype)
+        result = self.empty((count, *y.shape[1:]), layout.dtype)
         self._walk("log_prob", layout, theta, y, count, chosen, count, result)
         return self._beside(y, [result])[0]
 
     def _differentiate(
         self, layout: Layout, theta: Theta, y: Array, row_weights: Array, out: Theta
     ) -> Array:
-        count = len(layout.nodes)
+        """Run the stages of gradient.cu, and return the log densities (nodes, n)."""
         n = y.shape[1]
-        result = self.xp.empty((count, n), layout.dtype)
-        by_row = self.xp.empty((layout.n_parameters, n), layout.dtype)
-        outputs = *self._reals(layout, row_weights), result, by_row, out.predicted, out.offset
-        self._walk("log_prob_grad", layout, theta, y.reshape(*y.shape, 1), count, count, *outputs)
-        by_row.sum(axis=1, out=out.bias)
+        n_nodes = len(layout.nodes)
+        n_kernels = n_nodes * layout.n_kernels
+        result = self.empty((n_nodes, n), layout.dtype)
+        by_row = self.empty((layout.n_parameters, n), layout.dtype)
+        n_scratch = (layout.n_dims + 2 * n_kernels) * n
+        arguments = [
+            *self._problem(layout, theta, y.reshape(*y.shape, 1), n_scratch),
+            *(n_nodes, self._placed_tables(layout)[-1], *self._reals(layout, row_weights)),
+            *(result, by_row, out.predicted, out.offset),
+        ]
+        threads_per_row = {
+            "stage_values": layout.n_dims,
+            "stage_terms": n_kernels,
+            "stage_sums": n_nodes,
+            "stage_kernels": n_kernels,
+            "stage_dimensions": layout.n_dims,
+        }
+        for name, count in threads_per_row.items():
+            self._launch(name, layout.dtype, count * n, *arguments)
+        self._sum_rows(by_row, out.bias)
         return result
 
     def log_prob_grad(
         self, layout: Layout, theta: Theta, y: Array, row_weights: Array
     ) -> tuple[Array, Theta]:
-        out = Theta(*(self.xp.empty(array.shape, layout.dtype) for array in theta))
+        out = Theta(*(self.empty(array.shape, layout.dtype) for array in theta))
         result = self._differentiate(layout, theta, y, row_weights, out)
         result, *gradient = self._beside(y, [result, *out])
         return result, Theta(*gradient)
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
-        out = self.xp.empty((3, layout.n_kernels, *y.shape[1:]), layout.dtype)
+        out = self.empty((3, layout.n_kernels, *y.shape[1:]), layout.dtype)
         self._walk("condition", layout, theta, y, 1, *layout.locate(output), out)
         return Conditional(*self._beside(y, [out])[0])
 
@@ -124,48 +168,109 @@ class GpuBackend(Backend):
     ) -> None:
         changed = [y] if log_prob is None else [y, log_prob]
         placed = self._reals(layout, *changed)
-        _, rows, per_row = noise.picks.shape
         terms = None if log_prob is None else placed[1]
-        arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), rows * per_row, terms
+        noise_points = noise.picks.shape[1] * noise.picks.shape[2]
+        arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), noise_points, terms
         self._walk("sample", layout, theta, placed[0], 1, *arguments)
         for target, result in zip(changed, self._beside(y, placed), strict=True):
-            target[...] = result
+            if result is not target:
+                target[...] = result
+
+    # Training.
+
+    def _sum_rows(self, matrix: Array, out: Array) -> None:
+        ones = self.full((matrix.shape[1], 1), 1, matrix.dtype)
+        self.product(matrix, ones, out.reshape(len(matrix), 1))
+
+    def _squared_length(self, vector: Array) -> Array:
+        return self.xp.dot(vector, vector)
 
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
         theta = Theta(head.bias, self.product(head.weights, head.hidden), head.offset)
-        gradient = Theta(out.bias, self.xp.empty_like(theta.predicted), out.offset)
+        gradient = Theta(out.bias, self.empty(theta.predicted.shape, y.dtype), out.offset)
         log_prob = self._differentiate(layout, theta, y, row_weights, gradient)
         self.product(head.weights.T, gradient.predicted, out.hidden)
         self.product(gradient.predicted, head.hidden.T, out.weights)
-        return self.xp.dot(log_prob, row_weights).sum()
+        by_node = self.product(log_prob, row_weights.reshape(-1, 1))
+        value = self.empty((), y.dtype)
+        self._sum_rows(by_node.reshape(1, -1), value)
+        return value
 
     def activate(
         self, z: Array, bias: Array, keep: Array | None, residual: Array | None, out: Array
     ) -> None:
-        self._launch("activate", z, z.size, z, bias, keep, residual, out, *z.shape)
+        self._launch("activate", z.dtype, z.size, z, bias, keep, residual, out, *z.shape)
 
-    def update(self, buffers: Buffers, segments: Array, step: Step) -> Array:
+    def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
+        self._launch("multiply", slope.dtype, slope.size, slope, upstream, slope.size)
+        self._sum_rows(slope, bias_gradient)
+
+    def take_rows(self, source: Array, rows: Array) -> Array:
+        out = self.empty((len(rows), source.shape[1]), source.dtype)
+        self._launch("copy_rows", out.dtype, out.size, source, rows, out, None, *out.shape)
+        return out
+
+    def put_rows(self, source: Array, rows: Array, target: Array) -> None:
+        arguments = source, None, target, rows, *source.shape
+        self._launch("copy_rows", source.dtype, source.size, *arguments)
+
+    def update(self, buffers: Buffers, segments: Array, step: Array) -> Array:
         gradient = buffers.gradient
-        squares = self.xp.dot(gradient, gradient)
-        unbias = (1 / (1 - beta**step.number) for beta in (BETA1, BETA2))
-        scalars = map(gradient.dtype.type, (step.rate, step.max_norm, step.averaging, *unbias))
-        arguments = *buffers, segments, len(segments), squares, *scalars
-        self._launch("update", gradient, gradient.size, *arguments)
+        squares = self._squared_length(gradient)
+        arguments = *buffers, segments, len(segments), squares, step
+        self._launch("update", gradient.dtype, gradient.size, *arguments)
         return squares
 
-    def permutation(self, n: int, rng: "np.random.Generator") -> Array:
-        keys = self.xp.empty(n, np.int64)
-        seed = int(rng.integers(2**63))
-        runtime.launch(self.xp, "random_keys", np.dtype("float32"), n, seed, n, keys)
-        return self.xp.argsort(keys)
+    def begin_step(self, feed: Feed, out: StepInputs) -> None:
+        features, y, _ = out.batch
+        noise = feed.noise if feed.noise.size else None
+        arguments = [
+            *(*feed.block, len(feed.order), feed.order, feed.masks, noise),
+            *(feed.draws, feed.steps, feed.cursor),
+            *(*features.shape, len(y), out.masks.size),
+            *(*out.batch, out.masks, out.step),
+        ]
+        self._launch("begin_step", y.dtype, max(features.size, y.size, out.masks.size), *arguments)
 
-    def gather(self, block: Batch, rows: Array) -> Batch:
-        total, n_features = block.features.shape
-        n_outputs = len(block.y)
-        n = len(rows)
-        shapes = (n, n_features), (n_outputs, n), (n,)
-        batch = Batch(*(self.xp.empty(shape, block.y.dtype) for shape in shapes))
-        sizes = (n, n_features, n_outputs)
-        work = n * max(n_features, n_outputs)
-        self._launch("gather", block.y, work, *block, total, rows, *sizes, *batch)
-        return batch
+    def end_step(self, feed: Feed, value: Array, squares: Array) -> None:
+        self._launch("end_step", feed.log.dtype, 1, value, squares, feed.log, feed.cursor)
+
+
+class _RecordedBackend(GpuBackend):
+    """The backend that recorded work is given. It does only what a capture allows.
+
+    Its first run allocates. Each later run is handed the same arrays, in the same order.
+    """
+
+    def __init__(self, parent: GpuBackend) -> None:
+        vars(self).update(vars(parent))
+        self._blas = current_blas(self.xp)
+        self._arrays: list[Array] = []
+        self._n_used = 0
+
+    def rewound(self) -> "_RecordedBackend":
+        """Return the backend, ready for another run."""
+        self._n_used = 0
+        return self
+
+    def _next(self, allocate: Callable[[], Array]) -> Array:
+        if self._n_used == len(self._arrays):
+            self._arrays.append(allocate())
+        self._n_used += 1
+        return self._arrays[self._n_used - 1]
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self._next(lambda: self.xp.empty(shape, dtype))
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        return self._next(lambda: self.xp.full(shape, value, dtype))
+
+    def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
+        out = self.empty((len(a), b.shape[1]), a.dtype) if out is None else out
+        self._blas.product(a, b, out, add)
+        return out
+
+    def _squared_length(self, vector: Array) -> Array:
+        out = self.empty((), vector.dtype)
+        self._blas.squared_length(vector, out)
+        return out

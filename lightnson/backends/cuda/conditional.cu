@@ -17,7 +17,7 @@ KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
     const Problem problem = PROBLEM;
     const Index field = n_kernels * problem.n_points();
     FOR_EACH(point, problem.n_points()) {
-        const Node node(problem, index, point);
+        const Walk node(problem, index, point);
         node.absorb(0, j);
         const Units units(node, j);
         for (Index k = 0; k < n_kernels; k++) {
@@ -31,7 +31,7 @@ KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
 }
 
 // The last kernel with weight whose stretch begins at or before `pick`.
-HELPER Index choose(const Node &node, real pick) {
+HELPER Index choose(const Walk &node, real pick) {
     Index chosen = 0;
     real below = 0;
     for (Index k = 0; k < node.p.n_kernels && below <= pick; k++) {
@@ -50,7 +50,7 @@ KERNEL sample(
     const Problem problem = PROBLEM;
     FOR_EACH(point, problem.n_points()) {
         for (Index index = first; index < last; index++) {
-            const Node node(problem, index, point);
+            const Walk node(problem, index, point);
             node.absorb(0, node.n_parents);
             for (Index j = node.n_parents; j < node.n_dims; j++) {
                 real &value = y[node.place(j)];

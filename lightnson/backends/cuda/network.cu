@@ -13,46 +13,41 @@ KERNEL activate(
     }
 }
 
+// Turns the derivative that `activate` left into the gradient of z.
+KERNEL multiply(real *slope, const real *upstream, Index size) {
+    FOR_EACH(i, size) slope[i] *= upstream[i];
+}
+
+// Copies rows of length n, from the places `from` to the places `to`. Null means 0, 1, 2, ...
+KERNEL copy_rows(
+    const real *source, const Index *from, real *target, const Index *to, Index n_rows, Index n
+) {
+    FOR_EACH(i, n_rows * n) {
+        const Index row = i / n, column = i % n;
+        target[(to ? to[row] : row) * n + column] = source[(from ? from[row] : row) * n + column];
+    }
+}
+
 // `squares` points at the gradient's squared length, so the host need not wait for it.
 KERNEL update(
     real *values, const real *gradient, real *first_moment, real *second_moment, real *average,
-    const double *segments, Index n_segments, const real *squares, real rate, real max_norm,
-    real averaging, real first_unbias, real second_unbias
+    const double *segments, Index n_segments, const real *squares, const double *step
 ) {
     if (*squares - *squares != 0) return;  // it is infinite or NaN
+    const real rate = step[STEP_RATE], max_norm = step[STEP_MAX_NORM];
+    const real averaging = step[STEP_AVERAGING];
+    const real first_unbias = step[STEP_FIRST_UNBIAS], second_unbias = step[STEP_SECOND_UNBIAS];
     const real clip = max_norm / fmax(sqrt(*squares), max_norm);
-    for (const double *segment = segments; segment < segments + 4 * n_segments; segment += 4) {
-        const Index start = Index(segment[0]), size = Index(segment[1]) - start;
+    const double *last = segments + 4 * (n_segments - 1);
+    FOR_EACH(i, Index(last[1])) {
+        const double *segment = segments;  // (start, stop, factor on the rate, weight decay)
+        while (i >= Index(segment[1])) segment += 4;
         const real own_rate = rate * real(segment[2]), decay = real(segment[3]);
-        FOR_EACH(place, size) {
-            const Index i = start + place;
-            real g = clip * gradient[i];
-            real first = first_moment[i] += real(1 - BETA1) * (g - first_moment[i]);
-            real second = second_moment[i] += real(1 - BETA2) * (g * g - second_moment[i]);
-            real direction = first_unbias * first / (sqrt(second_unbias * second) + real(EPSILON));
-            real value = values[i] += own_rate * (direction - decay * values[i]);
-            average[i] += averaging * (value - average[i]);
-        }
+        real g = clip * gradient[i];
+        real first = first_moment[i] += real(1 - BETA1) * (g - first_moment[i]);
+        real second = second_moment[i] += real(1 - BETA2) * (g * g - second_moment[i]);
+        real direction = first_unbias * first / (sqrt(second_unbias * second) + real(EPSILON));
+        real value = values[i] += own_rate * (direction - decay * values[i]);
+        average[i] += averaging * (value - average[i]);
     }
-}
-
-// Keys whose order is a random permutation. This is SplitMix64, which never repeats one.
-KERNEL random_keys(Index seed, Index n, Index *keys) {
-    FOR_EACH(i, n) {
-        unsigned long long key = seed + 0x9e3779b97f4a7c15ULL * (i + 1);
-        key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9ULL;
-        key = (key ^ key >> 27) * 0x94d049bb133111ebULL;
-        keys[i] = Index(key ^ key >> 31);
-    }
-}
-
-// Copies n of `total` rows: features (total, F), outputs (D, total) and weights (total).
-KERNEL gather(
-    const real *features, const real *y, const real *weights, Index total, const Index *rows,
-    Index n, Index n_features, Index n_outputs, real *features_out, real *y_out, real *weights_out
-) {
-    FOR_EACH(i, n * n_features)
-        features_out[i] = features[rows[i / n_features] * n_features + i % n_features];
-    FOR_EACH(i, n_outputs * n) y_out[i] = y[i / n * total + rows[i % n]];
-    FOR_EACH(i, n) weights_out[i] = weights[rows[i]];
 }

@@ -28,12 +28,24 @@ struct Problem {
     HELPER Index n_points() const { return n_rows * per_row; }
 };
 
-// One thread's array in scratch memory, which is why nothing limits a node's size.
+// An array whose entries lie `stride` apart, with those of neighbouring threads between them.
 struct Slots {
     real *first;
+    Index stride;
 
-    HELPER real &operator[](Index i) const { return first[i * thread_count()]; }
-    HELPER Slots after(Index size) const { return Slots{first + size * thread_count()}; }
+    HELPER real &operator[](Index i) const { return first[i * stride]; }
+    HELPER Slots after(Index size) const { return Slots{first + size * stride, stride}; }
+
+    // Makes the first `size` log weights sum to one, and returns the log of their old sum.
+    HELPER real normalize(Index size) const {
+        const Slots &logs = *this;
+        real peak = logs[0], mass = 0;
+        for (Index k = 1; k < size; k++) peak = fmax(peak, logs[k]);
+        for (Index k = 0; k < size; k++) mass += exp(logs[k] - peak);
+        const real log_mass = log(mass);
+        for (Index k = 0; k < size; k++) logs[k] = (logs[k] - peak) - log_mass;
+        return peak + log_mass;
+    }
 };
 
 // One kernel in one dimension.
@@ -45,20 +57,17 @@ struct Kernel {
     }
 };
 
+// A node's parameters at one point. `v` holds its dimensions' values, once they are known.
 struct Node {
     const Problem p;
     const Index point, row, first_dim, first_row, n_parents, n_dims;
-    const Slots log_weights, v;  // n_kernels and most_dims slots
+    const Slots v;
 
-    // Starts from the joint mixture's weights.
-    HELPER Node(const Problem &problem, Index node, Index at)
+    HELPER Node(const Problem &problem, Index node, Index at, Slots values)
         : p(problem), point(at), row(at / p.per_row),
           first_dim(p.nodes[3 * node + FIRST_DIM]), first_row(p.nodes[3 * node + FIRST_ROW]),
           n_parents(p.nodes[3 * node + FIRST_OWN] - first_dim),
-          n_dims(p.nodes[3 * (node + 1) + FIRST_DIM] - first_dim),
-          log_weights{p.scratch + thread_index()}, v(log_weights.after(p.n_kernels)) {
-        for (Index k = 0; k < p.n_kernels; k++) log_weights[k] = parameter(first_row + k);
-    }
+          n_dims(p.nodes[3 * (node + 1) + FIRST_DIM] - first_dim), v(values) {}
 
     HELPER Index dim(Index j, int column) const { return p.dims[4 * (first_dim + j) + column]; }
     HELPER Index first_link(Index j) const { return dim(j, FIRST_LINK) - first_dim; }
@@ -96,29 +105,49 @@ struct Node {
         return Kernel{parameter(centre_row(j, k)), followed, log_bandwidth};
     }
 
+    // What v[j] is to hold.
+    HELPER real value(Index j) const {
+        return framed(j, j < n_parents ? n_parents : j + 1) * exp(-log_scale(j));
+    }
+
+    // The log of kernel k's density in dimension j, in the units of v: a factor of Eq. 21.
+    HELPER real term(Index j, Index k) const {
+        const Kernel at = kernel(j, k);
+        return log_density(p.family, at.standardised(v[j])) - at.log_bandwidth;
+    }
+
+    // log |dv / dy| over these own dimensions.
+    HELPER real log_jacobian(Index start, Index stop) const {
+        real sum = 0;
+        for (Index j = start; j < stop; j++) sum += log(diagonal(j)) - log_scale(j);
+        return sum;
+    }
+};
+
+// A node that one thread walks alone. It takes most_dims + n_kernels slots of scratch memory,
+// which is why nothing limits a node's size.
+struct Walk : Node {
+    const Slots log_weights;
+
+    // Starts from the joint mixture's weights.
+    HELPER Walk(const Problem &problem, Index node, Index at)
+        : Node(problem, node, at, Slots{problem.scratch + thread_index(), thread_count()}),
+          log_weights(v.after(p.most_dims)) {
+        for (Index k = 0; k < p.n_kernels; k++) log_weights[k] = parameter(first_row + k);
+    }
+
     // Multiplies each weight by its kernel's density in these dimensions (Eq. 21), makes the
     // weights sum to one, and returns the log of their old sum.
     HELPER real absorb(Index start, Index stop) const {
         for (Index j = start; j < stop; j++) {
-            real value = framed(j, j < n_parents ? n_parents : j + 1) * exp(-log_scale(j));
-            v[j] = value;
-            for (Index k = 0; k < p.n_kernels; k++) {
-                Kernel at = kernel(j, k);
-                log_weights[k] += log_density(p.family, at.standardised(value)) - at.log_bandwidth;
-            }
+            v[j] = value(j);
+            for (Index k = 0; k < p.n_kernels; k++) log_weights[k] += term(j, k);
         }
-        real peak = log_weights[0], mass = 0;
-        for (Index k = 1; k < p.n_kernels; k++) peak = fmax(peak, log_weights[k]);
-        for (Index k = 0; k < p.n_kernels; k++) mass += exp(log_weights[k] - peak);
-        real log_mass = log(mass);
-        for (Index k = 0; k < p.n_kernels; k++) log_weights[k] = (log_weights[k] - peak) - log_mass;
-        return peak + log_mass;
+        return log_weights.normalize(p.n_kernels);
     }
 
     // Absorbs own outputs, and returns their log density in the units of y: Eq. 22.
     HELPER real log_prob(Index start, Index stop) const {
-        real jacobian = 0;
-        for (Index j = start; j < stop; j++) jacobian += log(diagonal(j)) - log_scale(j);
-        return absorb(start, stop) + jacobian;
+        return absorb(start, stop) + log_jacobian(start, stop);
     }
 };

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,21 @@ OPTIONS = ("--std=c++17",)
 BLOCK = 128
 MOST_THREADS = 1 << 18  # enough to fill the largest cards; beyond it, threads loop
 
-_FILES = ("functions.cu", "node.cu", "density.cu", "conditional.cu", "network.cu")
+_FILES = (
+    "functions.cu",
+    "node.cu",
+    "density.cu",
+    "gradient.cu",
+    "conditional.cu",
+    "network.cu",
+    "feed.cu",
+)
 _CONSTANTS = {
     families: "GAUSSIAN STUDENT_T LAPLACE",
     layout: "LOG_LIMIT FARTHEST FIRST_DIM FIRST_OWN FIRST_ROW OUTPUT FIRST_LINK FRAME ROW",
     protocol: "BETA1 BETA2 EPSILON",
 }
+_RECORDS = protocol.Step, protocol.Draw  # kernels read these from arrays, as in STEP_RATE
 _INSTALL = (
     "install the extra for the CUDA version that nvidia-smi shows, with pip install '.[cuda13]' "
     "or '.[cuda12]' in lightnson's folder, and keep only one CuPy package; or use backend='cpu'"
@@ -29,6 +39,9 @@ def source(dtype: str) -> str:
     lines = [f"typedef {'float' if dtype == 'float32' else 'double'} real;"]
     for module, names in _CONSTANTS.items():
         lines += [f"constexpr auto {name} = {getattr(module, name)!r};" for name in names.split()]
+    for record in _RECORDS:
+        places = [f"{record.__name__}_{field}".upper() for field in (*record._fields, "size")]
+        lines.append(f"enum {{ {', '.join(places)} }};")
     for name in _FILES:
         lines += [f'#line 1 "{name}"', Path(__file__).with_name(name).read_text(encoding="ascii")]
     return "\n".join(lines)
@@ -64,13 +77,16 @@ def _try_out(cupy: Any) -> int:
             "does not hide it; or use backend='cpu'"
         )
     try:  # CuPy loads its compiler, its headers and cuBLAS only when they are first needed
-        square = cupy.zeros((2, 2), "float32")
+        square = cupy.full((2, 2), 0, "float32")
         cupy.dot(square, square).sum().get()
     except Exception as error:
         raise RuntimeError(
             f"backend='gpu' needs CuPy, which cannot compute here ({error}); {_INSTALL}"
         ) from error
     return os.getpid()
+
+
+_compiling = threading.Lock()  # or members that start together would each compile the module
 
 
 @cache
@@ -80,7 +96,8 @@ def _module(cupy: Any, dtype: str) -> Any:
 
 @cache
 def _kernel(cupy: Any, dtype: str, name: str, device: int) -> Any:
-    return _module(cupy, dtype).get_function(name)
+    with _compiling:
+        return _module(cupy, dtype).get_function(name)
 
 
 def thread_count(work: int) -> int:
@@ -89,7 +106,10 @@ def thread_count(work: int) -> int:
 
 
 def launch(cupy: Any, name: str, dtype: Any, work: int, *arguments: Any) -> None:
-    """Start a kernel on the current stream. Arrays must be contiguous, and None is null."""
+    """Start a kernel for so many items of work, on the current stream.
+
+    Arrays must be contiguous. None is passed as a null pointer, and an int with 64 bits.
+    """
     if work:
         kernel = _kernel(cupy, dtype.name, name, cupy.cuda.runtime.getDevice())
         kernel((thread_count(work) // BLOCK,), (BLOCK,), arguments)

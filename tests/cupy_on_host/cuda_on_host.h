@@ -14,10 +14,12 @@ static thread_local struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDi
 
 namespace on_host {
 
-// NumPy's name for a parameter's type, with a star for a pointer.
+// NumPy's name for a parameter's type, with a star for a pointer, and const_ if it only reads.
 template <class T> std::string name() {
-    if constexpr (std::is_pointer_v<T>) return name<std::remove_pointer_t<T>>() + "*";
-    else return (std::is_floating_point_v<T> ? "float" : "int") + std::to_string(8 * sizeof(T));
+    if constexpr (std::is_pointer_v<T>) {
+        using Target = std::remove_pointer_t<T>;
+        return (std::is_const_v<Target> ? "const_" : "") + name<Target>() + "*";
+    } else return (std::is_floating_point_v<T> ? "float" : "int") + std::to_string(8 * sizeof(T));
 }
 
 template <class... A> std::string signature(void (*)(A...)) { return ((name<A>() + " ") + ...); }
