@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test examples lint api
+.PHONY: demo test examples lint api gpu
 
 demo: .venv/tutorials.installed
 	$(BIN)/python tutorials/01_image_patches.py $(ARGS)
@@ -19,6 +19,10 @@ lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This uses the current environment, since only you know which CuPy suits your driver.
+gpu:
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 .venv/%.installed: pyproject.toml | $(BIN)/python

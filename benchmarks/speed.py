@@ -8,12 +8,13 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import report
+from speed_peers import DECAY, RATE, STEPS_PER_WAIT
 
 from lightnson._graphs.graph import fixed_structure
 from lightnson._networks.features import plan_features
@@ -22,12 +23,13 @@ from lightnson._nson.model.member import Member
 from lightnson._nson.model.recipe import Recipe
 from lightnson._nson.training.sample import Sample
 from lightnson._nson.training.start import start_member
+from lightnson._nson.training.steps import Steps
 from lightnson.backends import get_backend, threads
-from lightnson.backends.protocol import Batch
+from lightnson.backends.protocol import Backend, Batch
 
 SHAPES = {"small": (16, 8, 8), "medium": (100, 100, 16), "large": (100, 100, 100)}  # F, D, N
 PEERS = ("torch", "compile", "jax")
-BATCH, RATE, DECAY = 128, 1e-4, 0.1
+BATCH = 128
 
 
 def problem(shape: str) -> tuple[Member, tuple[Any, Any, Any]]:
@@ -83,45 +85,75 @@ def export(shape: str, path: Path) -> None:
     np.savez(path, x=batch[0], y=batch[1], frame=frame, value=value, **weights, **truth)
 
 
+def _ones(backend: Backend, *shape: int) -> Any:
+    return backend.full(shape, 1, np.float32)
+
+
+def time_products(backend: Backend, member: Member) -> float:
+    """Time a step's matrix products alone, with the BLAS on all cores."""
+    work = []
+    for name, weight in member.weights.items():
+        if weight.ndim == 2:
+            m, k = weight.shape
+            inputs = _ones(backend, k, BATCH)
+            outputs = _ones(backend, m, BATCH)
+            work.append((weight, inputs, _ones(backend, m, BATCH)))
+            work.append((outputs, inputs.T, _ones(backend, m, k)))
+            if name not in ("layer0.weight", "path"):  # x needs no gradient
+                work.append((weight.T, outputs, _ones(backend, k, BATCH)))
+
+    def products() -> None:
+        for a, b, out in work:
+            np.dot(a, b, out=out)
+
+    return report.median_seconds(products)
+
+
 def time_ours(shape: str, name: str) -> dict[str, float]:
-    """Time a backend's density with its gradient, its whole step, and the step's products."""
-    (member, batch), backend = problem(shape), get_backend(name)
-    batch, settings = Batch(*map(backend.to_device, batch)), (1.0, DECAY)
-    optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, settings), 1.0, 100)
-    matrices = {name: w.shape for name, w in member.weights.items() if w.ndim == 2}
+    """Time a backend's density with its gradient, and its whole step as a fit takes it."""
+    member, batch = problem(shape)
+    backend = get_backend(name)
+    batch = Batch(*map(backend.to_device, batch))
+    rates_and_decays = dict.fromkeys(member.weights, (1.0, DECAY))
+    optimizer = AdamW(backend, member.weights, rates_and_decays, 1.0, 100)
     member = member.on(backend, optimizer.weights)
     theta = member.forward(backend, batch.features)
+    n_steps = STEPS_PER_WAIT["cuda" if name == "gpu" else "cpu"]
+    rows = backend.to_device(np.arange(n_steps * BATCH) % BATCH)
+    block = Batch(batch.features[rows], batch.y[:, rows].copy(), batch.weights[rows])
+    steps = Steps(backend, member, optimizer, block, BATCH, np.random.default_rng(0))
 
     def seconds(work: Callable[[], Any]) -> float:
         return report.median_seconds(lambda: backend.to_host([work()]))  # waits for a device
 
-    def step() -> Any:
-        member.gradient(backend, batch, optimizer.gradients)
-        return optimizer.step(RATE)
-
     with threads.serial_blas():
         density = seconds(lambda: backend.log_prob_grad(member.layout, theta, *batch[1:])[0][0])
-        times = {"density": density, "step": seconds(step)}
+        step = seconds(lambda: steps.take(len(rows), np.full(n_steps, RATE))) / n_steps
+    times = {"density": density, "step": step}
+    return times | {"products": time_products(backend, member)} if name == "cpu" else times
 
-    # The same products with the BLAS on all cores, each forward and twice backward.
-    arrays = {
-        name: [backend.to_device(np.ones(s, "f4")) for s in [(m, k), (k, BATCH), (m, BATCH)] * 2]
-        for name, (m, k) in matrices.items()
-    }
 
-    def products() -> Any:
-        for name, (weight, inputs, outputs, *results) in arrays.items():
-            backend.xp.dot(weight, inputs, out=results[2])
-            backend.xp.dot(outputs, inputs.T, out=results[0])
-            if name not in ("layer0.weight", "path"):  # x needs no gradient
-                backend.xp.dot(weight.T, outputs, out=results[1])
-        return results[0][0]
-
-    return times | {"products": seconds(products)}
+def measure(
+    shape: str, ours: Sequence[str], peers: Sequence[str], python: str, turns: int
+) -> dict[tuple[str, str], float]:
+    """Return the median seconds by measure and contender. `python` has the peers installed."""
+    times: dict[tuple[str, str], list[float]] = {}
+    device = "cuda" if "gpu" in ours else "cpu"
+    script = Path(__file__).with_name("speed_peers.py")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "problem.npz"
+        export(shape, path)
+        commands = {n: [sys.executable, __file__, "--shapes", shape, "--only", n] for n in ours}
+        commands |= {name: [python, script, name, path, device] for name in peers}
+        for _ in range(turns):
+            for name, command in commands.items():
+                for work, seconds in json.loads(subprocess.check_output(command)).items():
+                    times.setdefault((work, name), []).append(seconds)
+    return {key: float(np.median(values)) for key, values in times.items()}
 
 
 def main() -> None:
-    """Run the contenders in turns, and print the medians."""
+    """Run the contenders on the CPU in turns, and print the medians. `gpu.py` uses a card."""
     parser = report.parser(__doc__, data=False)
     parser.add_argument("--peers", help="the Python of the peers' environment")
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES))
@@ -132,40 +164,20 @@ def main() -> None:
         print(json.dumps(time_ours(args.shapes[0], args.only)))
         return
 
-    ours, times = args.backend or "cpu", {}
-    with tempfile.TemporaryDirectory() as folder:
-        for shape in args.shapes:
-            export(shape, path := Path(folder) / "problem.npz")
-            commands = {
-                name: [sys.executable, __file__, "--shapes", shape, "--only", name]
-                for name in (ours, "numpy")
-            }
-            device, peers = ("cuda", PEERS[:2]) if ours == "gpu" else ("cpu", PEERS)
-            peers = peers if args.peers else ()
-            script = Path(__file__).with_name("speed_peers.py")
-            commands |= {name: [args.peers, script, name, path, device] for name in peers}
-            for _ in range(args.turns):
-                for name, command in commands.items():
-                    for measure, seconds in json.loads(subprocess.check_output(command)).items():
-                        times.setdefault((measure, shape, name), []).append(seconds)
+    ours = args.backend or "cpu"
+    peers = PEERS if args.peers else ()
+    times = {s: measure(s, [ours, "numpy"], peers, args.peers, args.turns) for s in args.shapes}
+
+    def row(work: str, shape: str) -> list[str]:
+        ms = {key: 1000 * seconds for key, seconds in times[shape].items()}
+        own = ms[work, ours]
+        others = [f"{ms[work, n]:.3g} ({ms[work, n] / own:.1f}×)" for n in ("numpy", *peers)]
+        products = ms.get(("products", ours)) if work == "step" else None
+        return [f"{work}, {shape}", f"{own:.3g}", *others, f"{products:.3g}" if products else ""]
 
     print(report.machine())
-    median = {key: 1000 * np.median(values) for key, values in times.items()}
-    rows = []
-    for measure in "density", "step":
-        for shape in args.shapes:
-            own = median[measure, shape, ours]
-            others = [median[measure, shape, name] for name in list(commands)[1:]]
-            limit = median["products", shape, ours]
-            rows.append(
-                [
-                    f"{measure}, {shape}",
-                    f"{own:.3g}",
-                    *(f"{t:.3g} ({t / own:.1f}×)" for t in others),
-                ]
-            )
-            rows[-1].append(f"{limit:.3g} ({own / limit:.2f})" if measure == "step" else "")
-    report.print_table(["ms", *commands, "products alone (our step over them)"], rows)
+    rows = [row(work, shape) for work in ("density", "step") for shape in args.shapes]
+    report.print_table(["ms", ours, "numpy", *peers, "products alone"], rows)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 from report import median_seconds
 
 RATE, DECAY, BETAS, LIMIT = 1e-4, 0.1, (0.9, 0.99), 8.0
+STEPS_PER_WAIT = {"cpu": 1, "cuda": 64}  # a card is kept busy, as it is through an epoch
 Arrays = dict[str, Any]
 
 
@@ -93,14 +94,18 @@ def with_torch(
     wait = torch.get_device_module(device).synchronize
     return {
         "density": lambda: (torch.autograd.grad(density(*theta), theta), wait()),
-        "step": lambda: (step(), wait()),
+        "step": lambda: ([step() for _ in range(STEPS_PER_WAIT[device])], wait()),
     }
 
 
-def with_jax(data: Arrays, weights: Arrays) -> dict[str, Callable[[], Any]]:
-    """Return the two pieces of work in JAX."""
+def with_jax(data: Arrays, weights: Arrays, device: str) -> dict[str, Callable[[], Any]]:
+    """Return the two pieces of work in JAX, and for a card also the steps in a compiled loop."""
     import jax
     import jax.numpy as jnp
+
+    jax.config.update("jax_platforms", device)
+    jax.config.update("jax_default_matmul_precision", "highest")  # float32, as the others have
+    n_steps = STEPS_PER_WAIT[device]
 
     arrays = {name: jnp.asarray(data[name]) for name in ("x", "y", "frame")}
 
@@ -127,24 +132,41 @@ def with_jax(data: Arrays, weights: Arrays) -> dict[str, Callable[[], Any]]:
         w = each(moved, w, first, second)
         return w, first, second, each(lambda a, p: a + 0.01 * (p - a), average, w), count + 1
 
-    compiled = jax.jit(update, donate_argnums=0)
+    def loop(state: Any, batch: Arrays) -> Any:
+        return jax.lax.fori_loop(0, n_steps, lambda _, state: update(state, batch), state)
+
     state = [(w, *(jax.tree.map(f, w) for f in (jnp.zeros_like, jnp.zeros_like, jnp.copy)), 1.0)]
-    return {
+
+    def calling(function: Any, times: int) -> Callable[[], Any]:
+        compiled = jax.jit(function, donate_argnums=0)
+
+        def run() -> None:
+            for _ in range(times):
+                state[0] = compiled(state[0], arrays)
+            jax.block_until_ready(state[0])
+
+        return run
+
+    work = {
         "density": lambda: jax.block_until_ready(density(theta, arrays)),
-        "step": lambda: state.append(jax.block_until_ready(compiled(state.pop(), arrays))),
+        "step": calling(update, n_steps),
     }
+    return work | {"loop": calling(loop, 1)} if device == "cuda" else work
 
 
 def main() -> None:
     """Time one contender ("torch", "compile" or "jax") on an exported problem, on a device."""
-    name, data = sys.argv[1], dict(np.load(sys.argv[2]))
+    name, path, device = sys.argv[1:]
+    data = dict(np.load(path))
     weights = {key.partition("/")[2]: a for key, a in data.items() if key.startswith("weights/")}
-    work = (
-        with_jax(data, weights)
-        if name == "jax"
-        else with_torch(data, weights, name == "compile", sys.argv[3])
-    )
-    print(json.dumps({measure: median_seconds(f) for measure, f in work.items()}))
+    if name == "jax":
+        work = with_jax(data, weights, device)
+    else:
+        work = with_torch(data, weights, name == "compile", device)
+    times = {measure: median_seconds(f) for measure, f in work.items()}
+    for measure in times.keys() - {"density"}:
+        times[measure] /= STEPS_PER_WAIT[device]
+    print(json.dumps(times))
 
 
 if __name__ == "__main__":

@@ -106,8 +106,8 @@ class OutputMap:
         return z, np.where(np.isnan(y), 0.0, log_slope)
 
     def inverse(self, z: Array) -> Array:
-        """Undo `forward`: return y in the user's units, in float64."""
-        w = np.asarray(z, np.float64)
+        """Undo `forward`: return y in the user's units, in float64. z may be on a device."""
+        w = z.astype(np.float64, copy=False)
         if self.skew:
             w = self.skew.inverse(w)
         offset = w * self.scale

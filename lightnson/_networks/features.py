@@ -11,6 +11,33 @@ from lightnson.backends.arrays import Array
 _LEAST_ROWS_PER_BIN = 8
 
 
+class Expansion(NamedTuple):
+    """The arrays that turn compact inputs into `Features`, on the host or on a device."""
+
+    plain: Array
+    flagged: Array
+    ramped: Array
+    ramp_middle: Array
+    ramp_width: Array
+    ramp_gain: Array
+    matched: Array
+    matched_code: Array
+
+    def apply(self, x: Array, dtype: Array) -> Array:
+        """Return the features (n, size) of compact inputs (n, C)."""
+        missing = np.isnan(x)
+        x = np.where(missing, 0, x)
+        ramps = x[:, self.ramped]
+        ramps -= self.ramp_middle
+        ramps /= self.ramp_width
+        np.clip(ramps, -0.5, 0.5, out=ramps)
+        ramps *= self.ramp_gain
+        matches = x[:, self.matched] == self.matched_code
+        parts = [x[:, self.plain], missing[:, self.flagged], ramps, matches]
+        size = sum(part.shape[1] for part in parts)
+        return np.concatenate(parts, axis=1, out=np.empty((len(x), size), dtype, like=x))
+
+
 class Features(NamedTuple):
     """Each field lists the compact columns that give one kind of feature."""
 
@@ -26,24 +53,24 @@ class Features(NamedTuple):
         """The number of features."""
         return len(self.plain) + len(self.flagged) + len(self.ramped) + len(self.matched)
 
+    def expansion(self, dtype: Array) -> Expansion:
+        """Return the same plan, worked out for compact inputs of this type."""
+        low, high = self.ramp_edges.T.astype(dtype)
+        return Expansion(
+            plain=self.plain,
+            flagged=self.flagged,
+            ramped=self.ramped,
+            ramp_middle=(low + high) / 2,
+            ramp_width=high - low,
+            # An input's ramps move together, so their sum would else grow with their number.
+            ramp_gain=2 / np.sqrt(np.bincount(self.ramped)[self.ramped], dtype=dtype),
+            matched=self.matched,
+            matched_code=self.matched_code.astype(dtype),
+        )
+
     def expand(self, x: Array, dtype: Array) -> Array:
-        """Return the features (n, size) of compact inputs (n, C)."""
-        missing = np.isnan(x)
-        x = np.where(missing, 0, x)
-        low, high = self.ramp_edges.T.astype(x.dtype)
-        ramps = x[:, self.ramped]
-        ramps -= (low + high) / 2
-        ramps /= high - low
-        np.clip(ramps, -0.5, 0.5, out=ramps)
-        # An input's ramps move together, so their sum would else grow with their number.
-        ramps *= 2 / np.sqrt(np.bincount(self.ramped)[self.ramped], dtype=x.dtype)
-        parts = [
-            x[:, self.plain],
-            missing[:, self.flagged],
-            ramps,
-            x[:, self.matched] == self.matched_code.astype(x.dtype),
-        ]
-        return np.concatenate(parts, axis=1, out=np.empty((len(x), self.size), dtype))
+        """Return the features (n, size) of compact inputs (n, C) on the host."""
+        return self.expansion(x.dtype).apply(x, dtype)
 
 
 def _bin_edges(values: Array, distinct: Array, bins: int) -> Array:

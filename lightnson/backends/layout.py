@@ -77,8 +77,9 @@ class Theta(NamedTuple):
     offset: Array  # (V, n)
 
     def take(self, rows: Array | slice) -> "Theta":
-        """Return the parameters of some of the rows."""
-        rows = np.arange(self.offset.shape[1])[rows]
+        """Return the parameters of some of the rows. On a device, these must be a slice."""
+        if isinstance(rows, slice):
+            return Theta(self.bias, self.predicted[:, rows].copy(), self.offset[:, rows].copy())
         return Theta(self.bias, self.predicted.take(rows, axis=1), self.offset.take(rows, axis=1))
 
 

@@ -114,6 +114,10 @@ class Backend(ABC):
     name: str
     xp: Any = np
     resident_cells = 1 << 26  # of features, that a member may keep on the device between epochs
+    # A summary evaluates the networks on so many rows at once, and draws so many coordinates of
+    # particles. A CPU wants them to stay in its cache.
+    summary_rows = 32
+    summary_cells = 1 << 17
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads or threads.available_cores()
@@ -160,6 +164,13 @@ class Backend(ABC):
     def to_device(self, array: Array) -> Array:
         """Return an array where this backend computes. One that is there is not copied."""
         return array
+
+    def upload(self, groups: Sequence[Iterable[Array]]) -> list[list[Array]]:
+        """Return groups of host arrays on the device, in a single transfer."""
+        return [list(group) for group in groups]
+
+    def prepare(self, layouts: Iterable[Layout]) -> None:  # noqa: B027 (a host has nothing to do)
+        """Bring these layouts to the device together, and not each at its first use."""
 
     def to_host(self, arrays: Sequence[Array]) -> list[Array]:
         """Return results of one type as NumPy's, in a single transfer."""

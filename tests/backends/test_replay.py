@@ -73,6 +73,18 @@ def test_an_epoch_waits_once_and_a_step_takes_less_than_a_call(stand_in, monkeyp
         assert counts["calls"] <= 29  # the steps of an epoch
 
 
+@pytest.mark.parametrize("n_members", [1, 12])
+def test_predict_moves_only_inputs_and_results(stand_in, n_members):
+    model = quick(n_members=n_members, max_epochs=1).fit(*regression(100))
+    x, _ = regression(10_000, seed=1)
+    expected = model.posterior(x, tol=0.2).mean()
+    stand_in.counts.clear()
+    found = model.set_params(backend="gpu").posterior(x, tol=0.2).mean()
+    assert np.median(np.abs(found - expected)) < 1e-5
+    assert stand_in.counts["uploads"] + stand_in.counts["downloads"] <= 20
+    assert stand_in.counts["downloaded bytes"] <= found.nbytes + 8  # and the device's first trial
+
+
 def test_each_member_has_a_stream_of_its_own(gpu):
     ops, together = get_backend(gpu), threading.Barrier(3)
 

@@ -19,6 +19,7 @@ from .arrays import (
     empty,
     full,
     ndarray,
+    put_along_axis,
 )
 from .device import CudaError, counts
 from .kernels import COMPILER, RawModule
@@ -38,6 +39,7 @@ __all__ = [
     "full",
     "install",
     "ndarray",
+    "put_along_axis",
 ]
 
 cuda = types.SimpleNamespace(

@@ -8,7 +8,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .device import Memory, count, get_current_stream, queue, refuse_in_capture
 
-FUNCTIONS = {"clip", "concatenate", "isnan", "sort", "stack", "swapaxes", "where"}
+FUNCTIONS = {
+    *("arange", "argsort", "broadcast_to", "clip", "concatenate", "sort", "swapaxes"),
+    *("take_along_axis", "where"),
+}
 POINTED_TO = {}  # for cuBLAS: by address, the memory that it lies in
 
 
@@ -53,6 +56,9 @@ class ndarray(NDArrayOperatorsMixin):
         return _compute(ufunc, *operands, out=out[0]) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, operands, keywords):
+        own = {"asarray": asarray, "empty": empty, "put_along_axis": put_along_axis}
+        if function.__name__ in own:
+            return own[function.__name__](*operands, **keywords)
         if function.__name__ not in FUNCTIONS:
             return NotImplemented
         return _compute(function, *operands, **keywords)
@@ -123,6 +129,15 @@ class ndarray(NDArrayOperatorsMixin):
     def mean(self, axis=None):
         return _compute(np.mean, self, axis=axis)
 
+    def min(self, axis=None, *, keepdims=False):
+        return _compute(np.min, self, axis=axis, keepdims=keepdims)
+
+    def max(self, axis=None, *, keepdims=False):
+        return _compute(np.max, self, axis=axis, keepdims=keepdims)
+
+    def sort(self, axis=-1):
+        self[...] = np.sort(self, axis=axis)
+
     def sum(self, axis=None):
         return _compute(np.sum, self, axis=axis)
 
@@ -144,6 +159,12 @@ def asarray(a):
     result = empty(a.shape, a.dtype)
     result.set(a)
     return result
+
+
+def put_along_axis(arr, indices, values, axis):
+    reads = []
+    operands = _unwrap((arr, indices, values), reads)
+    queue(lambda: np.put_along_axis(*operands, axis), reads, [arr._memory])
 
 
 def ascontiguousarray(a):

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from .arrays import POINTED_TO
-from .device import CudaError, Stream, queue
+from .device import STREAMS, CudaError, queue
 
 INVALID_VALUE = 7
 
@@ -51,7 +51,7 @@ class Library:
             setattr(self, f"cublas{letter}dot_v2", _function(partial(self._dot, real)))
 
     def _set_stream(self, pointer):
-        self._stream, self._workspace = Stream.by_pointer[pointer], None
+        self._stream, self._workspace = STREAMS[pointer], None
 
     def _set_workspace(self, address, size):
         self._workspace = address

@@ -33,14 +33,15 @@ class Memory:
         self.written = None  # the stream that last wrote to it, and that stream's clock then
 
 
-class Stream:
-    by_pointer = weakref.WeakValueDictionary()
+STREAMS = weakref.WeakValueDictionary()  # by their pointers
 
+
+class Stream:
     def __init__(self, *, non_blocking=False):
         self.ptr = id(self)
         self.captured = None  # the work so far, during a capture
         self._queued = self._finished = 0
-        Stream.by_pointer[self.ptr] = self
+        STREAMS[self.ptr] = self
 
     def __enter__(self):
         _local.streams = [*getattr(_local, "streams", []), self]

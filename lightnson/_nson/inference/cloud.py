@@ -10,9 +10,13 @@ from .evidence import resample
 
 
 class Cloud(NamedTuple):
-    """M weighted points that stand for one row's distribution over D outputs."""
+    """M weighted points that stand for a row's distribution over D outputs.
 
-    values: Array  # (D, M)
+    With equal weights, it may hold many rows along a first axis, and lie on a device. The
+    summaries then have that axis too, and stay there.
+    """
+
+    values: Array  # (D, M), or (rows, D, M)
     weights: Array | None  # (M,) with a sum of 1, or None where they are equal
     effective_size: float  # the number of equal points that would be as precise
     ordered: bool = False  # whether each output was sorted alone, so that only marginals are left
@@ -30,28 +34,27 @@ class Cloud(NamedTuple):
     def mean(self) -> Array:
         """Return each output's weighted mean, (D,)."""
         # Measured from the first point, an output that was given comes back exactly.
-        return self.values[:, 0] + self.average(self.values - self.values[:, :1])
+        return self.values[..., 0] + self.average(self.values - self.values[..., :1])
 
     def centred(self) -> Array:
         """Return the points less their mean."""
-        return self.values - self.mean()[:, None]
+        return self.values - self.mean()[..., None]
 
     def covariance(self) -> Array:
         """Return the covariance Σ_m w_m (y_m - mean)(y_m - mean)ᵀ, (D, D)."""
         centred = self.centred()
-        centred *= np.sqrt(1 / centred.shape[1] if self.weights is None else self.weights)
-        return centred @ centred.T
+        centred *= np.sqrt(1 / centred.shape[-1] if self.weights is None else self.weights)
+        return centred @ np.swapaxes(centred, -1, -2)
 
     def quantile(self, levels: Array) -> Array:
-        """Return each output's quantiles (levels, D), by linear interpolation between points."""
-        size = self.values.shape[1]
+        """Return each output's quantiles (levels, D), by linear interpolation between points.
+
+        Each row may have levels of its own.
+        """
         if self.weights is None:
-            ordered = self.values if self.ordered else np.sort(self.values, axis=1)
-            place = np.clip(levels * size - 0.5, 0, size - 1)
-            low = place.astype(int)
-            below = ordered[:, low]
-            above = ordered[:, np.minimum(low + 1, size - 1)]
-            return (below + (above - below) * (place - low)).T
+            ordered = self.values if self.ordered else np.sort(self.values, axis=-1)
+            levels = np.asarray(levels, like=ordered)
+            return np.swapaxes(_interpolate(ordered, levels[..., None, :]), -1, -2)
         orders = np.argsort(self.values, axis=1)
         quantiles = [
             np.interp(levels, cdf[order], values[order])
@@ -61,20 +64,36 @@ class Cloud(NamedTuple):
 
     def levels(self) -> Array:
         """Return the marginal CDF at each point (D, M), counting half of the point's own weight."""
-        size = self.values.shape[1]
-        order = np.argsort(self.values, axis=1)
-        weights = (np.full(size, 1 / size) if self.weights is None else self.weights)[order]
-        levels = np.empty(order.shape)
-        np.put_along_axis(levels, order, np.cumsum(weights, axis=1) - weights / 2, axis=1)
+        order = np.argsort(self.values, axis=-1)
+        size = order.shape[-1]
+        if self.weights is None:
+            ascending = (np.arange(size, like=order) + 0.5) / size
+        else:
+            weights = self.weights[order]
+            ascending = np.cumsum(weights, axis=-1) - weights / 2
+        levels = np.empty(order.shape, np.float64, like=order)
+        np.put_along_axis(levels, order, np.broadcast_to(ascending, order.shape), axis=-1)
         return levels
 
-    def box(self, level: float, free: Array) -> Array:
-        """Return the corners (2, D) of a box that holds the mass `level` of the `free` outputs.
+    def box(self, level: float) -> Array:
+        """Return the corners (2, D) of a box that holds the mass `level`.
 
         Every side cuts off the same marginal tail. A point is inside if its depth, the smallest
-        tail beyond it in any output, is larger than that.
+        tail beyond it in any output that varies, is larger than that.
         """
-        levels = self.levels()[free]
-        depth = np.minimum(levels, 1 - levels).min(axis=0, initial=0.5)
-        tail = self._replace(values=depth[None]).quantile(np.array([1 - level]))[0, 0]
-        return self.quantile(np.array([tail, 1 - tail]))
+        levels = self.levels()
+        fixed = self.values.min(axis=-1, keepdims=True) == self.values.max(axis=-1, keepdims=True)
+        depth = np.where(fixed, 0.5, np.minimum(levels, 1 - levels)).min(axis=-2, keepdims=True)
+        tail = self._replace(values=depth).quantile(np.array([1 - level]))[..., 0]
+        return self.quantile(np.concatenate([tail, 1 - tail], axis=-1))
+
+
+def _interpolate(ordered: Array, levels: Array) -> Array:
+    """Return the quantiles (..., levels) of sorted points (..., M) of equal weight."""
+    size = ordered.shape[-1]
+    place = np.clip(levels * size - 0.5, 0, size - 1)
+    place = np.broadcast_to(place, (*ordered.shape[:-1], levels.shape[-1]))
+    low = place.astype(int)
+    below = np.take_along_axis(ordered, low, axis=-1)
+    above = np.take_along_axis(ordered, np.minimum(low + 1, size - 1), axis=-1)
+    return below + (above - below) * (place - low)

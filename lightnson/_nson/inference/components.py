@@ -33,26 +33,38 @@ def at_row(components: Sequence[Component], row: int) -> list[Component]:
     return [component.take(slice(row, row + 1)) for component in components]
 
 
-def build(backend: Backend, model: Ensemble, x: Array, fills: Array | None) -> list[Component]:
+def build(
+    backend: Backend, model: Ensemble, x: Array, fills: Array | None, batch: int = BATCH
+) -> list[Component]:
     """Return the components for compact inputs x (n, C). As a rule there is one for each member.
 
+    The model and the results are on the device. The networks see a multiple of `batch` rows.
     With `fills` (N_FILLS, C), the rows lack inputs that training never saw missing. Each
     component then has other stand-ins for those, which integrates them out.
     """
     n = len(x)
-    padding = np.zeros((-n % BATCH, x.shape[1]), x.dtype)
+    padding = np.zeros((-n % batch, x.shape[1]), x.dtype)
     x = np.concatenate([x, padding])
     if fills is None:
-        parts = [(member, x, w) for member, w in zip(model.members, model.weights, strict=True)]
+        members = model.members
+        inputs = [backend.to_device(x)] * len(members)
+        weights = model.weights
     else:
         # The stand-ins are dealt to the members in proportion to their weights.
         owners = np.searchsorted(np.cumsum(model.weights), (np.arange(N_FILLS) + 0.5) / N_FILLS)
-        parts = [
-            (model.members[owner], np.where(np.isnan(x), fill.astype(x.dtype), x), 1 / N_FILLS)
-            for owner, fill in zip(owners, fills, strict=True)
-        ]
-    components = [Component(m.layout, m.theta(backend, rows), w) for m, rows, w in parts]
+        members = [model.members[owner] for owner in owners]
+        (inputs,) = backend.upload([np.where(np.isnan(x), fills[:, None].astype(x.dtype), x)])
+        weights = [1 / N_FILLS] * N_FILLS
+    components = [
+        Component(member.layout, member.parameters(backend, rows), weight)
+        for member, rows, weight in zip(members, inputs, weights, strict=True)
+    ]
     return components if n == len(x) else [c.take(slice(n)) for c in components]
+
+
+def to_host(backend: Backend, components: Sequence[Component]) -> list[Component]:
+    """Return components with their parameters on the host."""
+    return [c._replace(theta=Theta(*backend.to_host(c.theta))) for c in components]
 
 
 def fill(

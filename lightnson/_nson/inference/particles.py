@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
+from lightnson.backends.protocol import Backend, Noise
 
 from .cloud import Cloud
 from .components import Component, ancestry, at_row, fill, log_density, mix, random_noise
@@ -27,20 +27,27 @@ class ParticleEngine(NamedTuple):
     def cloud(self, components: Sequence[Component], given: Array) -> Cloud:
         """Return one row's cloud, given (D,) with NaN for the outputs that are not."""
         if np.isnan(given).all():
-            return Cloud(self.prior(components)[:, 0], None, self.size)
+            (z,) = self.backend.to_host([self.prior(components, self.prior_noise(components))])
+            return Cloud(z[:, 0], None, self.size)
         found, shares, _, size = self.weighted(components, given, move=True)
         weights = [share * p.weights for share, p in zip(shares, found, strict=True)]
         return Cloud(np.hstack([p.z[:, 0] for p in found]), np.concatenate(weights), size)
 
-    def prior(self, components: Sequence[Component]) -> Array:
-        """Return points of equal weight (D, n, M) for rows with no evidence."""
+    def prior_noise(self, components: Sequence[Component]) -> list[Noise]:
+        """Share the points out among the components by their weights, on the device."""
         ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
+        noises = [
+            self.points.noise(component.layout, self.size, start, stop)
+            for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True)
+        ]
+        return [Noise(*placed) for placed in self.backend.upload(noises)]
+
+    def prior(self, components: Sequence[Component], noises: Sequence[Noise]) -> Array:
+        """Return points of equal weight (D, n, M) for rows with no evidence, on the device."""
         parts = []
-        for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True):
-            layout, theta, _ = component
-            n_rows = theta.offset.shape[1]
-            z = np.full((self.points.n_outputs, n_rows, stop - start), np.nan, layout.dtype)
-            noise = self.points.noise(layout, self.size, start, stop)
+        for (layout, theta, _), noise in zip(components, noises, strict=True):
+            shape = self.points.n_outputs, theta.offset.shape[1], noise.picks.shape[2]
+            z = self.backend.full(shape, np.nan, layout.dtype)
             self.backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
             parts.append(z)
         return np.concatenate(parts, axis=2)

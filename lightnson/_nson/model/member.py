@@ -1,13 +1,13 @@
 """One member of the ensemble: a network from compact inputs to the parameters of a graph."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lightnson._graphs.graph import GraphNode, Structure
-from lightnson._networks.features import Features
+from lightnson._networks.features import Expansion, Features
 from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
@@ -34,6 +34,8 @@ class Member:
         own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
         self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))
         self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups))
+        self._expansion = features.expansion(layout.dtype)
+        self._on_device = False
 
     @property
     def structure(self) -> Structure:
@@ -44,17 +46,28 @@ class Member:
         """Return the same member with other weights."""
         return Member(self.recipe, self.features, self.layout, weights)
 
+    @staticmethod
+    def together_on(backend: Backend, members: Sequence["Member"]) -> list["Member"]:
+        """Return copies of some members on a backend's device, after one transfer."""
+        groups = [[m.path_dims, m._fixed, *m._expansion, *m.weights.values()] for m in members]
+        copies = [copy.copy(member) for member in members]
+        n_expansion = len(Expansion._fields)
+        for placed, arrays in zip(copies, backend.upload(groups), strict=True):
+            placed.path_dims, placed._fixed, *arrays = arrays
+            placed._expansion = Expansion(*arrays[:n_expansion])
+            placed.weights = dict(zip(placed.weights, arrays[n_expansion:], strict=True))
+            placed._on_device = True
+        return copies
+
     def on(self, backend: Backend, weights: Mapping[str, Array] | None = None) -> "Member":
-        """Return the member on a backend's device, with its own weights or with these."""
-        placed = copy.copy(self)
-        placed.weights = {k: backend.to_device(w) for k, w in (weights or self.weights).items()}
-        placed.path_dims, placed._fixed = map(backend.to_device, (self.path_dims, self._fixed))
+        """Return the member on a device, with its own weights or with some that are there."""
+        placed = copy.copy(self) if self._on_device else Member.together_on(backend, [self])[0]
+        placed.weights = dict(weights or placed.weights)
         return placed
 
     def theta(self, backend: Backend, x: Array) -> Theta:
-        """Return the parameters for compact inputs (n, C), on the host."""
-        features = backend.to_device(self.features.expand(x, self.layout.dtype))
-        return Theta(*backend.to_host(self.on(backend).forward(backend, features)))
+        """Return the parameters for compact inputs (n, C), both on the host."""
+        return Theta(*backend.to_host(self.on(backend).parameters(backend, backend.to_device(x))))
 
     # The methods below need the member and their arrays to be on the device.
 
@@ -66,6 +79,11 @@ class Member:
             offset = backend.full((self.layout.n_dims, len(features)), 0, features.dtype)
             backend.put_rows(path, self.path_dims, offset)
         return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
+
+    def parameters(self, backend: Backend, x: Array) -> Theta:
+        """Return the parameters for compact inputs (n, C)."""
+        x = x.astype(self.layout.dtype, copy=False)
+        return self.forward(backend, self._expansion.apply(x, x.dtype))
 
     def forward(self, backend: Backend, features: Array) -> Theta:
         """Return the parameters for features (n, F)."""

@@ -57,7 +57,9 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
                 joint = query.engine.log_density(components, z, report, conditioned)
                 result[rows, start : start + step] = joint - log_evidence + log_slope.sum(axis=0)
 
-        query.each_chunk(run, size=size)
+        # Only the particles that integrate an output out need the parameters on the host.
+        complete = query.known is None and len(columns) == n_outputs and not np.isnan(y).any()
+        query.each_chunk(run, size=size, on_device=complete)
     return result
 
 

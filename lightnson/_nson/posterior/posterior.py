@@ -24,6 +24,7 @@ from . import arguments, densities, sampling
 from .decisions import least_risk
 from .pickling import pack_query, unpack_query
 from .query import Query
+from .summaries import OfCloud, each_cloud, from_clouds, summarise
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -91,7 +92,7 @@ class Posterior:
         query = self._query
         sizes = np.where(query.exact_rows, np.inf, query.engine.size)
         rows = np.flatnonzero(query.given_mask.any(axis=0))
-        query.each_cloud(lambda row, cloud: sizes.put(row, cloud.effective_size), [], rows)
+        each_cloud(query, lambda row, cloud: sizes.put(row, cloud.effective_size), [], rows)
         return sizes
 
     def log_prob(self, y: Any) -> Floats:
@@ -121,7 +122,8 @@ class Posterior:
 
     def mean(self) -> Floats:
         """Return the mean, (n, D)."""
-        means = self._query.summarise(
+        means = summarise(
+            self._query,
             self._empty(),
             self._columns,
             lambda marginal, *_: marginal.moments()[0],
@@ -134,7 +136,8 @@ class Posterior:
 
         Particles do not reach the far tails, so it comes out low where those carry the variance.
         """
-        return self._query.summarise(
+        return summarise(
+            self._query,
             self._empty(),
             self._columns,
             lambda marginal, *_: marginal.moments()[1],
@@ -145,7 +148,7 @@ class Posterior:
         """Return the covariance, (n, D, D). Its correlations always come from particles."""
         d = len(self._columns)
         exact = self._query.exact_rows
-        result = self._by_row(lambda _, cloud: cloud.covariance(), (d, d))
+        result = self._from_clouds(self._empty(d), lambda _, cloud: cloud.covariance())
         # Where the deviations are known exactly, the particles' covariance is scaled to them.
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
         result[exact] *= ratio[:, :, None] * ratio[:, None, :]
@@ -156,15 +159,17 @@ class Posterior:
         levels = arguments.levels(q)
         flat = levels.ravel()
         smallest_tail = np.minimum(flat, 1 - flat).min(initial=0.5)
-        result = self._query.summarise(
+        result = summarise(
+            self._query,
             self._empty(len(flat)),
             self._columns,
-            lambda marginal, *_: marginal.quantile(flat),
+            lambda marginal, *_: marginal.quantile(flat).T,
             lambda _, cloud: cloud.quantile(flat),
             least=min(_POINTS_BEYOND_QUANTILE / smallest_tail, _MOST_POINTS_FOR_TAILS),
             ordered=True,
         )
-        return result.reshape(*levels.shape, *result.shape[1:])
+        by_level = np.ascontiguousarray(np.moveaxis(result, 1, 0))
+        return by_level.reshape(*levels.shape, *by_level.shape[1:])
 
     def interval(self, level: float = 0.9, *, joint: bool = False) -> tuple[Floats, Floats]:
         """Return (lower, upper), each (n, D), with equal mass below and above.
@@ -176,20 +181,25 @@ class Posterior:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
         d = len(self._columns)
-        free = ~self._given
         n_faces = 2 * d
         least = min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
-        box = self._by_row(lambda row, cloud: cloud.box(level, free[:, row]), (2, d), least)
+        box = self._from_clouds(self._empty(2), lambda _, cloud: cloud.box(level), least)
         return box[:, 0], box[:, 1]
 
     def marginal_cdf(self, y: Any) -> Floats:
         """Return each output's probability of being at most y, (n, D). NaN gives NaN."""
         values = self._read_rows(y, "y")
-        result = self._query.summarise(
+
+        def share_below(rows: int | Array, cloud: Cloud) -> Array:
+            limits = np.asarray(values[rows, :, None], like=cloud.values)
+            return cloud.average(cloud.values <= limits)
+
+        result = summarise(
+            self._query,
             self._empty(),
             self._columns,
             lambda marginal, rows, i: marginal.cdf(values[rows, i]),
-            lambda row, cloud: cloud.average(cloud.values <= values[row, :, None]),
+            share_below,
         )
         return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
 
@@ -222,7 +232,7 @@ class Posterior:
             # An f that holds a value for each row has broadcast this row against all of them.
             means[row] = cloud.average(np.moveaxis(values[:, row % values.shape[1]], 0, -1))
 
-        self._query.each_cloud(visit, self._columns, serial=True)
+        each_cloud(self._query, visit, self._columns, serial=True)
         return np.array([means[row] for row in range(len(self))])
 
     def decide(self, loss: str | Callable[[Floats, Floats], ArrayLike] = "squared") -> Floats:
@@ -235,9 +245,14 @@ class Posterior:
         if not callable(loss):
             checks.choice("loss, unless it is a function,", loss, ("squared", "absolute"))
             return self.mean() if loss == "squared" else self.quantile(0.5)
-        shape = (len(self._columns),)
+        result = self._empty()
         bounds = self._bounds
-        return self._by_row(lambda _, cloud: least_risk(cloud, loss, bounds), shape, serial=True)
+
+        def visit(row: int, cloud: Cloud) -> None:
+            result[row] = least_risk(cloud, loss, bounds)
+
+        each_cloud(self._query, visit, self._columns, serial=True)
+        return result
 
     def marginal(self, outputs: Label | Sequence[Label]) -> "Posterior":
         """Return the posterior over these outputs, by index or name, in this order."""
@@ -304,23 +319,12 @@ class Posterior:
         """Which of these outputs are known in each row, (D, n)."""
         return self._query.given_mask[self._columns]
 
-    def _empty(self, *leading: int) -> Array:
-        return _allocate(*leading, len(self), len(self._columns))
+    def _empty(self, *middle: int) -> Array:
+        """Return room for a result (n, ..., D)."""
+        return _allocate(len(self), *middle, len(self._columns))
 
-    def _by_row(
-        self,
-        summary: Callable[[int, Cloud], Array],
-        shape: tuple[int, ...],
-        least: float = 0,
-        serial: bool = False,
-    ) -> Array:
-        result = _allocate(len(self), *shape)
-
-        def visit(row: int, cloud: Cloud) -> None:
-            result[row] = summary(row, cloud)
-
-        self._query.each_cloud(visit, self._columns, least=least, serial=serial)
-        return result
+    def _from_clouds(self, out: Array, summary: OfCloud, least: float = 0) -> Array:
+        return from_clouds(self._query, out, self._columns, summary, np.arange(len(self)), least)
 
     def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
         named = self._query.model.outputs.names is not None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,11 @@ from lightnson._base.checks import warn
 from lightnson._base.limits import refuse_large
 from lightnson._base.progress import progress
 from lightnson._nson.inference import exact
-from lightnson._nson.inference.cloud import Cloud
-from lightnson._nson.inference.components import BATCH, Component, build
+from lightnson._nson.inference.components import BATCH, Component, build, to_host
 from lightnson._nson.inference.particles import ParticleEngine
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.model.member import Member
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -28,9 +28,7 @@ _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
-_DEFAULT_EXACT_TOL = 1e-3
 _FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
-_CELLS = 1 << 17  # particle coordinates that are drawn in one call
 _WEAK = 30  # fewer effective particles earn a warning
 
 
@@ -40,21 +38,6 @@ class Chunk(NamedTuple):
     rows: Array
     components: list[Component]
     given: Array  # (D, rows) in the model's units, NaN where not given
-
-    def take(self, places: Array) -> "Chunk":
-        """Return some of its rows."""
-        components = [component.take(places) for component in self.components]
-        return Chunk(self.rows[places], components, self.given[:, places])
-
-    def groups(self, size: int) -> list[Array]:
-        """Return its rows' places: those with evidence alone, and the others `size` at a time.
-
-        Drawn one by one, the others would leave the threads mostly waiting for the GIL.
-        """
-        free = np.isnan(self.given).all(axis=0)
-        plain = np.flatnonzero(free)
-        together = [plain[start : start + size] for start in range(0, len(plain), size)]
-        return [*together, *np.flatnonzero(~free)[:, None]]
 
 
 def power_of_two(size: float) -> int:
@@ -88,10 +71,15 @@ class Query:
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
         return ParticleEngine(self.backend, self.points, size)
 
+    def engine_with(self, least: float) -> ParticleEngine:
+        """Return the particle engine with at least so many points."""
+        return self.engine._replace(size=max(self.engine.size, power_of_two(least)))
+
     @cached_property
     def _model_on_backend(self) -> Ensemble:
-        members = [member.on(self.backend) for member in self.model.members]
-        return replace(self.model, members=members)
+        members = self.model.members
+        self.backend.prepare(member.layout for member in members)
+        return replace(self.model, members=Member.together_on(self.backend, members))
 
     @cached_property
     def exact_rows(self) -> Array:
@@ -116,11 +104,14 @@ class Query:
         return np.clip(z, -_FARTHEST, _FARTHEST).astype(self.model.dtype), log_slope
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
-        """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given."""
-        y = np.empty((len(rows), len(columns), z.shape[2]))
+        """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.
+
+        If none are known in these rows, z may be on the device.
+        """
+        y = np.empty((len(rows), len(columns), z.shape[2]), np.float64, like=z)
         for i, j in enumerate(columns):
             y[:, i] = self.model.outputs.columns[j].map.inverse(z[j])
-        if self.known is not None:
+        if self.known is not None and not np.isnan(self.known[:, rows]).all():
             given = self.known[np.ix_(columns, rows)].T[..., None]
             np.copyto(y, given, where=~np.isnan(given))
         return y
@@ -144,97 +135,35 @@ class Query:
         rows: Array | None = None,
         size: int = BATCH,
         serial: bool = False,
+        on_device: bool = False,
     ) -> None:
-        """Call `work` on chunks of these rows, or of all. `serial` keeps it on this thread."""
+        """Call `work` on chunks of these rows, or of all.
+
+        `serial` keeps it on this thread. `on_device` leaves the components' parameters there.
+        """
+        backend = self.backend
         rows = np.arange(len(self.x)) if rows is None else rows
         fills, _ = self.model.inputs.fills
         lacking = self.model.inputs.needs_fill(self.x[rows]).any(axis=1)
+        batch = backend.summary_rows if on_device else BATCH
+        # Rows with stand-ins have many components, so they never come in a device's large batches.
+        groups = (rows[~lacking], None, batch), (rows[lacking], fills, BATCH)
         tasks = [
-            (group[start : start + size], stand_ins)
-            for group, stand_ins in ((rows[~lacking], None), (rows[lacking], fills))
-            for start in range(0, len(group), size)
+            (group[start : start + max(size, batch)], stand_ins, batch)
+            for group, stand_ins, batch in groups
+            for start in range(0, len(group), max(size, batch))
         ]
         with threads.serial_blas(), progress(self.verbose, len(rows), "rows", delay=1) as advance:
 
-            def run(task: tuple[Array, Array | None]) -> None:
-                part, stand_ins = task
-                components = build(self.backend, self._model_on_backend, self.x[part], stand_ins)
+            def run(task: tuple[Array, Array | None, int]) -> None:
+                part, stand_ins, batch = task
+                components = build(backend, self._model_on_backend, self.x[part], stand_ins, batch)
+                if not on_device:
+                    components = to_host(backend, components)
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:
                     given = self.to_model(self.known[:, part])[0]
                 work(Chunk(part, components, given))
                 advance(len(part))
 
-            threads.run(run, tasks, 1 if serial else self.backend.n_threads)
-
-    def each_cloud(
-        self,
-        work: Callable[[int, Cloud], object],
-        columns: Sequence[int],
-        rows: Array | None = None,
-        least: float = 0,
-        serial: bool = False,
-        ordered: bool = False,
-    ) -> None:
-        """Call `work` with each row's cloud of at least `least` points, in the user's units.
-
-        With `ordered`, clouds of equal weights come sorted, which is cheaper before the maps.
-        """
-        engine = self.engine._replace(size=max(self.engine.size, power_of_two(least)))
-        n_threads = 1 if serial else self.backend.n_threads
-        rows_per_call = math.ceil(_CELLS / (self.points.n_outputs * engine.size))
-
-        def visit(chunk: Chunk, group: Array) -> None:
-            threads.checkpoint()
-            chosen, components, given = chunk.take(group)
-            if np.isnan(given).all():
-                z = engine.prior(components)
-                if ordered:
-                    z.sort(axis=2)
-                cloud = Cloud(None, None, engine.size, ordered)
-            else:
-                cloud = engine.cloud(components, given[:, 0])
-                z = cloud.values[:, None]
-                report(cloud.effective_size)
-            for row, y in zip(chosen.tolist(), self.to_user(z, columns, chosen), strict=True):
-                work(row, cloud._replace(values=y))
-
-        def run(chunk: Chunk) -> None:
-            threads.run(partial(visit, chunk), chunk.groups(rows_per_call), n_threads)
-
-        with self.watching_weights() as report:
-            self.each_chunk(run, rows, serial=serial)
-
-    def summarise(
-        self,
-        out: Array,
-        columns: Sequence[int],
-        of_marginal: Callable[[exact.Marginal, Array, int], Array],
-        of_cloud: Callable[[int, Cloud], Array],
-        least: float = 0,
-        ordered: bool = False,
-    ) -> Array:
-        """Fill out (..., n, columns) from the exact engine where it applies, and else from clouds.
-
-        `of_marginal` gets one column's marginal, the rows, and the column's place.
-        """
-        unconverged = []
-
-        def from_marginals(chunk: Chunk) -> None:
-            maps = [column.map for column in self.model.outputs.columns]
-            tol = self.tol or _DEFAULT_EXACT_TOL
-            found, converged = exact.marginals(self.backend, chunk.components, maps, tol)
-            unconverged.append(not converged)
-            for i, j in enumerate(columns):
-                out[..., chunk.rows, i] = of_marginal(found[j], chunk.rows, i)
-
-        def from_cloud(row: int, cloud: Cloud) -> None:
-            out[..., row, :] = of_cloud(row, cloud)
-
-        self.each_chunk(from_marginals, np.flatnonzero(self.exact_rows))
-        self.each_cloud(
-            from_cloud, columns, np.flatnonzero(~self.exact_rows), least, ordered=ordered
-        )
-        if any(unconverged):
-            warn("the quadrature did not reach its tolerance in every row")
-        return out
+            threads.run(run, tasks, 1 if serial else backend.n_threads)

@@ -1,7 +1,7 @@
 """Hands the protocol's operations to the kernels. Only `to_host` waits for the device."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_SCRATCH = 1 << 26  # numbers; larger nodes get fewer threads
+_ALIGNMENT = 256  # bytes, as CUDA's own allocations have it
 _MOST_STREAMS = 8  # more members than a round has
+
+
+def _tables_of(layout: Layout) -> list[Array]:
+    """Return a layout's five tables, and each dimension's node."""
+    tables = layout.tables
+    node_of_dim = np.arange(len(layout.nodes)).repeat(np.diff(tables.nodes[:, FIRST_DIM]))
+    return [tables.nodes, tables.dims, tables.frame, tables.source, tables.gain, node_of_dim]
 
 
 class GpuBackend(Backend):
@@ -35,6 +43,8 @@ class GpuBackend(Backend):
 
     name = "gpu"
     resident_cells = 1 << 29
+    summary_rows = 2_048
+    summary_cells = 1 << 24
 
     def __init__(self, n_threads: int | None = None) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
@@ -60,6 +70,22 @@ class GpuBackend(Backend):
         on_host = isinstance(array, np.ndarray)
         return self.xp.asarray(np.ascontiguousarray(array)) if on_host else array
 
+    def upload(self, groups: Sequence[Iterable[Array]]) -> list[list[Array]]:
+        lists = [list(group) for group in groups]
+        arrays = list(itertools.chain(*lists))
+        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+        starts = list(itertools.accumulate(sizes, initial=0))
+        packed = np.zeros(starts.pop(), np.uint8)
+
+        def views(memory: Array) -> Iterator[Array]:
+            for array, start in zip(arrays, starts, strict=True):
+                yield memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+
+        for view, array in zip(views(packed), arrays, strict=True):
+            view[...] = array
+        placed = views(self.to_device(packed))
+        return [list(itertools.islice(placed, len(group))) for group in lists]
+
     def to_host(self, arrays: Sequence[Array]) -> list[Array]:
         if len(arrays) == 1:
             return [arrays[0].get()]
@@ -80,16 +106,16 @@ class GpuBackend(Backend):
 
     # Operations on nodes.
 
-    def _placed_tables(self, layout: Layout) -> list[Array]:
-        """Return a layout's five tables, and each dimension's node. They are uploaded once."""
-        by_device = self._tables.setdefault(layout, {})
+    def prepare(self, layouts: Iterable[Layout]) -> None:
         device = self.xp.cuda.runtime.getDevice()
-        if device not in by_device:
-            tables = layout.tables
-            node_of_dim = np.arange(len(layout.nodes)).repeat(np.diff(tables.nodes[:, FIRST_DIM]))
-            arrays = tables.nodes, tables.dims, tables.frame, tables.source, tables.gain
-            by_device[device] = [self.to_device(array) for array in (*arrays, node_of_dim)]
-        return by_device[device]
+        new = [layout for layout in layouts if device not in self._tables.setdefault(layout, {})]
+        if new:
+            for layout, tables in zip(new, self.upload([*map(_tables_of, new)]), strict=True):
+                self._tables[layout][device] = tables
+
+    def _placed_tables(self, layout: Layout) -> list[Array]:
+        self.prepare([layout])
+        return self._tables[layout][self.xp.cuda.runtime.getDevice()]
 
     def _problem(self, layout: Layout, theta: Theta, y: Array, n_scratch: int) -> list[Any]:
         """Return the arguments for PROBLEM_PARAMETERS in node.cu."""

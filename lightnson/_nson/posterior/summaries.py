@@ -1,0 +1,120 @@
+"""Summaries of each row's distribution, from the exact engine or from clouds of particles."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from lightnson._base.checks import warn
+from lightnson._nson.inference import exact
+from lightnson._nson.inference.cloud import Cloud
+from lightnson._nson.inference.components import at_row
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+
+from .query import Chunk, Query
+
+_DEFAULT_EXACT_TOL = 1e-3
+
+# It is given one row and its cloud; or many rows, and a cloud that may lie on a device.
+OfCloud: TypeAlias = Callable[[int | Array, Cloud], Array]
+# It is given one output's marginal, its rows, and its place among the columns.
+OfMarginal: TypeAlias = Callable[[exact.Marginal, Array, int], Array]
+
+
+def each_cloud(
+    query: Query,
+    work: Callable[[int, Cloud], object],
+    columns: Sequence[int],
+    rows: Array | None = None,
+    least: float = 0,
+    serial: bool = False,
+) -> None:
+    """Call `work` with each row's cloud of at least `least` points, on the host."""
+    engine = query.engine_with(least)
+    n_threads = 1 if serial else query.backend.n_threads
+
+    def visit(chunk: Chunk, place: int) -> None:
+        threads.checkpoint()
+        row = int(chunk.rows[place])
+        cloud = engine.cloud(at_row(chunk.components, place), chunk.given[:, place])
+        report(cloud.effective_size)
+        (y,) = query.to_user(cloud.values[:, None], columns, [row])
+        work(row, cloud._replace(values=y))
+
+    def run(chunk: Chunk) -> None:
+        threads.run(partial(visit, chunk), range(len(chunk.rows)), n_threads)
+
+    with query.watching_weights() as report:
+        query.each_chunk(run, rows, serial=serial)
+
+
+def from_clouds(
+    query: Query,
+    out: Array,
+    columns: Sequence[int],
+    summary: OfCloud,
+    rows: Array,
+    least: float = 0,
+    ordered: bool = False,
+) -> Array:
+    """Fill these rows of `out` from clouds of at least `least` points, in the user's units.
+
+    Rows without evidence are drawn and reduced many at a time, and only their summaries leave
+    the device. With `ordered`, their clouds come sorted, which is cheaper before the maps.
+    """
+    backend = query.backend
+    engine = query.engine_with(least)
+    step = math.ceil(backend.summary_cells / (query.points.n_outputs * engine.size))
+
+    def run(chunk: Chunk) -> None:
+        noises = engine.prior_noise(chunk.components)
+
+        def reduce(start: int) -> Array:
+            threads.checkpoint()
+            places = slice(start, start + step)
+            z = engine.prior([component.take(places) for component in chunk.components], noises)
+            if ordered:
+                z.sort(axis=2)
+            y = query.to_user(z, columns, chunk.rows[places])
+            return summary(chunk.rows[places], Cloud(y, None, engine.size, ordered))
+
+        parts = backend.map(reduce, range(0, len(chunk.rows), step))
+        (out[chunk.rows],) = backend.to_host([np.concatenate(parts)])
+
+    def store(row: int, cloud: Cloud) -> None:
+        out[row] = summary(row, cloud)
+
+    has_evidence = query.given_mask[:, rows].any(axis=0)
+    query.each_chunk(run, rows[~has_evidence], on_device=True)
+    each_cloud(query, store, columns, rows[has_evidence], least)
+    return out
+
+
+def summarise(
+    query: Query,
+    out: Array,
+    columns: Sequence[int],
+    of_marginal: OfMarginal,
+    of_cloud: OfCloud,
+    least: float = 0,
+    ordered: bool = False,
+) -> Array:
+    """Fill out (n, ..., columns) from the exact engine where it applies, and else from clouds."""
+    unconverged = []
+
+    def from_marginals(chunk: Chunk) -> None:
+        maps = [column.map for column in query.model.outputs.columns]
+        tol = query.tol or _DEFAULT_EXACT_TOL
+        found, converged = exact.marginals(query.backend, chunk.components, maps, tol)
+        unconverged.append(not converged)
+        for i, j in enumerate(columns):
+            out[chunk.rows, ..., i] = of_marginal(found[j], chunk.rows, i)
+
+    query.each_chunk(from_marginals, np.flatnonzero(query.exact_rows))
+    from_clouds(query, out, columns, of_cloud, np.flatnonzero(~query.exact_rows), least, ordered)
+    if any(unconverged):
+        warn("the quadrature did not reach its tolerance in every row")
+    return out
