@@ -99,7 +99,7 @@ def test_summaries_match_quadrature(d, form, method, tolerance, kernel):
     assert posterior.method == method
     truth = partial(chain_marginals, members, [0.7, 0.3], maps, None)
     marginals = assert_summaries(posterior, truth, tolerance)
-    edges = [PLAIN.inverse(-3), SKEWED.inverse(np.sinh(6 / 199)), 3.0][:d]
+    edges = [PLAIN.inverse(np.float64(-3)), SKEWED.inverse(np.sinh(6 / 199)), 3.0][:d]
     cdf = [mass[nodes < edge].sum() for (nodes, mass), edge in zip(marginals, edges, strict=True)]
     np.testing.assert_allclose(posterior.marginal_cdf(edges)[0], cdf, atol=tolerance / 2)
 
