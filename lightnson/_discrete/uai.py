@@ -27,6 +27,7 @@ _MOST_SCOPE = 32  # variables of a factor, each of which is an axis of an array
 _BYTES_PER_NUMBER = 24  # in a file that is written, about
 # A number of at least 0. A minus sign is allowed only before a zero.
 _NUMBER = re.compile(r"(\+?|-(?=[0.]+$))(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,15})?", re.ASCII)
+_COMMENT = re.compile(r"^[ \t]*c.*", re.MULTILINE | re.IGNORECASE)
 
 
 def _energy(word: str) -> float:
@@ -44,7 +45,8 @@ class _Words:
     def __init__(self, path: FilePath) -> None:
         self._path = os.fspath(path)
         refuse_bytes(f"reading {self._path!r}", os.path.getsize(path), TEXT)
-        self._text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        self._text = _COMMENT.sub("", text)  # its line stays, so errors name the right one
         self._words = self._text.split()
         self._next = 0
 
@@ -96,7 +98,10 @@ class _Words:
 
 
 def read_uai(path: FilePath) -> FactorGraph:
-    """Read a MARKOV or BAYES model. Each potential ψ becomes the energy -log ψ."""
+    """Read a MARKOV or BAYES model. Each potential ψ becomes the energy -log ψ.
+
+    Here and in evidence, a line that starts with "c" is a comment.
+    """
     words = _Words(path)
     (kind,) = words.take(1, "its type")
     if kind.upper() not in ("MARKOV", "BAYES"):

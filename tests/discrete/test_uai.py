@@ -111,3 +111,14 @@ def test_the_competitions_answers(name, shared_data):
     assert found.log_z / math.log(10) == pytest.approx(log10_z[0], abs=1e-3)
     ours = np.concatenate([[len(p), *p] for p in found.variables])
     np.testing.assert_allclose(ours, marginals[1:], atol=1e-4)
+
+
+def test_lines_that_start_with_c_are_comments(tmp_path):
+    path = tmp_path / "model.uai"
+    path.write_bytes(b"c coin\r\nMARKOV\r\n1\r\n2\r\n  c\r\n1\r\n1 0\r\nc table\r\n2\r\n1 3\r\nc")
+    assert ln.read_uai(path).energy([1]) == pytest.approx(-np.log(3))
+    path.write_text("c seen on day 3\n1 0 1\n")
+    assert ln.read_uai_evidence(path) == {0: 1}
+    path.write_text("c first\nMARKOV\nc third\nmany\n")
+    with pytest.raises(ValueError, match="line 4"):
+        ln.read_uai(path)
