@@ -70,7 +70,7 @@ def test_importing_loads_nothing_heavy():
     loaded = python("import sys, lightnson; print(*sys.modules)").stdout.split()
     assert "lightnson" in loaded
     heavy = {"numba", "scipy", "sklearn", "pandas", "polars", "tqdm", "cupy", "matplotlib"}
-    assert not heavy & set(loaded)
+    assert not {*heavy, "narwhals", "pyarrow"} & set(loaded)
 
 
 def test_the_command_lists_the_backends():

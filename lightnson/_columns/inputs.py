@@ -12,7 +12,8 @@ import numpy as np
 from lightnson._base.checks import Label, warn
 from lightnson.backends.arrays import Array
 
-from . import text
+from . import dates, text
+from .cells import exceeds_floats, holds_numbers
 from .scaling import bulk_reach, location_and_scale
 from .table import Table
 
@@ -58,9 +59,9 @@ class Number:
         return inside + np.arcsinh(z - inside)
 
 
-def _calendar(dates: Array) -> list[Array]:
+def _calendar(times: Array) -> list[Array]:
     """Return the time in days, and where it falls in the year, the week and the day."""
-    days = (dates.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    days = (times.astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
     angles = [2 * np.pi * (days % period) / period for period in _PERIODS]
     return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
@@ -78,6 +79,19 @@ def _keys(values: Array) -> tuple[list[str | None], Array]:
     return [None if v is None or v != v else text.key(v) for v in distinct], inverse
 
 
+def _are_long_codes(values: Array) -> bool:
+    """Return whether these are a few integers that floats cannot tell apart, so no quantity."""
+    if values.dtype.kind not in "iuO":
+        return False
+    floats = values.astype(np.float64)
+    if not exceeds_floats(floats):
+        return False
+    codes = set(values.tolist()) - {None}
+    known = floats[~np.isnan(floats)]
+    merged = len(np.unique(known)) < len(codes) or not location_and_scale(known)[1]
+    return merged and 1 < len(codes) <= min(MOST_LEVELS, len(values) / 2)
+
+
 @dataclass(frozen=True)
 class Input:
     """How one of the user's columns is read."""
@@ -85,14 +99,24 @@ class Input:
     kind: str  # "numeric", "date", "categorical", or the unused "constant" and "identifier"
     numbers: list[Number]
     levels: list[str | None]
+    zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
 
     @classmethod
-    def fit(cls, values: Array, label: str, categorical: bool) -> "Input":
+    def fit(cls, values: Array, label: str, categorical: bool, zoned: bool) -> "Input":
         """Decide what a column is, and measure it."""
-        if not categorical and values.dtype.kind == "O" and text.holds_dates(values, label):
-            values = text.parse_dates(values, label)
-        if categorical or values.dtype.kind == "O":
-            return cls._fit_categories(values, label)
+        is_text = values.dtype.kind == "O" and not holds_numbers(values)
+        if is_text and not categorical and text.holds_dates(values, label):
+            values, zoned = dates.parse_column(values, label)
+            is_text = False
+        is_date = values.dtype.kind == "M"
+        if categorical or is_text or (not is_date and _are_long_codes(values)):
+            column = cls._fit_categories(values, label)
+        else:
+            column = cls._fit_numbers(values)
+        return replace(column, zoned=zoned) if is_date else column
+
+    @classmethod
+    def _fit_numbers(cls, values: Array) -> "Input":
         is_date = values.dtype.kind == "M"
         parts = _calendar(values) if is_date else [values.astype(np.float64)]
         numbers = [Number.fit(part) for part in parts]
@@ -103,6 +127,11 @@ class Input:
 
     @classmethod
     def _fit_categories(cls, values: Array, label: str) -> "Input":
+        if values.dtype.kind == "f" and exceeds_floats(values):
+            warn(
+                f"{label} holds long codes as floats, which lose their last digits, so different "
+                "codes may have become one; read the column as text or as integers"
+            )
         keys, inverse = _keys(values)
         counts: Counter[str | None] = Counter()
         for name, count in zip(keys, np.bincount(inverse).tolist(), strict=True):
@@ -134,22 +163,38 @@ class Input:
         """Return each value's index among the levels, or -1 for one that is not among them."""
         keys, inverse = _keys(values)
         codes = {level: code for code, level in enumerate(self.levels)}
-        if values.dtype.kind != "O":  # a batch with "007" but no "A12" is read as numbers
-            digits = [level for level in self.levels if level and level.isdecimal()]
-            codes = {str(int(level)): codes[level] for level in digits} | codes
+        if holds_numbers(values):
+            aliases = {text.numeric_key(level): code for level, code in codes.items() if level}
+            codes = {alias: code for alias, code in aliases.items() if alias} | codes
+            # Long codes may have been floats in fit, as they all were in 0.1.0.
+            if all(text.rounded_key(level) == level for level in self.levels):
+                keys = [text.rounded_key(name) for name in keys]
         return np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]
 
-    def encode(self, values: Array, label: str) -> list[Array]:
+    def _warn_of_zone(self, times: Array, label: str, zoned: bool) -> None:
+        if self.zoned is None or self.zoned == zoned or np.isnat(times).all():
+            return
+        if zoned:
+            change = "had no time zone in fit, but has one now; its times are moved to UTC"
+        else:
+            change = "had a time zone in fit, but has none now; its times are read as UTC"
+        warn(f"{label} {change}, which may shift them by hours. Pass them as in fit")
+
+    def encode(self, values: Array, label: str, zoned: bool) -> list[Array]:
         """Return this column's compact columns: its codes, or each of its numbers."""
+        if not self.levels and not self.numbers:
+            return []
+        if self.kind == "date" and values.dtype.kind == "O":
+            values, zoned = dates.parse_column(values, label)
+        kind = values.dtype.kind
+        if kind == "M":
+            self._warn_of_zone(values, label, zoned)
         if self.levels:
             return [self._codes(values)]
-        if not self.numbers:
-            return []
-        kind = values.dtype.kind
-        if self.kind == "numeric" and kind in "biuf":
+        if self.kind == "numeric" and holds_numbers(values):
             parts = [values.astype(np.float64)]
-        elif self.kind == "date" and kind in "MO":
-            parts = _calendar(values if kind == "M" else text.parse_dates(values, label))
+        elif self.kind == "date" and kind == "M":
+            parts = _calendar(values)
         elif kind == "f" and np.isnan(values).all():  # an empty column has no type of its own
             parts = [values] * len(self.numbers)
         else:
@@ -170,7 +215,7 @@ class Inputs:
         """Measure each column on these rows."""
         declared = {*categorical, *table.categorical}
         columns = [
-            Input.fit(values[rows], table.column_label(j), j in declared)
+            Input.fit(values[rows], table.column_label(j), j in declared, j in table.zoned)
             for j, values in enumerate(table.columns)
         ]
         return cls(columns, table.names)
@@ -218,7 +263,9 @@ class Inputs:
         parts = (
             part
             for j, column in enumerate(self.columns)
-            for part in column.encode(table.columns[j][rows], table.column_label(j))
+            for part in column.encode(
+                table.columns[j][rows], table.column_label(j), j in table.zoned
+            )
         )
         for i, part in enumerate(parts):
             compact[i] = part

@@ -1,11 +1,8 @@
-"""Read arrays, lists and pandas or Polars frames as tables. Neither library is imported."""
+"""Read users' data as tables: arrays, lists, dicts, and the frames of any library."""
 
-import datetime
-import numbers
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,101 +11,78 @@ from lightnson._base import limits
 from lightnson._base.checks import listed, on_host
 from lightnson.backends.arrays import Array
 
+from . import frames
+from .cells import Column, exceeds_floats, holds_numbers, read_cells
 from .table import Table
 
 
-def _library(data: Any) -> str | None:
-    roots = (kind.__module__.partition(".")[0] for kind in type(data).__mro__)
-    return next((root for root in roots if root in ("pandas", "polars")), None)
-
-
-def is_frame(data: Any) -> bool:
-    """Return whether this is a pandas or Polars DataFrame."""
-    return _library(data) is not None and hasattr(data, "columns")
-
-
-def is_series(data: Any) -> bool:
-    """Return whether this is a pandas or Polars Series."""
-    return _library(data) is not None and not is_frame(data) and hasattr(data, "to_frame")
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
-        return True
-    return isinstance(value, float | np.floating | Decimal | np.datetime64) and value != value
-
-
-def to_datetime64(value: Any) -> np.datetime64:
-    """Convert a date or a time. One with a time zone is converted to UTC."""
-    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
-    return np.datetime64(value, "us")
-
-
-def _from_objects(values: Array, label: str) -> Array:
-    """Give a column of Python objects the type that they have in common."""
-    items = [None if _is_missing(value) else value for value in values.tolist()]
-    items = [getattr(item, "start_time", item) for item in items]  # of a pandas Period
-    kinds = {type(item) for item in items} - {type(None)}
-    if all(issubclass(kind, numbers.Real | Decimal | np.bool_) for kind in kinds):
-        return np.array([np.nan if item is None else item for item in items], np.float64)
-    if all(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
-        dates = [None if item is None else to_datetime64(item) for item in items]
-        return np.array(dates, "datetime64[us]")
-    if all(issubclass(kind, datetime.time) for kind in kinds):
-        return np.array([t and t.hour + t.minute / 60 + t.second / 3600 for t in items], np.float64)
-    for kind in kinds:
-        if not issubclass(kind, Hashable) or issubclass(kind, complex):
-            raise TypeError(
-                f"{label} holds a {kind.__name__}; each argument must be a string or a number"
-            )
-    return np.array(items, object)
-
-
-def _typed(values: Array, label: str) -> Array:
-    """Return a column as numbers, dates or objects. Durations become seconds."""
-    kind = values.dtype.kind
-    if kind == "c":
-        raise ValueError(f"Complex data not supported: split {label} into two real columns")
-    if values.ndim != 1 or kind == "V":
-        raise ValueError(f"{label} holds several values in each row; give each its own column")
-    if kind == "m":
-        return values / np.timedelta64(1, "s")
-    return values if kind in "biufM" else _from_objects(values, label)
-
-
-def _from_series(series: Any) -> tuple[Array, bool]:
-    """Return a pandas or Polars column's values, and whether its dtype is categorical."""
-    categorical = str(series.dtype).lower().startswith(("categor", "enum"))
-    if _library(series) == "polars" or isinstance(series.dtype, np.dtype):
-        return series.to_numpy(), categorical
-    if series.dtype.kind in "biuf":
-        return series.to_numpy(dtype=np.float64, na_value=np.nan), categorical
-    return series.to_numpy(dtype=object), categorical
+def _refuse_sparse(data: Any, argument: str) -> None:
+    if hasattr(data, "toarray"):
+        raise TypeError(f"{argument} is sparse, which is not supported; pass {argument}.toarray()")
 
 
 def as_array(data: Any, argument: str) -> Array:
     """Return anything array-like as an array, with masked entries as missing."""
-    if hasattr(data, "toarray"):
-        raise TypeError(f"{argument} is sparse, which is not supported; pass {argument}.toarray()")
+    _refuse_sparse(data, argument)
     if isinstance(data, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(data), np.nan, data.data)
+        if data.dtype.kind in "mM":
+            return data.filled(data.dtype.type("NaT", np.datetime_data(data.dtype)))
+        has_long_integers = data.dtype.kind in "iu" and exceeds_floats(data.data)
+        gap: Any = None if has_long_integers or data.dtype.kind in "US" else np.nan
+        return np.where(np.ma.getmaskarray(data), gap, data.data)
+    data = frames.wrap(data, argument)
+    if frames.is_series(data):
+        return frames.read_series(data, argument).values
     try:
         array = np.asarray(on_host(data))
     except ValueError as error:
         raise ValueError(f"the rows of {argument} differ in length: {error}") from None
-    # NumPy turns the numbers in a list into text if it has any.
-    return np.array(data, object) if array.dtype.kind in "US" else array
+    # NumPy turns the numbers in a list into text if it has any, and its integers into floats.
+    rounded = isinstance(data, list | tuple) and array.dtype.kind == "f" and exceeds_floats(array)
+    return np.array(data, object) if rounded or array.dtype.kind in "US" else array
 
 
-def _from_array(data: Any, argument: str) -> Table:
-    array = as_array(data, argument)
-    if array.ndim not in (1, 2):
-        raise ValueError(f"{argument} must have rows and columns, but its shape is {array.shape}")
-    flat = array.ndim == 1
-    return Table(argument, [array] if flat else list(array.T), len(array), flat=flat)
+def _is_row(data: Any, names: Sequence[str] | None) -> bool:
+    """Return whether this is a pandas Series that has columns' names as its index."""
+    index = frames.row_index(data)
+    if index is None or len(data.shape) != 1 or data.name in (names or ()):
+        return False
+    if names is None:
+        return len(index) > 0 and all(isinstance(label, str) for label in index)
+    return index.dtype.kind == "O" and any(str(label) in names for label in index)
+
+
+def _cells_of_row(row: Any) -> Mapping[Any, Any]:
+    if isinstance(row, Mapping):
+        return row
+    return dict(zip(frames.row_index(row), row.to_list(), strict=True))
+
+
+def by_name(data: Any, argument: str, names: Sequence[str] | None = None) -> Any:
+    """Return data whose columns have labels as a dict of them, or as a frame of Narwhals.
+
+    That covers dicts, rows that are dicts or series, and NumPy's structured arrays. A series is
+    a row if its index has some of the `names`.
+    """
+    _refuse_sparse(data, argument)  # one of SciPy's formats is a dict
+    data = frames.wrap(data, argument, names)
+    if names and _is_row(data, names):
+        return _cells_of_row(data)
+    if isinstance(data, np.ndarray | np.void) and data.dtype.names:
+        return {name: data[name] for name in data.dtype.names}
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    if is_list and all(isinstance(row, Mapping) or _is_row(row, None) for row in data):
+        rows = [_cells_of_row(row) for row in data]
+        labels = dict.fromkeys(label for row in rows for label in row)
+        return {label: [row.get(label) for row in rows] for label in labels}
+    return data
+
+
+def column_labels(data: Any) -> list[Any] | None:
+    """Return the labels of the columns of a result of `by_name`, if it has any."""
+    if frames.is_frame(data):
+        return list(data.columns)
+    return list(data) if isinstance(data, Mapping) else None
 
 
 def _column_names(labels: list[Any], argument: str) -> list[str] | None:
@@ -122,67 +96,126 @@ def _column_names(labels: list[Any], argument: str) -> list[str] | None:
     return names
 
 
-def _from_frame_or_series(data: Any, argument: str) -> Table:
-    flat = is_series(data)
+def _read_column(data: Any, label: str) -> Column:
+    """Read a series, an array, a list or a single value."""
+    data = frames.wrap(data, label)
+    if frames.is_series(data):
+        return frames.read_series(data, label)
+    if isinstance(data, list | tuple):
+        return read_cells(list(data), label)
+    return read_cells(np.atleast_1d(as_array(data, label)), label)
+
+
+def _filled(table: Table, parts: Sequence[Any]) -> Table:
+    """Return a table with these columns read into it."""
+    table = replace(table, columns=list(parts))
+    columns = [_read_column(part, table.column_label(j)) for j, part in enumerate(parts)]
+    return replace(
+        table,
+        columns=[column.values for column in columns],
+        categorical=frozenset(j for j, column in enumerate(columns) if column.categorical),
+        zoned=frozenset(j for j, column in enumerate(columns) if column.zoned),
+    )
+
+
+def _from_array(data: Any, argument: str) -> Table:
+    array = as_array(data, argument)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{argument} must have rows and columns, but its shape is {array.shape}")
+    flat = array.ndim == 1
+    return _filled(Table(argument, [], len(array), flat=flat), [array] if flat else list(array.T))
+
+
+def _from_labelled(
+    table: Table, labels: list[Any], parts: list[Any], wanted: Sequence[str] | None
+) -> Table:
+    """Read labelled columns. Those not `wanted` are dropped, so that they cause no error."""
+    names = _column_names(labels, table.argument)
+    if wanted and names and set(wanted) <= set(names):
+        found = dict(zip(names, parts, strict=True))
+        names = list(wanted)
+        parts = [found[name] for name in names]
+    return _filled(replace(table, names=names), parts)
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not np.iterable(value)
+
+
+def _from_mapping(data: Mapping[Any, Any], argument: str, names: Sequence[str] | None) -> Table:
+    """Read {label: values}. A single value holds for every row."""
+    table = _from_labelled(Table(argument, [], 0), list(data), list(data.values()), names)
+    parts = {str(label): part for label, part in data.items()}
+    pairs = zip(table.names or parts, table.columns, strict=True)
+    lengths = {len(column) for name, column in pairs if not _is_single(parts[name])}
+    if len(lengths) > 1:
+        raise ValueError(f"the values of {argument} differ in length: {sorted(lengths)}")
+    n_rows = max(lengths, default=1)
+    index = None
+    for label, part in data.items():
+        own = frames.row_index(part)
+        frames.warn_of_other_order(f"{argument}[{label!r}]", own, "an earlier column", index)
+        index = own if index is None else index
+    columns = [np.broadcast_to(column, n_rows) for column in table.columns]
+    return replace(table, columns=columns, n_rows=n_rows, index=index)
+
+
+def read(data: Any, argument: str, names: Sequence[str] | None = None) -> Table:
+    """Read data of one or two axes. Of labelled columns, only `names` are read, if it has all."""
+    data = by_name(data, argument, names)
+    if isinstance(data, Mapping):
+        return _from_mapping(data, argument, names)
+    flat = frames.is_series(data)
+    if not flat and not frames.is_frame(data):
+        return _from_array(data, argument)
+    table = Table(argument, [], len(data), flat=flat, index=frames.row_index(data))
     if flat:
-        parts = [data]
-        labels = [data.name or None]
-    else:
-        if not hasattr(data, "shape"):
-            raise TypeError(f"{argument} is a lazy frame; pass {argument}.collect()")
-        polars = _library(data) == "polars"
-        parts = data.get_columns() if polars else [column for _, column in data.items()]
-        labels = list(data.columns)
-    converted = [_from_series(part) for part in parts]
-    columns = [values for values, _ in converted]
-    categorical = frozenset(j for j, (_, is_categorical) in enumerate(converted) if is_categorical)
-    return Table(argument, columns, len(data), _column_names(labels, argument), categorical, flat)
+        return _from_labelled(table, [data.name or None], [data], None)
+    return _from_labelled(table, data.columns, list(data.iter_columns()), names)
 
 
-def read(data: Any, argument: str) -> Table:
-    """Read a frame, a series, or an array of one or two axes."""
-    if is_frame(data) or is_series(data):
-        table = _from_frame_or_series(data, argument)
-    else:
-        table = _from_array(data, argument)
-    columns = [_typed(values, table.column_label(j)) for j, values in enumerate(table.columns)]
-    return replace(table, columns=columns)
+def read_inputs(
+    data: Any, n_rows: int, names: Sequence[str] | None = None, count: int | None = None
+) -> Table:
+    """Read X. None stands for `n_rows` rows of no columns.
 
-
-def _narrowed(data: Any, names: Sequence[str] | None) -> Any:
-    """Drop a frame's other columns, so that nothing in them can cause an error."""
-    if names and is_frame(data) and set(names) <= set(data.columns):
-        return data[list(names)]
-    return data
-
-
-def read_inputs(data: Any, n_rows: int, names: Sequence[str] | None = None) -> Table:
-    """Read X. None stands for `n_rows` rows of no columns. Of a frame, only `names` are read."""
+    After a fit, the `names` and the `count` of its columns tell a series' meaning.
+    """
     if data is None:
         return Table("X", [], n_rows)
-    table = read(_narrowed(data, names), "X")
-    if table.flat:
+    index = frames.row_index(data)
+    if index is not None and names is None and data.shape == (count,) and count != 1:
+        data = _cells_of_row(data)
+    table = read(data, "X", names)
+    is_the_named_input = names is not None and table.names == list(names)
+    if table.flat and not is_the_named_input:
+        if index is None:
+            remedy = "X.reshape(-1, 1) for a single input, or X.reshape(1, -1) for a single row"
+        else:
+            remedy = "X.to_frame() for a single input, or X.to_frame().T for a single row"
         raise ValueError(
-            f"X must have rows and columns, but its shape is ({table.n_rows},). Reshape your data:"
-            " X.reshape(-1, 1) for a single input, or X.reshape(1, -1) for a single row"
+            f"X must have rows and columns, but its shape is ({table.n_rows},). "
+            f"Reshape your data: {remedy}"
         )
     table.refuse_infinity()
     return table
 
 
 def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = None) -> Table:
-    """Read outputs, which must be numbers. Of a frame, only `names` are read."""
-    table = read(_narrowed(data, names), argument)
+    """Read outputs, which must be numbers. Of labelled columns, only `names` are read."""
+    table = read([data] if np.isscalar(data) else data, argument, names)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
     limits.refuse_count(f"outputs in {argument}", len(table.columns), limits.OUTPUTS)
     for j, column in enumerate(table.columns):
-        if column.dtype.kind not in "biuf":
+        if not holds_numbers(column):
             texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))
             row = next(texts, 0)
             raise ValueError(
                 f"{table.column_label(j)} holds text or dates, such as {column[row]!r} in row {row}"
                 "; outputs must be numbers"
             )
+    columns = [c.astype(np.float64) if c.dtype.kind == "O" else c for c in table.columns]
+    table = replace(table, columns=columns)
     table.refuse_infinity()
     return table

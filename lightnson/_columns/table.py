@@ -1,7 +1,8 @@
 """Users' data as a list of columns, whatever it came in."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class Table:
     """Columns of equal length, which are views of the user's data wherever they can be.
 
     A column is numeric (NaN for missing), datetime64 (NaT), or of objects (None).
+    Objects are text, or else integers so long that floats would round them.
     """
 
     argument: str  # what messages call it
@@ -24,6 +26,8 @@ class Table:
     names: list[str] | None = None
     categorical: frozenset[int] = frozenset()  # columns whose dtype says so
     flat: bool = False  # whether it came with one axis
+    zoned: frozenset[int] = frozenset()  # columns whose times had a zone, and are now in UTC
+    index: Any = field(default=None, compare=False)  # pandas' labels of the rows
 
     @property
     def labels(self) -> Sequence[Label]:
@@ -57,7 +61,8 @@ class Table:
         complete = len(self.columns) == count
         if names is None and self.names:
             if optional or complete:
-                options = numbered, [f"y{j}" for j in numbered]
+                prefix = "x" if self.argument == "X" else "y"
+                options = numbered, [f"{prefix}{j}" for j in numbered]
                 names = next((option for option in options if {*self.names} <= {*option}), None)
         elif names and self.names is None and {*names} == {*numbered} and complete:
             return replace(self, names=numbered).select(names, count)
@@ -78,7 +83,15 @@ class Table:
         if absent and not optional:
             raise ValueError(f"{self.argument} lacks the columns {listed(absent)}")
         columns = [found[name] if name in found else np.full(self.n_rows, np.nan) for name in names]
-        return Table(self.argument, columns, self.n_rows, list(names), flat=self.flat)
+        new_place = {name: j for j, name in enumerate(names)}
+        places = {j: new_place[name] for j, name in enumerate(self.names) if name in new_place}
+        return replace(
+            self,
+            columns=columns,
+            names=list(names),
+            categorical=frozenset(places[j] for j in self.categorical if j in places),
+            zoned=frozenset(places[j] for j in self.zoned if j in places),
+        )
 
     def refuse_infinity(self) -> None:
         """Raise if any number is infinite."""

@@ -1,9 +1,7 @@
 """Tell what a column of text holds: categories, dates, or numbers that were misread."""
 
-import contextlib
-import datetime
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,17 +9,17 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson.backends.arrays import Array
 
-from .reading import to_datetime64
+from . import dates
 
 _INSPECTED_ROWS = 2_000
 _MOSTLY = 0.8  # the share of texts that makes a column one of dates, or of numbers
 # A smaller share does too, if it has this many distinct texts for each distinct other one.
 # Those others are then taken for markers such as "n/a".
 _TEXTS_PER_MARKER = 8
-_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s?[%$€£)]?")
+_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s?[-%$€£)]?")
 _DOTTED = re.compile(r"\d+(\.\d+)*\.\d{1,2}\.\d+")  # a version or an address, not thousands
-_DAY_AND_MONTH = re.compile(r"([0-3]?\d)([-/.])([0-3]?\d)\2(\d\d|[12]\d{3})([ T,].*)?")
-_DATE_FORMS = "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"
+_SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")  # such as 2011-12, if the years follow each other
+_DURATION = re.compile(r"(?:(-?\d+) days?,? )?\+?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 
 
 def key(value: Any) -> str:
@@ -33,26 +31,34 @@ def key(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value).strip()
 
 
-def _date(value: Any) -> np.datetime64 | None:
-    text = str(value).strip()
-    with contextlib.suppress(ValueError, OverflowError):
-        return to_datetime64(datetime.datetime.fromisoformat(text))
-    for form in _DATE_FORMS if re.search(r"\b[12]\d{3}\b", text) else ():
-        with contextlib.suppress(ValueError):
-            return to_datetime64(datetime.datetime.strptime(text, form))
+def numeric_key(level: str) -> str | None:
+    """Return the name that a category has in a column of numbers, if it can be in one.
+
+    A batch with "007" but no "A12" is read as numbers. Models of 0.1.0 may have durations
+    among their levels, which now arrive in seconds.
+    """
+    if level.isdecimal():
+        return str(int(level))
+    if match := _DURATION.fullmatch(level):
+        days, hours, minutes, seconds = map(float, match.groups("0"))
+        return key(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
     return None
 
 
-def parse_dates(values: Array, label: str) -> Array:
-    """Return a column of dates in text as datetime64."""
-    parsed = {value: _date(value) for value in set(values.tolist())}
-    for value, date in parsed.items():
-        if date is None and value is not None:
-            raise ValueError(
-                f"{label} holds dates, but {value!r} is not one in ISO 8601 form, such as "
-                "'2024-01-31'; correct it, or leave it empty"
-            )
-    return np.array([parsed[value] for value in values.tolist()], "datetime64[us]")
+def rounded_key(name: str | None) -> str | None:
+    """Return the name that a category has after a passage through float64."""
+    is_integer = name is not None and name.removeprefix("-").isdecimal()
+    return key(float(name)) if name and is_integer else name
+
+
+def _are_seasons(texts: Iterable[str]) -> bool:
+    matches = (_SEASON.fullmatch(text) for text in texts)
+    return all(match and (int(match[1]) + 1) % 100 == int(match[2]) for match in matches)
+
+
+def _are_compact_dates(texts: Iterable[str]) -> bool:
+    """Return whether digits such as 20240131 are dates without exception, as codes hardly are."""
+    return all(text.startswith(("19", "20")) and dates.parse(text) for text in texts)
 
 
 def holds_dates(values: Array, label: str) -> bool:
@@ -66,14 +72,21 @@ def holds_dates(values: Array, label: str) -> bool:
         marked = len(set(passed)) >= _TEXTS_PER_MARKER * len(set(texts) - set(passed))
         return passed if marked or len(passed) >= _MOSTLY * len(texts) else []
 
-    if prevailing(lambda text: not text.isdigit() and _date(text) is not None):
+    distinct = set(texts)
+    if _are_seasons(distinct):
+        return False
+    digits = {text for text in distinct if text.isdigit()}
+    candidates = distinct if _are_compact_dates(digits) else distinct - digits
+    readable = {text for text in candidates if dates.parse(text)}
+    if 2 * len(readable) > len(distinct) or prevailing(readable.__contains__):
         return True
     remedy = "If they are categories, list the column in `categorical`"
-    dates = prevailing(_DAY_AND_MONTH.fullmatch)
-    if dates:
+    unreadable = {text for text in distinct - readable if dates.looks_like_date(text)}
+    if prevailing((readable | unreadable).__contains__):
         raise ValueError(
-            f"{label} holds dates as text, such as {dates[0]!r}, in a form that is not read "
-            f"because day and month can be confused; convert it with pandas.to_datetime. {remedy}"
+            f"{label} holds dates as text, such as {min(unreadable)!r}, in a form that is not "
+            "read because the order of day and month, the century or the zone would be a guess; "
+            f"parse it first, for instance with pandas.to_datetime and its format=. {remedy}"
         )
     numeric = prevailing(lambda text: _NUMBER.fullmatch(text) and not _DOTTED.fullmatch(text))
     if not numeric:

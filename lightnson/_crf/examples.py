@@ -8,7 +8,8 @@ import numpy as np
 
 from lightnson._base.checks import listed
 from lightnson._base.limits import ENERGY
-from lightnson._columns.reading import is_frame
+from lightnson._columns import frames
+from lightnson._columns.reading import read
 from lightnson._discrete.factors import along_grid_edges, grid_edges, integers
 from lightnson.backends.arrays import Array
 
@@ -20,6 +21,7 @@ class Example(NamedTuple):
     shape: tuple[int, ...]  # of its labels
     edges: Array  # (E, 2)
     edge_features: Array  # (E, G)
+    row_index: Any = None  # pandas' labels of the variables
 
 
 class Scheme(NamedTuple):
@@ -39,7 +41,8 @@ def items(name: str, value: Any, count: int | None = None) -> list[Any]:
     if sparse_or_frame or isinstance(value, str | Mapping) or not np.iterable(value):
         kind = type(value).__name__
         raise ValueError(f"{name} must be a list with one item for each example, not a {kind}")
-    result = list(value)
+    value = frames.wrap(value, name)
+    result = value.to_list() if frames.is_series(value) else list(value)
     if count is not None and len(result) != count:
         raise ValueError(f"X has {count} examples, but {name} has {len(result)}")
     return result
@@ -80,11 +83,20 @@ def _names(frame: Any) -> list[str]:
 def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
     """Return a frame's columns in the order of `names`."""
     own = _names(frame)
-    if names is None or own == names:
-        return np.asarray(frame)
-    if absent := [column for column in names if column not in own]:
-        raise ValueError(f"{name} lacks the columns {listed(absent)}")
-    return np.asarray(frame)[:, [own.index(column) for column in names]]
+    if names is not None and own != names:
+        if absent := [column for column in names if column not in own]:
+            raise ValueError(f"{name} lacks the columns {listed(absent)}")
+        frame = frame[:, [own.index(column) for column in names]]
+    if frame.implementation.is_pandas():
+        # Its columns are slow to take one by one, and there may be thousands of examples.
+        array = frame.to_native().to_numpy()
+        if array.dtype.kind in "biuf":
+            return array
+    table = read(frame, name)
+    for j, column in enumerate(table.columns):
+        if column.dtype.kind == "M":
+            raise ValueError(f"{table.column_label(j)} holds dates; features must be real numbers")
+    return np.column_stack(table.columns) if table.columns else np.empty((table.n_rows, 0))
 
 
 def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
@@ -157,14 +169,16 @@ def read_examples(
     examples = []
     fitting = scheme.n_features is None
     for i, item in enumerate(x):
-        if is_frame(item):
+        index = frames.row_index(item)
+        item = frames.wrap(item, f"X[{i}]", scheme.names)
+        if frames.is_frame(item):
             if fitting and not scheme.names:
                 scheme = scheme._replace(names=_names(item))
             item = _by_name(f"X[{i}]", item, scheme.names)
         features, shape = _read_features(f"X[{i}]", item, scheme)
         if scheme.shape not in (None, shape):
             raise ValueError(f"X[{i}] has {shape} variables, but this model needs {scheme.shape}")
-        example = Example(features, shape, _edges(i, edges[i], shape, scheme), None)
+        example = Example(features, shape, _edges(i, edges[i], shape, scheme), None, index)
         values = _read_edge_features(f"edge_features[{i}]", edge_features[i], example, scheme)
         examples.append(example._replace(edge_features=values))
         if features.shape[0]:

@@ -18,7 +18,7 @@ def stamp(kind: str) -> Header:
 
 
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    """Turn an NSON's parallel lists about its outputs into a record for each output."""
+    """Turn an NSON's parallel lists about its outputs into records, and extend its inputs'."""
     if header["kind"] != "NSON":
         return header, arrays
     old = header["outputs"]
@@ -27,7 +27,9 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
         columns.append({"kind": "real", "map": new_map, "step": step, "spread_width": width})
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
-    return header | {"outputs": outputs}, arrays
+    input_columns = [column | {"zoned": None} for column in header["inputs"]["columns"]]
+    inputs = header["inputs"] | {"columns": input_columns}
+    return header | {"inputs": inputs, "outputs": outputs}, arrays
 
 
 # Each turns its version into the next.

@@ -9,6 +9,7 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
+from lightnson._columns.frames import warn_of_other_order
 from lightnson._columns.reading import read_inputs, read_outputs
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
@@ -17,7 +18,7 @@ from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
-from lightnson._nson.training.examples import read_examples, read_weights
+from lightnson._nson.training.examples import read_examples, read_weights, warn_of_weights_order
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -63,7 +64,8 @@ class NSON(Saved):
             training takes exactly `max_epochs`.
         backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
         dtype: "float32" or "float64".
-        n_threads: None for all cores. The results do not depend on it. A GPU is driven by one.
+        n_threads: None for all cores, or for as many as ``OMP_NUM_THREADS`` allows. The results
+            do not depend on it. A GPU is driven by one.
         random_state: A seed or a NumPy generator.
         verbose: Whether to show progress; None does on a terminal and in a notebook.
 
@@ -154,7 +156,7 @@ class NSON(Saved):
         """Learn p(y | x). If this fails or is interrupted, the model stays as it was.
 
         Args:
-            X: Inputs (n, F), as an array or a frame; None fits a plain density.
+            X: Inputs (n, F), as an array, a frame or a list of dicts; None fits a plain density.
             y: Outputs (n, D) or (n,). NaN entries are integrated out.
             sample_weight: A weight for each row. Only their ratios matter.
             validation_data: (X, y) to use in place of held-out rows; at most 5,000 of its
@@ -179,13 +181,13 @@ class NSON(Saved):
         """Return p(y | x) for each row of X. After a fit without inputs, None gives one row.
 
         Args:
-            X: Inputs. A frame's columns are matched by name.
+            X: Inputs. A frame's columns are matched by name. One row may be a dict or a Series.
             tol: The error to aim for in means and central quantiles, in standard deviations.
                 The time grows with 1 / tol². None chooses by the size of the model.
             random_state: Fixes the points behind the summaries.
         """
         tol = None if tol is None else checks.number("tol", tol, 0)
-        return self._posterior(self._encode(X), tol, random_state)
+        return self._posterior(*self._encode(X), tol, random_state)
 
     def predict(self, X: Any) -> Floats:
         """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y."""
@@ -204,6 +206,7 @@ class NSON(Saved):
         """Return the mean log density of the rows that have outputs. Higher is better."""
         x, values = self._read_rows(X, y)
         weights = read_weights(sample_weight, len(values))
+        warn_of_weights_order(sample_weight, X, y)
         rows = (weights > 0) & ~np.isnan(values).all(axis=1)
         if not rows.any():
             raise ValueError("y has no rows with values to score")
@@ -229,22 +232,27 @@ class NSON(Saved):
     def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         self._adopt(storage.unpack(header, arrays))
 
-    def _encode(self, X: Any) -> Array:
+    def _encode(self, X: Any) -> tuple[Array, Any]:
+        """Return the compact inputs, and pandas' index of their rows or None."""
         inputs = self._fitted().inputs
         if X is None and inputs.columns:
             raise ValueError(f"X is None, but the model was fitted on {len(inputs.columns)} inputs")
-        table = read_inputs(X, 1, inputs.names).select(inputs.names, len(inputs.columns))
-        return inputs.encode(table, self._model.dtype)
+        count = len(inputs.columns)
+        table = read_inputs(X, 1, inputs.names, count).select(inputs.names, count)
+        return inputs.encode(table, self._model.dtype), table.index
 
     def _read_rows(self, X: Any, y: Any) -> tuple[Array, Floats]:
-        x = self._encode(X)
+        x, index = self._encode(X)
         outputs = self._model.outputs
         table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
         if X is not None and len(x) != table.n_rows:
             raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
+        warn_of_other_order("y", table.index, "X", index)
         return x, table.numbers()
 
-    def _posterior(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Posterior:
+    def _posterior(
+        self, x: Array, index: Any = None, tol: float | None = None, random_state: Seed = 0
+    ) -> Posterior:
         model = self._model
         seed = int(checks.generator(random_state).integers(2**32))
         if labels := model.inputs.newly_missing(x):
@@ -254,7 +262,7 @@ class NSON(Saved):
             )
         points = PointSet(len(model.outputs), seed)
         query = Query(model, self._backend(), x, None, tol, points, self.verbose)
-        return Posterior(query, range(points.n_outputs))
+        return Posterior(query, range(points.n_outputs), index)
 
     def _adopt(self, model: Ensemble) -> None:
         """Keep a fitted or loaded model, and set the public attributes that describe it."""

@@ -1,6 +1,5 @@
 """Read the observed outputs that a plot compares with a posterior."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from lightnson.backends.arrays import Array
 
 def read_observed(posterior: Posterior, y: Any) -> Array:
     """Return y as (n, D); or as (m, D) for a posterior of one row."""
-    if isinstance(y, Mapping):
-        y = arguments.from_mapping(y, posterior.output_names)
     values = np.atleast_2d(posterior._read_scored(y))
     return arguments.by_row(values, len(values) if len(posterior) == 1 else len(posterior), "y")
 

@@ -245,7 +245,7 @@ def test_memory_does_not_grow_with_rows_times_categories():
     assert np.abs(model.predict(codes[:200, None]) - y[:200]).mean() < 0.2
 
 
-@pytest.mark.parametrize("form", ["{:.2f} €", "{:,.0f}", "{:.1f}%"])
+@pytest.mark.parametrize("form", ["{:.2f} €", "{:,.0f}", "{:.1f}%", "{:.2f}-"])
 @pytest.mark.parametrize("comma", [False, True])
 def test_numbers_that_were_read_as_text_are_named(form, comma):
     text = [form.format(value) for value in 5000 + 900 * X[:, 0]]

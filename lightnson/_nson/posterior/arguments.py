@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._columns.reading import as_array, is_frame, is_series, read_outputs
+from lightnson._columns import frames
+from lightnson._columns.reading import as_array, by_name, column_labels, read_outputs
 from lightnson.backends.arrays import Array
 
 
@@ -15,17 +16,19 @@ def values(
 ) -> Array:
     """Return outputs as float64 (..., D), whose leading axes broadcast with the rows.
 
-    A frame is matched by name if the model's outputs are `named`.
+    A frame is matched by name if the model's outputs are `named`. A dict may lack outputs.
     """
     n_outputs = len(names)
-    if is_series(y) and y.name in names:
+    is_dict = isinstance(y, Mapping)
+    y = by_name(y, argument, names)
+    if frames.is_series(y) and y.name in names:
         y = y.to_frame()
-    elif is_series(y) and any(isinstance(i, str) and i in names for i in getattr(y, "index", ())):
-        y = y.to_frame().T  # one row of a frame
-    if is_frame(y):
+    if is_dict:
+        result = _from_mapping(y, argument, names)
+    elif column_labels(y) is not None:
         table = read_outputs(y, argument, names if named else None)
-        by_name = named or (table.names is not None and {*table.names} <= {*names})
-        result = table.select(names if by_name else None, n_outputs, optional).numbers()
+        matched = named or (table.names is not None and {*table.names} <= {*names})
+        result = table.select(names if matched else None, n_outputs, optional).numbers()
     else:
         array = as_array(y, argument)
         if n_outputs == 1 and array.ndim <= 1:
@@ -47,6 +50,12 @@ def values(
     return result
 
 
+def warn_of_order(y: Any, argument: str, index: Any) -> None:
+    """Warn if y, or a value of a dict, has the `index` of X in another order."""
+    for part in y.values() if isinstance(y, Mapping) else [y]:
+        frames.warn_of_other_order(argument, frames.row_index(part), "X", index)
+
+
 def by_row(y: Array, n_rows: int, argument: str) -> Array:
     """Return one point for each row, (n, D)."""
     if y.ndim > 2 or (y.ndim == 2 and len(y) not in (1, n_rows)):
@@ -56,20 +65,20 @@ def by_row(y: Array, n_rows: int, argument: str) -> Array:
     return np.broadcast_to(y, (n_rows, y.shape[-1])).astype(np.float64)
 
 
-def from_mapping(known: Mapping[Any, Any], names: Sequence[str]) -> Array:
+def _from_mapping(given: Mapping[Any, Any], argument: str, names: Sequence[str]) -> Array:
     """Return {output: value or values} as (1 or n, D), with NaN for the other outputs."""
     columns: list[Array] = [np.full(1, np.nan)] * len(names)
-    for label, value in known.items():
-        table = read_outputs(np.atleast_1d(as_array(value, "known")), f"known[{label!r}]")
+    for label, value in given.items():
+        table = read_outputs(np.atleast_1d(as_array(value, argument)), f"{argument}[{label!r}]")
         if len(table.columns) != 1:
-            raise ValueError(f"known[{label!r}] must be one number, or one for each row")
-        j = checks.position("known", label, names)
+            raise ValueError(f"{argument}[{label!r}] must be one number, or one for each row")
+        j = checks.position(argument, label, names)
         if not np.isnan(columns[j]).all():
-            raise ValueError(f"known gives output {names[j]!r} twice")
+            raise ValueError(f"{argument} gives output {names[j]!r} twice")
         columns[j] = table.numbers()[:, 0]
     lengths = {len(column) for column in columns} - {1}
     if len(lengths) > 1:
-        raise ValueError(f"the values of known differ in length: {sorted(lengths)}")
+        raise ValueError(f"the values of {argument} differ in length: {sorted(lengths)}")
     return np.column_stack(np.broadcast_arrays(*columns))
 
 

@@ -1,7 +1,7 @@
 """`Posterior`: the questions that users ask, with their arguments checked."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._base.limits import refuse_large
-from lightnson._columns.reading import is_frame
+from lightnson._columns.frames import wrap
+from lightnson._columns.reading import by_name, column_labels
 from lightnson._graphs.graph import describe
 from lightnson._nson.inference.cloud import Cloud
 from lightnson._nson.inference.components import Component
@@ -47,9 +48,10 @@ class Posterior:
     ``p[0]`` and ``p[:10]`` are posteriors of those rows.
     """
 
-    def __init__(self, query: Query, columns: Sequence[int]) -> None:
+    def __init__(self, query: Query, columns: Sequence[int], index: Any = None) -> None:
         self._query = query
         self._columns = list(columns)
+        self._index = index  # pandas' labels of the rows of X, to compare with those of y
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_query": pack_query(self._query), "_columns": self._columns}
@@ -57,6 +59,7 @@ class Posterior:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._query = unpack_query(state["_query"])
         self._columns = state["_columns"]
+        self._index = None
 
     def __len__(self) -> int:
         return len(self._query.x)
@@ -67,7 +70,8 @@ class Posterior:
         chosen = np.arange(len(self))[rows].reshape(-1)
         known = self._query.known
         known = None if known is None else known[:, chosen]
-        return Posterior(replace(self._query, x=self._query.x[chosen], known=known), self._columns)
+        query = replace(self._query, x=self._query.x[chosen], known=known)
+        return Posterior(query, self._columns, None if self._index is None else self._index[chosen])
 
     def __iter__(self) -> Iterator["Posterior"]:
         return (self[row] for row in range(len(self)))
@@ -100,6 +104,7 @@ class Posterior:
 
         NaN entries are integrated out; that is exact unless an output that is present depends on
         them, and else a particle estimate. After `condition`, only unknown outputs are scored.
+        y may also be a frame, or a dict as for `condition`, whose absent outputs count as NaN.
         A density can exceed 1, so positive values are normal.
         """
         values = self._read_scored(y)
@@ -187,7 +192,10 @@ class Posterior:
         return box[:, 0], box[:, 1]
 
     def marginal_cdf(self, y: Any) -> Floats:
-        """Return each output's probability of being at most y, (n, D). NaN gives NaN."""
+        """Return each output's probability of being at most y, (n, D).
+
+        y may be a dict, as for `condition`. NaN, or an output that the dict lacks, gives NaN.
+        """
         values = self._read_rows(y, "y")
 
         def share_below(rows: int | Array, cloud: Cloud) -> Array:
@@ -260,7 +268,7 @@ class Posterior:
         chosen = [checks.position("marginal", label, self.output_names) for label in labels]
         if not chosen or len(set(chosen)) < len(chosen):
             raise ValueError(f"marginal needs at least one output, and each once; got {outputs!r}")
-        return Posterior(self._query, [self._columns[i] for i in chosen])
+        return Posterior(self._query, [self._columns[i] for i in chosen], self._index)
 
     def condition(self, known: Any) -> "Posterior":
         """Return the posterior after observing some outputs. This is not an intervention.
@@ -269,8 +277,6 @@ class Posterior:
             known: (n, D) with NaN for unknown, a frame with some of the outputs, or
                 ``{output: value}`` with one value or n of them. Patterns may differ by row.
         """
-        if isinstance(known, Mapping):
-            known = arguments.from_mapping(known, self.output_names)
         values = self._read(known, "known", optional=True)
         if len(self) == 1 and values.ndim == 2 and len(values) != 1:
             return self[np.zeros(len(values), int)].condition(values)
@@ -280,7 +286,7 @@ class Posterior:
         before = merged[self._columns].T
         arguments.refuse_impossible(values, before, self._bounds, self.output_names)
         merged[self._columns] = np.where(np.isnan(values), before, values).T
-        return Posterior(replace(query, known=merged), self._columns)
+        return Posterior(replace(query, known=merged), self._columns, self._index)
 
     def local_mixture(self, node: Label, *, member: int = 0) -> KernelMixture:
         """Return a node's joint mixture θ(x) for each row, in the model's own units.
@@ -328,13 +334,16 @@ class Posterior:
 
     def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
         named = self._query.model.outputs.names is not None
+        arguments.warn_of_order(y, argument, self._index)
         return arguments.values(y, argument, self.output_names, named, len(self), optional)
 
     def _read_scored(self, y: Any) -> Array:
         """Read y, of which a frame may lack the outputs that are given."""
+        y = wrap(y, "y", self.output_names)  # once, since a stream cannot be read again
         given = self._given.all(axis=1)
         needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
-        partial = is_frame(y) and needed <= {*y.columns} < {*self.output_names}
+        labels = column_labels(by_name(y, "y", self.output_names))
+        partial = labels is not None and needed <= {*labels} < {*self.output_names}
         return self._read(y, "y", optional=partial)
 
     def _read_rows(self, y: Any, argument: str) -> Array:

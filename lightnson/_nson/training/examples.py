@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._columns.cells import holds_numbers
+from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._columns.reading import read, read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
@@ -31,7 +33,7 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
     if sample_weight is None:
         return np.broadcast_to(1.0, n_rows)
     table = read(sample_weight, "sample_weight")
-    if not table.flat or table.n_rows != n_rows or table.columns[0].dtype.kind not in "biuf":
+    if not table.flat or table.n_rows != n_rows or not holds_numbers(table.columns[0]):
         raise ValueError(f"sample_weight must hold one number for each of the {n_rows} rows")
     weights = table.numbers()[:, 0]
     bad = ~(np.isfinite(weights) & (weights >= 0))
@@ -44,6 +46,12 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
         raise ValueError("sample_weight is zero in every row; at least one must be positive")
     weights /= weights.max()  # so that their sum cannot overflow
     return weights / weights[weights > 0].mean()
+
+
+def warn_of_weights_order(sample_weight: Any, x: Any, y: Any) -> None:
+    """Warn if the weights have the rows' index in another order."""
+    name, rows = ("y", y) if row_index(x) is None else ("X", x)
+    warn_of_other_order("sample_weight", row_index(sample_weight), name, row_index(rows))
 
 
 def read_examples(
@@ -67,6 +75,8 @@ def read_examples(
             f"X has 0 feature(s) (shape=({inputs.n_rows}, 0)) while a minimum of 1 is required. "
             "Pass X=None to fit a density with no inputs"
         )
+    warn_of_other_order("y", outputs.index, "X", inputs.index)
+    warn_of_weights_order(sample_weight, x, y)
     return Examples(inputs, outputs, read_weights(sample_weight, outputs.n_rows))
 
 
@@ -117,6 +127,12 @@ def read_categorical(categorical: Any, x: Table) -> list[int]:
     if isinstance(categorical, str) or not isinstance(categorical, Iterable):
         checks.choice("categorical, unless it is a list of columns,", categorical, ("auto", None))
         return []
+    categorical = list(categorical)
+    if categorical and not x.columns:
+        raise ValueError(
+            f"categorical lists the inputs {checks.listed(categorical)}, but X is None, so there "
+            "are no inputs. It does not apply to the columns of y; leave it out"
+        )
     names = x.names_or("x")
     return [checks.position("categorical", label, names, "input") for label in categorical]
 
