@@ -10,8 +10,10 @@ from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._base.limits import refuse_large
 from lightnson._base.progress import progress
+from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._discrete.graph import FactorGraph
 from lightnson._files.saving import Saved
+from lightnson._nson.training.examples import read_weights, warn_of_weights_order
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -33,7 +35,8 @@ class CRF(Saved):
 
     X and y are lists with one item for each example. A variable's energies are linear in its
     features, or come from an MLP. An edge has a table, plus one for each edge feature. Labels are
-    integers or strings; -1 and None mean unknown, and are summed out. It runs on the CPU.
+    integers or strings; None means unknown, and is summed out. So does -1, with a warning where
+    it could be a class. It runs on the CPU.
 
     Args:
         graph: "chain", for features (T, F) and labels (T,); "grid", for (H, W, F) and (H, W); or
@@ -48,7 +51,8 @@ class CRF(Saved):
         max_iter: The most iterations of L-BFGS, or the epochs of Adam, which is used for hidden
             layers, for the margin and for graphs with loops.
         tol: L-BFGS stops when an iteration gains less than this share of the objective.
-        n_threads: None for all cores. The results do not depend on it.
+        n_threads: None for all cores, or for as many as ``OMP_NUM_THREADS`` allows. The results
+            do not depend on it.
         random_state: A seed or a NumPy generator. Only Adam needs one.
         verbose: Whether to show progress; None does on a terminal and in a notebook.
 
@@ -117,12 +121,14 @@ class CRF(Saved):
         backend = self._backend()
         rng = checks.generator(self.random_state)
         learns_tree = checks.is_text(self.graph, "tree")
+        warn_of_other_order("y", row_index(y), "X", row_index(X))
         X = items("X", X)
         scheme = self._scheme(edges)
         examples, found = read_examples(X, edges, None if learns_tree else edge_features, scheme)
         given = labels.read_labels("y", y, examples)
         classes = labels.find_classes(given)
         labels.warn_of_minus_one(given, classes)
+        labels.warn_of_minus_one_as_text(classes)
         codes = labels.encode(given, classes)
         if learns_tree or not settings.shared:
             scheme = scheme._replace(shape=examples[0].shape)
@@ -154,7 +160,9 @@ class CRF(Saved):
         ``{variable: label}``, or None.
         """
         examples = self._read(X, edges, edge_features)
-        codes = self._model.predict(self._backend(), examples, self._evidence(evidence, examples))
+        codes = self._model.predict(
+            self._backend(), examples, self._evidence(evidence, X, examples)
+        )
         return [self._model.classes[row] for row in codes]
 
     def predict_marginals(
@@ -165,26 +173,49 @@ class CRF(Saved):
         It warns if any are approximate. After a fit for the margin, they are not calibrated.
         """
         examples = self._read(X, edges, edge_features)
-        return self._model.marginals(self._backend(), examples, self._evidence(evidence, examples))
+        return self._model.marginals(
+            self._backend(), examples, self._evidence(evidence, X, examples)
+        )
 
     def log_prob(
         self, X: Any, y: Any, *, edges: Any = None, edge_features: Any = None
     ) -> NDArray[np.float64]:
         """Return each example's log p(known labels | x). It warns if any are approximate."""
         examples = self._read(X, edges, edge_features)
+        warn_of_other_order("y", row_index(y), "X", row_index(X))
         codes = labels.encode(labels.read_labels("y", y, examples), self._model.classes)
         return self._model.log_prob(self._backend(), examples, codes)
 
-    def score(self, X: Any, y: Any, *, edges: Any = None, edge_features: Any = None) -> float:
-        """Return the share of the known labels that `predict` gets right."""
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        edges: Any = None,
+        edge_features: Any = None,
+        sample_weight: Any = None,
+    ) -> float:
+        """Return the share of the known labels that `predict` gets right.
+
+        With `sample_weight`, each label counts by the weight of its example.
+        """
         examples = self._read(X, edges, edge_features)
-        codes = labels.encode(labels.read_labels("y", y, examples), self._model.classes)
-        n_known = sum((row != labels.UNKNOWN).sum() for row in codes)
+        warn_of_other_order("y", row_index(y), "X", row_index(X))
+        given = labels.read_labels("y", y, examples)
+        codes = labels.encode(given, self._model.classes)
+        weights = read_weights(sample_weight, len(examples))
+        warn_of_weights_order(sample_weight, X, y)
+        n_known = weights @ [(row != labels.UNKNOWN).sum() for row in codes]
         if not n_known:
             raise ValueError("y has no known label to score")
+        labels.warn_of_minus_one(given, self._model.classes)
         pairs = zip(self._model.predict(self._backend(), examples, None), codes, strict=True)
-        n_right = sum((found.ravel() == truth).sum() for found, truth in pairs)
+        n_right = weights @ [(found.ravel() == truth).sum() for found, truth in pairs]
         return float(n_right / n_known)
+
+    def set_predict_request(self, **requests: bool | str | None) -> Self:
+        """Do as `set_fit_request` does, for `predict`."""
+        return self._request("predict", requests)
 
     def factor_graph(self, x: Any, *, edges: Any = None, edge_features: Any = None) -> FactorGraph:
         """Return one example's graph: a factor for each variable, and then for each edge."""
@@ -247,9 +278,10 @@ class CRF(Saved):
     def _read(self, X: Any, edges: Any, edge_features: Any) -> list[Example]:
         return read_examples(X, edges, edge_features, self._fitted().scheme)[0]
 
-    def _evidence(self, evidence: Any, examples: Sequence[Example]) -> list[Array] | None:
+    def _evidence(self, evidence: Any, X: Any, examples: Sequence[Example]) -> list[Array] | None:
         if evidence is None:
             return None
+        warn_of_other_order("evidence", row_index(evidence), "X", row_index(X))
         given = labels.read_labels("evidence", evidence, examples)
         codes = labels.encode(given, self._model.classes)
         for i, row in enumerate(codes):

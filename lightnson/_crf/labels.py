@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._columns import frames
 from lightnson._discrete.labels import find_variable
 from lightnson.backends.arrays import Array
 
@@ -30,6 +31,8 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
         for key, label in (labels or {}).items():
             array[find_variable(name, key, shape, from_end=True)] = label
     else:
+        found = frames.wrap(labels, name)
+        labels = found.to_list() if frames.is_series(found) else labels
         array = np.array(list(labels) if isinstance(labels, str) else labels, object)
         if isinstance(labels, np.ma.MaskedArray):
             array[np.ma.getmaskarray(labels)] = None
@@ -40,8 +43,14 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
 
 def read_labels(name: str, y: Any, examples: Sequence[Example]) -> list[list[Any]]:
     """Return each example's labels in a flat list. An item may also be a dict, or None."""
-    pairs = enumerate(zip(items(name, y, len(examples)), examples, strict=True))
-    return [_of_example(f"{name}[{i}]", labels, example.shape) for i, (labels, example) in pairs]
+    result = []
+    for i, (labels, example) in enumerate(
+        zip(items(name, y, len(examples)), examples, strict=True)
+    ):
+        item = f"{name}[{i}]"
+        frames.warn_of_other_order(item, frames.row_index(labels), f"X[{i}]", example.row_index)
+        result.append(_of_example(item, labels, example.shape))
+    return result
 
 
 def _distinct(labels: Sequence[list[Any]]) -> set[Any]:
@@ -75,10 +84,24 @@ def find_classes(labels: Sequence[list[Any]]) -> Array:
     return classes
 
 
+def _count_minus_one(row: list[Any]) -> int:
+    return sum(isinstance(label, int | float | np.number) and label == -1 for label in row)
+
+
 def warn_of_minus_one(labels: Sequence[list[Any]], classes: Array) -> None:
-    """Warn where -1 looks as if it were meant otherwise than it is read."""
-    if len(classes) == 1 and -1 in _distinct(labels):
-        checks.warn("-1 means unknown, so y has only one class; write two classes as 0 and 1")
+    """Warn where -1 stands among numbers, and so may have been meant as a class."""
+    count = 0 if classes.dtype.kind == "U" else sum(map(_count_minus_one, labels))
+    if count:
+        total = sum(map(len, labels))
+        checks.warn(
+            f"-1 means unknown, so {count} of the {total} labels in y are left out. If it is a "
+            "class, rename the classes, for instance by adding 1. If those labels are unknown, "
+            "write None for them or mask them, which silences this warning"
+        )
+
+
+def warn_of_minus_one_as_text(classes: Array) -> None:
+    """Warn where "-1" was probably meant as an unknown label."""
     if "-1" in classes.tolist():
         checks.warn("the text '-1' is a class like any other; use None for an unknown label")
 

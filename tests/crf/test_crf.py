@@ -159,7 +159,7 @@ def test_without_edges_it_is_logistic_regression(kind, diagonal, monkeypatch):
 )
 def test_edges_help_and_half_the_labels_are_nearly_enough(options):
     (x, y), test, rng = sequences(150), sequences(300, seed=1), np.random.default_rng(0)
-    half = [np.where(rng.random(len(labels)) < 0.5, -1, labels) for labels in y]
+    half = [np.where(rng.random(len(labels)) < 0.5, None, labels) for labels in y]
     alone, chain, partial = (
         ln.CRF(graph=graph, random_state=0, **options).fit(x, labels)
         for graph, labels in (([], y), ("chain", y), ("chain", half))
@@ -199,7 +199,7 @@ def test_the_learned_tree_is_the_one_that_made_the_labels():
     y = np.tile(rng.integers(2, size=(400, 1)), 5)
     for parent, child in edges:
         y[:, child] = y[:, parent] ^ (rng.random(400) < (0.85 if child == 1 else 0.15))
-    seen, x = np.where(rng.random(y.shape) < 0.2, -1, y), np.zeros((400, 5, 0))
+    seen, x = np.where(rng.random(y.shape) < 0.2, None, y), np.zeros((400, 5, 0))
     crf = ln.CRF(graph="tree", share_weights=False).fit(x, seen)
     assert set(map(tuple, crf.edges_.tolist())) == set(edges)
     assert crf.predict(x[:1], [{0: 1}])[0].tolist() == [1, 0, 1, 1, 1]
