@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._base.conventions import Estimator, not_fitted
+from lightnson._base.conventions import not_fitted
+from lightnson._base.routing import Routed
 from lightnson._graphs.graph import Graph
 from lightnson.backends.arrays import Array
 
@@ -17,7 +18,7 @@ from .archive import FilePath
 from .upgrade import stamp, upgrade
 
 
-class Saved(Estimator):
+class Saved(Routed):
     """An estimator whose `_model` can be packed as JSON and arrays."""
 
     _KIND: ClassVar[str]
