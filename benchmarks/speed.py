@@ -121,6 +121,7 @@ def time_ours(shape: str, name: str) -> dict[str, float]:
     n_steps = STEPS_PER_WAIT["cuda" if name == "gpu" else "cpu"]
     rows = backend.to_device(np.arange(n_steps * BATCH) % BATCH)
     block = Batch(batch.features[rows], batch.y[:, rows].copy(), batch.weights[rows])
+    order = np.arange(len(rows))
     steps = Steps(backend, member, optimizer, block, BATCH, np.random.default_rng(0))
 
     def seconds(work: Callable[[], Any]) -> float:
@@ -128,7 +129,7 @@ def time_ours(shape: str, name: str) -> dict[str, float]:
 
     with threads.serial_blas():
         density = seconds(lambda: backend.log_prob_grad(member.layout, theta, *batch[1:])[0][0])
-        step = seconds(lambda: steps.take(len(rows), np.full(n_steps, RATE))) / n_steps
+        step = seconds(lambda: steps.take(order, np.full(n_steps, RATE))) / n_steps
     times = {"density": density, "step": step}
     return times | {"products": time_products(backend, member)} if name == "cpu" else times
 

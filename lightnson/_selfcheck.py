@@ -69,7 +69,7 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     block = Batch(*map(backend.to_device, (member.features.expand(x, dtype), y, weights)))
     steps = Steps(backend, member.on(backend, optimizer.weights), optimizer, block, 16, rng)
     # At a rate of 0 the weights stay, since Adam would magnify the sign of a gradient near 0.
-    (log,) = backend.to_host([steps.take(len(x), np.zeros(steps.count(len(x))))])
+    (log,) = backend.to_host([steps.take(rng.permutation(len(x)), np.zeros(steps.count(len(x))))])
     gradients = [array.copy() for array in backend.to_host(list(optimizer.gradients.values()))]
     optimizer.restart(optimizer.average)
     optimizer.gradients["head.weight"][...] = 1

@@ -6,7 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import lightnson as ln
-from lightnson._columns.inputs import Input, Inputs, Number
+from lightnson._columns.inputs import Input, Inputs
+from lightnson._columns.numbers import Number
 from lightnson._columns.output_map import OutputMap
 from lightnson._columns.outputs import Outputs, RealOutput
 from lightnson._graphs.graph import GraphNode
@@ -105,3 +106,9 @@ def as_estimator(members, weights=None, maps=None, backend=None):
         )
     )
     return estimator
+
+
+def coverage(model, x, y):
+    """The share of a single output's values that lie inside their 90% intervals."""
+    lower, upper = model.posterior(x, tol=0.05).interval(0.9)
+    return np.mean((lower[:, 0] <= y) & (y <= upper[:, 0]))

@@ -1,62 +1,32 @@
 """Inputs as compact arrays: a standardised number or a category's code in each cell."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from lightnson._base.checks import Label, warn
+from lightnson._base.checks import warn
 from lightnson.backends.arrays import Array
 
-from . import dates, text
-from .cells import exceeds_floats, holds_numbers
-from .scaling import bulk_reach, location_and_scale
+from . import categories, dates, text
+from .cells import holds_numbers
+from .numbers import N_FILLS, Number
 from .table import Table
 
-MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
-N_FILLS = 32  # quantiles kept of each number, to stand in where it is missing only after the fit
-_LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
-# An outlier lies this many times farther out than all but this share of a column's values.
-_OUTLIER_GAP = 4
-_OUTLIER_SHARE = 0.005
-_LEAST_REPEATED_SHARE = 0.02  # of the rows; if fewer have a level that repeats, it is an identifier
 _PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
-_TIME_OR_QUANTITY = re.compile(r"\d.*[\s:]|[\s:].*\d")  # such as "12:30" or "5 kg"
+# A gap hides many values, so a network needs many rows to learn how wide its answer must be.
+_ROWS_TO_LEARN_A_GAP = 100
 
 
-@dataclass(frozen=True)
-class Number:
-    """A numeric column."""
+def _gap_doubt(count: int) -> float:
+    """Return the doubt of a gap, or of the rare levels together, seen in so many rows."""
+    return max(1 - count / _ROWS_TO_LEARN_A_GAP, 0) ** 2
 
-    centre: float
-    scale: float  # 0 for a constant
-    limit: float  # in deviations; values beyond it count as lying there
-    fills: list[float]  # encoded quantiles, or none where training saw it missing
 
-    @classmethod
-    def fit(cls, values: Array) -> "Number":
-        """Measure a column of float64."""
-        known = values[~np.isnan(values)]
-        centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
-        if not scale:
-            return cls(centre, 0.0, 0.0, [])
-        limit = 2 * bulk_reach((known - centre) / scale, _OUTLIER_GAP, _OUTLIER_SHARE)
-        number = cls(centre, scale, limit, [])
-        if len(known) < len(values):
-            return number
-        quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
-        return replace(number, fills=number.encode(quantiles).tolist())
-
-    def encode(self, values: Array) -> Array:
-        """Standardise, and compress the tails."""
-        with np.errstate(over="ignore"):
-            z = np.clip((values - self.centre) / (self.scale or 1.0), -self.limit, self.limit)
-        inside = np.clip(z, -_LINEAR_REACH, _LINEAR_REACH)
-        return inside + np.arcsinh(z - inside)
+def _level_doubt(count: int) -> float:
+    """Return the doubt of a level. Its rows may have been held out, or taken for outliers."""
+    return 1 / max(count, 1) ** 2
 
 
 def _calendar(times: Array) -> list[Array]:
@@ -66,40 +36,22 @@ def _calendar(times: Array) -> list[Array]:
     return [days, *(wave(angle) for angle in angles for wave in (np.sin, np.cos))]
 
 
-def _keys(values: Array) -> tuple[list[str | None], Array]:
-    """Return the distinct categories, None for missing, and each row's index among them."""
-    if values.dtype.kind == "O":
-        index: dict[Any, int] = {}
-        inverse = np.array([index.setdefault(value, len(index)) for value in values.tolist()], int)
-        distinct = list(index)
-    else:
-        values = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
-        unique, inverse = np.unique(values, return_inverse=True)
-        distinct = unique.tolist()
-    return [None if v is None or v != v else text.key(v) for v in distinct], inverse
-
-
-def _are_long_codes(values: Array) -> bool:
-    """Return whether these are a few integers that floats cannot tell apart, so no quantity."""
-    if values.dtype.kind not in "iuO":
-        return False
-    floats = values.astype(np.float64)
-    if not exceeds_floats(floats):
-        return False
-    codes = set(values.tolist()) - {None}
-    known = floats[~np.isnan(floats)]
-    merged = len(np.unique(known)) < len(codes) or not location_and_scale(known)[1]
-    return merged and 1 < len(codes) <= min(MOST_LEVELS, len(values) / 2)
-
-
 @dataclass(frozen=True)
 class Input:
-    """How one of the user's columns is read."""
+    """How one of the user's columns is read.
+
+    A doubt is the share of an answer that does not rest on a cell, because training saw too few
+    like it, but on other values that stand in for it.
+    """
 
     kind: str  # "numeric", "date", "categorical", or the unused "constant" and "identifier"
     numbers: list[Number]
     levels: list[str | None]
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
+    rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
+    fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
+    # Each level's doubt, and last that of any other category, or of a missing number.
+    doubts: list[float] = field(default_factory=lambda: [0.0])
 
     @classmethod
     def fit(cls, values: Array, label: str, categorical: bool, zoned: bool) -> "Input":
@@ -109,7 +61,7 @@ class Input:
             values, zoned = dates.parse_column(values, label)
             is_text = False
         is_date = values.dtype.kind == "M"
-        if categorical or is_text or (not is_date and _are_long_codes(values)):
+        if categorical or is_text or (not is_date and categories.are_long_codes(values)):
             column = cls._fit_categories(values, label)
         else:
             column = cls._fit_numbers(values)
@@ -119,57 +71,28 @@ class Input:
     def _fit_numbers(cls, values: Array) -> "Input":
         is_date = values.dtype.kind == "M"
         parts = _calendar(values) if is_date else [values.astype(np.float64)]
-        numbers = [Number.fit(part) for part in parts]
-        partly_missing = 0 < np.isnan(parts[0]).mean() < 1
-        if numbers[0].scale or partly_missing:
-            return cls("date" if is_date else "numeric", numbers, [])
-        return cls("constant", [], [])
+        numbers = [Number.fit(part, cyclic=i > 0) for i, part in enumerate(parts)]
+        n_missing = int(np.isnan(parts[0]).sum())
+        if not numbers[0].scale and n_missing in (0, len(values)):
+            return cls("constant", [], [])
+        return cls("date" if is_date else "numeric", numbers, [], doubts=[_gap_doubt(n_missing)])
 
     @classmethod
     def _fit_categories(cls, values: Array, label: str) -> "Input":
-        if values.dtype.kind == "f" and exceeds_floats(values):
-            warn(
-                f"{label} holds long codes as floats, which lose their last digits, so different "
-                "codes may have become one; read the column as text or as integers"
-            )
-        keys, inverse = _keys(values)
-        counts: Counter[str | None] = Counter()
-        for name, count in zip(keys, np.bincount(inverse).tolist(), strict=True):
-            counts[name] += count
-        if len(counts) == 1:
-            return cls("constant", [], [])
-        # A level that was seen once tells nothing that would carry over to other rows.
-        # Where most values are distinct, a pair is likely to be chance too.
-        mostly_distinct = len(counts) > max(20, len(values) / 2)
-        least = 3 if mostly_distinct else 2
-        repeated = [name for name, count in counts.most_common() if count >= least]
-        levels = sorted(repeated[:MOST_LEVELS], key=lambda name: name or "")
-        if sum(counts[name] for name in levels) < _LEAST_REPEATED_SHARE * len(values):
-            example = keys[0] or keys[-1] or ""
-            if _TIME_OR_QUANTITY.search(example):
-                warn(
-                    f"{label} is not used, since its values, such as {example!r}, hardly repeat. "
-                    "If they are times or quantities, convert them to dates or numbers"
-                )
-            return cls("identifier", [], [])
-        if len(repeated) > MOST_LEVELS:
-            warn(
-                f"{label} has {len(counts)} categories; the {MOST_LEVELS} most frequent are told "
-                "apart, and the others are treated as one"
-            )
-        return cls("categorical", [], levels)
-
-    def _codes(self, values: Array) -> Array:
-        """Return each value's index among the levels, or -1 for one that is not among them."""
-        keys, inverse = _keys(values)
-        codes = {level: code for code, level in enumerate(self.levels)}
-        if holds_numbers(values):
-            aliases = {text.numeric_key(level): code for level, code in codes.items() if level}
-            codes = {alias: code for alias, code in aliases.items() if alias} | codes
-            # Long codes may have been floats in fit, as they all were in 0.1.0.
-            if all(text.rounded_key(level) == level for level in self.levels):
-                keys = [text.rounded_key(name) for name in keys]
-        return np.array([codes.get(name, -1) for name in keys], np.float64)[inverse]
+        kind, levels, rare = categories.find_categories(values, label)
+        if not levels:
+            return cls(kind, [], [])
+        codes = categories.encode(values, levels, rare).astype(int)
+        counts = np.bincount(codes[codes >= 0], minlength=len(levels))
+        doubts = [
+            _gap_doubt(count) if level is None else _level_doubt(count)
+            for level, count in zip(levels, counts.tolist(), strict=True)
+        ]
+        doubts.append(_gap_doubt(int(np.sum(codes < 0))))
+        # A gap may hide any row's level, and a new level is like any level. The root lies between.
+        ends = np.cumsum(np.sqrt(counts))
+        fills = np.searchsorted(ends, (np.arange(N_FILLS) + 0.5) / N_FILLS * ends[-1])
+        return cls(kind, [], levels, rare=rare, fills=fills.astype(float).tolist(), doubts=doubts)
 
     def _warn_of_zone(self, times: Array, label: str, zoned: bool) -> None:
         if self.zoned is None or self.zoned == zoned or np.isnat(times).all():
@@ -190,7 +113,7 @@ class Input:
         if kind == "M":
             self._warn_of_zone(values, label, zoned)
         if self.levels:
-            return [self._codes(values)]
+            return [categories.encode(values, self.levels, self.rare)]
         if self.kind == "numeric" and holds_numbers(values):
             parts = [values.astype(np.float64)]
         elif self.kind == "date" and kind == "M":
@@ -229,32 +152,23 @@ class Inputs:
         return counts
 
     @cached_property
-    def fills(self) -> tuple[Array, Sequence[int]]:
-        """Stand-ins (N_FILLS, C) for numbers that were never missing, and their columns.
+    def owners(self) -> list[int]:
+        """For each compact column, the user's column that it comes from."""
+        widths = [1 if column.levels else len(column.numbers) for column in self.columns]
+        return np.arange(len(widths)).repeat(widths).tolist()
 
-        Each compact column has its quantiles in an order of its own, or NaN if it has none.
-        """
-        rng = np.random.default_rng(0)
-        fills = []
-        owners = []
-        for j, column in enumerate(self.columns):
-            compact_columns = [[]] if column.levels else [number.fills for number in column.numbers]
-            for quantiles in compact_columns:
-                fills.append(rng.permutation(quantiles or [np.nan] * N_FILLS))
-                owners.append(j)
-        return np.reshape(fills, (-1, N_FILLS)).T, owners
+    @cached_property
+    def edges(self) -> Array:
+        """The range (2, C) of each compact column that the networks see."""
+        edges = []
+        for column in self.columns:
+            spans = [None] if column.levels else [number.span for number in column.numbers]
+            edges += [(span.low, span.high) if span else (-np.inf, np.inf) for span in spans]
+        return np.reshape(edges, (-1, 2)).T
 
-    def needs_fill(self, x: Array) -> Array:
-        """Return the cells of compact inputs that are missing, although in training none were."""
-        fills, _ = self.fills
-        return np.isnan(x) & ~np.isnan(fills[0])
-
-    def newly_missing(self, x: Array) -> list[Label]:
-        """Return the user's columns that have a cell which `needs_fill`."""
-        _, owners = self.fills
-        lacking = np.flatnonzero(self.needs_fill(x).any(axis=0)).tolist()
-        labels: Sequence[Label] = self.names or range(len(self.columns))
-        return list(dict.fromkeys(labels[owners[j]] for j in lacking))
+    def clip(self, x: Array) -> Array:
+        """Return compact inputs (n, C) as the networks see them."""
+        return np.clip(x, *self.edges.astype(x.dtype))
 
     def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
         """Return the compact array (n, C) of some rows."""

@@ -13,7 +13,7 @@ from lightnson._base.progress import progress
 from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._discrete.graph import FactorGraph
 from lightnson._files.saving import Saved
-from lightnson._nson.training.examples import read_weights, warn_of_weights_order
+from lightnson._nson.training.examples import mean_one, read_weights, warn_of_order
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -203,8 +203,8 @@ class CRF(Saved):
         warn_of_other_order("y", row_index(y), "X", row_index(X))
         given = labels.read_labels("y", y, examples)
         codes = labels.encode(given, self._model.classes)
-        weights = read_weights(sample_weight, len(examples))
-        warn_of_weights_order(sample_weight, X, y)
+        weights = mean_one(read_weights(sample_weight, len(examples)))
+        warn_of_order("sample_weight", sample_weight, X, y)
         n_known = weights @ [(row != labels.UNKNOWN).sum() for row in codes]
         if not n_known:
             raise ValueError("y has no known label to score")

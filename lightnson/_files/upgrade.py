@@ -17,6 +17,18 @@ def stamp(kind: str) -> Header:
     return {"kind": kind, "version": FORMAT_VERSION, "written_by": __version__}
 
 
+def _input_from_version_1(column: Header) -> Header:
+    """Keep its answers: it knew no ranges, and doubted only a gap that it had never seen."""
+    never_missing = any(number["fills"] for number in column["numbers"])
+    return column | {
+        "numbers": [number | {"span": None} for number in column["numbers"]],
+        "zoned": None,
+        "rare": [],
+        "fills": [],
+        "doubts": [0.0] * len(column["levels"]) + [float(never_missing)],
+    }
+
+
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """Turn an NSON's parallel lists about its outputs into records, and extend its inputs'."""
     if header["kind"] != "NSON":
@@ -27,7 +39,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
         columns.append({"kind": "real", "map": new_map, "step": step, "spread_width": width})
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
-    input_columns = [column | {"zoned": None} for column in header["inputs"]["columns"]]
+    input_columns = [_input_from_version_1(column) for column in header["inputs"]["columns"]]
     inputs = header["inputs"] | {"columns": input_columns}
     return header | {"inputs": inputs, "outputs": outputs}, arrays
 

@@ -53,6 +53,11 @@ class Features(NamedTuple):
         """The number of features."""
         return len(self.plain) + len(self.flagged) + len(self.ramped) + len(self.matched)
 
+    @property
+    def columns(self) -> Array:
+        """The compact column that each feature reads."""
+        return np.concatenate([self.plain, self.flagged, self.ramped, self.matched])
+
     def expansion(self, dtype: Array) -> Expansion:
         """Return the same plan, worked out for compact inputs of this type."""
         low, high = self.ramp_edges.T.astype(dtype)

@@ -11,6 +11,8 @@ from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._columns.frames import warn_of_other_order
 from lightnson._columns.reading import read_inputs, read_outputs
+from lightnson._columns.table import Table
+from lightnson._columns.unfamiliar import warn_of_unfamiliar
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
 from lightnson._nson.auto.rounds import fit_ensemble
@@ -18,7 +20,7 @@ from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
-from lightnson._nson.training.examples import read_examples, read_weights, warn_of_weights_order
+from lightnson._nson.training.examples import mean_one, read_examples, read_weights, warn_of_order
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -62,10 +64,11 @@ class NSON(Saved):
         patience: The epochs without a gain on validation rows after which the rate decays.
         validation_fraction: The share of rows held out. With 0, and no `validation_data`,
             training takes exactly `max_epochs`.
+        validation_split: "random", or "last" to hold out the last rows, for data in time order.
         backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
         dtype: "float32" or "float64".
         n_threads: None for all cores, or for as many as ``OMP_NUM_THREADS`` allows. The results
-            do not depend on it. A GPU is driven by one.
+            do not depend on it. On a GPU it is the most members that train at once.
         random_state: A seed or a NumPy generator.
         verbose: Whether to show progress; None does on a terminal and in a notebook.
 
@@ -115,6 +118,7 @@ class NSON(Saved):
         max_epochs: int | Auto = "auto",
         patience: int | Auto = "auto",
         validation_fraction: float | Auto = "auto",
+        validation_split: str = "random",
         backend: str | None = None,
         dtype: str = "float32",
         n_threads: int | None = None,
@@ -138,6 +142,7 @@ class NSON(Saved):
         self.max_epochs = max_epochs
         self.patience = patience
         self.validation_fraction = validation_fraction
+        self.validation_split = validation_split
         self.backend = backend
         self.dtype = dtype
         self.n_threads = n_threads
@@ -150,6 +155,7 @@ class NSON(Saved):
         y: Any,
         sample_weight: Any = None,
         *,
+        groups: Any = None,
         validation_data: tuple[Any, Any] | None = None,
         executor: Executor | None = None,
     ) -> Self:
@@ -158,7 +164,10 @@ class NSON(Saved):
         Args:
             X: Inputs (n, F), as an array, a frame or a list of dicts; None fits a plain density.
             y: Outputs (n, D) or (n,). NaN entries are integrated out.
-            sample_weight: A weight for each row. Only their ratios matter.
+            sample_weight: A weight for each row, which then counts like so many copies of it.
+                Only their ratios matter, except where they are a table of frequencies.
+            groups: A label for each row. Rows of one group, such as one patient's visits, are
+                held out together, so that the intervals hold for a new group.
             validation_data: (X, y) to use in place of held-out rows; at most 5,000 of its
                 rows are. It is never trained on.
             executor: Trains the members, in place of this process's threads.
@@ -167,7 +176,7 @@ class NSON(Saved):
         rng = checks.generator(self.random_state)
         if executor is not None and not hasattr(executor, "submit"):
             raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
-        examples = read_examples(X, y, sample_weight)
+        examples = read_examples(X, y, sample_weight, groups)
         settings = read_settings(self.get_params(), examples.y.names_or("y"))
         with threads.serial_blas():
             rows = prepare(examples, self.bounds, self.resolution, self.categorical, settings.dtype)
@@ -187,7 +196,9 @@ class NSON(Saved):
             random_state: Fixes the points behind the summaries.
         """
         tol = None if tol is None else checks.number("tol", tol, 0)
-        return self._posterior(*self._encode(X), tol, random_state)
+        table, x = self._encode(X)
+        warn_of_unfamiliar(self._model.inputs, table, x)
+        return self._posterior(x, table.index, tol, random_state)
 
     def predict(self, X: Any) -> Floats:
         """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y."""
@@ -205,8 +216,8 @@ class NSON(Saved):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean log density of the rows that have outputs. Higher is better."""
         x, values = self._read_rows(X, y)
-        weights = read_weights(sample_weight, len(values))
-        warn_of_weights_order(sample_weight, X, y)
+        weights = mean_one(read_weights(sample_weight, len(values)))
+        warn_of_order("sample_weight", sample_weight, X, y)
         rows = (weights > 0) & ~np.isnan(values).all(axis=1)
         if not rows.any():
             raise ValueError("y has no rows with values to score")
@@ -232,34 +243,33 @@ class NSON(Saved):
     def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         self._adopt(storage.unpack(header, arrays))
 
-    def _encode(self, X: Any) -> tuple[Array, Any]:
-        """Return the compact inputs, and pandas' index of their rows or None."""
+    def _encode(self, X: Any) -> tuple[Table, Array]:
+        """Return the inputs as a table, and in compact form."""
         inputs = self._fitted().inputs
         if X is None and inputs.columns:
             raise ValueError(f"X is None, but the model was fitted on {len(inputs.columns)} inputs")
         count = len(inputs.columns)
         table = read_inputs(X, 1, inputs.names, count).select(inputs.names, count)
-        return inputs.encode(table, self._model.dtype), table.index
+        return table, inputs.encode(table, self._model.dtype)
 
     def _read_rows(self, X: Any, y: Any) -> tuple[Array, Floats]:
-        x, index = self._encode(X)
+        inputs, x = self._encode(X)
         outputs = self._model.outputs
         table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
         if X is not None and len(x) != table.n_rows:
             raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
-        warn_of_other_order("y", table.index, "X", index)
-        return x, table.numbers()
+        warn_of_other_order("y", table.index, "X", inputs.index)
+        values = table.numbers()
+        if X is not None:
+            scored = np.flatnonzero(~np.isnan(values).all(axis=1))
+            warn_of_unfamiliar(self._model.inputs, inputs.take(scored), x[scored])
+        return x, values
 
     def _posterior(
         self, x: Array, index: Any = None, tol: float | None = None, random_state: Seed = 0
     ) -> Posterior:
         model = self._model
         seed = int(checks.generator(random_state).integers(2**32))
-        if labels := model.inputs.newly_missing(x):
-            checks.warn(
-                f"X has missing values in the columns {checks.listed(labels)}, which had none in "
-                "fit; those rows are averaged over each column's training values"
-            )
         points = PointSet(len(model.outputs), seed)
         query = Query(model, self._backend(), x, None, tol, points, self.verbose)
         return Posterior(query, range(points.n_outputs), index)

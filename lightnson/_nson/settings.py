@@ -22,6 +22,7 @@ class Settings:
     node_names: dict[str, tuple[int, ...]]
     n_members: int | None
     validation_fraction: float | None
+    in_time: bool  # whether the last rows are held out, and not random ones
     transform: bool
     dtype: str
 
@@ -84,6 +85,7 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
     fixed = _read_fixed(params)
     n_members = fixed.pop("n_members", None)
     fraction = _read_fraction(params["validation_fraction"])
+    split = checks.choice("validation_split", params["validation_split"], ("random", "last"))
     graph = params["graph"]
     structure, fixed_by_graph = _read_graph(graph, output_names)
     transform = checks.choice("output_transform", params["output_transform"], ("auto", None))
@@ -93,6 +95,7 @@ def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Set
         node_names=named_nodes(graph, output_names) if isinstance(graph, Graph) else {},
         n_members=n_members,
         validation_fraction=fraction,
+        in_time=split == "last",
         transform=bool(transform),
         dtype=_dtype(params["dtype"]),
     )

@@ -129,7 +129,8 @@ def test_tiny_and_odd_sizes_work(n, d):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(n, 3)), rng.normal(size=(n, d))
     model = quick(n_members="auto", batch_size=128, max_epochs=6).fit(x, y)
-    assert np.isfinite(model.log_prob(-x, -y)).all()
+    with warnings.catch_warnings(action="ignore"):  # -x may be far from so few rows
+        assert np.isfinite(model.log_prob(-x, -y)).all()
     assert np.isfinite(model.predict(x[:2])).all()
 
 
@@ -226,9 +227,9 @@ def test_columns_are_matched_by_name(shop_model):
 
 def test_a_new_category_lies_among_the_known_ones(shop_model):
     frame, _ = shop(20, 1)
-    green, new, red = (
-        shop_model.predict(frame.assign(colour=c)).mean() for c in ("green", "blue", "red")
-    )
+    green, red = (shop_model.predict(frame.assign(colour=c)).mean() for c in ("green", "red"))
+    with pytest.warns(UserWarning, match="never saw: 'blue'"):
+        new = shop_model.predict(frame.assign(colour="blue")).mean()
     assert green - 0.1 < new < red
 
 

@@ -82,7 +82,7 @@ def test_every_form_is_read_by_name_and_dtype(form, model):
     np.testing.assert_array_equal(model.posterior(form(x)).log_prob(form(y)), expected)
     means = [model.posterior(X).condition(known).mean() for known in (form(Y[["a"]]), Y[["a"]])]
     np.testing.assert_array_equal(*means)
-    held = [tiny().fit(X, Y, validation_data=pair) for pair in ((form(x), form(y)), (X, Y))]
+    held = [tiny().fit(X, -Y, validation_data=pair) for pair in ((form(x), form(y)), (X, Y))]
     assert held[0].history_ == held[1].history_
 
 
@@ -272,4 +272,4 @@ def test_a_zone_that_comes_or_goes_is_named(form, model, tmp_path):
     with pytest.warns(UserWarning, match="'when' of X had a time zone in fit"):
         loaded.predict(form(X))
     with pytest.warns(UserWarning, match="'when' of X had a time zone in fit"):
-        tiny().fit(zoned, Y, validation_data=(form(X), Y))
+        tiny().fit(zoned, -Y, validation_data=(form(X), Y))

@@ -105,6 +105,7 @@ def test_weak_weights_give_a_warning():
 
 
 @pytest.mark.filterwarnings("ignore:the importance weights are weak")
+@pytest.mark.filterwarnings("ignore:X has values far outside")
 @pytest.mark.parametrize("distance", [40, 1e6])
 def test_far_values_stay_finite_on_500_outputs(distance, kernel):
     chain = fixed_structure("chain", 500)

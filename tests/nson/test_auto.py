@@ -137,8 +137,12 @@ def test_each_recipe_keeps_the_weight_that_it_earned(seed):
     np.testing.assert_allclose(np.bincount([0, 1, 2, 3, *recipes], found), weights)
 
 
+def plain_rows(n):
+    return SimpleNamespace(n_rows=n, n_runs=n, run=1, groups=None, run_weights=np.ones(n))
+
+
 def split(n_runs, fraction):
-    return split_rows(SimpleNamespace(n_runs=n_runs), fraction, np.random.default_rng(0))
+    return split_rows(plain_rows(n_runs), fraction, False, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +165,7 @@ def test_rotated_splits_hold_out_each_row_once():
 
 
 def test_the_default_share_of_held_rows():
-    assert default_fraction(9, later_members=True) == 0
-    assert default_fraction(500, later_members=True) == 0.2
-    assert default_fraction(500, later_members=False) == 0.1
-    assert default_fraction(10**6, later_members=True) * 10**6 == pytest.approx(5000)
+    assert default_fraction(plain_rows(9), later_members=True) == 0
+    assert default_fraction(plain_rows(500), later_members=True) == 0.2
+    assert default_fraction(plain_rows(500), later_members=False) == 0.1
+    assert default_fraction(plain_rows(10**6), later_members=True) * 10**6 == pytest.approx(5000)

@@ -25,7 +25,7 @@ def test_the_default_model_comes_near_the_true_density():
 
 @pytest.mark.parametrize("graph", ["auto", "tree", "chain", "complete", "independent", "joint"])
 def test_every_graph_and_form_learns(graph, form):
-    (x, y), test = regression(), regression(seed=1)
+    (x, y), test = regression(800), regression(seed=1)
     model = quick(graph=graph, bandwidth_form=form).fit(x, y)
     # Independent outputs cannot see the shared noise, which is worth log(2) / 2.
     best = true_score(*test) - (0.35 if graph == "independent" else 0)
@@ -70,7 +70,7 @@ def test_what_the_user_sets_holds_for_every_member():
 def test_early_stopping_keeps_the_best_epoch():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(200, 10)), rng.normal(size=200)
-    model = quick(max_epochs=2000, patience=20).fit(
+    model = quick(max_epochs=2000, patience=20, learning_rate=0.03).fit(
         x[:100], y[:100], validation_data=(x[100:], y[100:])
     )
     history = model.history_[0]["validation"]

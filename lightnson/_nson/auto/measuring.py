@@ -7,13 +7,14 @@ import numpy as np
 from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
 from lightnson._nson.settings import Settings
-from lightnson._nson.training.rows import Rows
+from lightnson._nson.training.rows import Rows, without_training_rows
 from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.split import MOST_HELD_ROWS, Split, default_fraction, split_rows
 from lightnson._nson.training.start import fit_each_output
 from lightnson._nson.training.validation import Validation, hold_out
 
 from .costs import Shape
+from .gaps import with_judged_gaps
 from .skews import choose_skews
 
 _SKEW_ROWS = 4_000
@@ -50,16 +51,17 @@ def measure(
     """Split the rows, and measure those that train. `held` are the user's validation rows."""
     fraction = settings.validation_fraction if held is None else 0.0
     if fraction is None:
-        fraction = default_fraction(rows.n_rows, later_members=settings.n_members is None)
-    split = split_rows(rows, fraction, rng)
+        fraction = default_fraction(rows, later_members=settings.n_members is None)
+    split = split_rows(rows, fraction, settings.in_time, rng)
     if settings.transform:
         rows = _with_skews(rows, split, rng)
     sample = draw_sample(rows, split.train, rng)
+    rows = replace(rows, inputs=with_judged_gaps(rows.inputs, sample))
     if held is None:
         validation = hold_out(rows, split.held, rng)
     else:
         runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
-        validation = Validation(rows, held.load(runs), rng)
+        validation = Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
 
     features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
     binned = plan_features(sample.x, rows.inputs.n_levels, bins=2)

@@ -70,7 +70,7 @@ class _Planner:
         """Return a second-round job. It holds out other rows, so every row is learned from."""
         recipe = costs.scheduled(recipe, self._measured.shape, work, self._settings.fixed)
         job = self._job(recipe, random_root=True)
-        n_held = self._measured.split.n_held
+        n_held = self._measured.split.n_groups
         if not n_held:  # the validation rows are the user's own
             return job
         if self._settings.validation_fraction is None:
@@ -89,9 +89,16 @@ class _Planner:
             root = int(self._rng.integers(measured.shape.outputs)) if random_root else None
             structure = measured.dependence.structure(recipe.max_parents, root, prune=False)
         costs.refuse_oversized(recipe, structure, measured.shape, self._settings.n_members or 1)
-        runs = measured.split.train
+        alone = self._settings.n_members == 1
         return Job(
-            recipe, structure, measured.rows, runs, measured.sample, measured.validation, seed
+            recipe=recipe,
+            structure=structure,
+            rows=measured.rows,
+            runs=measured.split.train,
+            sample=measured.sample,
+            validation=measured.validation,
+            seed=seed,
+            widen=alone or self._settings.in_time or measured.rows.groups is not None,
         )
 
 

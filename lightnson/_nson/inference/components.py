@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._columns.inputs import N_FILLS
-from lightnson._nson.model.ensemble import Ensemble
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend, Noise
@@ -31,35 +29,6 @@ class Component(NamedTuple):
 def at_row(components: Sequence[Component], row: int) -> list[Component]:
     """Return the components of one row."""
     return [component.take(slice(row, row + 1)) for component in components]
-
-
-def build(
-    backend: Backend, model: Ensemble, x: Array, fills: Array | None, batch: int = BATCH
-) -> list[Component]:
-    """Return the components for compact inputs x (n, C). As a rule there is one for each member.
-
-    The model and the results are on the device. The networks see a multiple of `batch` rows.
-    With `fills` (N_FILLS, C), the rows lack inputs that training never saw missing. Each
-    component then has other stand-ins for those, which integrates them out.
-    """
-    n = len(x)
-    padding = np.zeros((-n % batch, x.shape[1]), x.dtype)
-    x = np.concatenate([x, padding])
-    if fills is None:
-        members = model.members
-        inputs = [backend.to_device(x)] * len(members)
-        weights = model.weights
-    else:
-        # The stand-ins are dealt to the members in proportion to their weights.
-        owners = np.searchsorted(np.cumsum(model.weights), (np.arange(N_FILLS) + 0.5) / N_FILLS)
-        members = [model.members[owner] for owner in owners]
-        (inputs,) = backend.upload([np.where(np.isnan(x), fills[:, None].astype(x.dtype), x)])
-        weights = [1 / N_FILLS] * N_FILLS
-    components = [
-        Component(member.layout, member.parameters(backend, rows), weight)
-        for member, rows, weight in zip(members, inputs, weights, strict=True)
-    ]
-    return components if n == len(x) else [c.take(slice(n)) for c in components]
 
 
 def to_host(backend: Backend, components: Sequence[Component]) -> list[Component]:

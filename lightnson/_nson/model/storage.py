@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import limits
-from lightnson._columns.inputs import N_FILLS, Inputs
+from lightnson._columns.inputs import Inputs
+from lightnson._columns.numbers import N_FILLS
 from lightnson._columns.outputs import Outputs
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
@@ -68,6 +69,13 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         for number in column.numbers:
             sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
             require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
+            ends = list(number.span or ())
+            require(ends == sorted(ends), f"the range of input {j} is not in order")
+        n_levels = len(column.levels)
+        sound = len(column.doubts) == n_levels + 1 and all(0 <= d <= 1 for d in column.doubts)
+        filled = len(column.fills) == N_FILLS and set(column.fills) <= set(range(n_levels))
+        needs_none = not column.fills and not (n_levels and any(column.doubts))
+        require(sound and (filled or needs_none), f"input {j} has bad doubts or stand-ins")
     n_outputs = len(outputs)
     limits.refuse_count("outputs", n_outputs, limits.OUTPUTS)
     require(n_outputs > 0, "it has no outputs")

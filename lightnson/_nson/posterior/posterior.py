@@ -13,9 +13,10 @@ from lightnson._base.checks import Label, Seed
 from lightnson._base.limits import refuse_large
 from lightnson._columns.frames import wrap
 from lightnson._columns.reading import by_name, column_labels
+from lightnson._columns.unfamiliar import extrapolated
 from lightnson._graphs.graph import describe
 from lightnson._nson.inference.cloud import Cloud
-from lightnson._nson.inference.components import Component
+from lightnson._nson.inference.components import to_host
 from lightnson._nson.inference.local import joint_kernels
 from lightnson._nson.model.mixture import KernelMixture
 from lightnson.backends import threads
@@ -89,6 +90,11 @@ class Posterior:
     def method(self) -> str:
         """How `mean`, `std`, `quantile` and `marginal_cdf` are computed: "exact" or "particles"."""
         return "exact" if self._query.exact_rows.all() else "particles"
+
+    @property
+    def extrapolated(self) -> NDArray[np.bool_]:
+        """For each row, whether an input lies far outside what `fit` saw, or is a new level."""
+        return extrapolated(self._query.model.inputs, self._query.x)
 
     @property
     def effective_sample_size(self) -> Floats:
@@ -311,7 +317,8 @@ class Posterior:
             output = self.output_names[checks.position("node", node, self.output_names)]
         index = chosen.layout.node_of[checks.position("node", output, model.output_names)]
         with threads.serial_blas():
-            component = Component(chosen.layout, chosen.theta(query.backend, query.x), 1.0)
+            components = query.predictor.components(query.x, 1, stand_ins=False)
+            (component,) = to_host(query.backend, [components[member]])
             parameters = joint_kernels(component, index)
         return KernelMixture(*parameters, kernel=chosen.recipe.kernel, backend=query.backend.name)
 

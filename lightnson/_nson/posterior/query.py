@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,12 +12,13 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson._base.limits import refuse_large
 from lightnson._base.progress import progress
+from lightnson._columns.unfamiliar import needs_stand_ins
 from lightnson._nson.inference import exact
-from lightnson._nson.inference.components import BATCH, Component, build, to_host
+from lightnson._nson.inference.components import BATCH, Component, to_host
 from lightnson._nson.inference.particles import ParticleEngine
 from lightnson._nson.inference.points import PointSet
+from lightnson._nson.inference.predictor import Predictor
 from lightnson._nson.model.ensemble import Ensemble
-from lightnson._nson.model.member import Member
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -76,10 +77,9 @@ class Query:
         return self.engine._replace(size=max(self.engine.size, power_of_two(least)))
 
     @cached_property
-    def _model_on_backend(self) -> Ensemble:
-        members = self.model.members
-        self.backend.prepare(member.layout for member in members)
-        return replace(self.model, members=Member.together_on(self.backend, members))
+    def predictor(self) -> Predictor:
+        """The model on the backend's device."""
+        return Predictor(self.backend, self.model, self.x)
 
     @cached_property
     def exact_rows(self) -> Array:
@@ -143,11 +143,13 @@ class Query:
         """
         backend = self.backend
         rows = np.arange(len(self.x)) if rows is None else rows
-        fills, _ = self.model.inputs.fills
-        lacking = self.model.inputs.needs_fill(self.x[rows]).any(axis=1)
+        if not len(rows):
+            return
+        predictor = self.predictor
+        in_doubt = needs_stand_ins(self.model.inputs, self.x[rows])
         batch = backend.summary_rows if on_device else BATCH
         # Rows with stand-ins have many components, so they never come in a device's large batches.
-        groups = (rows[~lacking], None, batch), (rows[lacking], fills, BATCH)
+        groups = (rows[~in_doubt], False, batch), (rows[in_doubt], True, BATCH)
         tasks = [
             (group[start : start + max(size, batch)], stand_ins, batch)
             for group, stand_ins, batch in groups
@@ -155,9 +157,9 @@ class Query:
         ]
         with threads.serial_blas(), progress(self.verbose, len(rows), "rows", delay=1) as advance:
 
-            def run(task: tuple[Array, Array | None, int]) -> None:
+            def run(task: tuple[Array, bool, int]) -> None:
                 part, stand_ins, batch = task
-                components = build(backend, self._model_on_backend, self.x[part], stand_ins, batch)
+                components = predictor.components(self.x[part], batch, stand_ins)
                 if not on_device:
                     components = to_host(backend, components)
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)

@@ -10,6 +10,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .completions import Completions
+from .resampling import shuffle
 from .rows import RowBlock, Rows
 from .steps import empty_rows
 
@@ -35,6 +36,7 @@ class Blocks:
         self._member = member
         self._rows = rows
         self._rng = rng
+        self._mean_weight = rows.mean_weight(runs)
         cells = (
             len(runs) * rows.run * (member.features.size + _CELLS_PER_OUTPUT * len(rows.outputs))
         )
@@ -56,8 +58,8 @@ class Blocks:
         self.steps_per_epoch = n_blocks * math.ceil(capacity / self.batch_size)
         self.log_jacobian = 0.0
 
-    def epoch(self) -> Iterator[int]:
-        """Put each block into the buffer in turn, and yield its number of rows."""
+    def epoch(self) -> Iterator[Array]:
+        """Put each block into the buffer in turn, and yield the order in which to take its rows."""
         for index in self._rng.permutation(len(self._runs)).tolist():
             if self._current and self._current[0] == index:
                 block = self._current[1]
@@ -65,10 +67,10 @@ class Blocks:
             else:
                 block = self._load(index)
                 stale = True
-            if n_rows := len(block.weights):
+            if len(block.weights):
                 if stale:
                     self._load_outputs(index, block)
-                yield n_rows
+                yield shuffle(block.weights, self._rng)
 
     def _load(self, index: int) -> RowBlock:
         """Put a block's features and weights into the buffer."""
@@ -81,7 +83,9 @@ class Blocks:
             if self._keeps:
                 self._kept[index] = block, features
         self.buffer.features[: len(features)] = features
-        self._backend.write(block.weights / self.batch_size, self.buffer.weights)
+        # Rows are drawn by their weights, so only the block's own is left to apply.
+        weight = block.weights.sum() / max(len(block.weights), 1) / self._mean_weight
+        self.buffer.weights[...] = float(weight) / self.batch_size
         self._current = index, block
         return block
 
@@ -90,7 +94,7 @@ class Blocks:
         outputs = self._rows.outputs
         n_rows = len(block.weights)
         z, log_slope = outputs.forward(outputs.spread(block.y, self._rng))
-        self.log_jacobian = float(log_slope.sum(axis=0) @ block.weights) / n_rows
+        self.log_jacobian = float(np.average(log_slope.sum(axis=0), weights=block.weights))
         z = z.astype(self._rows.dtype)
         self._completions[index].fill(self._backend, self._member, block.x, z, self._rng)
         unused = len(self.buffer.weights) - n_rows

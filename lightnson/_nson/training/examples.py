@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._columns.categories import distinct_keys
 from lightnson._columns.cells import holds_numbers
 from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._columns.reading import read, read_inputs, read_outputs
@@ -17,11 +18,12 @@ _AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, 
 
 
 class Examples(NamedTuple):
-    """Inputs, outputs and row weights as the user gave them."""
+    """Inputs, outputs, row weights and groups as the user gave them."""
 
     x: Table
     y: Table
     weights: Array
+    groups: Array | None = None  # a code for each row
 
     def usable(self, rows: Array | slice) -> Array:
         """Return which of these rows have a weight and at least one output."""
@@ -29,7 +31,7 @@ class Examples(NamedTuple):
 
 
 def read_weights(sample_weight: Any, n_rows: int) -> Array:
-    """Return row weights, scaled so that the positive ones have a mean of 1."""
+    """Return a weight for each row."""
     if sample_weight is None:
         return np.broadcast_to(1.0, n_rows)
     table = read(sample_weight, "sample_weight")
@@ -44,20 +46,46 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array:
         )
     if not weights.any():
         raise ValueError("sample_weight is zero in every row; at least one must be positive")
-    weights /= weights.max()  # so that their sum cannot overflow
+    return weights
+
+
+def mean_one(weights: Array) -> Array:
+    """Return weights scaled so that the positive ones have a mean of 1."""
+    if weights.min() == weights.max():
+        return np.broadcast_to(1.0, len(weights))
+    weights = weights / weights.max()  # so that their sum cannot overflow
     return weights / weights[weights > 0].mean()
 
 
-def warn_of_weights_order(sample_weight: Any, x: Any, y: Any) -> None:
-    """Warn if the weights have the rows' index in another order."""
+def read_groups(groups: Any, n_rows: int) -> Array:
+    """Return a code for each row's group."""
+    table = read(groups, "groups")
+    if len(table.columns) != 1 or table.n_rows != n_rows:
+        raise ValueError(
+            f"groups must hold one label for each of the {n_rows} rows, but has {table.n_rows} "
+            f"rows and {len(table.columns)} columns"
+        )
+    (labels,) = table.columns
+    missing = labels == None if labels.dtype.kind == "O" else labels != labels  # noqa: E711
+    if missing.any():
+        raise ValueError(
+            f"groups is missing in row {missing.argmax()}; give each row that belongs to no "
+            "group a label of its own"
+        )
+    return distinct_keys(labels)[1]
+
+
+def warn_of_order(argument: str, values: Any, x: Any, y: Any) -> None:
+    """Warn if the weights or the groups have the rows' index in another order."""
     name, rows = ("y", y) if row_index(x) is None else ("X", x)
-    warn_of_other_order("sample_weight", row_index(sample_weight), name, row_index(rows))
+    warn_of_other_order(argument, row_index(values), name, row_index(rows))
 
 
 def read_examples(
     x: Any,
     y: Any,
     sample_weight: Any = None,
+    groups: Any = None,
     x_names: Sequence[str] | None = None,
     y_names: Sequence[str] | None = None,
 ) -> Examples:
@@ -76,8 +104,11 @@ def read_examples(
             "Pass X=None to fit a density with no inputs"
         )
     warn_of_other_order("y", outputs.index, "X", inputs.index)
-    warn_of_weights_order(sample_weight, x, y)
-    return Examples(inputs, outputs, read_weights(sample_weight, outputs.n_rows))
+    warn_of_order("sample_weight", sample_weight, x, y)
+    warn_of_order("groups", groups, x, y)
+    weights = read_weights(sample_weight, outputs.n_rows)
+    codes = None if groups is None else read_groups(groups, outputs.n_rows)
+    return Examples(inputs, outputs, weights, codes)
 
 
 def _by_output(argument: str, value: Any, names: list[str]) -> dict[int, Any]:

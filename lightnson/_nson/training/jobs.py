@@ -20,6 +20,7 @@ from .schedule import run_schedule
 from .start import start_member
 from .trainer import History, Trainer
 from .validation import Validation
+from .widening import widened
 
 
 class Job(NamedTuple):
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     sample: Sample  # some of them, for the start
     validation: Validation | None
     seed: int
+    widen: bool  # whether the validation rows may widen the trained member
 
 
 class Outcome(NamedTuple):
@@ -53,7 +55,10 @@ def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outco
     with np.errstate(all="ignore"):  # overflow is noticed by its result
         trainer = Trainer(backend, member, job.rows, job.runs, job.validation, rng)
         run_schedule(trainer, job.recipe, progress)
-    return Outcome(trainer.best_member(), trainer.history)
+        member = trainer.best_member()
+        if job.widen and job.validation and job.recipe.learn_bandwidths:
+            member = widened(backend, member, job.validation)
+    return Outcome(member, trainer.history)
 
 
 def _run_elsewhere(job: Job, backend: str, n_threads: int) -> Outcome:

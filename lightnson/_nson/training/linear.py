@@ -61,9 +61,9 @@ def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) ->
         design: Features (n, F).
         target: (n,).
         groups: A label for each feature (F,). Those of group 0 are never screened out.
-        weights: The rows' weights (n,).
+        weights: What each row is worth (n,), where an independent one is worth 1.
     """
-    n = len(target)
+    n = float(weights.sum())
     if np.count_nonzero(groups) > _MOST_FEATURES:
         kept = _screen(design, target, groups)
         fit = robust_ridge(design[:, kept], target, groups[kept], weights)

@@ -11,8 +11,10 @@ from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
 from lightnson._columns.outputs import Outputs
 from lightnson.backends.arrays import Array
 
+from .copies import is_tally, originals, untallied, without_copies
 from .examples import (
     Examples,
+    mean_one,
     read_bounds,
     read_categorical,
     read_examples,
@@ -28,6 +30,7 @@ _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
 # Long runs are read faster from a disk, and many runs are shuffled better.
 _WANTED_RUNS = 20_000
 _LONGEST_RUN = 256
+_LEAST_REPORTED_LEAK = 0.05  # many real tables have a few rows twice
 
 
 class RowBlock(NamedTuple):
@@ -57,25 +60,45 @@ class Rows:
     dtype: str
     n_rows: int
     run: int = 1  # the number of rows in a run
+    groups: Array | None = None  # a code for each run, where the user has given groups
 
     @property
     def n_runs(self) -> int:
         """The number of runs."""
         return -(-self.n_rows // self.run)
 
+    @property
+    def n_columns(self) -> int:
+        """The number of compact inputs and outputs."""
+        return len(self.inputs.n_levels) + len(self.outputs)
+
+    @property
+    def run_weights(self) -> Array:
+        """The weight of each run's rows together."""
+        return np.add.reduceat(self.source.weights, np.arange(0, self.n_rows, self.run))
+
+    def mean_weight(self, runs: Array) -> float:
+        """Return the mean weight of those rows in these runs that have any."""
+        starts = np.arange(0, self.n_rows, self.run)
+        n_weighted = np.add.reduceat(self.source.weights > 0, starts, dtype=int)[runs].sum()
+        return float(self.run_weights[runs].sum() / max(n_weighted, 1))
+
     def load(self, runs: Array) -> RowBlock:
         """Return the rows of these runs."""
         if isinstance(self.source, RowBlock):
             return self.source.take(runs)
         rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
-        rows = rows[rows < self.n_rows]
-        rows = rows[self.source.usable(rows)]
+        return self._read(self.source, rows[rows < self.n_rows])[0]
+
+    def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:
+        """Return those of these rows that can be learned from, and which they are."""
+        rows = rows[examples.usable(rows)]
         low, high = np.transpose([column.map.support for column in self.outputs.columns])
-        y = np.clip(self.source.y.numbers(rows), low, high)
+        y = np.clip(examples.y.numbers(rows), low, high)
         outlying = ((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         rows = rows[~outlying]
-        x = self.inputs.encode(self.source.x, self.dtype, rows)
-        return RowBlock(x, np.ascontiguousarray(y[~outlying].T), self.source.weights[rows])
+        x = self.inputs.clip(self.inputs.encode(examples.x, self.dtype, rows))
+        return RowBlock(x, np.ascontiguousarray(y[~outlying].T), examples.weights[rows]), rows
 
     def load_first(self, runs: Array, count: int) -> RowBlock:
         """Return about this many rows, reading on where the first runs have no usable one."""
@@ -89,18 +112,22 @@ class Rows:
     def like(self, examples: Examples) -> "Rows":
         """Return other rows that are read in the same way."""
         n_rows = examples.y.n_rows
-        rows = replace(self, source=examples, n_rows=n_rows, run=1)
+        examples = examples._replace(weights=mean_one(examples.weights))
+        groups = examples.groups
         cells = n_rows * (len(examples.x.columns) + len(examples.y.columns))
         if cells > _RESIDENT_CELLS:
-            return replace(rows, run=min(n_rows // _WANTED_RUNS + 1, _LONGEST_RUN))
-        block = rows.load(np.arange(n_rows))
-        return replace(rows, source=block, n_rows=len(block.weights))
+            # A run must lie within one group.
+            run = min(n_rows // _WANTED_RUNS + 1, _LONGEST_RUN) if groups is None else 1
+            return replace(self, source=examples, n_rows=n_rows, run=run, groups=groups)
+        block, kept = self._read(examples, np.arange(n_rows))
+        groups = None if groups is None else groups[kept]
+        return replace(self, source=block, n_rows=len(kept), run=1, groups=groups)
 
 
 def _sample_rows(examples: Examples) -> tuple[Array, int]:
     """Return a random sample of the usable rows' indices, and how many rows are usable."""
-    x, y, _ = examples
-    n_columns = len(x.columns) + len(y.columns)
+    y = examples.y
+    n_columns = len(examples.x.columns) + len(y.columns)
     wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, _LEAST_SAMPLE_ROWS))
     n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
     rng = np.random.default_rng(0)
@@ -111,15 +138,27 @@ def _sample_rows(examples: Examples) -> tuple[Array, int]:
     return np.concatenate(picked), n_usable
 
 
+def _observations(examples: Examples) -> Examples:
+    """Return the table with one usable row for each independent observation."""
+    sample, n_usable = _sample_rows(examples)
+    if n_usable < 2:
+        return examples
+    if len(sample) == n_usable and is_tally(examples, sample):
+        return untallied(examples, sample)
+    return without_copies(examples, sample)
+
+
 def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
     """Check the settings that concern columns, and measure the columns."""
-    x, y, _ = examples
-    names = y.names_or("y")
+    names = examples.y.names_or("y")
     intervals = read_bounds(bounds, names)
     steps = read_resolution(resolution, names)
-    declared = read_categorical(categorical, x)
-    refuse_out_of_bounds(y, intervals)
+    declared = read_categorical(categorical, examples.x)
+    refuse_out_of_bounds(examples.y, intervals)
 
+    examples = _observations(examples)
+    x = examples.x
+    y = examples.y
     sample, n_usable = _sample_rows(examples)
     values = np.clip(y.numbers(sample), *np.transpose(intervals))
     empty = [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]
@@ -146,7 +185,9 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError("validation_data must be a pair (X, y)")
     try:
-        x, y, weights = read_examples(pair[0], pair[1], None, rows.inputs.names, rows.outputs.names)
+        x, y, weights, _ = read_examples(
+            pair[0], pair[1], x_names=rows.inputs.names, y_names=rows.outputs.names
+        )
         x = x.select(rows.inputs.names, len(rows.inputs.columns))
         y = y.select(rows.outputs.names, len(rows.outputs))
         refuse_out_of_bounds(y, [column.map.support for column in rows.outputs.columns])
@@ -158,3 +199,23 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
             "validation_data has no rows with outputs anywhere near the training rows'"
         )
     return held
+
+
+def without_training_rows(held: RowBlock, rows: Rows, rng: "np.random.Generator") -> RowBlock:
+    """Return the user's validation rows that are no copies of training rows, if there are any."""
+    train = rows.load_first(rng.permutation(rows.n_runs), _RESIDENT_CELLS // rows.n_columns)
+    x = np.concatenate([train.x, held.x]).T
+    y = np.concatenate([train.y, held.y], axis=1)
+    leaked = originals(list(x), list(y))[len(train.x) :] < len(train.x)
+    if leaked.all():
+        checks.warn(
+            "every row of validation_data is also a training row, so nothing stops the model from "
+            "overfitting, and its intervals may be too narrow; give other rows, or none"
+        )
+        return held
+    if leaked.mean() > _LEAST_REPORTED_LEAK:
+        checks.warn(
+            f"{leaked.mean():.0%} of the rows of validation_data are also training rows. They are "
+            "left out of it, since they would hide overfitting"
+        )
+    return held.take(~leaked)

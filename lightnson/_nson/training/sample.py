@@ -8,6 +8,7 @@ from lightnson._networks.features import plan_features
 from lightnson.backends.arrays import Array
 
 from .linear import impute
+from .resampling import shuffle
 from .rows import Rows
 
 _MOST_ROWS = 20_000
@@ -21,11 +22,11 @@ _MOST_ROWS_FOR_FEATURES = 8_000
 
 
 class Sample(NamedTuple):
-    """Rows in random order, in the model's units."""
+    """Rows in random order, each as often as its weight says, in the model's units."""
 
     x: Array  # (n, C) compact inputs
     z: Array  # (n, D) outputs, with none missing
-    weights: Array  # (n,) with a mean of 1
+    weights: Array  # (n,) what each is worth as evidence: less than 1 where rows were repeated
 
     def first(self, n_features: int) -> "Sample":
         """Return as many rows as it is worth regressing each output on."""
@@ -42,13 +43,15 @@ class Sample(NamedTuple):
 def draw_sample(
     rows: Rows, runs: Array, rng: "np.random.Generator", most: int = _MOST_ROWS
 ) -> Sample:
-    """Return the first of these runs, with rounded outputs spread and missing ones imputed."""
+    """Return some of these runs, with rounded outputs spread and missing ones imputed."""
     n_levels = rows.inputs.n_levels
     width = sum(max(levels, 1) for levels in n_levels) + len(rows.outputs)
-    block = rows.load_first(runs, min(most, max(_LEAST_ROWS, _MOST_CELLS // width)))
-    block = block.take(rng.permutation(len(block.weights)))
+    count = min(most, max(_LEAST_ROWS, _MOST_CELLS // width))
+    block = rows.load_first(rng.permutation(runs), count)
+    order = shuffle(block.weights, rng)
+    block = block.take(order)
     z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
-    sample = Sample(block.x, z.T, block.weights / block.weights.mean())
+    sample = Sample(block.x, z.T, np.full(len(order), len(np.unique(order)) / len(order)))
     if np.isnan(z).any():
         return sample._replace(z=impute(sample.design(n_levels), sample.z, rng))
     return sample

@@ -15,39 +15,95 @@ _FRACTION = 0.1
 # Later members hold out half as many rows, so the first ones can spare more of a small table.
 _SMALL_TABLE = 2_000
 _SMALL_TABLE_FRACTION = 0.2
+_TINY_TABLE = 200  # a tenth of this is too few to stop any member by
+_LUMPY_SHARE = 0.4  # with fewer independent rows than this, a tenth may hold none that matters
+_GOLDEN_STEP = (math.sqrt(5) - 1) / 2  # its multiples fall round a circle as evenly as any do
+_HEAVY_GROUP = 3  # times the mean group's weight
 
 
 @dataclass(frozen=True)
 class Split:
-    """The runs of a `Rows` in random order, of which the first `n_held` are held out."""
+    """The runs of a `Rows`, in the order in which their groups are held out.
+
+    Without the user's groups, each run is a group of its own.
+    """
 
     order: Array
-    n_held: int
+    starts: Array  # where each group that may be held out begins in `order`, and the last one ends
+    n_groups: int  # that are held out
+    in_time: bool  # whether only the latest rows may be held out
+    first_group: int = 0
+
+    @property
+    def _is_held(self) -> Array:
+        by_group = np.roll(np.arange(len(self.starts) - 1) < self.n_groups, self.first_group)
+        is_held = np.zeros(len(self.order), bool)
+        is_held[: self.starts[-1]] = by_group.repeat(np.diff(self.starts))
+        return is_held
 
     @property
     def held(self) -> Array:
         """The runs that stop training, and weigh the members."""
-        return self.order[: self.n_held]
+        return self.order[self._is_held]
 
     @property
     def train(self) -> Array:
         """The runs to learn from."""
-        return self.order[self.n_held :]
+        return self.order[~self._is_held]
 
-    def rotated(self, turn: int, n_held: int) -> "Split":
-        """Return a split that holds out the `turn`-th stretch after this one's held-out runs."""
-        return Split(np.roll(self.order, -self.n_held - turn * n_held), n_held)
+    def rotated(self, turn: int, n_groups: int) -> "Split":
+        """Return a split that holds out the `turn`-th stretch after this one's held-out groups."""
+        first_group = 0 if self.in_time else self.n_groups + turn * n_groups
+        return Split(self.order, self.starts, n_groups, self.in_time, first_group)
 
 
-def default_fraction(n_rows: int, later_members: bool) -> float:
+def _n_independent(rows: Rows) -> float:
+    """Return how many rows of equal weight, each in its own group, would tell as much (Kish)."""
+    weights = rows.run_weights
+    if rows.groups is not None:
+        weights = np.bincount(rows.groups, weights)
+    return float(rows.run * weights.sum() ** 2 / (weights @ weights))
+
+
+def default_fraction(rows: Rows, later_members: bool) -> float:
     """Return the share of rows to hold out where the user has named none."""
-    if n_rows < _LEAST_ROWS_TO_HOLD_OUT:
+    if rows.n_rows < _LEAST_ROWS_TO_HOLD_OUT:
         return 0.0
-    fraction = _SMALL_TABLE_FRACTION if later_members and n_rows < _SMALL_TABLE else _FRACTION
-    return min(fraction, MOST_HELD_ROWS / n_rows)
+    n_independent = _n_independent(rows)
+    lumpy = n_independent < _LUMPY_SHARE * rows.n_rows
+    small = n_independent < (_SMALL_TABLE if later_members or lumpy else _TINY_TABLE)
+    return min(_SMALL_TABLE_FRACTION if small else _FRACTION, MOST_HELD_ROWS / rows.n_rows)
 
 
-def split_rows(rows: Rows, fraction: float, rng: "np.random.Generator") -> Split:
-    """Hold out this share of the runs at random, and keep at least one to train on."""
-    n_held = min(math.ceil(fraction * rows.n_runs), rows.n_runs - 1)
-    return Split(rng.permutation(rows.n_runs), n_held)
+def _random_places(weights: Array, rng: "np.random.Generator") -> Array:
+    """Return random places in [0, 1), such that any stretch has its share of the heavy groups."""
+    shuffled = rng.permutation(len(weights))
+    by_weight = shuffled[np.argsort(weights[shuffled], kind="stable")]
+    places = np.empty(len(weights))
+    places[by_weight] = (np.arange(len(weights)) * _GOLDEN_STEP + rng.random()) % 1
+    return places
+
+
+def split_rows(rows: Rows, fraction: float, in_time: bool, rng: "np.random.Generator") -> Split:
+    """Hold out about this share of the runs, in whole groups, and keep one group to train on."""
+    runs = np.arange(rows.n_runs)
+    groups = runs if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
+    sizes = np.bincount(groups)
+    if fraction and len(sizes) == 1 and rows.groups is not None:
+        raise ValueError(
+            "groups has one value in all rows, so no group can be held out; leave it out, or "
+            "give validation_data"
+        )
+    if in_time:  # a group is as late as its rows are on average
+        places = -np.bincount(groups, runs) / sizes
+        n_free = len(sizes)
+    else:
+        weights = np.bincount(groups, rows.run_weights)
+        # Training could not do without a group that outweighs all that is to be held out.
+        needed = weights > max(fraction * weights.sum(), _HEAVY_GROUP * weights.mean())
+        places = _random_places(weights, rng) + needed
+        n_free = len(sizes) - int(needed.sum())
+    starts = np.cumsum(np.append(0, sizes[np.argsort(places)]))[: n_free + 1]
+    n_held = int(np.searchsorted(starts, fraction * rows.n_runs))
+    order = np.argsort(places[groups], kind="stable")
+    return Split(order, starts, min(n_held, n_free, len(sizes) - 1), in_time)

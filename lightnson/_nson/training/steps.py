@@ -24,7 +24,7 @@ class Steps:
         optimizer: Its optimizer.
         block: The buffer that holds the rows. The caller fills it.
         batch_size: The rows in a step.
-        rng: Shuffles the rows, and draws the masks and the noise.
+        rng: Draws the masks and the noise.
     """
 
     def __init__(
@@ -80,17 +80,18 @@ class Steps:
         """Return the number of steps through so many rows."""
         return -(-n_rows // self._batch_size)
 
-    def take(self, n_rows: int, rates: Array) -> Array:
-        """Go once through the block's first rows in random order, with a rate for each step.
+    def take(self, order: Array, rates: Array) -> Array:
+        """Go through these rows of the block, with a rate for each step.
 
         Returns (steps, 2) on the device: each batch's mean log density before its step, and its
         gradient's squared length.
         """
         feed = self._feed
+        n_rows = len(order)
         first_rows = np.arange(0, n_rows, self._batch_size)
         sizes = np.minimum(n_rows - first_rows, self._batch_size)
         starts = self._rng.integers(N_STARTS, size=(len(rates), 2))  # of the masks, and the noise
-        self._backend.write(self._rng.permutation(n_rows), feed.order)
+        self._backend.write(order, feed.order)
         self._backend.write(np.column_stack([first_rows, sizes, starts]), feed.draws)
         self._backend.write(self._optimizer.plan(rates), feed.steps)
         feed.cursor[...] = 0

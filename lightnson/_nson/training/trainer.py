@@ -23,6 +23,10 @@ _PROBE_ROWS = 256
 # Training has diverged when its log density lies this far below that of the linear start.
 _DIVERGED_NATS = 10
 _DIVERGED_NATS_PER_OUTPUT = 2
+# Among hundreds of epochs, some will suit a few validation rows by luck. So a gain on the training
+# rows that the validation rows do not share counts against an epoch, as if it were so many rows.
+_SCEPTICAL_ROWS = 10
+_TRUSTED_ROWS = 40  # from so many validation rows on, luck is small and it does not count
 
 
 @dataclass
@@ -83,15 +87,20 @@ class Trainer:
         self._best = self._optimizer.average.copy()
         self._best_score = -math.inf
         self._validation = None
+        self._scepticism = 0.0
         if validation and validation.seen(member).any():
             averaged = member.on(backend, self._optimizer.named(self._optimizer.average))
             self._validation = Scorer(backend, validation, averaged, often=True)
             self._best_score = self._validation()
+            n_rows = 1 / (validation.weights @ validation.weights)  # effective, by Kish's formula
+            self._scepticism = _SCEPTICAL_ROWS * max(1 / n_rows - 1 / _TRUSTED_ROWS, 0)
         # Some training rows, on which to tell divergence from an outlier in a batch.
         probed = Validation(rows, rows.load_first(runs, _PROBE_ROWS), rng)
         self._probe = Scorer(backend, probed, self._member, often=False)
         margin = _DIVERGED_NATS + _DIVERGED_NATS_PER_OUTPUT * len(rows.outputs)
-        self._diverged_below = self._probe() - margin
+        self._best_train = self._probe()
+        self._diverged_below = self._best_train - margin
+        self._first_lead = self._best_train - self._best_score  # of training over validation rows
 
     @property
     def validates(self) -> bool:
@@ -114,6 +123,9 @@ class Trainer:
             self._rate /= 10
             self.rewind()
             return False
+        if self._scepticism:
+            self._best_train = max(self._best_train, self.history.train[-1])
+            score -= self._scepticism * max(self._best_train - score - self._first_lead, 0)
         gained = score >= self._best_score
         if gained:
             self._best_score = score
@@ -133,11 +145,11 @@ class Trainer:
         """Take an epoch's steps, and return each block's log from `Steps.take`."""
         logs = []
         done = 0
-        for n_rows in self._blocks.epoch():
-            steps = np.arange(self._steps.count(n_rows))
+        for order in self._blocks.epoch():
+            steps = np.arange(self._steps.count(len(order)))
             shares = first + (last - first) * (done + steps) / self._blocks.steps_per_epoch
             warm_up = np.minimum((self._optimizer.count + 1 + steps) / _WARM_UP_STEPS, 1)
-            logs.append(self._steps.take(n_rows, self._rate * shares * warm_up))
+            logs.append(self._steps.take(order, self._rate * shares * warm_up))
             done += len(steps)
         return logs
 

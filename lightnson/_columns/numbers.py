@@ -1,0 +1,97 @@
+"""A numeric input: its scale, its range, and the values that stand in for a gap."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+
+from .scaling import bulk_reach, location_and_scale
+
+N_FILLS = 32  # values kept of each input, to stand in for a cell that training hardly saw
+_LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
+_FARTHEST = 1e6  # times the range; so far out, a greater distance changes nothing
+# An outlier lies this many times farther out than all but this share of a column's values.
+_OUTLIER_GAP = 4
+_OUTLIER_SHARE = 0.005
+# A tail's length is the distance that its last few values cover. New rows from the same source
+# seldom go one such length beyond the range, and hardly ever several.
+_TAIL_VALUES = 5
+_FAR_TAILS = 6
+_FAR_HEAVY_TAILS = 3
+_MOST_LOG_FACTOR = 4  # fifty times the largest value is far in any column
+_FAR_SHARE = 0.7  # of the range: the least distance that counts as far
+_FEW_ROWS = 20  # the range of so few says little, so far is twice as far
+
+
+def compress(z: Array) -> Array:
+    """Return standardised values in compact units, whose tails are logarithmic."""
+    inside = np.clip(z, -_LINEAR_REACH, _LINEAR_REACH)
+    return inside + np.arcsinh(z - inside)
+
+
+def decompress(x: Array) -> Array:
+    """Undo `compress`."""
+    inside = np.clip(x, -_LINEAR_REACH, _LINEAR_REACH)
+    return inside + np.sinh(x - inside)
+
+
+def _upper_ends(z: Array) -> tuple[float, float]:
+    """Return the near and the far end above standardised values, in compact units."""
+    tail = np.sort(z)[-_TAIL_VALUES:]
+    top = tail[-1]
+    least_margin = _FAR_SHARE * np.ptp(z) * (1 + _FEW_ROWS / len(z))
+    far = compress(top + max(_FAR_TAILS * np.ptp(tail), least_margin))
+    # A heavy tail goes on by factors, which are distances in compact units.
+    log_factor = min(_FAR_HEAVY_TAILS * np.ptp(compress(tail)), _MOST_LOG_FACTOR)
+    return float(compress(top + np.ptp(tail))), float(max(far, compress(top) + log_factor))
+
+
+class Span(NamedTuple):
+    """Where training saw a number, in compact units. Outliers do not count."""
+
+    far_low: float  # a value beyond the far ends is reported as extrapolated
+    low: float  # from the near ends on, answers begin to widen
+    high: float
+    far_high: float
+
+    @classmethod
+    def fit(cls, z: Array) -> "Span":
+        """Measure standardised values."""
+        low, far_low = _upper_ends(-z)
+        high, far_high = _upper_ends(z)
+        return cls(-far_low, -low, high, far_high)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A numeric column."""
+
+    centre: float
+    scale: float  # 0 for a constant
+    limit: float  # in deviations; values beyond it count as lying there
+    fills: list[float]  # encoded quantiles, or none for a constant
+    span: Span | None = None  # None for the phase of a date, and in models of 0.1.0
+
+    @classmethod
+    def fit(cls, values: Array, cyclic: bool = False) -> "Number":
+        """Measure a column of float64. A `cyclic` one has no trend to extrapolate."""
+        known = values[~np.isnan(values)]
+        centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
+        if not scale:
+            return cls(centre, 0.0, 0.0, [])
+        z = (known - centre) / scale
+        reach = bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
+        if cyclic:
+            number = cls(centre, scale, 2 * reach, [])
+        else:
+            number = cls(centre, scale, _FARTHEST * reach, [], Span.fit(z[np.abs(z) <= reach]))
+        quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
+        return replace(number, fills=number.encode(quantiles).tolist())
+
+    def encode(self, values: Array) -> Array:
+        """Standardise, and compress the tails."""
+        with np.errstate(over="ignore"):
+            z = np.clip((values - self.centre) / (self.scale or 1.0), -self.limit, self.limit)
+        return compress(z)

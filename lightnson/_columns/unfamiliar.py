@@ -1,0 +1,135 @@
+"""Inputs that training hardly saw: gaps, new and rare levels, and values beyond the range."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lightnson._base.checks import listed, warn
+from lightnson.backends.arrays import Array
+
+from .categories import NEW, RARE, distinct_keys
+from .inputs import Input, Inputs
+from .numbers import N_FILLS, compress, decompress
+from .table import Table
+
+# A stand-in takes a cell's place if the cell's doubt exceeds its threshold. Neighbours get
+# thresholds far apart, so that each member of an ensemble has its share.
+_THRESHOLDS = (np.arange(N_FILLS) * 13 % N_FILLS + 0.5) / N_FILLS
+_MOST_DISTANCE = 1e6  # deviations; it keeps a squared distance within float32
+_ROUNDING = 1e-6  # of a compact value in float32
+
+
+def _by_column(inputs: Inputs, x: Array) -> Iterator[tuple[int, Input, Array]]:
+    """Yield each column that is used, with its place, and the first of its compact columns."""
+    used, firsts = np.unique(inputs.owners, return_index=True)
+    for j, first in zip(used.tolist(), firsts.tolist(), strict=True):
+        yield j, inputs.columns[j], x[:, first]
+
+
+def _doubts(inputs: Inputs, x: Array) -> Array:
+    """Return the doubt of each cell of compact inputs (n, C)."""
+    gap_doubts = np.array([inputs.columns[j].doubts[-1] for j in inputs.owners], np.float32)
+    doubts = np.isnan(x) * gap_doubts
+    for place in np.flatnonzero(inputs.n_levels):
+        codes = np.maximum(x[:, place], RARE).astype(int)
+        doubts[:, place] = np.take(inputs.columns[inputs.owners[place]].doubts, codes)
+    return doubts
+
+
+def _fills(inputs: Inputs) -> Array:
+    """Return stand-ins (N_FILLS, C), each column's in an order of its own; NaN if it has none."""
+    rng = np.random.default_rng(0)
+    fills = []
+    for column in inputs.columns:
+        for values in [column.fills] if column.levels else [n.fills for n in column.numbers]:
+            fills.append(rng.permutation(values or [np.nan] * N_FILLS))
+    return np.reshape(fills, (-1, N_FILLS)).T
+
+
+def needs_stand_ins(inputs: Inputs, x: Array) -> Array:
+    """Return which rows of compact inputs have a cell in doubt."""
+    return (_doubts(inputs, x) > _THRESHOLDS.min()).any(axis=1)
+
+
+def with_stand_ins(inputs: Inputs, x: Array) -> Array:
+    """Return N_FILLS versions of compact inputs. Each cell is replaced in its doubt's share."""
+    replaced = _doubts(inputs, x) > _THRESHOLDS[:, None, None]
+    return np.where(replaced, _fills(inputs)[:, None].astype(x.dtype), x)
+
+
+def rare_gaps(inputs: Inputs, x: Array) -> Iterator[tuple[int, int, Array]]:
+    """Yield each doubted gap that some rows have: its column, its place in `doubts`, its rows."""
+    for j, column, values in _by_column(inputs, x):
+        gaps = {-1: values < 0 if column.levels else np.isnan(values)}
+        if None in column.levels:
+            gaps[column.levels.index(None)] = values == column.levels.index(None)
+        for place, rows in gaps.items():
+            if column.doubts[place] and rows.any():
+                yield j, place, rows
+
+
+def beyond_edges(inputs: Inputs, x: Array) -> tuple[Array, Array]:
+    """Return how far each cell lies beyond its column's edges: in compact units, and deviations."""
+    seen = inputs.clip(x)
+    distances = decompress(x.astype(np.float64)) - decompress(seen.astype(np.float64))
+    distances = np.clip(distances, -_MOST_DISTANCE, _MOST_DISTANCE).astype(x.dtype)
+    return np.nan_to_num(x - seen), np.nan_to_num(distances)
+
+
+def _is_far(column: Input, values: Array) -> Array:
+    """Return which of a column's compact values are new levels, or far outside its range."""
+    if column.levels:
+        return values == NEW
+    number = column.numbers[0]
+    if number.span:
+        return (values < number.span.far_low) | (values > number.span.far_high)
+    return np.abs(values) > compress(number.limit or np.inf) * (1 - _ROUNDING)
+
+
+def extrapolated(inputs: Inputs, x: Array) -> Array:
+    """Return which rows of compact inputs have a new level, or a value far outside the range."""
+    found = np.zeros(len(x), bool)
+    for _, column, values in _by_column(inputs, x):
+        found |= _is_far(column, values)
+    return found
+
+
+def warn_of_unfamiliar(inputs: Inputs, table: Table, x: Array) -> None:
+    """Warn of what training never saw in a table, whose compact inputs are x."""
+    missing = []
+    outside = []
+    for j, column, values in _by_column(inputs, x):
+        far = _is_far(column, values)
+        if column.levels and far.any():
+            _warn_of_new_levels(column, table.column_label(j), table.columns[j][far])
+        elif far.any():
+            outside.append(table.labels[j])
+        if column.doubts[-1] == 1 and np.isnan(values).any():
+            missing.append(table.labels[j])
+    if missing:
+        warn(
+            f"X has missing values in the columns {listed(missing)}, which had none in "
+            "fit; those rows are averaged over each column's training values"
+        )
+    if outside:
+        widens = np.isfinite(inputs.edges).any()
+        outcome = "widen with the distance" if widens else "may be far too narrow; fit again"
+        warn(
+            f"X has values far outside what fit saw in the columns {listed(outside)}. Nothing is "
+            f"known out there, so the answers are guesses that {outcome}. "
+            "Posterior.extrapolated marks those rows"
+        )
+
+
+def _warn_of_new_levels(column: Input, label: str, values: Array) -> None:
+    if column.fills and not column.doubts[-1]:  # rare levels abound, and fit learned from them
+        return
+    outcome = "are averaged over the known levels"
+    if not column.fills:
+        outcome = "may get far too narrow an answer; fit again"
+    names: list[Any] = distinct_keys(values)[0]
+    warn(
+        f"{label} has levels that fit never saw: {listed(names)}. Those rows {outcome}. "
+        "Posterior.extrapolated marks them"
+    )

@@ -1,0 +1,62 @@
+"""An ensemble on a backend's device, which turns inputs into the components of a posterior."""
+
+import itertools
+
+import numpy as np
+
+from lightnson._columns import unfamiliar
+from lightnson._columns.numbers import N_FILLS
+from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.model.extrapolation import Trend, measure_trend, with_predicted_scales
+from lightnson._nson.model.member import Member
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .components import Component
+
+
+class Predictor:
+    """Serves compact inputs x (n, C), or any of their rows."""
+
+    def __init__(self, backend: Backend, model: Ensemble, x: Array) -> None:
+        self._backend = backend
+        self._inputs = model.inputs
+        self._weights = model.weights
+        members = model.members
+        self._trends: list[Trend] = []
+        if not np.array_equal(model.inputs.clip(x), x, equal_nan=True):
+            members = [with_predicted_scales(member) for member in members]
+            trends = [measure_trend(member, model.inputs.edges) for member in members]
+            self._trends = [Trend(*arrays) for arrays in backend.upload(trends)]
+        backend.prepare(member.layout for member in members)
+        self._members = Member.together_on(backend, members)
+
+    def components(self, x: Array, batch: int, stand_ins: bool) -> list[Component]:
+        """Return these rows' components, on the device. As a rule there is one for each member.
+
+        The networks see a multiple of `batch` rows. With `stand_ins`, there are N_FILLS
+        components, which have different values in the cells that are in doubt.
+        """
+        n = len(x)
+        x = np.concatenate([x, np.zeros((-n % batch, x.shape[1]), x.dtype)])
+        if stand_ins:
+            versions = unfamiliar.with_stand_ins(self._inputs, x)
+            # They are dealt to the members in proportion to their weights.
+            middles = (np.arange(N_FILLS) + 0.5) / N_FILLS
+            owners = np.searchsorted(np.cumsum(self._weights), middles).tolist()
+            weights = [1 / N_FILLS] * N_FILLS
+        else:
+            versions = x[None]
+            owners = list(range(len(self._members)))
+            weights = self._weights
+        distances = unfamiliar.beyond_edges(self._inputs, x) if self._trends else ()
+        placed, beyond = self._backend.upload([self._inputs.clip(versions), distances])
+
+        components = []
+        for owner, rows, weight in zip(owners, itertools.cycle(placed), weights):
+            member = self._members[owner]
+            theta = member.parameters(self._backend, rows)
+            if beyond:
+                theta = self._trends[owner].apply(theta, *beyond)
+            components.append(Component(member.layout, theta, weight))
+        return components if n == len(x) else [c.take(slice(n)) for c in components]

@@ -1,0 +1,202 @@
+"""New and rare levels, rare gaps, and values beyond the range must not get narrow answers."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import coverage, quick
+
+import lightnson as ln
+
+EFFECTS = np.array([-6.5, -4, -2, -0.5, 0.5, 2, 4, 6.5])  # their deviation is 3.96
+SHOPS = np.array([f"shop {letter}" for letter in "abcdefgh"], object)
+
+
+def fit_shops(extra_names=(), extra_effects=()):
+    rng = np.random.default_rng(0)
+    shops = rng.integers(8, size=640)
+    effects = np.append(EFFECTS[shops], extra_effects)
+    frame = pd.DataFrame({"shop": [*SHOPS[shops], *extra_names]})
+    return quick().fit(frame, effects + rng.normal(size=len(frame)))
+
+
+@pytest.fixture(scope="module")
+def shops():
+    return fit_shops()
+
+
+@pytest.fixture(scope="module")
+def line():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, (500, 1))
+    return x, 2 * x[:, 0] + rng.normal(size=500)
+
+
+@pytest.mark.parametrize("name", ["shop z", None])
+def test_a_new_level_has_the_spread_between_levels(shops, name, backend):
+    with pytest.warns(UserWarning, match=f"column 'shop' of X has levels .* never saw: {name!r}"):
+        p = (
+            pickle.loads(pickle.dumps(shops))
+            .set_params(backend=backend)
+            .posterior(pd.DataFrame({"shop": [name, "shop a"]}), tol=0.03)
+        )
+    np.testing.assert_allclose(p.std()[:, 0], [np.hypot(EFFECTS.std(), 1), 1], rtol=0.2)
+    assert p.extrapolated.tolist() == [True, False]
+
+
+def test_a_level_is_matched_in_any_case_and_spacing(shops):
+    spelt = shops.posterior(pd.DataFrame({"shop": ["SHOP A", " Shop  h "]}))
+    exact = shops.posterior(pd.DataFrame({"shop": SHOPS[[0, 7]]}))
+    np.testing.assert_array_equal(spelt.mean(), exact.mean())
+    assert not spelt.extrapolated.any()
+
+
+@pytest.mark.parametrize("names", [["once"], [None] * 3, ["u", "v", "w"]])
+def test_a_level_that_was_seen_once_and_a_rare_none_are_as_wide_as_a_new_one(names):
+    p = fit_shops(names, np.zeros(len(names))).posterior(pd.DataFrame({"shop": names[:1]}))
+    assert p.std().item() == pytest.approx(np.hypot(EFFECTS.std(), 1), rel=0.2)
+    assert not p.extrapolated.any()
+
+
+def test_levels_of_two_or_three_rows_are_covered():
+    rng = np.random.default_rng(1)
+    effects = 4 * rng.normal(size=30)
+    rare = np.arange(30).repeat(np.resize([2, 3], 30))
+    model = fit_shops([f"r{i}" for i in rare], effects[rare])
+    fresh = np.arange(30).repeat(20)
+    frame = pd.DataFrame({"shop": [f"r{i}" for i in fresh]})
+    assert coverage(model, frame, effects[fresh] + rng.normal(size=600)) > 0.83
+
+
+def test_new_levels_are_ordinary_where_rare_ones_abound():
+    effects = 4 * np.random.default_rng(1).normal(size=200)
+    model = fit_shops([f"r{i}" for i in range(200)], effects)
+    p = model.posterior(pd.DataFrame({"shop": ["new"]}))
+    assert p.std().item() == pytest.approx(np.hypot(4, 1), rel=0.3)
+    assert p.extrapolated.all()
+
+
+def steep(n, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 2))
+    return x, 5 * x[:, 0] + rng.normal(size=n)
+
+
+@pytest.mark.parametrize("as_dates", [False, True])
+@pytest.mark.parametrize("n_gaps", [1, 3, 15])
+def test_a_rare_gap_is_as_wide_as_a_new_one(n_gaps, as_dates):
+    def with_gaps(x, count):
+        first = np.where(np.arange(len(x)) < count, np.nan, x[:, 0])
+        if as_dates:
+            first = pd.Timestamp("2020-01-01") + pd.to_timedelta(1000 * first, "D").round("D")
+        return pd.DataFrame({"first": first, "second": x[:, 1]})
+
+    x, y = steep(700, 0)
+    model = quick().fit(with_gaps(x, n_gaps), y)
+    x, y = steep(400, 1)
+    assert coverage(model, with_gaps(x, 400), y) > 0.84
+    assert model.posterior(with_gaps(x[:20], 20)).std().mean() == pytest.approx(5.1, rel=0.2)
+
+
+def test_a_gap_counts_as_information_where_its_rows_show_it():
+    x, y = steep(700, 0)
+    x[:40, 0] = np.nan
+    model = quick(max_epochs=60).fit(x, y + 20 * np.isnan(x[:, 0]))
+    assert model.predict([[np.nan, 0.0]]).item() == pytest.approx(20, abs=2.5)
+
+
+@pytest.mark.parametrize("form", ["full", "block"])
+def test_intervals_widen_beyond_the_range(line, backend, form):
+    model = quick(bandwidth_form=form).fit(*line).set_params(backend=backend)
+    x = np.array([5.0, 10, 20, 30, 100, -20])
+    with pytest.warns(UserWarning, match="far outside what fit saw in the columns 0"):
+        p = model.posterior(x[:, None])
+    lower, upper = (ends[:, 0] for ends in p.interval())
+    assert p.extrapolated.tolist() == [False, False, True, True, True, True]
+    assert (upper - lower)[:2] == pytest.approx(3.29, rel=0.25)
+    assert (np.diff((upper - lower)[1:5]) > 10).all()
+    # They hold a trend that goes on.
+    assert ((lower < 2 * x) & (2 * x < upper)).all()
+    np.testing.assert_array_equal(p.mean()[:2], model.posterior(x[:2, None]).mean())
+
+
+@pytest.mark.filterwarnings("ignore:X has values far outside")
+@pytest.mark.parametrize("settings", [{"learn_bandwidths": False}, {"graph": "joint"}, {}])
+def test_a_widened_answer_is_a_density_and_reaches_every_output(line, settings, tmp_path):
+    x, y = line
+    both = np.column_stack([y, np.random.default_rng(1).normal(size=500) - y])
+    quick(**settings).fit(x, both).save(tmp_path / "model.npz")
+    p = pickle.loads(pickle.dumps(ln.load(tmp_path / "model.npz").posterior([[25.0]])))
+    lower, upper = p.interval()
+    assert ((lower < [50, -50]) & (upper > [50, -50])).all()
+    edges = np.linspace(-300, 300, 1201)
+    grid = np.stack(np.meshgrid(edges, edges), axis=-1).reshape(-1, 2)
+    assert np.exp(p.log_prob(grid)).sum() * 0.25 == pytest.approx(1, abs=0.01)
+    assert p[0].extrapolated.all()
+
+
+def test_a_trend_in_dates_widens_too(line):
+    def dated(x):
+        return pd.DataFrame({"day": pd.Timestamp("2010-01-01") + pd.to_timedelta(365 * x, "D")})
+
+    x, y = line
+    model = quick().fit(dated(x[:, 0]), y)
+    with pytest.warns(UserWarning, match="far outside what fit saw in the columns 'day'"):
+        lower, upper = model.posterior(dated(np.array([20.0, 30, 100]))).interval()
+    assert ((lower[:, 0] < [40, 60, 200]) & (upper[:, 0] > [40, 60, 200])).all()
+
+
+def test_wild_training_inputs_do_not_hide_the_end_of_the_range(line):
+    x, y = line
+    model = quick().fit(np.vstack([x, [[1e6], [-999]]]), np.append(y, [10, 10]))
+    with pytest.warns(UserWarning, match="far outside"):
+        lower, upper = model.posterior([[5.0], [30.0]]).interval()
+    assert (upper - lower)[0, 0] == pytest.approx(3.29, rel=0.25)
+    assert lower[1, 0] < 60 < upper[1, 0]
+
+
+def test_fresh_rows_of_ordinary_columns_are_not_extrapolated():
+    def table(seed):
+        rng = np.random.default_rng(seed)
+        draws = rng.normal, rng.uniform, rng.exponential, rng.lognormal, rng.poisson
+        return np.column_stack([*(draw(size=1000) for draw in draws), rng.random(1000) < 0.01])
+
+    model = quick(max_epochs=1).fit(table(0), np.random.default_rng(0).normal(size=1000))
+    assert not model.posterior(table(1)).extrapolated.any()
+
+
+def messy_table(rng):
+    """Return the arguments of `fit` for a random kind of table, and fresh rows of that kind."""
+    n_inputs = rng.integers(2, 9)
+    slopes = 3 * rng.normal(size=n_inputs) * (rng.random(n_inputs) < 0.5)
+    effects = rng.choice([0, 3]) * rng.normal(size=60)
+    shares = 1 / np.arange(1, 61) ** rng.uniform(1, 2)
+    visits = rng.choice([1, 4])
+
+    def draw(n, visits, gap_share):
+        person = np.arange(n).repeat(visits)
+        x = rng.normal(size=(n, n_inputs))[person] + 0.05 * rng.normal(size=(len(person), n_inputs))
+        level = rng.choice(60, n, p=shares / shares.sum())[person]
+        noise = rng.normal(size=n)[person] + 0.2 * rng.normal(size=len(person))
+        y = x @ slopes + effects[level] + noise
+        x[rng.random(x.shape) < gap_share] = np.nan
+        return pd.DataFrame(x).add_prefix("x").assign(level=[f"l{i}" for i in level]), y, person
+
+    x, y, person = draw(rng.integers(150, 500), visits, rng.choice([0, 0.005, 0.03]))
+    n = len(y)
+    rows = [np.arange(n), np.arange(n).repeat(2), rng.integers(n, size=n)][rng.integers(3)]
+    weights = rng.lognormal(0, rng.choice([0, 1]), len(rows))
+    groups = person[rows] if visits > 1 else None
+    arguments = {"X": x.iloc[rows], "y": y[rows], "sample_weight": weights, "groups": groups}
+    return arguments, draw(500, 1, rng.choice([0, 0.2]))[:2]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_messy_tables_are_covered(seed):
+    arguments, fresh = messy_table(np.random.default_rng(seed))
+    model = quick(hidden=(64, 64), max_epochs=60, random_state=seed).fit(**arguments)
+    # New levels and gaps are warned of. That would excuse a miss, but no excuse is needed.
+    with warnings.catch_warnings(action="ignore"):
+        assert coverage(model, *fresh) > 0.78
