@@ -6,10 +6,13 @@ So kernels are serial and release the GIL, and all parallel work goes through `r
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from typing import TypeVar
+
+from .blas_limit import is_held
+from .blas_limit import serial_blas as serial_blas
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,12 +25,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="lightnson")
-        self.lock = threading.Lock()
         self.local = threading.local()
-        self.blas_users = 0
-        self.controller: Any = None
-        self.limit: Any = None
-        self.limited: set[int] = set()
 
 
 _process = _Process()
@@ -35,9 +33,6 @@ _process = _Process()
 
 def _after_fork() -> None:
     global _process
-    if _process.blas_users:
-        _process.limit.restore_original_limits()
-        _hand_back(_process.controller)
     _process = _Process()
 
 
@@ -46,51 +41,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def available_cores() -> int:
-    """Return the number of cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def _hand_back(controller: Any) -> None:
-    """Let other threads set limits again.
-
-    threadpoolctl reserves that to the last thread that did, until it leaves a `with` block.
-    """
-    with controller.limit(limits=None):
-        pass
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """Hold the BLAS to one thread. Counted, since overlapping limits would undo each other."""
-    process = _process
-    with process.lock:
-        if not process.blas_users:
-            if process.controller is None:
-                from threadpoolctl import ThreadpoolController
-
-                process.controller = ThreadpoolController().select(user_api="blas")
-            process.limit = process.controller.limit(limits=1)
-            _hand_back(process.controller)
-        process.blas_users += 1
-    try:
-        yield
-    finally:
-        with process.lock:
-            process.blas_users -= 1
-            if not process.blas_users:
-                process.limit.restore_original_limits()
-                _hand_back(process.controller)
-
-
-def _limit_worker() -> None:
-    """Some BLAS libraries keep a limit for each thread, so the pool's threads set theirs too."""
-    with _process.lock:
-        if _process.blas_users and threading.get_ident() not in _process.limited:
-            _process.controller.limit(limits=1)
-            _hand_back(_process.controller)
-            _process.limited.add(threading.get_ident())
+    """Return the number of cores that this process may use, within ``OMP_NUM_THREADS``."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # It may list a number for each level of nesting. OpenMP, too, ignores other values.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost), cores) if outermost.isdecimal() and int(outermost) else cores
 
 
 def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
@@ -129,8 +85,8 @@ def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
             vars(local).update(outer)
 
     def help_out() -> None:
-        _limit_worker()
-        drain()
+        with serial_blas() if is_held() else nullcontext():  # for a limit that is per thread
+            drain()
 
     helpers = [_process.pool.submit(help_out) for _ in range(n_workers - 1)]
     try:
