@@ -77,7 +77,8 @@ class CrfModel(NamedTuple):
             parts = energies.unary, energies.tables
             if not all(abs(part).max(initial=0) <= ENERGY for part in parts):
                 raise ValueError(
-                    f"the energies overflow among X{batch.indices[:8]}: its features are too large"
+                    f"the energies overflow among X{batch.indices[:8]}: its features are too "
+                    "large for the model's weights"
                 )
             found, exact = ask(batch, energies)
             if not exact:

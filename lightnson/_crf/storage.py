@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._base.limits import ENERGY
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._networks.mlp import MLP
@@ -72,6 +73,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     weights = checked_arrays(arrays, shapes, np.float64)
     require((weights["scaling"][1] > 0).all(), "its scales are not positive")
     scaling = weights.pop("scaling")
+    sound = all(np.abs(array).max(initial=0) <= ENERGY for array in weights.values())
+    require(sound, "its weights are too large to give finite answers")
     history = scores(header["history"])
     approximation = header["approximation"] and str(header["approximation"])
     fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation)

@@ -27,6 +27,12 @@ _BYTES_PER_ENTRY = 256  # about what the .npy and zip formats add to each array
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """Open a file that takes this name once it is whole. Until then an older one stays."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        error = IsADirectoryError if os.path.isdir(path) else OSError
+        raise error(
+            f"cannot save {os.fspath(path)!r}: it is a folder, a pipe or a device, which a file "
+            "must not replace. Give the name of a regular file"
+        )
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {os.fspath(path)!r}: its folder does not exist")

@@ -1,7 +1,9 @@
+import os
 import pickle
 import sys
 import zipfile
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -120,3 +122,33 @@ def test_unusual_but_valid_settings_come_back(tmp_path):
     model.set_params(bounds={0: (-most, most)}).fit(x, y).save(tmp_path / "model")
     for copy in ln.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
         assert -10 < copy.score(x, y) == model.score(x, y)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="it needs named pipes")
+def test_a_pipe_is_not_replaced_by_a_file(fitted, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for write in fitted[0].save, lambda path: ln.write_uai(ln.FactorGraph([2]), path):
+        for path in pipe, link, tmp_path:
+            with pytest.raises(OSError, match="a folder, a pipe or a device"):
+                write(path)
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize(
+    ("ending", "factor"), [("layer0.weight", 1e30), ("shift.bias", 1e37), (".weight", 1e9)]
+)
+def test_huge_finite_weights_are_refused(path, ending, factor):
+    def inflate(header, arrays):
+        arrays.update({name: a * factor for name, a in arrays.items() if name.endswith(ending)})
+
+    rewrite(path, inflate)
+    with pytest.raises(ValueError, match=r"model\.bin.*weights are too large"):
+        ln.load(path)
+
+
+def test_huge_finite_weights_of_a_crf_are_refused(tmp_path):
+    ln.load(Path(__file__).parents[1] / "released/crf-1.npz").save(path := tmp_path / "crf")
+    rewrite(path, lambda header, arrays: arrays.update(unary=arrays["unary"] * 1e300))
+    with pytest.raises(ValueError, match="weights are too large"):
+        ln.load(path)

@@ -14,6 +14,7 @@ from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Features
+from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import GROUPS, Layout
 
@@ -23,6 +24,7 @@ from .recipe import Recipe, count_parameters, make_layout
 
 # How many numbers each kind of input is encoded as.
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
+_N_TRIAL_ROWS = 8
 
 
 def _member_arrays(member: Member) -> dict[str, Array]:
@@ -132,6 +134,20 @@ def _unpack_layout(
     return layout
 
 
+def _check_magnitudes(member: Member) -> None:
+    """Refuse weights that are finite, but so large that answers would overflow to NaN.
+
+    Moderate ones can multiply up through the layers, so the network is tried on some features.
+    """
+    shape = _N_TRIAL_ROWS, member.features.size
+    features = np.random.default_rng(0).normal(size=shape).astype(member.layout.dtype)
+    with np.errstate(all="ignore"):
+        theta = member.forward(get_backend("numpy", 1), features)
+    for array in *member.weights.values(), *theta:
+        sound = np.abs(array).max(initial=0) <= limits.WEIGHT
+        require(sound, "its weights are too large to give finite answers")
+
+
 def _unpack_member(
     entry: Mapping[str, Any], arrays: dict[str, Array], n_inputs: int, n_outputs: int, dtype: str
 ) -> Member:
@@ -156,7 +172,9 @@ def _unpack_member(
     for group, rows in masks.items():
         bias[rows] = weights.pop(f"{group}.bias")
         weight[rows[layout.predicted_rows]] = weights.pop(f"{group}.weight")
-    return member.with_weights(weights | {"head.weight": weight, "head.bias": bias})
+    member = member.with_weights(weights | {"head.weight": weight, "head.bias": bias})
+    _check_magnitudes(member)
+    return member
 
 
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
