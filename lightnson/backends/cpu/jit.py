@@ -1,5 +1,6 @@
 """How kernels are compiled and cached."""
 
+import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,14 +35,26 @@ YES = cast(bool, np.True_)
 NO = cast(bool, np.False_)
 
 
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, for a disk that may be full or unreadable. That costs only time."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(OSError):
+            return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
 def kernel(function: F) -> F:
     """Compile an entry point on first use. It releases the GIL, and is cached if it can be."""
     digest = _digest(Path(inspect.getfile(function)).parent)
     function.__qualname__ += f"_{digest}"  # Numba names the cache files after this
-    try:
-        return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
-    except RuntimeError:  # no directory can be written
-        return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no directory can be written
+        dispatcher._cache = _OptionalCache(function)  # as cache=True sets Numba's own
+    return cast(F, dispatcher)
 
 
 def inline(function: F) -> F:
