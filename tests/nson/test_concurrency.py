@@ -44,9 +44,7 @@ def test_any_number_of_threads_gives_the_same_bits(settings):
 
 
 def blas_threads():
-    """Of NumPy's BLAS. SciPy's wheels bring one of their own, which lightnson never calls."""
-    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    return {p["num_threads"] for p in pools if "scipy" not in Path(p["filepath"]).parts[-2]}
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
 def test_calls_from_several_threads_agree_and_restore_the_blas():
@@ -98,6 +96,19 @@ def test_an_executor_trains_the_same_members():
         )
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+def test_dask_is_sent_the_data_outside_its_graph():
+    import dask
+    from dask.distributed import Client
+
+    # The rows alone take more than this threshold.
+    settings = {"distributed.admin.large-graph-warning-threshold": "5kB"}
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with dask.config.set(settings), Client(processes=False, n_workers=2, **local) as client:
+        for executor in client.get_executor(), client:
+            np.testing.assert_array_equal(answers(executor=executor), answers())
+
+
 def test_a_streamed_table_may_have_long_stretches_without_outputs(monkeypatch):
     monkeypatch.setattr(data, "_RESIDENT_CELLS", 0)
     like = data.Rows.like
@@ -145,8 +156,8 @@ def install(tmp_path):
     )
     clean = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA")}
 
-    def start(**environment):
-        command = [sys.executable, "-c", ONE_KERNEL]
+    def start(before="", **environment):
+        command = [sys.executable, "-c", before + ONE_KERNEL]
         return subprocess.Popen(
             command, cwd=tmp_path, env=clean | environment, stdout=subprocess.PIPE, text=True
         )
@@ -168,3 +179,11 @@ def test_an_install_that_cannot_be_written_compiles_without_a_cache(install):
     (blocked := kernels / "__pycache__").touch()  # a file in the way stops even root
     assert start(HOME=str(blocked), XDG_CACHE_HOME=str(blocked)).communicate()[0] == "3.0 0\n"
     assert not list(kernels.parents[2].rglob("*.nbi"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a limit on the size of files")
+def test_a_full_disk_compiles_without_a_cache(install):
+    kernels, start = install
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    assert start(full, PYTHONDONTWRITEBYTECODE="1").communicate()[0] == "3.0 0\n"
+    assert not list(kernels.parents[2].rglob("*.nb*"))

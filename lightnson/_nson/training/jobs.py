@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,27 @@ def _run_elsewhere(job: Job, backend: str, n_threads: int) -> Outcome:
         return _run(job, get_backend(backend, n_threads), lambda epochs: None)
 
 
+@dataclass(frozen=True)
+class _Shipment:
+    """Jobs that travel as one object, so that the rows which they share are sent once."""
+
+    jobs: Sequence[Job]
+
+
+def _run_shipped(shipment: _Shipment, i: int, backend: str) -> Outcome:
+    return _run_elsewhere(shipment.jobs[i], backend, 1)
+
+
+def _submit(jobs: Sequence[Job], backend: str, executor: Executor) -> list[Any]:
+    """Return a future for each job. Dask gets the data ahead of them, to keep it off its graph."""
+    client: Any = getattr(executor, "_client", executor)  # of Dask's `Client.get_executor()`
+    # A cluster that adapts to its tasks may have no worker yet to take the data.
+    if not hasattr(client, "scatter") or not client.nthreads():
+        return [executor.submit(_run_elsewhere, job, backend, 1) for job in jobs]
+    shipment = client.scatter(_Shipment(jobs), broadcast=True, hash=False)
+    return [executor.submit(_run_shipped, shipment, i, backend) for i in range(len(jobs))]
+
+
 def run_jobs(
     jobs: Sequence[Job],
     backend: Backend,
@@ -81,7 +103,7 @@ def run_jobs(
             )
 
         return backend.side_by_side(run, jobs)
-    futures = [executor.submit(_run_elsewhere, job, backend.name, 1) for job in jobs]
+    futures = _submit(jobs, backend.name, executor)
     try:
         outcomes = []
         for future in futures:
