@@ -1,7 +1,7 @@
 """The frames and series of any library, through Narwhals, which is imported on first use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def wrap(data: Any, argument: str, names: Sequence[str] | None = None) -> Any:
 
     data = nw.to_native(data, pass_through=True)
     if nw.dependencies.is_dask_dataframe(data):
-        data = nw.from_native(data).collect().to_native()
+        data = cast(Any, data).compute()  # unlike other lazy frames, it keeps its order
     if names and nw.dependencies.is_pandas_like_dataframe(data) and not data.columns.is_unique:
         data = data.loc[:, ~data.columns.duplicated() | data.columns.isin(names)]
     try:

@@ -3,6 +3,7 @@
 import datetime
 from decimal import Decimal
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -64,6 +65,7 @@ FORMS = {
     "batch": pa.record_batch,
     "stream": lambda frame: pa.table(frame).to_reader(),
     "other library": OtherLibrary,
+    "dask": lambda frame: dd.from_pandas(frame, 2),
     "dict of lists": lambda frame: frame.to_dict("list"),
     "list of dicts": lambda frame: frame.to_dict("records"),
     "list of rows": lambda frame: [row for _, row in frame.iterrows()],
