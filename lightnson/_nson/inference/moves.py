@@ -39,11 +39,13 @@ def sweep(
     hidden: Array,
     nodes: Sequence[int],
     rng: "np.random.Generator",
+    stretch: float = 1.0,
 ) -> None:
     """Let each hidden output of z (D, n, M) take one random step, under these nodes' density.
 
     Steps are about as long as the linear part of the model allows that output to vary when all
-    the others are held, times a random factor, since the kernels differ in width.
+    the others are held, times a random factor, since the kernels differ in width. `stretch`
+    lengthens them all.
     """
     layout = component.layout
     theta = component.theta
@@ -63,7 +65,7 @@ def sweep(
     for j in np.flatnonzero(hidden.any(axis=(1, 2))):
         length = np.exp(rng.uniform(*_SWEEP_LOG_FACTORS, z.shape[1:])) / np.sqrt(precision[j])
         before = z[j].copy()
-        z[j] += hidden[j] * length * rng.standard_normal(z.shape[1:])
+        z[j] += hidden[j] * stretch * length * rng.standard_normal(z.shape[1:])
         changed = backend.log_prob(layout, theta, z, [nodes[i] for i in involved[j]])
         accepted = _accepted((changed - terms[involved[j]]).sum(axis=0), rng)
         np.copyto(z[j], before, where=~accepted)

@@ -11,10 +11,19 @@ from lightnson.backends.protocol import Backend, Noise
 
 from .cloud import Cloud
 from .components import Component, ancestry, at_row, fill, log_density, mix, random_noise
-from .evidence import Particles, infer
+from .evidence import Particles, anneal, infer, is_surprising
 from .points import PointSet
 
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
+_ANNEALED_ONE_IN = 4  # of the particles, since each is then evaluated some hundred times
+_LEAST_ANNEALED = 2048  # particles, so that hundreds of lines of descent survive the resampling
+
+
+def _shares(components: Sequence[Component], found: Sequence[Particles]) -> tuple[Array, float]:
+    """Return the components' weights after the evidence, and log p(given)."""
+    log_shares = np.array([particles.log_evidence for particles in found])
+    shares = np.exp(log_shares - log_shares.max()) * [c.weight for c in components]
+    return shares / shares.sum(), float(log_shares.max() + np.log(shares.sum()))
 
 
 class ParticleEngine(NamedTuple):
@@ -60,10 +69,16 @@ class ParticleEngine(NamedTuple):
         halvings = (len(components) - 1).bit_length()
         each = max((2 * self.size) >> halvings, _LEAST_PER_COMPONENT)
         found = [infer(self.backend, c, given, self.points, each, move) for c in components]
-        log_shares = np.array([particles.log_evidence for particles in found])
-        shares = np.exp(log_shares - log_shares.max()) * [c.weight for c in components]
-        log_evidence = float(log_shares.max() + np.log(shares.sum()))
-        shares /= shares.sum()
+        shares, log_evidence = _shares(components, found)
+        # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
+        best = int(shares.argmax())
+        if is_surprising(self.backend, components[best], given, self.points, found[best]):
+            each = max(each // _ANNEALED_ONE_IN, _LEAST_ANNEALED)
+            found = [
+                anneal(self.backend, c, given, self.points, each, particles, move)
+                for c, particles in zip(components, found, strict=True)
+            ]
+            shares, log_evidence = _shares(components, found)
         effective_size = 1 / (shares**2 @ [1 / particles.effective_size for particles in found])
         return found, shares, log_evidence, effective_size
 

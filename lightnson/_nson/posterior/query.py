@@ -126,7 +126,8 @@ class Query:
             warn(
                 f"the importance weights are weak in {len(weak)} rows (effective sample size "
                 f"down to {min(weak):.1f}), so those answers are rough. The model finds their "
-                "evidence very unlikely or very informative; a smaller tol uses more particles"
+                "evidence very unlikely or very informative. Check for given values far outside "
+                "the data, which can make an answer wrong; a smaller tol uses more particles"
             )
 
     def each_chunk(
