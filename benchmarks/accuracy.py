@@ -36,7 +36,9 @@ def fit_ours(
     def sample(inputs: Floats, count: int) -> Floats:
         return model.posterior(inputs).sample(count, random_state=settings["random_state"])
 
-    return Fitted(sample, model.log_prob, cut_off=_ran_out_of_epochs(model))
+    # The epochs that a fit plans for itself are part of the method, and so are no cut.
+    cut_off = "max_epochs" in settings and _ran_out_of_epochs(model)
+    return Fitted(sample, model.log_prob, cut_off)
 
 
 def _ran_out_of_epochs(model: ln.NSON) -> bool:

@@ -1,44 +1,57 @@
 """Lay the stored results out as the tables of docs/benchmarks.md and of the README."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 from results import SINGLE_FLOWS, Record
+from scoring import INTERVAL_LEVELS
 from tasks import ALL
 
 # A column shows one of its methods: the one with the highest log density on validation rows.
-COLUMNS = {
-    "lightnson": ("default",),
-    "one member": ("one-member",),
-    "three flows": ("three-flows",),
-    "one flow": SINGLE_FLOWS,
+OURS = {"lightnson": ("default",), "one member": ("one-member",)}
+PEERS = {
     "flows": ("three-flows", *SINGLE_FLOWS),
     "CatBoost": ("catboost",),
     "Treeffuser": ("treeffuser",),
 }
-DENSITY_COLUMNS = ("lightnson", "one member", "three flows", "one flow")
-DRAW_COLUMNS = ("lightnson", "three flows", "one flow", "CatBoost", "Treeffuser")
+COLUMNS = OURS | PEERS
 README_TASKS = ("house", "air", "protein", "rentals", "patches")
 CUT_OFF_MARK = "†"
+NOMINAL_COVERAGE = INTERVAL_LEVELS[1] - INTERVAL_LEVELS[0]
 
 Table = tuple[list[str], list[list[str]]]
 
 
 class Measure(NamedTuple):
-    """A key of the records, and how it is shown. `better` is +1 for higher, -1 for lower, or 0."""
+    """A key of the records, and how it is shown. The value with the least `loss` is the best."""
 
     title: str
     key: str
     decimals: int
-    better: int
+    loss: Callable[[float], float]
 
 
-LOG_DENSITY = Measure("log density", "log_density", 2, +1)
-ERROR = Measure("error of the mean", "error", 3, -1)
-CRPS = Measure("CRPS", "crps", 3, -1)
-COVERAGE = Measure("coverage", "coverage", 2, 0)
-SECONDS = Measure("processor seconds", "cpu_seconds", 0, 0)
+SCORES = (
+    Measure("log density", "log_density", 2, lambda value: -value),
+    Measure("CRPS", "crps", 3, lambda value: value),
+    Measure("error of the mean", "error", 3, lambda value: value),
+    # Rounded, so that 0.89 and 0.91 tie.
+    Measure("coverage", "coverage", 2, lambda value: round(abs(value - NOMINAL_COVERAGE), 2)),
+)
+SECONDS = Measure("processor seconds", "cpu_seconds", 0, lambda value: value)
+
+
+class Cell(NamedTuple):
+    """A column's mean over its seeds, rounded as it is shown, and whether a run was cut off."""
+
+    value: float
+    cut_off: bool
+
+
+def number(value: float, decimals: int) -> str:
+    """Write a number with a true minus sign."""
+    return f"{value:.{decimals}f}".replace("-", "−")
 
 
 def _runs(records: Sequence[Record], task: str, column: str) -> list[Record]:
@@ -48,47 +61,52 @@ def _runs(records: Sequence[Record], task: str, column: str) -> list[Record]:
     return list({run["seed"]: run for run in worst_first}.values())
 
 
-def _cells(
-    records: Sequence[Record], task: str, measure: Measure, columns: Sequence[str]
-) -> list[str]:
-    """Return each column's mean over its seeds, with the best in bold and cut-off runs marked."""
-    runs = {column: _runs(records, task, column) for column in columns}
-    means = {
-        column: round(fmean(run[measure.key] for run in runs[column]), measure.decimals)
-        for column in columns
-        if runs[column]
-    }
-    best = max(means.values(), key=lambda mean: measure.better * mean, default=None)
-    cells = dict.fromkeys(columns, "")
-    for column, mean in means.items():
-        text = f"{mean:.{measure.decimals}f}".replace("-", "−")
-        if measure.better and mean == best:
+def _cells(records: Sequence[Record], task: str, measure: Measure) -> dict[str, Cell]:
+    """Return the cells of the columns that have this measure of this task."""
+    cells = {}
+    for column in COLUMNS:
+        if runs := [run for run in _runs(records, task, column) if measure.key in run]:
+            mean = round(fmean(run[measure.key] for run in runs), measure.decimals)
+            cells[column] = Cell(mean, any(run["cut_off"] for run in runs))
+    return cells
+
+
+def _texts(cells: dict[str, Cell], measure: Measure) -> dict[str, str]:
+    """Write the cells out, with the best of several in bold and cut-off runs marked."""
+    losses = [measure.loss(cell.value) for cell in cells.values()]
+    texts = {}
+    for (column, cell), loss in zip(cells.items(), losses, strict=True):
+        text = number(cell.value, measure.decimals)
+        if len(cells) > 1 and loss == min(losses):
             text = f"**{text}**"
-        if any(run["cut_off"] for run in runs[column]):
-            text += CUT_OFF_MARK
-        cells[column] = text
-    return list(cells.values())
+        texts[column] = text + CUT_OFF_MARK * cell.cut_off
+    return texts
 
 
 def docs_tables(records: Sequence[Record]) -> Iterator[Table]:
-    """Yield a table of all tasks for each measure."""
-    for measure in LOG_DENSITY, ERROR, CRPS, COVERAGE, SECONDS:
-        columns = DENSITY_COLUMNS if measure is LOG_DENSITY else DRAW_COLUMNS
-        rows = [[f"`{task}`", *_cells(records, task, measure, columns)] for task in ALL]
+    """Yield a table of all tasks for each measure, without the columns that would be empty."""
+    for measure in *SCORES, SECONDS:
+        texts = {task: _texts(_cells(records, task, measure), measure) for task in ALL}
+        columns = [column for column in COLUMNS if any(column in row for row in texts.values())]
+        rows = [[f"`{task}`", *(texts[task].get(name, "") for name in columns)] for task in ALL]
         yield [measure.title, *columns], rows
 
 
+def _against_best_peer(records: Sequence[Record], task: str, measure: Measure) -> str:
+    """Return our default's score beside that of the peer which did best on the test rows."""
+    cells = _cells(records, task, measure)
+    peers = [column for column in PEERS if column in cells]
+    if not peers or "lightnson" not in cells:
+        return ""
+    peer = min(peers, key=lambda column: measure.loss(cells[column].value))
+    texts = _texts({column: cells[column] for column in ("lightnson", peer)}, measure)
+    return f"{texts['lightnson']} / {texts[peer]} {peer}"
+
+
 def readme_table(records: Sequence[Record]) -> Table:
-    """Return the log density and the mean's error of a few tasks, side by side."""
-    density_columns = ("lightnson", "flows")
-    error_columns = (*density_columns, "CatBoost", "Treeffuser")
-    header = ["task", "log density: lightnson", "flows", "error: lightnson", *error_columns[1:]]
+    """Return every score of a few tasks."""
     rows = [
-        [
-            f"`{task}`",
-            *_cells(records, task, LOG_DENSITY, density_columns),
-            *_cells(records, task, ERROR, error_columns),
-        ]
+        [f"`{task}`", *(_against_best_peer(records, task, measure) for measure in SCORES)]
         for task in README_TASKS
     ]
-    return header, rows
+    return ["task", *(measure.title for measure in SCORES)], rows

@@ -1,7 +1,8 @@
 """The time that one member and one zuko flow take to be equally good, and their rates of sampling.
 
 Both sides train on the same rows, on one thread, with doubling budgets. The same validation rows
-set the target and pick each side's quickest fit that reaches it. Run this on an idle machine.
+set the target, which is the weaker side's best score, and pick each side's quickest fit that
+reaches it. Fits are timed in processor seconds, and sampling by the clock.
 """
 
 import json
@@ -14,13 +15,14 @@ from typing import Any
 
 import report
 from accuracy import compile_kernels, fit_ours
-from comparison import CUT_OFF_MARK
-from race_rules import SAMPLING, SEED, Attempt, attempt, finishers
+from comparison import CUT_OFF_MARK, number
+from race_rules import SAMPLING, SEED, Attempt, attempt, best, finisher
 from tasks import ALL, Task, available, hold_out, load_task
 from threadpoolctl import threadpool_limits
 
 import lightnson as ln
 
+TASKS = ("house", "air", "sarcos", "pose", "rentals")
 SAMPLING_MEMBERS = 4  # one of each recipe for many outputs
 SAMPLING_TRAINING_ROWS = 3_000  # enough to learn a graph of the usual size
 
@@ -63,15 +65,14 @@ def sampling_rates(task: Task, settings: dict[str, Any]) -> list[float]:
 
 def describe(fit: Attempt) -> list[str]:
     """Return the cells that show one side's finisher."""
-    test = f"{fit.test:.2f}".replace("-", "−")
-    return [fit.label, f"{fit.seconds:.1f}{CUT_OFF_MARK * fit.cut_off}", test]
+    return [fit.label, number(fit.seconds, 1), number(fit.test, 2)]
 
 
 def main() -> None:
     """Print the race's table, and then that of sampling."""
     parser = report.parser(__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the flows' environment")
-    parser.add_argument("--tasks", nargs="*", choices=ALL, default=["air", "sarcos"])
+    parser.add_argument("--tasks", nargs="*", choices=ALL, default=TASKS)
     parser.add_argument("--longest", type=float, default=32, help="a fit's most processor seconds")
     args = parser.parse_args()
     if args.longest < 1:
@@ -85,13 +86,18 @@ def main() -> None:
         task = load_task(name, args.data)
         answer = ask_flow(args.peers, args.data, name, "--longest", args.longest)
         theirs = [Attempt(*fields) for fields in answer]
-        ours = attempts(task, args.longest, max(fit.validation for fit in theirs), settings)
-        flow, member = finishers([theirs, ours], task.y.shape[1])
-        ratio = flow.seconds / member.seconds
-        return [f"`{name}`", *describe(flow), *describe(member), f"{ratio:.1f}"]
+        ours = attempts(task, args.longest, best(theirs).validation, settings)
+        bests = {"flow": best(theirs), "ours": best(ours)}
+        weaker = min(bests, key=lambda side: bests[side].validation)
+        target = bests[weaker].validation
+        flow, member = (finisher(side, target, task.y.shape[1]) for side in (theirs, ours))
+        shown = f"{number(target, 2)}{CUT_OFF_MARK * bests[weaker].cut_off} ({weaker})"
+        ratio = number(flow.seconds / member.seconds, 1)
+        return [f"`{name}`", shown, *describe(flow), *describe(member), ratio]
 
     print(report.machine())
-    header = "task", "flow", "its seconds", "test", "our epochs", "our seconds", "test", "ratio"
+    header = ["task", "target (set by)", "flow", "its seconds", "its test score"]
+    header += ["our epochs", "our seconds", "our test score", "times sooner"]
     report.print_table(header, map(race, available(args.tasks, args.data)))
 
     flow_rates = ask_flow(args.peers, args.data, "patches")

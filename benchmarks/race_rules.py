@@ -30,11 +30,12 @@ def attempt(label: str, seconds: float, fitted: Fitted, rows: Split, task: Task)
     return Attempt(label, seconds, float(validation), float(test), fitted.cut_off)
 
 
-def finishers(sides: Sequence[Sequence[Attempt]], n_outputs: int) -> list[Attempt]:
-    """Return each side's quickest fit to reach a validation score that all the sides can reach."""
-    weakest_best = min(max(fit.validation for fit in side) for side in sides)
-    target = weakest_best - SLACK_NATS_PER_OUTPUT * n_outputs
-    return [
-        min((fit for fit in side if fit.validation >= target), key=lambda fit: fit.seconds)
-        for side in sides
-    ]
+def best(side: Sequence[Attempt]) -> Attempt:
+    """Return the fit that did best on the validation rows."""
+    return max(side, key=lambda fit: fit.validation)
+
+
+def finisher(side: Sequence[Attempt], target: float, n_outputs: int) -> Attempt:
+    """Return the quickest fit whose validation score comes within the slack of the target."""
+    enough = target - SLACK_NATS_PER_OUTPUT * n_outputs
+    return min((fit for fit in side if fit.validation >= enough), key=lambda fit: fit.seconds)

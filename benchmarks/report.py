@@ -74,8 +74,11 @@ def main() -> None:
     arguments = argparse.ArgumentParser(description=main.__doc__)
     arguments.add_argument("files", type=Path, nargs="*", default=[results.OURS, results.PEERS])
     records = [record for path in arguments.parse_args().files for record in results.read(path)]
-    for table in *comparison.docs_tables(records), comparison.readme_table(records):
+    print("For docs/benchmarks.md:")
+    for table in comparison.docs_tables(records):
         print_table(*table)
+    print("\nFor README.md:")
+    print_table(*comparison.readme_table(records))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ class Fitted:
     Attributes:
         sample: Maps inputs (n, F) and a count to that many draws, (count, n, D).
         log_prob: Maps inputs and outputs (n, D) to log densities (n,), if the method has them.
-        cut_off: Whether a budget ended the training, and not the validation rows.
+        cut_off: Whether a limit that the benchmark sets ended the training. A method's own
+            stopping rules and default budgets do not count.
         validation: The mean log density of the validation rows, by which flows are chosen.
     """
 
