@@ -23,7 +23,11 @@ def _identity(record: Record) -> tuple[str, str, int]:
 
 
 def store(path: Path, record: Record) -> None:
-    """Print a record, and write it in place of any other of its task, method and seed."""
+    """Print a record, and write it in place of any other of its task, method and seed.
+
+    Raises:
+        ValueError: If a score is not finite. The file is then left as it was.
+    """
     rounded = {
         key: round(value, DECIMALS) if isinstance(value, float) else value
         for key, value in record.items()
@@ -31,6 +35,7 @@ def store(path: Path, record: Record) -> None:
     }
     print(json.dumps(rounded), flush=True)
     others = [other for other in read(path) if _identity(other) != _identity(record)]
-    lines = [json.dumps(each) + "\n" for each in sorted([*others, rounded], key=_identity)]
+    records = sorted([*others, rounded], key=_identity)
+    lines = [json.dumps(each, allow_nan=False) + "\n" for each in records]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(lines), "utf-8")
