@@ -11,9 +11,12 @@ from treeffuser import Treeffuser
 CATBOOST_RATE = 0.08
 MOST_TREES = 3_000  # for each output; also Treeffuser's default
 PATIENCE_TREES = 50  # likewise
-# Treeffuser's defaults are 30 and 50. The time to fit, and to draw, grows in step with these.
-NOISY_COPIES = 10
-DIFFUSION_STEPS = 30
+# Treeffuser's default number of noisy copies of each row. A third as many save time on long tables,
+# but on the validation rows of `enb` they nearly double the error.
+NOISY_COPIES = 30
+LONG_TABLE_NOISY_COPIES = 10
+LONG_TABLE_ROWS = 10_000
+DIFFUSION_STEPS = 30  # its default of 50 is slower, and scored the same on those rows
 
 
 def fit_catboost(rows: Split, seed: int) -> Fitted:
@@ -47,7 +50,7 @@ def fit_catboost(rows: Split, seed: int) -> Fitted:
 def fit_treeffuser(rows: Split, seed: int) -> Fitted:
     """Fit a diffusion whose score is boosted trees. It picks its own validation rows."""
     model = Treeffuser(
-        n_repeats=NOISY_COPIES,
+        n_repeats=LONG_TABLE_NOISY_COPIES if len(rows.y) >= LONG_TABLE_ROWS else NOISY_COPIES,
         n_estimators=MOST_TREES,
         early_stopping_rounds=PATIENCE_TREES,
         n_jobs=1,
