@@ -36,8 +36,7 @@ y = np.cumsum(np.sin(X @ rng.normal(size=(8, 24))) + 0.3 * rng.normal(size=(ROWS
 # The GPU needs an NVIDIA card, and `pip install ".[cuda13]"` or `".[cuda12]"`. A backend that
 # cannot be used raises an error with the remedy; it never falls back to another. In a terminal,
 # `python -m lightnson` gives the same report, and `python -m lightnson --backend gpu` checks every
-# operation on your card. Do run that: our CUDA kernels have been tested only by compiling them
-# for a CPU, and what this page says of a GPU is design, not measurement.
+# operation on your card.
 #
 # These tiny fits also compile the kernels, which must not be counted in a timing.
 
@@ -74,7 +73,7 @@ print(f"the backends' log densities differ by at most {disagreement:.0e}")
 # ## Measure
 #
 # `n_threads` is every core by default. Lower it to leave room for other work, or when something
-# else runs several fits at once. One thread drives a GPU, so there it has no effect.
+# else runs several fits at once. On a GPU it limits how many members train at once.
 #
 # We time three jobs, and keep the faster of two runs. Close other programs first.
 
@@ -105,7 +104,7 @@ for name in backends:
 
 # %% [markdown]
 # Threads change the time, and nothing else: with the same seed, the fit is the same to the last
-# bit. A GPU shuffles its rows in another way, so its fit is only statistically the same.
+# bit. A GPU rounds differently, so its fit is only statistically the same.
 
 # %%
 on_cpu = [model.log_prob(X, y) for (name, _), model in fitted.items() if name == "cpu"]
@@ -113,8 +112,8 @@ if on_cpu:
     print("the same bits on any number of threads:", np.array_equal(*on_cpu))
 
 # %% [markdown]
-# A GPU is built for long fits with many rows, outputs and kernels. On a job as small as this one,
-# and for queries, expect the CPU to keep up with it. Put your own sizes in, and see.
+# A GPU is built for ensembles with many rows, outputs and kernels, and for summaries of many rows.
+# On a job as small as this one, the CPU may keep up with it. Put your own sizes in, and see.
 
 # %%
 figure, panels = plt.subplots(1, 3, figsize=(11, 2.8), sharey=True, layout="constrained")

@@ -95,7 +95,7 @@ def find_categories(values: Array, label: str) -> Categories:
 
 def _folded(name: str | None) -> str | None:
     """Return a name without regard to case or spacing."""
-    return name and " ".join(name.casefold().split())
+    return name and " ".join(text.key(name).casefold().split())
 
 
 def encode(values: Array, levels: Sequence[str | None], rare: Sequence[str | None]) -> Array:

@@ -1,6 +1,7 @@
 """Tell what a column of text holds: categories, dates, or numbers that were misread."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,7 +29,8 @@ def key(value: Any) -> str:
         return str(int(value))
     if isinstance(value, float | np.floating):
         return str(int(value)) if float(value).is_integer() else f"{value:.7g}"
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value).strip()
+    name = value.decode(errors="replace") if isinstance(value, bytes) else str(value).strip()
+    return unicodedata.normalize("NFC", name)  # macOS writes an accent as a character of its own
 
 
 def numeric_key(level: str) -> str | None:

@@ -230,7 +230,7 @@ DEVICES = "import types\ncuda = types.SimpleNamespace(runtime=types.SimpleNamesp
         ("raise OSError('no libcudart')", ImportError, r"no libcudart.*\[cuda13\]"),
         (DEVICES + "lambda: 0))", RuntimeError, "no device.*nvidia-smi"),
         (DEVICES + "lambda: 1 / 0))", RuntimeError, "by zero.*nvidia-smi"),
-        (DEVICES + "lambda: 1))", RuntimeError, r"cannot compute.*\[cuda13\]"),
+        (DEVICES + "lambda: 1))", RuntimeError, r"cannot compute.*\[cuda13\].*V100.*\[cuda12\]"),
     ],
 )
 def test_without_a_working_cupy_the_error_gives_the_remedy(

@@ -53,6 +53,12 @@ def test_a_level_is_matched_in_any_case_and_spacing(shops):
     assert not spelt.extrapolated.any()
 
 
+def test_both_spellings_of_an_accent_are_one_level():
+    model = fit_shops(["caf\u00e9", "cafe\u0301"] * 20, [3] * 40)
+    composed, apart = model.predict(pd.DataFrame({"shop": ["caf\u00e9", "cafe\u0301"]}))
+    assert composed == apart == pytest.approx(3, abs=0.5)
+
+
 @pytest.mark.parametrize("names", [["once"], [None] * 3, ["u", "v", "w"]])
 def test_a_level_that_was_seen_once_and_a_rare_none_are_as_wide_as_a_new_one(names):
     p = fit_shops(names, np.zeros(len(names))).posterior(pd.DataFrame({"shop": names[:1]}))

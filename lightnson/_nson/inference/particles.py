@@ -9,9 +9,10 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Noise
 
+from .annealing import anneal, is_surprising
 from .cloud import Cloud
 from .components import Component, ancestry, at_row, fill, log_density, mix, random_noise
-from .evidence import Particles, anneal, infer, is_surprising
+from .evidence import Particles, infer
 from .points import PointSet
 
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight

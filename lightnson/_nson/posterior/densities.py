@@ -87,8 +87,12 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
                 # The first point is y itself, and the cloud's follow.
                 points = np.column_stack([np.where(scored, z, given), cloud.values])
                 points[~kept] = np.nan
-                points = np.ascontiguousarray(points[:, None])
-                density = query.engine.log_density(components, points, lambda size: None)[0]
+                points = points[:, None]
+                # Only the integral at y must be precise. The errors of the others average out.
+                (at_y,) = query.engine.log_density(components, points[..., :1].copy(), report)
+                rest = points[..., 1:].copy()
+                (others,) = query.engine.log_density(components, rest, lambda size: None)
+                density = np.append(at_y, others)
                 density += slopes[scored].sum(axis=0)
                 result[row] = cloud.average(density[1:] > density[0]) if scored.any() else 0.0
                 report(cloud.effective_size)

@@ -30,7 +30,9 @@ _CONSTANTS = {
 _RECORDS = protocol.Step, protocol.Draw  # kernels read these from arrays, as in STEP_RATE
 _INSTALL = (
     "install the extra for the CUDA version that nvidia-smi shows, with pip install '.[cuda13]' "
-    "or '.[cuda12]' in lightnson's folder, and keep only one CuPy package; or use backend='cpu'"
+    "or '.[cuda12]' in lightnson's folder, and keep only one CuPy package. A card below compute "
+    "capability 7.5, such as a V100 or a GTX 10xx, needs '.[cuda12]' whatever nvidia-smi shows. "
+    "Or use backend='cpu'"
 )
 
 
