@@ -56,6 +56,8 @@ class ndarray(NDArrayOperatorsMixin):
         return _compute(ufunc, *operands, out=out[0]) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, operands, keywords):
+        if function is np.concatenate and len(operands[0]) > 8:
+            count("uploads", 3)  # CuPy then sends the parts' addresses, sizes and strides
         own = {"asarray": asarray, "empty": empty, "put_along_axis": put_along_axis}
         if function.__name__ in own:
             return own[function.__name__](*operands, **keywords)

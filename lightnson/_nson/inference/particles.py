@@ -54,13 +54,17 @@ class ParticleEngine(NamedTuple):
 
     def prior(self, components: Sequence[Component], noises: Sequence[Noise]) -> Array:
         """Return points of equal weight (D, n, M) for rows with no evidence, on the device."""
-        parts = []
+        first = components[0]
+        shape = self.points.n_outputs, first.theta.offset.shape[1]
+        z = self.backend.empty((*shape, self.size), first.layout.dtype)
+        start = 0
         for (layout, theta, _), noise in zip(components, noises, strict=True):
-            shape = self.points.n_outputs, theta.offset.shape[1], noise.picks.shape[2]
-            z = self.backend.full(shape, np.nan, layout.dtype)
-            self.backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
-            parts.append(z)
-        return np.concatenate(parts, axis=2)
+            count = noise.picks.shape[2]
+            part = self.backend.full((*shape, count), np.nan, layout.dtype)
+            self.backend.sample(layout, theta, part, noise, range(len(layout.nodes)))
+            z[..., start : start + count] = part  # CuPy's `concatenate` would upload their places
+            start += count
+        return z
 
     def weighted(
         self, components: Sequence[Component], given: Array, move: bool

@@ -71,18 +71,19 @@ def from_clouds(
 
     def run(chunk: Chunk) -> None:
         noises = engine.prior_noise(chunk.components)
+        results = backend.empty((len(chunk.rows), *out.shape[1:]), out.dtype)
 
-        def reduce(start: int) -> Array:
+        def reduce(start: int) -> None:
             threads.checkpoint()
             places = slice(start, start + step)
             z = engine.prior([component.take(places) for component in chunk.components], noises)
             if ordered:
                 z.sort(axis=2)
             y = query.to_user(z, columns, chunk.rows[places])
-            return summary(chunk.rows[places], Cloud(y, None, engine.size, ordered))
+            results[places] = summary(chunk.rows[places], Cloud(y, None, engine.size, ordered))
 
-        parts = backend.map(reduce, range(0, len(chunk.rows), step))
-        (out[chunk.rows],) = backend.to_host([np.concatenate(parts)])
+        backend.map(reduce, range(0, len(chunk.rows), step))
+        (out[chunk.rows],) = backend.to_host([results])
 
     def store(row: int, cloud: Cloud) -> None:
         out[row] = summary(row, cloud)
