@@ -6,6 +6,8 @@ from typing import Any, Self
 from .conventions import Estimator
 
 _ROUTED_METHODS = "fit", "predict", "score"
+# As scikit-learn's own splitters ask for groups unless told not to, so does the split inside a fit.
+_DEFAULT_REQUESTS = {"groups": True}
 
 
 class Routed(Estimator):
@@ -48,7 +50,7 @@ class Routed(Estimator):
         """Return the request for each of a method's arguments, apart from the data."""
         parameters = inspect.signature(getattr(self, method)).parameters.values()
         named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        chosen = getattr(self, "_requests", {}).get(method, {})
+        chosen = _DEFAULT_REQUESTS | getattr(self, "_requests", {}).get(method, {})
         return {name: chosen.get(name) for name in named if name not in ("X", "y")}
 
     def _request(self, method: str, requests: dict[str, bool | str | None]) -> Self:

@@ -54,6 +54,7 @@ class FactorGraph:
     Args:
         n_states: The number of states of each variable.
 
+    >>> import numpy as np
     >>> import lightnson as ln
     >>> g = ln.FactorGraph([2, 2])
     >>> g.add_factor((0, 1), [[np.inf, 0.0], [0.4, 0.4]])

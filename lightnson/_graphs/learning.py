@@ -139,6 +139,7 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
         y: Outputs (n, D), as an array or a data frame. At most 10,000 evenly spaced rows are read.
         max_parents: The most parents that an output may have.
 
+    >>> import numpy as np
     >>> import lightnson as ln
     >>> rng = np.random.default_rng(0)
     >>> a, noise, other = rng.normal(size=(3, 1000))

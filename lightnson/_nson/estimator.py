@@ -86,6 +86,7 @@ class NSON(Saved):
         output_transforms_: Such a dict from each output to "asinh" or None.
         resolution_: Such a dict from each output to its rounding step, or 0.
 
+    >>> import numpy as np
     >>> import lightnson as ln
     >>> rng = np.random.default_rng(0)
     >>> X = rng.normal(size=(300, 2))

@@ -30,14 +30,14 @@ def test_a_pipeline_scores_without_any_request():
     assert make_pipeline(tiny()).fit(X, Y).score(X, Y) == tiny().fit(X, Y).score(X, Y)
 
 
-def test_a_search_passes_weights_to_the_model_and_groups_to_the_split():
+def test_a_search_passes_weights_to_the_model_and_groups_to_both_splits():
     model = tiny().set_fit_request(sample_weight="price").set_score_request(sample_weight=True)
     search = GridSearchCV(make_pipeline(model), {"nson__n_kernels": ["auto"]}, cv=GroupKFold(2))
     search.fit(X, Y, price=WEIGHTS, sample_weight=1 / WEIGHTS, groups=GROUPS)
-    expected = [
-        tiny().fit(X[train], Y[train], WEIGHTS[train]).score(X[test], Y[test], 1 / WEIGHTS[test])
-        for train, test in GroupKFold(2).split(X, groups=GROUPS)
-    ]
+    expected = []
+    for train, test in GroupKFold(2).split(X, groups=GROUPS):
+        fitted = tiny().fit(X[train], Y[train], WEIGHTS[train], groups=GROUPS[train])
+        expected.append(fitted.score(X[test], Y[test], 1 / WEIGHTS[test]))
     assert search.best_score_ == pytest.approx(np.mean(expected), abs=1e-12)
 
 

@@ -68,6 +68,7 @@ class KernelMixture:
         kernel: "gaussian", "student_t" (4 degrees of freedom), "laplace" or "logistic".
         backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
 
+    >>> import numpy as np
     >>> import lightnson as ln
     >>> m = ln.KernelMixture([0.5, 0.5], [[-1.0, -1.0], [1.0, 1.0]], [np.eye(2), np.eye(2)])
     >>> m.condition([0], [1.0]).weights.round(3)
