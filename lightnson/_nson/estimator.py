@@ -18,6 +18,7 @@ from lightnson._graphs.graph import Graph, describe
 from lightnson._nson.auto.rounds import fit_ensemble
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.posterior import evaluation
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
 from lightnson._nson.training.examples import mean_one, read_examples, read_weights, warn_of_order
@@ -224,6 +225,26 @@ class NSON(Saved):
         log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
         return float(np.average(log_prob, weights=weights[rows]))
 
+    def evaluate(self, X: Any, y: Any, *, level: float = 0.9) -> dict[str, Any]:
+        """Return measures of the model on rows that `fit` never saw, as means over those rows.
+
+        NaN entries of y are left out. Most measures are estimated from particles, as a
+        posterior's summaries are.
+
+        Args:
+            X: Inputs, as for `score`.
+            y: Their true outputs.
+            level: The mass of the intervals and of the joint box. They are never conformal.
+
+        Returns:
+            A dict. "log_prob" (the `score`), "energy_score" and "joint_coverage" (the share of
+            rows inside their box) are numbers. "rmse" (of the mean), "crps", "coverage" and
+            "width" (of the intervals) are dicts from each output's name, or index if it has
+            none, to a number.
+        """
+        level = checks.number("level", level, 0, 1)
+        return evaluation.evaluate(*self._observed(X, y), level)
+
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags
 
@@ -265,14 +286,25 @@ class NSON(Saved):
             warn_of_unfamiliar(self._model.inputs, inputs.take(scored), x[scored])
         return x, values
 
-    def _posterior(
-        self, x: Array, index: Any = None, tol: float | None = None, random_state: Seed = 0
-    ) -> Posterior:
+    def _observed(self, X: Any, y: Any) -> tuple[Query, Floats]:
+        """Return a query about the rows that have some outputs, and those outputs."""
+        x, values = self._read_rows(X, y)
+        rows = np.flatnonzero(~np.isnan(values).all(axis=1))
+        if not len(rows):
+            raise ValueError("y has no rows with values")
+        return self._query(x[np.zeros_like(rows) if X is None else rows]), values[rows]
+
+    def _query(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Query:
         model = self._model
         seed = int(checks.generator(random_state).integers(2**32))
         points = PointSet(len(model.outputs), seed)
-        query = Query(model, self._backend(), x, None, tol, points, self.verbose)
-        return Posterior(query, range(points.n_outputs), index)
+        return Query(model, self._backend(), x, None, tol, points, self.verbose)
+
+    def _posterior(
+        self, x: Array, index: Any = None, tol: float | None = None, random_state: Seed = 0
+    ) -> Posterior:
+        query = self._query(x, tol, random_state)
+        return Posterior(query, range(len(query.model.outputs)), index)
 
     def _adopt(self, model: Ensemble) -> None:
         """Keep a fitted or loaded model, and set the public attributes that describe it."""

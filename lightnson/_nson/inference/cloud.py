@@ -31,6 +31,12 @@ class Cloud(NamedTuple):
         weights = np.ones(len(order)) if self.weights is None else self.weights
         return self.values[:, order[resample(weights[order], size, 0.5)]]
 
+    def sorted(self) -> "Cloud":
+        """Return a cloud of equal weights with each output sorted alone."""
+        if self.ordered:
+            return self
+        return self._replace(values=np.sort(self.values, axis=-1), ordered=True)
+
     def mean(self) -> Array:
         """Return each output's weighted mean, (D,)."""
         # Measured from the first point, an output that was given comes back exactly.
@@ -52,7 +58,7 @@ class Cloud(NamedTuple):
         Each row may have levels of its own.
         """
         if self.weights is None:
-            ordered = self.values if self.ordered else np.sort(self.values, axis=-1)
+            ordered = self.sorted().values
             levels = np.asarray(levels, like=ordered)
             return np.swapaxes(_interpolate(ordered, levels[..., None, :]), -1, -2)
         orders = np.argsort(self.values, axis=1)
@@ -65,15 +71,28 @@ class Cloud(NamedTuple):
     def levels(self) -> Array:
         """Return the marginal CDF at each point (D, M), counting half of the point's own weight."""
         order = np.argsort(self.values, axis=-1)
-        size = order.shape[-1]
         if self.weights is None:
-            ascending = (np.arange(size, like=order) + 0.5) / size
+            ascending = _even_levels(order)
         else:
             weights = self.weights[order]
             ascending = np.cumsum(weights, axis=-1) - weights / 2
         levels = np.empty(order.shape, np.float64, like=order)
         np.put_along_axis(levels, order, np.broadcast_to(ascending, order.shape), axis=-1)
         return levels
+
+    def crps(self, y: Array) -> Array:
+        """Return each output's E|Y - y| - E|Y - Y'| / 2 over all pairs of points, for y (D,).
+
+        That is twice the mean pinball loss of the points, each as the quantile of its own level.
+        """
+        if self.weights is None:
+            points = self.sorted().values
+            levels = _even_levels(points)
+        else:
+            points = self.values
+            levels = self.levels()
+        errors = points - np.asarray(y[..., None], like=points)
+        return 2 * self.average(errors * ((errors > 0) - levels))
 
     def box(self, level: float) -> Array:
         """Return the corners (2, D) of a box that holds the mass `level`.
@@ -86,6 +105,12 @@ class Cloud(NamedTuple):
         depth = np.where(fixed, 0.5, np.minimum(levels, 1 - levels)).min(axis=-2, keepdims=True)
         tail = self._replace(values=depth).quantile(np.array([1 - level]))[..., 0]
         return self.quantile(np.concatenate([tail, 1 - tail], axis=-1))
+
+
+def _even_levels(points: Array) -> Array:
+    """Return the levels (M,) of sorted points (..., M) of equal weight."""
+    size = points.shape[-1]
+    return (np.arange(size, like=points) + 0.5) / size
 
 
 def _interpolate(ordered: Array, levels: Array) -> Array:

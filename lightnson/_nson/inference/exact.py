@@ -130,10 +130,19 @@ class Marginal(NamedTuple):
         return sum((k.weights[:, None] @ k.family.cdf(k.standardised(z)))[:, 0] for k in self.parts)
 
     def cdf(self, y: Array) -> Array:
-        """Return the mass at or below y (n,)."""
+        """Return the mass at or below y, which is (n,) or (n, M)."""
         low, high = self.output.support
-        inside = np.clip(self._cdf(self.output.forward(y)[0][:, None])[:, 0], 0, 1)
+        z, _ = self.output.forward(y)
+        inside = np.clip(self._cdf(z.reshape(len(y), -1)), 0, 1).reshape(y.shape)
         return np.where(y <= low, 0.0, np.where(y >= high, 1.0, inside))
+
+    def reach(self, tail: float) -> tuple[Array, Array]:
+        """Return the values of y (n,) below and above which no kernel has more mass than `tail`."""
+        levels = np.array([tail, 1 - tail])
+        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        low = each.min(axis=(1, 2))
+        high = each.max(axis=(1, 2))
+        return self.output.inverse(low), self.output.inverse(high)
 
     def quantile(self, levels: Array) -> Array:
         """Return the quantiles of y (levels, n), by bisection between the kernels' own."""

@@ -94,6 +94,19 @@ def refuse_impossible(known: Array, before: Array, bounds: Array, names: Sequenc
             raise ValueError(f"known has {names[j]!r} = {known[row, j]:g} in row {row}, {problem}")
 
 
+def scales(scale: Any, names: Sequence[str], named: bool) -> Array:
+    """Return a positive divisor for each output, (D,). None stands for ones."""
+    if scale is None:
+        return np.ones(len(names))
+    result = values(scale, "scale", names, named, 1, optional=False).astype(np.float64).ravel()
+    if len(result) != len(names) or not (result > 0).all():
+        raise ValueError(
+            f"scale must be one positive number for each of {checks.listed(names)}; "
+            f"got {checks.listed(result.tolist())}"
+        )
+    return result
+
+
 def levels(q: Any) -> Array:
     """Return quantile levels."""
     array = np.asarray(checks.on_host(q))

@@ -22,18 +22,13 @@ from lightnson._nson.model.mixture import KernelMixture
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from . import arguments, densities, sampling
+from . import arguments, densities, sampling, scoring
 from .decisions import least_risk
 from .pickling import pack_query, unpack_query
 from .query import Query
-from .summaries import OfCloud, each_cloud, from_clouds, summarise
+from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, points_for_tail, summarise
 
 Floats: TypeAlias = NDArray[np.float64]
-
-# A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
-_POINTS_BEYOND_QUANTILE = 4
-_POINTS_BEYOND_FACE = 10
-_MOST_POINTS_FOR_TAILS = 1 << 17
 
 
 def _allocate(*shape: int) -> Array:
@@ -88,7 +83,7 @@ class Posterior:
 
     @property
     def method(self) -> str:
-        """How `mean`, `std`, `quantile` and `marginal_cdf` are computed: "exact" or "particles"."""
+        """How `mean`, `std`, `quantile`, `marginal_cdf` and `crps` work: "exact" or "particles"."""
         return "exact" if self._query.exact_rows.all() else "particles"
 
     @property
@@ -176,7 +171,7 @@ class Posterior:
             self._columns,
             lambda marginal, *_: marginal.quantile(flat).T,
             lambda _, cloud: cloud.quantile(flat),
-            least=min(_POINTS_BEYOND_QUANTILE / smallest_tail, _MOST_POINTS_FOR_TAILS),
+            least=points_for_tail(smallest_tail),
             ordered=True,
         )
         by_level = np.ascontiguousarray(np.moveaxis(result, 1, 0))
@@ -191,9 +186,7 @@ class Posterior:
         if not checks.choice("joint", joint, (False, True)) or len(self._columns) == 1:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
-        d = len(self._columns)
-        n_faces = 2 * d
-        least = min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
+        least = points_for_box(level, len(self._columns))
         box = self._from_clouds(self._empty(2), lambda _, cloud: cloud.box(level), least)
         return box[:, 0], box[:, 1]
 
@@ -220,6 +213,29 @@ class Posterior:
     def credible_level(self, y: Any) -> Floats:
         """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier."""
         return densities.credible_level(self._query, self._columns, self._read_rows(y, "y").T)
+
+    def crps(self, y: Any) -> Floats:
+        """Return each output's continuous ranked probability score, (n, D). Lower is better.
+
+        It is E|Y - y| - E|Y - Y'| / 2 for independent draws Y and Y', in the output's units.
+        y is read as by `marginal_cdf`, and NaN gives NaN.
+        """
+        return scoring.crps(self._query, self._columns, self._read_rows(y, "y"))
+
+    def energy_score(self, y: Any, *, scale: Any = None) -> Floats:
+        """Return the energy score, the CRPS of all outputs together, (n,). Lower is better.
+
+        It is E‖Y - y‖ - E‖Y - Y'‖ / 2 for independent draws Y and Y'. For several outputs it is
+        always a particle estimate.
+
+        Args:
+            y: As for `marginal_cdf`. NaN entries are left out; a row of nothing else gives NaN.
+            scale: A positive number for each output, (D,) or by name, that divides it first.
+                Without it, the output with the largest numbers dominates.
+        """
+        values = self._read_rows(y, "y")
+        scales = arguments.scales(scale, self.output_names, self._named)
+        return scoring.energy_score(self._query, self._columns, values, scales)
 
     def mode(self) -> Floats:
         """Return the joint maximum of `log_prob`, (n, D): the best of many local searches."""
@@ -332,6 +348,11 @@ class Posterior:
         """Which of these outputs are known in each row, (D, n)."""
         return self._query.given_mask[self._columns]
 
+    @property
+    def _named(self) -> bool:
+        """Whether the outputs' names are the user's own."""
+        return self._query.model.outputs.names is not None
+
     def _empty(self, *middle: int) -> Array:
         """Return room for a result (n, ..., D)."""
         return _allocate(len(self), *middle, len(self._columns))
@@ -340,9 +361,8 @@ class Posterior:
         return from_clouds(self._query, out, self._columns, summary, np.arange(len(self)), least)
 
     def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
-        named = self._query.model.outputs.names is not None
         arguments.warn_of_order(y, argument, self._index)
-        return arguments.values(y, argument, self.output_names, named, len(self), optional)
+        return arguments.values(y, argument, self.output_names, self._named, len(self), optional)
 
     def _read_scored(self, y: Any) -> Array:
         """Read y, of which a frame may lack the outputs that are given."""

@@ -17,11 +17,26 @@ from lightnson.backends.arrays import Array
 from .query import Chunk, Query
 
 _DEFAULT_EXACT_TOL = 1e-3
+# A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
+_POINTS_BEYOND_QUANTILE = 4
+_POINTS_BEYOND_FACE = 10
+_MOST_POINTS_FOR_TAILS = 1 << 17
 
 # It is given one row and its cloud; or many rows, and a cloud that may lie on a device.
 OfCloud: TypeAlias = Callable[[int | Array, Cloud], Array]
 # It is given one output's marginal, its rows, and its place among the columns.
 OfMarginal: TypeAlias = Callable[[exact.Marginal, Array, int], Array]
+
+
+def points_for_tail(tail: float) -> float:
+    """Return the points that a cloud needs for the quantile that cuts off this much mass."""
+    return min(_POINTS_BEYOND_QUANTILE / tail, _MOST_POINTS_FOR_TAILS)
+
+
+def points_for_box(level: float, n_outputs: int) -> float:
+    """Return the points that a cloud needs for a box that holds this much mass."""
+    n_faces = 2 * n_outputs
+    return min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
 
 
 def each_cloud(
