@@ -20,6 +20,8 @@ CLAIMS = {
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
     "guide": "abs(inside - 0.9).max() < 0.08 and narrow[0, 0] < 0.6 * wide[0, 0] "
     "and 0 < risk.max() < 1",
+    "judging": "max(report['coverage'].values()) < 0.7 and abs(inside - 0.9).max() < 0.05 "
+    "and abs(in_region.mean() - 0.9) < 0.05",
     "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
     "01_image_patches": "neighbours.mean() > 0.9 "
     "and np.diff([m.score(X_test, y_test) for m in models.values()]).min() > 10 "

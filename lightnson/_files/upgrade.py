@@ -41,7 +41,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
     input_columns = [_input_from_version_1(column) for column in header["inputs"]["columns"]]
     inputs = header["inputs"] | {"columns": input_columns}
-    return header | {"inputs": inputs, "outputs": outputs}, arrays
+    return header | {"inputs": inputs, "outputs": outputs, "n_calibration_rows": 0}, arrays
 
 
 # Each turns its version into the next.

@@ -19,6 +19,7 @@ from lightnson._nson.auto.rounds import fit_ensemble
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior import evaluation
+from lightnson._nson.posterior.conformal.sets import calibrated
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
 from lightnson._nson.training.examples import mean_one, read_examples, read_weights, warn_of_order
@@ -244,6 +245,20 @@ class NSON(Saved):
         """
         level = checks.number("level", level, 0, 1)
         return evaluation.evaluate(*self._observed(X, y), level)
+
+    def conformalize(self, X: Any, y: Any) -> Self:
+        """Calibrate the answers for `conformal=True` on rows that `fit` never saw, in any role.
+
+        Those answers then cover new rows that are exchangeable with these, however poor the fit.
+        No other answer changes. The calibration is saved with the model; another call replaces
+        it, and a refit forgets it. If this fails, the model stays as it was.
+
+        Args:
+            X: Inputs, as for `score`. A level of 0.9 needs 9 rows, and 0.99 needs 99.
+            y: Their true outputs. A row with NaN counts only for sets over the outputs it has.
+        """
+        self._model = calibrated(*self._observed(X, y))
+        return self
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags

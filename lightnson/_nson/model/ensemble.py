@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lightnson._columns.inputs import Inputs
 from lightnson._columns.outputs import Outputs
 
+from .calibration import Calibration
 from .member import Member
 
 
@@ -18,6 +19,7 @@ class Ensemble:
     weights: list[float]
     node_names: dict[str, tuple[int, ...]]  # from the user's graph
     histories: list[dict[str, list[float]]]
+    calibration: Calibration | None = None  # it holds for these very members, weights and maps
 
     @property
     def dtype(self) -> str:

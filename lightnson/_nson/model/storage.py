@@ -18,6 +18,7 @@ from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import GROUPS, Layout
 
+from .calibration import pack_calibration, unpack_calibration
 from .ensemble import Ensemble
 from .member import Member
 from .recipe import Recipe, count_parameters, make_layout
@@ -46,6 +47,7 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
         "inputs": asdict(model.inputs),
         "outputs": asdict(model.outputs),
         "node_names": model.node_names,
+        "n_calibration_rows": len(model.calibration.density) if model.calibration else 0,
         "members": [
             {"weight": weight, "recipe": asdict(m.recipe), "nodes": m.structure, "history": history}
             for m, weight, history in zip(
@@ -58,7 +60,7 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
         for i, member in enumerate(model.members)
         for name, array in _member_arrays(member).items()
     }
-    return header, arrays
+    return header, arrays | pack_calibration(model.calibration)
 
 
 def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
@@ -186,6 +188,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     dtype = header["dtype"]
     require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
     limits.refuse_count("members", len(entries), limits.MEMBERS)
+    n_calibration_rows = parse(int, header, "n_calibration_rows")
+    calibration, arrays = unpack_calibration(arrays, n_calibration_rows, len(outputs))
     owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}
     for name, array in arrays.items():
         owner, _, rest = name.partition(".")
@@ -201,4 +205,4 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     histories = [
         {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
     ]
-    return Ensemble(inputs, outputs, members, weights, node_names, histories)
+    return Ensemble(inputs, outputs, members, weights, node_names, histories, calibration)

@@ -1,10 +1,11 @@
 """The queries that evaluate the density: log_prob, credible levels and modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lightnson._nson.inference import modes
+from lightnson._nson.inference.cloud import Cloud
 from lightnson._nson.inference.components import BATCH, ancestry, at_row
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -63,8 +64,13 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
     return result
 
 
-def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
-    """Return the mass that is denser than y (columns, n), over the outputs that y has."""
+def among_draws(
+    query: Query, columns: Sequence[int], y: Array, compare: Callable[[float, Cloud], float]
+) -> Array:
+    """Compare the log density of each row of y (columns, n) with a cloud of its draws' (1, M).
+
+    The densities are over the outputs that y has. A row that has none gives 0.
+    """
     outputs = query.model.outputs
     result = np.empty(y.shape[1])
     with query.watching_weights() as report:
@@ -94,11 +100,18 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
                 (others,) = query.engine.log_density(components, rest, lambda size: None)
                 density = np.append(at_y, others)
                 density += slopes[scored].sum(axis=0)
-                result[row] = cloud.average(density[1:] > density[0]) if scored.any() else 0.0
+                of_draws = cloud._replace(values=density[None, 1:])
+                result[row] = compare(density[0], of_draws) if scored.any() else 0.0
                 report(cloud.effective_size)
 
         query.each_chunk(run)
-    return np.clip(result, 0, 1)
+    return result
+
+
+def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
+    """Return the mass that is denser than y (columns, n), over the outputs that y has."""
+    denser = among_draws(query, columns, y, lambda own, draws: draws.average(draws.values[0] > own))
+    return np.clip(denser, 0, 1)
 
 
 def mode(query: Query, columns: Sequence[int]) -> Array:

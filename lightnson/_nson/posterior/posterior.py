@@ -23,10 +23,11 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
 from . import arguments, densities, sampling, scoring
+from .conformal import sets
 from .decisions import least_risk
 from .pickling import pack_query, unpack_query
 from .query import Query
-from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, points_for_tail, summarise
+from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantiles, summarise
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -163,31 +164,29 @@ class Posterior:
     def quantile(self, q: ArrayLike) -> Floats:
         """Return each output's quantiles: (len(q), n, D), or (n, D) for a single level."""
         levels = arguments.levels(q)
-        flat = levels.ravel()
-        smallest_tail = np.minimum(flat, 1 - flat).min(initial=0.5)
-        result = summarise(
-            self._query,
-            self._empty(len(flat)),
-            self._columns,
-            lambda marginal, *_: marginal.quantile(flat).T,
-            lambda _, cloud: cloud.quantile(flat),
-            least=points_for_tail(smallest_tail),
-            ordered=True,
-        )
+        result = quantiles(self._query, self._empty(levels.size), self._columns, levels.ravel())
         by_level = np.ascontiguousarray(np.moveaxis(result, 1, 0))
         return by_level.reshape(*levels.shape, *by_level.shape[1:])
 
-    def interval(self, level: float = 0.9, *, joint: bool = False) -> tuple[Floats, Floats]:
+    def interval(
+        self, level: float = 0.9, *, joint: bool = False, conformal: bool = False
+    ) -> tuple[Floats, Floats]:
         """Return (lower, upper), each (n, D), with equal mass below and above.
 
         With `joint`, they are a box that holds all the outputs at once with that probability.
+        With `conformal`, the probability is at least `level` even if the model is wrong, on
+        average over rows like those of `NSON.conformalize`. That is refused after `condition`.
         """
         level = checks.number("level", level, 0, 1)
-        if not checks.choice("joint", joint, (False, True)) or len(self._columns) == 1:
+        joint = checks.choice("joint", joint, (False, True))
+        if checks.choice("conformal", conformal, (False, True)):
+            box = sets.interval(self._query, self._empty(2), self._columns, level, joint)
+        elif joint and len(self._columns) > 1:
+            least = points_for_box(level, len(self._columns))
+            box = self._from_clouds(self._empty(2), lambda _, cloud: cloud.box(level), least)
+        else:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
-        least = points_for_box(level, len(self._columns))
-        box = self._from_clouds(self._empty(2), lambda _, cloud: cloud.box(level), least)
         return box[:, 0], box[:, 1]
 
     def marginal_cdf(self, y: Any) -> Floats:
@@ -210,9 +209,16 @@ class Posterior:
         )
         return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
 
-    def credible_level(self, y: Any) -> Floats:
-        """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier."""
-        return densities.credible_level(self._query, self._columns, self._read_rows(y, "y").T)
+    def credible_level(self, y: Any, *, conformal: bool = False) -> Floats:
+        """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier.
+
+        With `conformal`, the y with a level of at most 0.9, say, are a region with the guarantee
+        of a conformal `interval`. That needs all the model's outputs, and no `condition`.
+        """
+        values = self._read_rows(y, "y")
+        if checks.choice("conformal", conformal, (False, True)):
+            return sets.credible_level(self._query, self._columns, values)
+        return densities.credible_level(self._query, self._columns, values.T)
 
     def crps(self, y: Any) -> Floats:
         """Return each output's continuous ranked probability score, (n, D). Lower is better.

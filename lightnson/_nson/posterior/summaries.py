@@ -134,3 +134,17 @@ def summarise(
     if any(unconverged):
         warn("the quadrature did not reach its tolerance in every row")
     return out
+
+
+def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -> Array:
+    """Fill out (n, levels, columns) with each output's quantiles."""
+    smallest_tail = np.minimum(levels, 1 - levels).min(initial=0.5)
+    return summarise(
+        query,
+        out,
+        columns,
+        lambda marginal, *_: marginal.quantile(levels).T,
+        lambda _, cloud: cloud.quantile(levels),
+        least=points_for_tail(smallest_tail),
+        ordered=True,
+    )

@@ -1,0 +1,1 @@
+"""Split conformal prediction: sets whose coverage holds in finite samples."""
