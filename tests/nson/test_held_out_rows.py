@@ -9,7 +9,7 @@ from scipy import stats
 
 import lightnson as ln
 from lightnson._nson.training import rows as rows_module
-from lightnson._nson.training.copies import originals
+from lightnson._nson.training.copies import is_tally, originals
 from lightnson._nson.training.examples import read_examples
 from lightnson._nson.training.rows import prepare
 from lightnson._nson.training.split import split_rows
@@ -170,6 +170,22 @@ def test_a_table_of_frequencies_is_as_its_repeated_rows(scale):
     assert p.mean().item() == pytest.approx(6, abs=0.15)
     assert p.std().item() == pytest.approx(BINOMIAL.std(), rel=0.1)
     assert p.marginal_cdf([8.5]).item() == pytest.approx(BINOMIAL.cdf(8), abs=0.025)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-4])
+def test_survey_weights_are_no_frequencies(unit):
+    rng = np.random.default_rng(0)
+    y = np.round(rng.normal(size=80) / unit) * unit
+    model = quick().fit(None, y, rng.integers(50, 500, 80))
+    assert model.score(None, rng.normal(size=2000)) == pytest.approx(-1.42, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "values", [np.round(np.arange(40) / 3, 2), np.append(np.arange(10), np.arange(4, 34) ** 2)]
+)
+def test_a_histogram_may_be_rounded_or_have_a_sparse_tail(values):
+    counts = 1 + 1000 // np.arange(1, 41) ** 2
+    assert is_tally(read_examples(None, values, counts), np.arange(40))
 
 
 def test_a_table_of_frequencies_may_have_inputs():

@@ -21,7 +21,8 @@ _MOST_COPIED_SHARE = 0.05
 _LEAST_UNIQUE_INPUTS = 3
 _POINT_MASS_SHARE = 0.25  # and from this share on it is one in any case
 _LEAST_TALLIED_TWINS = 0.2  # a table with no twins, where chance would give so many, is a tally
-_LEAST_COUNT = 5  # in a typical bin of a histogram whose bins are not evenly spaced
+_STEP_TOLERANCE = 0.05  # a histogram's values may have been rounded for print
+_LEAST_STEPS = 3  # any values have one smallest gap, and few have two alike
 _MOST_TALLIED_ROWS = 10_000  # more repeats would not change what the frequencies say
 
 
@@ -106,6 +107,16 @@ def _are_whole(weights: Array) -> bool:
     return np.array_equal(weights, np.round(weights))
 
 
+def _fill_a_lattice(values: Array, weights: Array) -> bool:
+    """Return whether most neighbouring values, or the heavy ones, lie one same step apart."""
+    order = np.argsort(values)
+    gaps = np.diff(values[order].astype(np.float64))
+    is_step = gaps <= gaps.min() * (1 + _STEP_TOLERANCE)
+    gap_weights = np.minimum(weights[order[:-1]], weights[order[1:]])
+    heavy_steps = gap_weights[is_step].sum() > gap_weights.sum() / 2
+    return bool(is_step.mean() > 0.5 or (heavy_steps and is_step.sum() >= _LEAST_STEPS))
+
+
 def is_tally(examples: Examples, rows: Array) -> bool:
     """Return whether the weights count how often each of a few possible rows was seen."""
     weights = examples.weights[rows] / examples.weights.max()
@@ -117,10 +128,7 @@ def is_tally(examples: Examples, rows: Array) -> bool:
     if _others_alike([*x, *y]).any():
         return False
     if len(x) + len(y) == 1:
-        gaps = np.diff(np.sort(y[0].astype(np.float64)))
-        evenly_spaced = np.isclose(np.median(gaps), gaps.min(), rtol=1e-3, atol=0)
-        counts = examples.weights[rows]
-        return bool(evenly_spaced or (_are_whole(counts) and np.median(counts) >= _LEAST_COUNT))
+        return _fill_a_lattice(y[0], weights)
     return bool(np.average(_expected_twins(x, y) > _LEAST_TALLIED_TWINS, weights=weights) > 0.5)
 
 
