@@ -11,22 +11,10 @@ from lightnson.backends.arrays import Array
 
 from . import categories, dates, text
 from .cells import holds_numbers
-from .numbers import N_FILLS, Number
+from .numbers import Number
 from .table import Table
 
 _PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
-# A gap hides many values, so a network needs many rows to learn how wide its answer must be.
-_ROWS_TO_LEARN_A_GAP = 100
-
-
-def _gap_doubt(count: int) -> float:
-    """Return the doubt of a gap, or of the rare levels together, seen in so many rows."""
-    return max(1 - count / _ROWS_TO_LEARN_A_GAP, 0) ** 2
-
-
-def _level_doubt(count: int) -> float:
-    """Return the doubt of a level. Its rows may have been held out, or taken for outliers."""
-    return 1 / max(count, 1) ** 2
 
 
 def _calendar(times: Array) -> list[Array]:
@@ -48,6 +36,7 @@ class Input:
     numbers: list[Number]
     levels: list[str | None]
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
+    complete: bool = False  # whether it holds numbers or dates, and had no gap in fit
     rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
     fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
     # Each level's doubt, and last that of any other category, or of a missing number.
@@ -55,7 +44,7 @@ class Input:
 
     @classmethod
     def fit(cls, values: Array, label: str, categorical: bool, zoned: bool) -> "Input":
-        """Decide what a column is, and measure it."""
+        """Decide what a column is, and find its scales or its levels."""
         is_text = values.dtype.kind == "O" and not holds_numbers(values)
         if is_text and not categorical and text.holds_dates(values, label):
             values, zoned = dates.parse_column(values, label)
@@ -75,24 +64,12 @@ class Input:
         n_missing = int(np.isnan(parts[0]).sum())
         if not numbers[0].scale and n_missing in (0, len(values)):
             return cls("constant", [], [])
-        return cls("date" if is_date else "numeric", numbers, [], doubts=[_gap_doubt(n_missing)])
+        return cls("date" if is_date else "numeric", numbers, [], complete=not n_missing)
 
     @classmethod
     def _fit_categories(cls, values: Array, label: str) -> "Input":
         kind, levels, rare = categories.find_categories(values, label)
-        if not levels:
-            return cls(kind, [], [])
-        codes = categories.encode(values, levels, rare).astype(int)
-        counts = np.bincount(codes[codes >= 0], minlength=len(levels))
-        doubts = [
-            _gap_doubt(count) if level is None else _level_doubt(count)
-            for level, count in zip(levels, counts.tolist(), strict=True)
-        ]
-        doubts.append(_gap_doubt(int(np.sum(codes < 0))))
-        # A gap may hide any row's level, and a new level is like any level. The root lies between.
-        ends = np.cumsum(np.sqrt(counts))
-        fills = np.searchsorted(ends, (np.arange(N_FILLS) + 0.5) / N_FILLS * ends[-1])
-        return cls(kind, [], levels, rare=rare, fills=fills.astype(float).tolist(), doubts=doubts)
+        return cls(kind, [], levels, rare=rare, doubts=[0.0] * (len(levels) + 1))
 
     def _warn_of_zone(self, times: Array, label: str, zoned: bool) -> None:
         if self.zoned is None or self.zoned == zoned or np.isnat(times).all():
@@ -135,7 +112,7 @@ class Inputs:
 
     @classmethod
     def fit(cls, table: Table, rows: Array, categorical: Collection[int]) -> "Inputs":
-        """Measure each column on these rows."""
+        """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
         declared = {*categorical, *table.categorical}
         columns = [
             Input.fit(values[rows], table.column_label(j), j in declared, j in table.zoned)
@@ -158,17 +135,37 @@ class Inputs:
         return np.arange(len(widths)).repeat(widths).tolist()
 
     @cached_property
-    def edges(self) -> Array:
-        """The range (2, C) of each compact column that the networks see."""
-        edges = []
+    def _numbers(self) -> list[Number | None]:
+        """For each compact column, its number, or None for a category."""
+        numbers: list[Number | None] = []
         for column in self.columns:
-            spans = [None] if column.levels else [number.span for number in column.numbers]
-            edges += [(span.low, span.high) if span else (-np.inf, np.inf) for span in spans]
-        return np.reshape(edges, (-1, 2)).T
+            numbers += [None] if column.levels else column.numbers
+        return numbers
 
-    def clip(self, x: Array) -> Array:
-        """Return compact inputs (n, C) as the networks see them."""
-        return np.clip(x, *self.edges.astype(x.dtype))
+    @cached_property
+    def _spans(self) -> Array:
+        """The four ends (4, C) of each compact column's span, or infinity."""
+        endless = -np.inf, -np.inf, np.inf, np.inf
+        spans = [number.span if number and number.span else endless for number in self._numbers]
+        return np.reshape(spans, (-1, 4)).T
+
+    @cached_property
+    def _markers(self) -> dict[int, list[float]]:
+        return {i: n.markers for i, n in enumerate(self._numbers) if n and n.markers}
+
+    @property
+    def edges(self) -> Array:
+        """The range (2, C) of each compact column in which the networks are trusted."""
+        return self._spans[1:3]
+
+    def clip(self, x: Array, far: bool = False) -> Array:
+        """Return compact inputs (..., C) within the near or the far ends. Markers stay."""
+        ends = self._spans[[0, 3]] if far else self.edges
+        clipped = np.clip(x, *ends.astype(x.dtype))
+        for i, markers in self._markers.items():
+            is_marker = np.isin(x[..., i], np.array(markers, x.dtype))
+            np.copyto(clipped[..., i], x[..., i], where=is_marker)
+        return clipped
 
     def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
         """Return the compact array (n, C) of some rows."""

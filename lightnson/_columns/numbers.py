@@ -1,6 +1,6 @@
 """A numeric input: its scale, its range, and the values that stand in for a gap."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ _FARTHEST = 1e6  # times the range; so far out, a greater distance changes nothi
 # An outlier lies this many times farther out than all but this share of a column's values.
 _OUTLIER_GAP = 4
 _OUTLIER_SHARE = 0.005
+_LEAST_MARKED_ROWS = 20  # a network takes fewer for noise, and follows the others' trend there
 # A tail's length is the distance that its last few values cover. New rows from the same source
 # seldom go one such length beyond the range, and hardly ever several.
 _TAIL_VALUES = 5
@@ -37,15 +38,17 @@ def decompress(x: Array) -> Array:
     return inside + np.sinh(x - inside)
 
 
-def _upper_ends(z: Array) -> tuple[float, float]:
-    """Return the near and the far end above standardised values, in compact units."""
-    tail = np.sort(z)[-_TAIL_VALUES:]
-    top = tail[-1]
-    least_margin = _FAR_SHARE * np.ptp(z) * (1 + _FEW_ROWS / len(z))
-    far = compress(top + max(_FAR_TAILS * np.ptp(tail), least_margin))
+def _upper_ends(x: Array) -> tuple[float, float]:
+    """Return the near and the far end above compact values."""
+    tail = np.sort(x)[-_TAIL_VALUES:]
+    top = decompress(tail[-1])
+    length = np.ptp(decompress(tail))
+    least_margin = _FAR_SHARE * np.ptp(decompress(x)) * (1 + _FEW_ROWS / len(x))
+    near = max(compress(top + length), tail[-1])  # whatever the rounding
+    far = compress(top + max(_FAR_TAILS * length, least_margin))
     # A heavy tail goes on by factors, which are distances in compact units.
-    log_factor = min(_FAR_HEAVY_TAILS * np.ptp(compress(tail)), _MOST_LOG_FACTOR)
-    return float(compress(top + np.ptp(tail))), float(max(far, compress(top) + log_factor))
+    log_factor = min(_FAR_HEAVY_TAILS * np.ptp(tail), _MOST_LOG_FACTOR)
+    return float(near), float(max(far, tail[-1] + log_factor))
 
 
 class Span(NamedTuple):
@@ -56,12 +59,26 @@ class Span(NamedTuple):
     high: float
     far_high: float
 
-    @classmethod
-    def fit(cls, z: Array) -> "Span":
-        """Measure standardised values."""
-        low, far_low = _upper_ends(-z)
-        high, far_high = _upper_ends(z)
-        return cls(-far_low, -low, high, far_high)
+
+def _is_outlier(x: Array) -> Array:
+    z = decompress(x)
+    return np.abs(z) > bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
+
+
+def fit_span(x: Array) -> tuple[Span, list[float]]:
+    """Return the span of compact values, and their markers.
+
+    A marker, such as 9999 for "unknown", lies as far out as an outlier, but fills enough rows to
+    be learned. It is familiar itself, but the values between it and the rest are not.
+    """
+    x = x[~_is_outlier(x)]
+    distinct, counts = np.unique(x, return_counts=True)
+    apart = _is_outlier(distinct)
+    markers = distinct[apart & (counts >= _LEAST_MARKED_ROWS)]
+    x = x[~np.isin(x, distinct[apart])]
+    low, far_low = _upper_ends(-x)
+    high, far_high = _upper_ends(x)
+    return Span(-far_low, -low, high, far_high), markers.tolist()
 
 
 @dataclass(frozen=True)
@@ -71,24 +88,21 @@ class Number:
     centre: float
     scale: float  # 0 for a constant
     limit: float  # in deviations; values beyond it count as lying there
-    fills: list[float]  # encoded quantiles, or none for a constant
+    # The rest is in compact units, and comes from the rows that train.
+    fills: list[float] = field(default_factory=list)  # quantiles, or none for a constant
     span: Span | None = None  # None for the phase of a date, and in models of 0.1.0
+    markers: list[float] = field(default_factory=list)  # familiar values beyond the span
 
     @classmethod
     def fit(cls, values: Array, cyclic: bool = False) -> "Number":
-        """Measure a column of float64. A `cyclic` one has no trend to extrapolate."""
+        """Find the scale of a column of float64. A `cyclic` one has no trend to extrapolate."""
         known = values[~np.isnan(values)]
         centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
         if not scale:
-            return cls(centre, 0.0, 0.0, [])
+            return cls(centre, 0.0, 0.0)
         z = (known - centre) / scale
         reach = bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
-        if cyclic:
-            number = cls(centre, scale, 2 * reach, [])
-        else:
-            number = cls(centre, scale, _FARTHEST * reach, [], Span.fit(z[np.abs(z) <= reach]))
-        quantiles = np.quantile(known, (np.arange(N_FILLS) + 0.5) / N_FILLS, method="nearest")
-        return replace(number, fills=number.encode(quantiles).tolist())
+        return cls(centre, scale, (2 if cyclic else _FARTHEST) * reach)
 
     def encode(self, values: Array) -> Array:
         """Standardise, and compress the tails."""

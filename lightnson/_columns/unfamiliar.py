@@ -37,13 +37,12 @@ def _doubts(inputs: Inputs, x: Array) -> Array:
     return doubts
 
 
-def _fills(inputs: Inputs) -> Array:
-    """Return stand-ins (N_FILLS, C), each column's in an order of its own; NaN if it has none."""
-    rng = np.random.default_rng(0)
+def stand_ins(inputs: Inputs) -> Array:
+    """Return rows of stand-ins (N_FILLS, C), with NaN in a column that has none."""
     fills = []
     for column in inputs.columns:
         for values in [column.fills] if column.levels else [n.fills for n in column.numbers]:
-            fills.append(rng.permutation(values or [np.nan] * N_FILLS))
+            fills.append(values or [np.nan] * N_FILLS)
     return np.reshape(fills, (-1, N_FILLS)).T
 
 
@@ -55,7 +54,7 @@ def needs_stand_ins(inputs: Inputs, x: Array) -> Array:
 def with_stand_ins(inputs: Inputs, x: Array) -> Array:
     """Return N_FILLS versions of compact inputs. Each cell is replaced in its doubt's share."""
     replaced = _doubts(inputs, x) > _THRESHOLDS[:, None, None]
-    return np.where(replaced, _fills(inputs)[:, None].astype(x.dtype), x)
+    return np.where(replaced, stand_ins(inputs)[:, None].astype(x.dtype), x)
 
 
 def rare_gaps(inputs: Inputs, x: Array) -> Iterator[tuple[int, int, Array]]:
@@ -83,7 +82,8 @@ def _is_far(column: Input, values: Array) -> Array:
         return values == NEW
     number = column.numbers[0]
     if number.span:
-        return (values < number.span.far_low) | (values > number.span.far_high)
+        far = (values < number.span.far_low) | (values > number.span.far_high)
+        return far & ~np.isin(values, np.array(number.markers, values.dtype))
     return np.abs(values) > compress(number.limit or np.inf) * (1 - _ROUNDING)
 
 
@@ -105,7 +105,7 @@ def warn_of_unfamiliar(inputs: Inputs, table: Table, x: Array) -> None:
             _warn_of_new_levels(column, table.column_label(j), table.columns[j][far])
         elif far.any():
             outside.append(table.labels[j])
-        if column.doubts[-1] == 1 and np.isnan(values).any():
+        if column.complete and column.doubts[-1] == 1 and np.isnan(values).any():
             missing.append(table.labels[j])
     if missing:
         warn(

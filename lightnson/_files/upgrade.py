@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from lightnson._version import __version__
 from lightnson.backends.arrays import Array
 
@@ -10,6 +12,7 @@ Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Array]
 
 FORMAT_VERSION = 2
+_N_FILLS_IN_VERSION_1 = 32
 
 
 def stamp(kind: str) -> Header:
@@ -17,11 +20,24 @@ def stamp(kind: str) -> Header:
     return {"kind": kind, "version": FORMAT_VERSION, "written_by": __version__}
 
 
-def _input_from_version_1(column: Header) -> Header:
+def _shuffled(fills: list[float], rng: "np.random.Generator") -> list[float]:
+    """Return stand-ins in the order that 0.1.0 drew for them, as it did for every column."""
+    order = rng.permutation(len(fills) or _N_FILLS_IN_VERSION_1)
+    return [fills[i] for i in order] if fills else fills
+
+
+def _input_from_version_1(column: Header, rng: "np.random.Generator") -> Header:
     """Keep its answers: it knew no ranges, and doubted only a gap that it had never seen."""
     never_missing = any(number["fills"] for number in column["numbers"])
+    if column["levels"]:
+        _shuffled([], rng)
+    numbers = [
+        number | {"fills": _shuffled(number["fills"], rng), "span": None, "markers": []}
+        for number in column["numbers"]
+    ]
     return column | {
-        "numbers": [number | {"span": None} for number in column["numbers"]],
+        "numbers": numbers,
+        "complete": never_missing,
         "zoned": None,
         "rare": [],
         "fills": [],
@@ -39,7 +55,8 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
         columns.append({"kind": "real", "map": new_map, "step": step, "spread_width": width})
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
-    input_columns = [_input_from_version_1(column) for column in header["inputs"]["columns"]]
+    rng = np.random.default_rng(0)
+    input_columns = [_input_from_version_1(column, rng) for column in header["inputs"]["columns"]]
     inputs = header["inputs"] | {"columns": input_columns}
     return header | {"inputs": inputs, "outputs": outputs}, arrays
 

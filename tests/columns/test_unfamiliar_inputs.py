@@ -206,3 +206,66 @@ def test_messy_tables_are_covered(seed):
     # New levels and gaps are warned of. That would excuse a miss, but no excuse is needed.
     with warnings.catch_warnings(action="ignore"):
         assert coverage(model, *fresh) > 0.78
+
+
+@pytest.mark.parametrize("held_out", [True, False])
+def test_a_level_that_is_held_out_or_has_no_weight_is_not_known(held_out):
+    rng = np.random.default_rng(0)
+    shops = rng.integers(8, size=640)
+    frame = pd.DataFrame({"shop": [*SHOPS[shops], *["other"] * 20]})
+    y = np.append(EFFECTS[shops], np.full(20, 5.0)) + rng.normal(size=660)
+    model = quick(validation_split="last" if held_out else "random")
+    with pytest.warns(UserWarning, match="'shop' of X has levels whose rows are held .*'other'"):
+        model.fit(frame, y, None if held_out else 0.99 ** np.arange(660))
+    assert coverage(model, frame[-20:], y[-20:]) > 0.8
+    assert model.posterior(frame[-1:]).std().item() == pytest.approx(4.1, rel=0.25)
+
+
+@pytest.mark.parametrize("last_slope", [0, 0.05])
+def test_dates_that_are_held_out_lie_beyond_the_range(last_slope):
+    days = np.arange(700)
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=700)})
+    trend = 0.05 * np.minimum(days, 630) + last_slope * np.maximum(days - 630, 0)
+    y = trend + 0.3 * np.random.default_rng(0).normal(size=700)
+    model = quick(validation_split="last").fit(frame, y)
+    assert coverage(model, frame[-70:], y[-70:]) > 0.85
+    assert model.posterior(frame[-1:]).std().item() > 2
+
+
+@pytest.mark.filterwarnings("ignore:X has values far outside")
+def test_rows_of_no_weight_do_not_count_as_range():
+    x = np.linspace(0, 30, 700)[:, None]
+    y = 2 * np.abs(x[:, 0] - 15) + np.random.default_rng(0).normal(size=700)
+    model = quick().fit(x, y, 0.97 ** np.arange(700)[::-1])
+    assert model.posterior(x[:100]).extrapolated.all()
+    assert not model.posterior(x[-100:]).extrapolated.any()
+
+
+def test_gaps_in_rows_of_no_weight_are_not_learned():
+    x, y = steep(700, 0)
+    x[:150, 0] = np.nan
+    model = quick().fit(x, y, np.where(np.isnan(x[:, 0]), 1e-3, 1))
+    assert model.posterior([[np.nan, 0.0]]).std().item() == pytest.approx(5.1, rel=0.2)
+
+
+@pytest.mark.parametrize("signs", [[1, 1, 1, 1, 1, 1], [1, -1, 1, -1, 1, -1]])
+def test_inputs_that_are_missing_together_keep_their_dependence(signs):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(700, 1)) + 0.3 * rng.normal(size=(700, 6))) * signs
+    y = x @ signs + 0.5 * rng.normal(size=700)
+    with pytest.warns(UserWarning, match="missing values"):
+        p = quick().fit(x, y).posterior(np.full((1, 6), np.nan))
+    assert p.std().item() == pytest.approx(y.std(), rel=0.1)
+
+
+@pytest.mark.parametrize("n_marked", [5, 30, 100])
+def test_a_marker_is_known_but_does_not_hide_the_end_of_the_range(line, n_marked, tmp_path):
+    x, y = line
+    noise = np.random.default_rng(1).normal(size=n_marked)
+    model = quick().fit(np.vstack([x, np.full((n_marked, 1), 9999)]), np.append(y, 5 + noise))
+    model.save(tmp_path / "model.npz")
+    with pytest.warns(UserWarning, match="far outside"):
+        p = ln.load(tmp_path / "model.npz").posterior([[30.0], [100.0], [9999.0]])
+    lower, upper = (ends[:, 0] for ends in p.interval())
+    assert p.extrapolated.tolist() == [True, True, n_marked == 5]
+    assert ((lower < [60, 200, 5]) & (upper > [60, 200, 5])).all()

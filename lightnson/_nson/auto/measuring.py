@@ -14,7 +14,7 @@ from lightnson._nson.training.start import fit_each_output
 from lightnson._nson.training.validation import Validation, hold_out
 
 from .costs import Shape
-from .gaps import with_judged_gaps
+from .familiarity import with_familiarity
 from .skews import choose_skews
 
 _SKEW_ROWS = 4_000
@@ -53,13 +53,14 @@ def measure(
     if fraction is None:
         fraction = default_fraction(rows, later_members=settings.n_members is None)
     split = split_rows(rows, fraction, settings.in_time, rng)
+    rows = with_familiarity(rows, split.train)
     if settings.transform:
         rows = _with_skews(rows, split, rng)
     sample = draw_sample(rows, split.train, rng)
-    rows = replace(rows, inputs=with_judged_gaps(rows.inputs, sample))
     if held is None:
         validation = hold_out(rows, split.held, rng)
     else:
+        held = replace(held, inputs=rows.inputs)
         runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
         validation = Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
 

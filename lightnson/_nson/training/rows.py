@@ -84,11 +84,14 @@ class Rows:
         return float(self.run_weights[runs].sum() / max(n_weighted, 1))
 
     def load(self, runs: Array) -> RowBlock:
-        """Return the rows of these runs."""
+        """Return the rows of these runs, with wild inputs clipped."""
         if isinstance(self.source, RowBlock):
-            return self.source.take(runs)
-        rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
-        return self._read(self.source, rows[rows < self.n_rows])[0]
+            block = self.source.take(runs)
+        else:
+            rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
+            block = self._read(self.source, rows[rows < self.n_rows])[0]
+        # The near ends would flatten a trend in the latest rows, which are held out.
+        return block._replace(x=self.inputs.clip(block.x, far=True))
 
     def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:
         """Return those of these rows that can be learned from, and which they are."""
@@ -97,7 +100,7 @@ class Rows:
         y = np.clip(examples.y.numbers(rows), low, high)
         outlying = ((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         rows = rows[~outlying]
-        x = self.inputs.clip(self.inputs.encode(examples.x, self.dtype, rows))
+        x = self.inputs.encode(examples.x, self.dtype, rows)
         return RowBlock(x, np.ascontiguousarray(y[~outlying].T), examples.weights[rows]), rows
 
     def load_first(self, runs: Array, count: int) -> RowBlock:
@@ -124,11 +127,15 @@ class Rows:
         return replace(self, source=block, n_rows=len(kept), run=1, groups=groups)
 
 
+def sample_size(n_columns: int) -> int:
+    """Return the most rows on which so many columns are measured."""
+    return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, _LEAST_SAMPLE_ROWS))
+
+
 def _sample_rows(examples: Examples) -> tuple[Array, int]:
     """Return a random sample of the usable rows' indices, and how many rows are usable."""
     y = examples.y
-    n_columns = len(examples.x.columns) + len(y.columns)
-    wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, _LEAST_SAMPLE_ROWS))
+    wanted = sample_size(len(examples.x.columns) + len(y.columns))
     n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
     rng = np.random.default_rng(0)
     picked = []
