@@ -68,12 +68,19 @@ def rare_gaps(inputs: Inputs, x: Array) -> Iterator[tuple[int, int, Array]]:
                 yield j, place, rows
 
 
+def _by_side(distances: Array) -> Array:
+    return np.hstack([np.fmin(distances, 0), np.fmax(distances, 0)])  # a gap has no distance
+
+
 def beyond_edges(inputs: Inputs, x: Array) -> tuple[Array, Array]:
-    """Return how far each cell lies beyond its column's edges: in compact units, and deviations."""
+    """Return how far each cell lies beyond its column's edges: in compact units, and deviations.
+
+    Both are (n, 2C): the distances below the ranges, which are negative, and then those above.
+    """
     seen = inputs.clip(x)
     distances = decompress(x.astype(np.float64)) - decompress(seen.astype(np.float64))
     distances = np.clip(distances, -_MOST_DISTANCE, _MOST_DISTANCE).astype(x.dtype)
-    return np.nan_to_num(x - seen), np.nan_to_num(distances)
+    return _by_side(x - seen), _by_side(distances)
 
 
 def _is_far(column: Input, values: Array) -> Array:

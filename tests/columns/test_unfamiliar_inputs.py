@@ -269,3 +269,10 @@ def test_a_marker_is_known_but_does_not_hide_the_end_of_the_range(line, n_marked
     lower, upper = (ends[:, 0] for ends in p.interval())
     assert p.extrapolated.tolist() == [True, True, n_marked == 5]
     assert ((lower < [60, 200, 5]) & (upper > [60, 200, 5])).all()
+
+
+def test_a_curved_trend_is_followed_on_both_sides(line):
+    x, y = line
+    model = quick(max_epochs=100).fit(x, (x[:, 0] - 5) ** 2 + y - 2 * x[:, 0])
+    fresh = np.array([-3.0, -1, 11, 13, 15])
+    assert coverage(model, fresh[:, None], (fresh - 5) ** 2) == 1

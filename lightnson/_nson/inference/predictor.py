@@ -24,9 +24,10 @@ class Predictor:
         self._weights = model.weights
         members = model.members
         self._trends: list[Trend] = []
-        if not np.array_equal(model.inputs.clip(x), x, equal_nan=True):
+        beyond = np.flatnonzero((np.abs(x - model.inputs.clip(x)) > 0).any(axis=0))
+        if len(beyond):
             members = [with_predicted_scales(member) for member in members]
-            trends = [measure_trend(member, model.inputs.edges) for member in members]
+            trends = [measure_trend(member, model.inputs, beyond) for member in members]
             self._trends = [Trend(*arrays) for arrays in backend.upload(trends)]
         backend.prepare(member.layout for member in members)
         self._members = Member.together_on(backend, members)

@@ -1,13 +1,16 @@
 """What a member says of inputs beyond the range that it was trained on.
 
 No row tells whether a trend goes on there, or levels off, or turns. So the network sees the edge
-of the range, the linear trend moves its answer, and the answer widens with the distance.
+of the range, the trend near that edge moves its answer, and the answer widens with the distance.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._columns.inputs import Inputs
+from lightnson._columns.unfamiliar import stand_ins
+from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT, Layout, Theta
 
@@ -19,13 +22,15 @@ _TREND_DOUBT = 0.7
 # An input without a trend may matter out there too: by so many of the linear model's residual
 # deviations, for each of the input's own.
 _LEAST_SLOPE = 0.5
+# The share of the range over which the trend at an edge is measured. A network may wiggle on less.
+_STRETCH = 0.15
 
 
 class Trend(NamedTuple):
-    """How one member's parameters follow C compact inputs beyond their ranges."""
+    """How one member's parameters follow C compact inputs below their ranges, and then above."""
 
-    slopes: Array  # (V, C) of the offsets
-    variances: Array  # (D, C) that each output gains, for each squared deviation of distance
+    slopes: Array  # (V, 2C) of the offsets
+    variances: Array  # (D, 2C) that each output gains, for each squared deviation of distance
     scale_rows: Array  # (D,) the predicted rows of the outputs' log scales
     scale_bias: Array  # (D, 1) and their constant parts
 
@@ -34,8 +39,8 @@ class Trend(NamedTuple):
 
         Args:
             theta: The parameters at the edge of the ranges.
-            steps: (n, C) in compact units, whose compressed tails keep the shift moderate.
-            distances: (n, C) in the inputs' deviations.
+            steps: (n, 2C) in compact units, whose compressed tails keep the shift moderate.
+            distances: (n, 2C) in the inputs' deviations.
         """
         predicted = theta.predicted[self.scale_rows]
         log_scale = np.clip(predicted + self.scale_bias, -LOG_LIMIT, LOG_LIMIT)
@@ -57,22 +62,51 @@ def with_predicted_scales(member: Member) -> Member:
     return Member(recipe, member.features, layout, {**member.weights, "head.weight": head})
 
 
-def measure_trend(member: Member, edges: Array) -> Trend:
-    """Return the trend of a member with predicted scales, between the inputs' edges (2, C)."""
+def _locations(member: Member, x: Array) -> Array:
+    """Return the mean (V, n) of each dimension of each node, for compact inputs (n, C)."""
     layout = member.layout
-    edges = np.where(np.isfinite(edges), edges, 0)  # such a column has no distance either
-    at_low, at_high = member.features.expand(edges, np.float64)
-    columns = member.features.columns
-    widths = (edges[1] - edges[0])[columns]
-    rises = np.divide(at_high - at_low, widths, out=np.zeros(len(columns)), where=widths > 0)
-    by_input = np.zeros((edges.shape[1], len(member.path_dims)))
-    np.add.at(by_input, columns, (member.weights["path"] * rises).T)
-    slopes = np.zeros((layout.n_dims, edges.shape[1]))
-    slopes[member.path_dims] = by_input.T
+    theta = member.theta(get_backend("numpy", 1), x)
+    parts = []
+    for rows in layout.rows:
+        logits = layout.values(theta, rows.logit)
+        weights = np.exp(logits - np.logaddexp.reduce(logits))
+        centre = (weights * layout.values(theta, rows.centre)).sum(axis=1)
+        scale = np.exp(np.clip(layout.values(theta, rows.log_scale), -LOG_LIMIT, LOG_LIMIT))
+        parts.append(layout.values(theta, rows.shift) + scale * centre)
+    return theta.offset + np.concatenate(parts)
 
-    scales = np.concatenate([rows.log_scale for rows in layout.rows])  # one for each dimension
+
+def _secants(member: Member, rows: Array, column: int, edges: Array) -> tuple[Array, Array]:
+    """Return the slopes along a column for n rows: at both edges (V, 2, n), and between them."""
+    low, high = edges
+    stretch = _STRETCH * (high - low)
+    x = np.tile(rows, (4, 1))
+    x[:, column] = np.repeat([low, low + stretch, high - stretch, high], len(rows))
+    means = _locations(member, x).reshape(-1, 4, len(rows))
+    at_edges = (means[:, [1, 3]] - means[:, [0, 2]]) / stretch
+    return at_edges, (means[:, [3]] - means[:, [0]]) / (high - low)
+
+
+def measure_trend(member: Member, inputs: Inputs, columns: Array) -> Trend:
+    """Return the trend of a member with predicted scales, along some of the compact columns."""
+    layout = member.layout
+    rows = inputs.clip(np.nan_to_num(stand_ins(inputs)))
+    slopes = np.zeros((layout.n_dims, 2, rows.shape[1]))
+    squares = np.zeros_like(slopes)
+    for column in columns:
+        edges = inputs.edges[:, column]
+        if edges[0] < edges[1]:
+            at_edges, overall = _secants(member, rows, column, edges)
+            slopes[..., column] = at_edges.mean(axis=2)
+            # The trend at the edge may stop, or give way to that of the whole range.
+            changes = np.maximum(np.abs(at_edges), np.abs(at_edges - overall))
+            squares[..., column] = np.mean(changes**2, axis=2)
+    slopes = slopes.reshape(layout.n_dims, -1)
+    squares = squares.reshape(layout.n_dims, -1)
+
+    scales = np.concatenate([node.log_scale for node in layout.rows])  # one for each dimension
     own = layout.mask("log_scale")[scales]
-    variances = (_TREND_DOUBT * slopes[own]) ** 2 + _LEAST_SLOPE**2
+    variances = _TREND_DOUBT**2 * squares[own] + _LEAST_SLOPE**2
     return Trend(
         slopes=slopes.astype(layout.dtype),
         variances=variances.astype(layout.dtype),
