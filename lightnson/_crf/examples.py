@@ -33,6 +33,7 @@ class Scheme(NamedTuple):
     n_features: int | None = None
     n_edge_features: int | None = None
     names: list[str] | None = None  # of the features, where they came in frames
+    edge_names: list[str] | None = None  # and of the edge features
 
 
 def items(name: str, value: Any, count: int | None = None) -> list[Any]:
@@ -97,6 +98,18 @@ def _by_name(name: str, frame: Any, names: list[str] | None) -> Array:
         if column.dtype.kind == "M":
             raise ValueError(f"{table.column_label(j)} holds dates; features must be real numbers")
     return np.column_stack(table.columns) if table.columns else np.empty((table.n_rows, 0))
+
+
+def _unframed(
+    name: str, item: Any, names: list[str] | None, fitting: bool
+) -> tuple[Any, list[str] | None]:
+    """Return an item with a frame's columns in order, and the names, which fit's first one sets."""
+    item = frames.wrap(item, name, names)
+    if not frames.is_frame(item):
+        return item, names
+    if fitting and not names:
+        names = _names(item)
+    return _by_name(name, item, names), names
 
 
 def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int, ...]]:
@@ -170,16 +183,18 @@ def read_examples(
     fitting = scheme.n_features is None
     for i, item in enumerate(x):
         index = frames.row_index(item)
-        item = frames.wrap(item, f"X[{i}]", scheme.names)
-        if frames.is_frame(item):
-            if fitting and not scheme.names:
-                scheme = scheme._replace(names=_names(item))
-            item = _by_name(f"X[{i}]", item, scheme.names)
+        item, names = _unframed(f"X[{i}]", item, scheme.names, fitting)
+        scheme = scheme._replace(names=names)
         features, shape = _read_features(f"X[{i}]", item, scheme)
         if scheme.shape not in (None, shape):
             raise ValueError(f"X[{i}] has {shape} variables, but this model needs {scheme.shape}")
         example = Example(features, shape, _edges(i, edges[i], shape, scheme), None, index)
-        values = _read_edge_features(f"edge_features[{i}]", edge_features[i], example, scheme)
+        name = f"edge_features[{i}]"
+        values = edge_features[i]
+        if len(example.edges):  # an empty frame may have no columns
+            values, edge_names = _unframed(name, values, scheme.edge_names, fitting)
+            scheme = scheme._replace(edge_names=edge_names)
+        values = _read_edge_features(name, values, example, scheme)
         examples.append(example._replace(edge_features=values))
         if features.shape[0]:
             scheme = scheme._replace(n_features=features.shape[1])

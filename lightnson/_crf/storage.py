@@ -63,6 +63,9 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     if header["names"] is not None:
         scheme = scheme._replace(names=parse(list[str], header, "names"))
         require(len(header["names"]) == n_features, "the names do not fit the features")
+    if header["edge_names"] is not None:
+        scheme = scheme._replace(edge_names=parse(list[str], header, "edge_names"))
+        require(len(header["edge_names"]) == n_edge_features, "the names do not fit the edges")
     shared = checks.choice("shared", header["shared"], (True, False))
     unary_groups, pairwise_groups = (1, 1) if shared else _count_groups(scheme)
     encoder = MLP.from_weights(n_features, arrays)

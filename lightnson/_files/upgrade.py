@@ -48,7 +48,7 @@ def _input_from_version_1(column: Header, rng: "np.random.Generator") -> Header:
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """Turn an NSON's parallel lists about its outputs into records, and extend its inputs'."""
     if header["kind"] != "NSON":
-        return header, arrays
+        return header | {"edge_names": None}, arrays
     old = header["outputs"]
     columns = []
     for old_map, step, width in zip(old["maps"], old["steps"], old["spreads"], strict=True):

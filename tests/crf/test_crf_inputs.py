@@ -65,3 +65,16 @@ def test_a_score_weighs_the_examples(crf):
     labels = RNG.integers(3, size=Y.shape)
     expected = np.average((np.array(crf.predict(X)) == labels).mean(axis=1), weights=weights)
     assert crf.score(X, labels, sample_weight=weights) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_edge_features_are_matched_by_name(form, tmp_path):
+    same = (Y[:, 1:] == Y[:, :-1]).astype(float)
+    edges = [pd.DataFrame({"same": row, "place": np.arange(4.0)}) for row in same]
+    swapped = [form(frame[["place", "same"]]) for frame in edges]
+    expected = ln.CRF().fit(X, Y, edge_features=edges).log_prob(X, Y, edge_features=edges)
+    ln.CRF().fit(X, Y, edge_features=edges[:1] + swapped[1:]).save(tmp_path / "crf.npz")
+    crf = ln.load(tmp_path / "crf.npz")
+    np.testing.assert_allclose(crf.log_prob(X, Y, edge_features=swapped), expected, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"edge_features\[0\] lacks the columns 'same'"):
+        crf.predict(X, edge_features=[frame.rename(columns={"same": "a"}) for frame in edges])
