@@ -87,6 +87,29 @@ def test_copies_of_training_rows_are_left_out_of_validation_data():
         quick(max_epochs=1).fit(X, Y, validation_data=(X[:50], Y[:50]))
 
 
+@pytest.mark.parametrize("types", [("f4", "f4"), ("f4", "f8"), ("f8", "f4")])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_copies_in_validation_data_may_have_another_precision(types, dtype):
+    held = (X[:100] + 100).astype(types[0]), Y[:100].astype(types[1])
+    with pytest.warns(UserWarning, match=r"(every row|9\d% of the rows) of validation_data"):
+        quick(max_epochs=1, dtype=dtype).fit(X + 100, Y, validation_data=held)
+
+
+@pytest.mark.parametrize("added", [np.arange, lambda n: np.resize([*"abcde"], n)])
+def test_copies_that_differ_in_an_added_column_are_held_out_together(added):
+    def frame(x):
+        return pd.DataFrame(x).add_prefix("x").assign(added=added(len(x)))
+
+    model = eager(max_epochs=60).fit(frame(X.repeat(3, axis=0)), Y.repeat(3))
+    assert coverage(model, frame(FRESH[0][:900]), FRESH[1][:900]) > 0.83
+
+
+def test_rounded_outputs_beside_shared_inputs_are_no_copies():
+    days = np.arange(300).repeat(8)
+    y = np.round(np.random.default_rng(0).normal(size=2400), 2)
+    assert rows_of(np.column_stack([X[days], np.arange(2400)]), y).groups is None
+
+
 def test_groups_keep_near_copies_together():
     rng = np.random.default_rng(0)
     patients = np.arange(300).repeat(4)

@@ -21,6 +21,9 @@ _MOST_COPIED_SHARE = 0.05
 _LEAST_UNIQUE_INPUTS = 3
 _POINT_MASS_SHARE = 0.25  # and from this share on it is one in any case
 _LEAST_TALLIED_TWINS = 0.2  # a table with no twins, where chance would give so many, is a tally
+_LEAST_SHARED_INPUTS = 2  # of many values each, on which partial copies agree
+_LEAST_PARTIAL_SHARE = 0.1  # of the rows; chance makes fewer look like partial copies
+_ROUNDING_SHARE = 0.01  # of the gap between two values; a value so near to one was rounded from it
 _STEP_TOLERANCE = 0.05  # a histogram's values may have been rounded for print
 _LEAST_STEPS = 3  # any values have one smallest gap, and few have two alike
 _MOST_TALLIED_ROWS = 10_000  # more repeats would not change what the frequencies say
@@ -101,6 +104,51 @@ def without_copies(examples: Examples, sample: Array) -> Examples:
     shares = examples.weights[rows] / examples.weights.max()  # so that their sum cannot overflow
     weights = np.bincount(_originals_among(examples, rows), shares, len(examples.weights))
     return examples._replace(weights=weights)
+
+
+def _partial_originals(examples: Examples, rows: Array) -> Array:
+    """Return for each row the first that has its outputs and several of its rare numbers.
+
+    All rows with those outputs must agree so, which they do not where outputs recur by chance.
+    """
+    y = [column[rows] for column in examples.y.columns]
+    _, first, kinds, counts = np.unique(
+        _hashes(y, len(rows)), return_index=True, return_inverse=True, return_counts=True
+    )
+    n_shared = np.zeros(len(first), int)
+    for column in examples.x.columns:
+        if column.dtype.kind == "O" or len(first) == len(rows):
+            continue
+        values = _hashes([column[rows]], len(rows))
+        shared = (np.bincount(kinds, values != values[first][kinds]) == 0) & (counts > 1)
+        if shared.any():
+            n_shared += shared & (_others_alike([values])[first] < _MOST_COPIED_SHARE * len(rows))
+    return np.where(n_shared[kinds] >= _LEAST_SHARED_INPUTS, rows[first[kinds]], rows)
+
+
+def with_partial_copies_grouped(examples: Examples, sample: Array) -> Examples:
+    """Make a group of the copies that differ in some inputs, such as a tag or a row number."""
+    if examples.groups is not None:
+        return examples
+    sample = sample[examples.weights[sample] > 0]
+    if np.mean(_partial_originals(examples, sample) != sample) < _LEAST_PARTIAL_SHARE:
+        return examples
+    groups = np.arange(len(examples.weights))
+    rows = np.flatnonzero(examples.weights)
+    groups[rows] = _partial_originals(examples, rows)
+    return examples._replace(groups=groups)
+
+
+def unrounded(values: Array, known: Array) -> Array:
+    """Return values as the known ones from which they differ by rounding alone, as to float32."""
+    known = np.unique(known[~np.isnan(known)])
+    if len(known) < 2:
+        return values
+    above = np.clip(np.searchsorted(known, values), 1, len(known) - 1)
+    low = known[above - 1]
+    high = known[above]
+    nearest = np.where(values - low < high - values, low, high)
+    return np.where(np.abs(values - nearest) < _ROUNDING_SHARE * (high - low), nearest, values)
 
 
 def _are_whole(weights: Array) -> bool:

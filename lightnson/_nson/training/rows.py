@@ -11,7 +11,7 @@ from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
 from lightnson._columns.outputs import Outputs
 from lightnson.backends.arrays import Array
 
-from .copies import is_tally, originals, untallied, without_copies
+from . import copies
 from .examples import (
     Examples,
     mean_one,
@@ -150,9 +150,10 @@ def _observations(examples: Examples) -> Examples:
     sample, n_usable = _sample_rows(examples)
     if n_usable < 2:
         return examples
-    if len(sample) == n_usable and is_tally(examples, sample):
-        return untallied(examples, sample)
-    return without_copies(examples, sample)
+    if len(sample) == n_usable and copies.is_tally(examples, sample):
+        return copies.untallied(examples, sample)
+    examples = copies.without_copies(examples, sample)
+    return copies.with_partial_copies_grouped(examples, sample)
 
 
 def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
@@ -211,9 +212,10 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
 def without_training_rows(held: RowBlock, rows: Rows, rng: "np.random.Generator") -> RowBlock:
     """Return the user's validation rows that are no copies of training rows, if there are any."""
     train = rows.load_first(rng.permutation(rows.n_runs), _RESIDENT_CELLS // rows.n_columns)
-    x = np.concatenate([train.x, held.x]).T
-    y = np.concatenate([train.y, held.y], axis=1)
-    leaked = originals(list(x), list(y))[len(train.x) :] < len(train.x)
+    pairs = zip([*train.x.T, *train.y], [*held.x.T, *held.y], strict=True)
+    columns = [np.append(known, copies.unrounded(values, known)) for known, values in pairs]
+    n_inputs = train.x.shape[1]
+    leaked = copies.originals(columns[:n_inputs], columns[n_inputs:])[len(train.x) :] < len(train.x)
     if leaked.all():
         checks.warn(
             "every row of validation_data is also a training row, so nothing stops the model from "
