@@ -21,6 +21,7 @@ class Column(NamedTuple):
     values: Array
     categorical: bool = False
     zoned: bool = False  # whether its times had a zone, and so have been moved to UTC
+    timed: bool = False  # whether it held durations, which are now in seconds
 
 
 def exceeds_floats(values: Array) -> bool:
@@ -78,7 +79,8 @@ def _from_objects(cells: list[Any], label: str) -> Column:
 
     # Durations come first, since NumPy counts its own among the integers.
     if all_are(datetime.timedelta | np.timedelta64):
-        return Column(np.array([None if d is None else _duration(d) for d in items], np.float64))
+        seconds = [None if item is None else _duration(item) for item in items]
+        return Column(np.array(seconds, np.float64), timed=bool(kinds))
     if all_are(numbers.Real | Decimal | np.bool_):
         return Column(_numbers(items))
     if all_are(datetime.date | np.datetime64):
@@ -104,5 +106,5 @@ def read_cells(cells: Array | list[Any], label: str) -> Column:
     if cells.ndim != 1 or kind == "V":
         raise ValueError(f"{label} holds several values in each row; give each its own column")
     if kind == "m":
-        return Column(_seconds(cells))
+        return Column(_seconds(cells), timed=True)
     return Column(cells) if kind in "biufM" else _from_objects(cells.tolist(), label)

@@ -115,4 +115,4 @@ def read_series(series: Any, label: str) -> Column:
         by_cell = dtype.is_integer() and values.dtype.kind == "f" and exceeds_floats(values)
     column = read_cells(series.to_list() if by_cell else values, label)
     zoned = column.zoned or getattr(dtype, "time_zone", None) is not None
-    return Column(column.values, categorical, zoned)
+    return column._replace(categorical=categorical, zoned=zoned)

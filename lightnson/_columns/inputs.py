@@ -36,6 +36,7 @@ class Input:
     numbers: list[Number]
     levels: list[str | None]
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
+    timed: bool | None = None  # whether it held durations; None if that is not known
     complete: bool = False  # whether it holds numbers or dates, and had no gap in fit
     rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
     fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
@@ -43,7 +44,7 @@ class Input:
     doubts: list[float] = field(default_factory=lambda: [0.0])
 
     @classmethod
-    def fit(cls, values: Array, label: str, categorical: bool, zoned: bool) -> "Input":
+    def fit(cls, values: Array, label: str, categorical: bool, zoned: bool, timed: bool) -> "Input":
         """Decide what a column is, and find its scales or its levels."""
         is_text = values.dtype.kind == "O" and not holds_numbers(values)
         if is_text and not categorical and text.holds_dates(values, label):
@@ -54,7 +55,7 @@ class Input:
             column = cls._fit_categories(values, label)
         else:
             column = cls._fit_numbers(values)
-        return replace(column, zoned=zoned) if is_date else column
+        return replace(column, zoned=zoned if is_date else None, timed=timed)
 
     @classmethod
     def _fit_numbers(cls, values: Array) -> "Input":
@@ -80,7 +81,18 @@ class Input:
             change = "had a time zone in fit, but has none now; its times are read as UTC"
         warn(f"{label} {change}, which may shift them by hours. Pass them as in fit")
 
-    def encode(self, values: Array, label: str, zoned: bool) -> list[Array]:
+    def _warn_of_unit(self, values: Array, label: str, timed: bool) -> None:
+        if self.timed in (None, timed) or self.kind == "date" or not holds_numbers(values):
+            return
+        if np.isnan(values.astype(np.float64)).all():  # an empty column has no type of its own
+            return
+        before, now = ("plain numbers", "durations") if timed else ("durations", "plain numbers")
+        warn(
+            f"{label} held {before} in fit, but holds {now} now. The numbers are taken for "
+            "seconds, which may be the wrong unit. Pass them as in fit"
+        )
+
+    def encode(self, values: Array, label: str, zoned: bool, timed: bool) -> list[Array]:
         """Return this column's compact columns: its codes, or each of its numbers."""
         if not self.levels and not self.numbers:
             return []
@@ -89,6 +101,7 @@ class Input:
         kind = values.dtype.kind
         if kind == "M":
             self._warn_of_zone(values, label, zoned)
+        self._warn_of_unit(values, label, timed)
         if self.levels:
             return [categories.encode(values, self.levels, self.rare)]
         if self.kind == "numeric" and holds_numbers(values):
@@ -115,7 +128,13 @@ class Inputs:
         """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
         declared = {*categorical, *table.categorical}
         columns = [
-            Input.fit(values[rows], table.column_label(j), j in declared, j in table.zoned)
+            Input.fit(
+                values[rows],
+                table.column_label(j),
+                j in declared,
+                j in table.zoned,
+                j in table.timed,
+            )
             for j, values in enumerate(table.columns)
         ]
         return cls(columns, table.names)
@@ -175,7 +194,7 @@ class Inputs:
             part
             for j, column in enumerate(self.columns)
             for part in column.encode(
-                table.columns[j][rows], table.column_label(j), j in table.zoned
+                table.columns[j][rows], table.column_label(j), j in table.zoned, j in table.timed
             )
         )
         for i, part in enumerate(parts):

@@ -115,6 +115,7 @@ def _filled(table: Table, parts: Sequence[Any]) -> Table:
         columns=[column.values for column in columns],
         categorical=frozenset(j for j, column in enumerate(columns) if column.categorical),
         zoned=frozenset(j for j, column in enumerate(columns) if column.zoned),
+        timed=frozenset(j for j, column in enumerate(columns) if column.timed),
     )
 
 

@@ -27,6 +27,7 @@ class Table:
     categorical: frozenset[int] = frozenset()  # columns whose dtype says so
     flat: bool = False  # whether it came with one axis
     zoned: frozenset[int] = frozenset()  # columns whose times had a zone, and are now in UTC
+    timed: frozenset[int] = frozenset()  # columns of durations, which are now in seconds
     index: Any = field(default=None, compare=False)  # pandas' labels of the rows
 
     @property
@@ -96,6 +97,7 @@ class Table:
             names=list(names),
             categorical=frozenset(places[j] for j in self.categorical if j in places),
             zoned=frozenset(places[j] for j in self.zoned if j in places),
+            timed=frozenset(places[j] for j in self.timed if j in places),
         )
 
     def refuse_infinity(self) -> None:

@@ -39,6 +39,7 @@ def _input_from_version_1(column: Header, rng: "np.random.Generator") -> Header:
         "numbers": numbers,
         "complete": never_missing,
         "zoned": None,
+        "timed": None,
         "rare": [],
         "fills": [],
         "doubts": [0.0] * len(column["levels"]) + [float(never_missing)],

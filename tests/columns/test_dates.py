@@ -109,3 +109,14 @@ def test_times_with_and_without_a_zone_in_one_column_are_named():
 )
 def test_labels_that_resemble_dates_stay_labels(labels):
     assert fit(labels * 30).input_kinds_ == {"day": "categorical"}
+
+
+@pytest.mark.parametrize("spell", [pd.Series, lambda durations: list(durations.to_pytimedelta())])
+def test_durations_and_plain_numbers_are_not_mixed_silently(spell):
+    days = np.arange(len(Y))
+    durations = spell(pd.to_timedelta(days, "D"))
+    with pytest.warns(UserWarning, match="'day' of X held durations in fit, but holds plain"):
+        fit(durations).predict({"day": days})
+    with pytest.warns(UserWarning, match="'day' of X held plain numbers in fit, but holds dur"):
+        fit(days).predict({"day": durations})
+    fit([None, *durations[1:]]).predict({"day": [None]})
