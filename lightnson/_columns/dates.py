@@ -26,7 +26,8 @@ _PARTS = {
 }
 # The forms beyond ISO 8601. A month or a quarter stands for its first day.
 _FORMS = (
-    r"{WEEKDAY}{YEAR}(?P<gap>[-/.]){MONTH}(?P=gap){DAY}{TIME}",
+    r"{WEEKDAY}{YEAR}(?P<gap>[-/._]){MONTH}(?P=gap){DAY}{TIME}",
+    r"(?=(19|20)\d\d:\d\d:\d\d){YEAR}:{MONTH}:{DAY}(?= |$){TIME}",  # as in a photograph's EXIF
     r"{YEAR} ?[年년] ?{MONTH} ?[月월]( ?{DAY} ?[日일]{TIME})?",
     r"{WEEKDAY}{YEAR}{GAP}{NAME}({GAP}{DAY}{TIME})?",
     r"{WEEKDAY}{DAY}{GAP}(of )?{NAME}{GAP}{YEAR}{TIME}",
@@ -60,14 +61,22 @@ _DATE_LIKE = (
     r"|" + _LOOSE_NAME + r"[-/' ]{1,2}\d\d?(st|nd|rd|th)?([-/,' ]{1,3}\d\d(\d\d)?)?"
     r"|[0-3]?\d[-/ ]" + _FOREIGN_NAME + r"[-/ ]\d\d"
     r"|[01]?\d/[0-3]?\d(?= \d\d?:\d\d)"
+    r"|(0[1-9]|1[0-2])/\d\d|[0-3]\d/(0[1-9]|1[0-2])"
+    r"|[0-3]?\d_[0-3]?\d_(19|20)\d\d"
     r"|(19|20)\d{6}(?=[ T_-]\d\d:\d\d)"
     r")((, | at |[ T_:-])\d\d?([:.h]\d\d|-\d\d-\d\d| ?[ap]\.?m).*)?"
 )
+_TIME_FIRST = (
+    r"(?P<time>\d\d?(:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?| ?[ap]m)( ?(Z|UTC|GMT))?)"
+    r",? (on |- )?(?P<date>.+)"
+)
 
 
-def _spaced(text: str) -> str:
-    """Return text with each run of white space, of any kind, as one plain space."""
-    return " ".join(text.split())
+def _tidied(text: str) -> str:
+    """Return text with single plain spaces, and with the time of day after the date."""
+    text = " ".join(text.split())
+    match = re.fullmatch(_TIME_FIRST, text, re.IGNORECASE)
+    return f"{match['date']} {match['time']}" if match else text
 
 
 def _zone(parts: dict[str, str]) -> datetime.timezone | None:
@@ -98,7 +107,7 @@ def _from_parts(parts: dict[str, str]) -> datetime.datetime:
 
 def parse(text: str) -> datetime.datetime | None:
     """Return the time that a text names, or None if it names none or several."""
-    text = _spaced(text)
+    text = _tidied(text)
     if not (text.isdigit() and len(text) > 8):  # ISO's reader takes the ninth digit for a "T"
         with contextlib.suppress(ValueError):
             return datetime.datetime.fromisoformat(text)
@@ -112,7 +121,7 @@ def parse(text: str) -> datetime.datetime | None:
 
 def looks_like_date(text: str) -> bool:
     """Return whether a text has the shape of a date, even if `parse` cannot read it."""
-    return re.fullmatch(_DATE_LIKE, _spaced(text), re.IGNORECASE) is not None
+    return re.fullmatch(_DATE_LIKE, _tidied(text), re.IGNORECASE) is not None
 
 
 def to_datetime64(times: Sequence[Any], label: str) -> tuple[Array, bool]:
