@@ -30,8 +30,7 @@ class Categories(NamedTuple):
     rare: list[str | None]
 
 
-def distinct_keys(values: Array) -> tuple[list[str | None], Array]:
-    """Return the distinct categories, None for missing, and each row's index among them."""
+def _distinct(values: Array) -> tuple[list[Any], Array]:
     if values.dtype.kind == "O":
         index: dict[Any, int] = {}
         inverse = np.array([index.setdefault(value, len(index)) for value in values.tolist()], int)
@@ -40,7 +39,21 @@ def distinct_keys(values: Array) -> tuple[list[str | None], Array]:
         values = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
         unique, inverse = np.unique(values, return_inverse=True)
         distinct = unique.tolist()
-    return [None if v is None or v != v else text.key(v) for v in distinct], inverse
+    return distinct, inverse
+
+
+def _keys(distinct: list[Any], exact: bool) -> list[str | None]:
+    return [None if v is None or v != v else text.key(v, exact) for v in distinct]
+
+
+def distinct_keys(values: Array) -> tuple[list[str | None], Array]:
+    """Return the distinct categories, None for missing, and each row's index among them.
+
+    Their names are exact only where short ones would merge some of them.
+    """
+    distinct, inverse = _distinct(values)
+    options = _keys(distinct, exact=False), _keys(distinct, exact=True)
+    return max(options, key=lambda keys: len(set(keys))), inverse
 
 
 def are_long_codes(values: Array) -> bool:
@@ -103,7 +116,10 @@ def encode(values: Array, levels: Sequence[str | None], rare: Sequence[str | Non
 
     A value that differs from just one level in case or spacing alone is taken for that level.
     """
-    keys, inverse = distinct_keys(values)
+    distinct, inverse = _distinct(values)
+    known = {*levels, *rare}
+    pairs = zip(_keys(distinct, exact=True), _keys(distinct, exact=False), strict=True)
+    keys = [exact if exact in known else short for exact, short in pairs]
     codes = {level: code for code, level in enumerate(levels)}
     if holds_numbers(values):
         aliases = {text.numeric_key(level): code for level, code in codes.items() if level}

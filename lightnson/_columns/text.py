@@ -25,13 +25,18 @@ _SEASON = re.compile(
 _DURATION = re.compile(r"(?:(-?\d+) days?,? )?\+?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 
 
-def key(value: Any) -> str:
-    """Return a category's name, so that 7, 7.0 and "7" are one category, in any precision."""
+def key(value: Any, exact: bool = False) -> str:
+    """Return a category's name, so that 7, 7.0 and "7" are one category, in any precision.
+
+    An `exact` name also keeps the digits beyond float32's, and the bytes that are not UTF-8.
+    """
     if isinstance(value, bool | np.bool_):
         return str(int(value))
     if isinstance(value, float | np.floating):
-        return str(int(value)) if float(value).is_integer() else f"{value:.7g}"
-    name = value.decode(errors="replace") if isinstance(value, bytes) else str(value).strip()
+        digits = 15 if exact else 7
+        return str(int(value)) if float(value).is_integer() else f"{value:.{digits}g}"
+    errors = "backslashreplace" if exact else "replace"
+    name = value.decode(errors=errors) if isinstance(value, bytes) else str(value).strip()
     return unicodedata.normalize("NFC", name)  # macOS writes an accent as a character of its own
 
 

@@ -384,3 +384,13 @@ def test_a_far_cluster_of_inputs_keeps_its_detail():
     x = np.concatenate([rng.uniform(0, 10, 960), 10 ** rng.uniform(3, 4, 40)])
     model = quick(max_epochs=100).fit(x[:, None], np.log1p(x) + 0.1 * rng.normal(size=1000))
     assert np.diff(model.predict([[1.5e3], [7e3]])).item() > 0.7
+
+
+@pytest.mark.parametrize("codes", [12345678.25 + np.arange(3), [b"\xc8", b"\xc9", b"\xca"]])
+def test_codes_with_one_short_name_stay_apart(codes):
+    rng = np.random.default_rng(0)
+    levels = rng.integers(3, size=300)
+    model = quick(categorical=["code"])
+    model.fit({"code": [codes[i] for i in levels]}, 5 * levels + rng.normal(size=300))
+    alone = [model.predict({"code": code}).item() for code in codes]
+    np.testing.assert_allclose(alone, [0, 5, 10], atol=0.5)
