@@ -139,6 +139,8 @@ def test_no_group_lies_on_both_sides_in_any_turn(streamed, monkeypatch):
         list,
         lambda g: [f"p{i}" for i in g],
         lambda g: pd.Series(g).astype("category"),
+        lambda g: [(i % 3, i // 3) for i in g],
+        lambda g: pd.MultiIndex.from_arrays([g % 3, g // 3]),
         lambda g: pl.Series(g + 10**17),
         lambda g: pd.DataFrame({"id": g}),
         lambda g: np.datetime64("2020-01-01") + g,

@@ -59,6 +59,8 @@ def mean_one(weights: Array) -> Array:
 
 def read_groups(groups: Any, n_rows: int) -> Array:
     """Return a code for each row's group."""
+    if isinstance(groups, list | tuple) and any(isinstance(label, tuple) for label in groups):
+        groups = np.fromiter(groups, object)  # each tuple is one label, not a row of them
     table = read(groups, "groups")
     if len(table.columns) != 1 or table.n_rows != n_rows:
         raise ValueError(
