@@ -36,7 +36,7 @@ class Input:
     numbers: list[Number]
     levels: list[str | None]
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
-    timed: bool | None = None  # whether it held durations; None if that is not known
+    timed: bool | None = None  # whether it held durations; None for text, or if not known
     complete: bool = False  # whether it holds numbers or dates, and had no gap in fit
     rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
     fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
@@ -55,7 +55,7 @@ class Input:
             column = cls._fit_categories(values, label)
         else:
             column = cls._fit_numbers(values)
-        return replace(column, zoned=zoned if is_date else None, timed=timed)
+        return replace(column, zoned=zoned if is_date else None, timed=None if is_text else timed)
 
     @classmethod
     def _fit_numbers(cls, values: Array) -> "Input":

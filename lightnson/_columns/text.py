@@ -19,9 +19,7 @@ _MOSTLY = 0.8  # the share of texts that makes a column one of dates, or of numb
 _TEXTS_PER_MARKER = 8
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s?[-%$€£)]?")
 _DOTTED = re.compile(r"\d+(\.\d+)*\.\d{1,2}\.\d+")  # a version or an address, not thousands
-_SEASON = re.compile(
-    r"(?:\d\d)?(\d\d)[-/](\d\d)"
-)  # such as 2011-12, if the years follow each other
+_SEASON = re.compile(r"(?:\d\d)?(\d\d)[-/](\d\d)")  # such as 2011-12, in successive years
 _DURATION = re.compile(r"(?:(-?\d+) days?,? )?\+?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 
 

@@ -130,5 +130,5 @@ def test_durations_and_plain_numbers_are_not_mixed_silently(spell):
     with pytest.warns(UserWarning, match="'day' of X held durations in fit, but holds plain"):
         fit(durations).predict({"day": days})
     with pytest.warns(UserWarning, match="'day' of X held plain numbers in fit, but holds dur"):
-        fit(days).predict({"day": durations})
+        fit(86_400 * days).predict({"day": durations})
     fit([None, *durations[1:]]).predict({"day": [None]})

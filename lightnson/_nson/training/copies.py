@@ -148,7 +148,9 @@ def unrounded(values: Array, known: Array) -> Array:
     low = known[above - 1]
     high = known[above]
     nearest = np.where(values - low < high - values, low, high)
-    return np.where(np.abs(values - nearest) < _ROUNDING_SHARE * (high - low), nearest, values)
+    # Three gaps are seldom all as small as a rounding error, though one may be.
+    gap = (known.take(above + 1, mode="clip") - known.take(above - 2, mode="clip")) / 3
+    return np.where(np.abs(values - nearest) < _ROUNDING_SHARE * gap, nearest, values)
 
 
 def _are_whole(weights: Array) -> bool:
