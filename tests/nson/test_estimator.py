@@ -47,7 +47,8 @@ def test_groups_that_are_not_learned_stay_fixed(learn_weights, learn_bandwidths)
     model = quick(
         graph="chain", n_kernels=3, learn_weights=learn_weights, learn_bandwidths=learn_bandwidths
     )
-    mixture = model.fit(x, y).posterior(x).local_mixture(1)
+    inside = np.clip(x, -2, 2)  # a held-out row may lie beyond the range, where answers widen
+    mixture = model.fit(x, y).posterior(inside).local_mixture(1)
     assert np.allclose(mixture.weights, 1 / 3) != learn_weights
     assert np.allclose(mixture.bandwidths, mixture.bandwidths[0, 0]) != learn_bandwidths
     assert mixture.centers[..., 1].std(axis=0).min() > 0.1
