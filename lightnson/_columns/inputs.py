@@ -11,22 +11,10 @@ from lightnson.backends.arrays import Array
 
 from . import categories, dates, text
 from .cells import holds_numbers
-from .numbers import N_FILLS, Number
+from .numbers import Number
 from .table import Table
 
 _PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
-# A gap hides many values, so a network needs many rows to learn how wide its answer must be.
-_ROWS_TO_LEARN_A_GAP = 100
-
-
-def _gap_doubt(count: int) -> float:
-    """Return the doubt of a gap, or of the rare levels together, seen in so many rows."""
-    return max(1 - count / _ROWS_TO_LEARN_A_GAP, 0) ** 2
-
-
-def _level_doubt(count: int) -> float:
-    """Return the doubt of a level. Its rows may have been held out, or taken for outliers."""
-    return 1 / max(count, 1) ** 2
 
 
 def _calendar(times: Array) -> list[Array]:
@@ -48,14 +36,16 @@ class Input:
     numbers: list[Number]
     levels: list[str | None]
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
+    timed: bool | None = None  # whether it held durations; None for text, or if not known
+    complete: bool = False  # whether it holds numbers or dates, and had no gap in fit
     rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
     fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
     # Each level's doubt, and last that of any other category, or of a missing number.
     doubts: list[float] = field(default_factory=lambda: [0.0])
 
     @classmethod
-    def fit(cls, values: Array, label: str, categorical: bool, zoned: bool) -> "Input":
-        """Decide what a column is, and measure it."""
+    def fit(cls, values: Array, label: str, categorical: bool, zoned: bool, timed: bool) -> "Input":
+        """Decide what a column is, and find its scales or its levels."""
         is_text = values.dtype.kind == "O" and not holds_numbers(values)
         if is_text and not categorical and text.holds_dates(values, label):
             values, zoned = dates.parse_column(values, label)
@@ -65,7 +55,7 @@ class Input:
             column = cls._fit_categories(values, label)
         else:
             column = cls._fit_numbers(values)
-        return replace(column, zoned=zoned) if is_date else column
+        return replace(column, zoned=zoned if is_date else None, timed=None if is_text else timed)
 
     @classmethod
     def _fit_numbers(cls, values: Array) -> "Input":
@@ -75,24 +65,12 @@ class Input:
         n_missing = int(np.isnan(parts[0]).sum())
         if not numbers[0].scale and n_missing in (0, len(values)):
             return cls("constant", [], [])
-        return cls("date" if is_date else "numeric", numbers, [], doubts=[_gap_doubt(n_missing)])
+        return cls("date" if is_date else "numeric", numbers, [], complete=not n_missing)
 
     @classmethod
     def _fit_categories(cls, values: Array, label: str) -> "Input":
         kind, levels, rare = categories.find_categories(values, label)
-        if not levels:
-            return cls(kind, [], [])
-        codes = categories.encode(values, levels, rare).astype(int)
-        counts = np.bincount(codes[codes >= 0], minlength=len(levels))
-        doubts = [
-            _gap_doubt(count) if level is None else _level_doubt(count)
-            for level, count in zip(levels, counts.tolist(), strict=True)
-        ]
-        doubts.append(_gap_doubt(int(np.sum(codes < 0))))
-        # A gap may hide any row's level, and a new level is like any level. The root lies between.
-        ends = np.cumsum(np.sqrt(counts))
-        fills = np.searchsorted(ends, (np.arange(N_FILLS) + 0.5) / N_FILLS * ends[-1])
-        return cls(kind, [], levels, rare=rare, fills=fills.astype(float).tolist(), doubts=doubts)
+        return cls(kind, [], levels, rare=rare, doubts=[0.0] * (len(levels) + 1))
 
     def _warn_of_zone(self, times: Array, label: str, zoned: bool) -> None:
         if self.zoned is None or self.zoned == zoned or np.isnat(times).all():
@@ -103,7 +81,18 @@ class Input:
             change = "had a time zone in fit, but has none now; its times are read as UTC"
         warn(f"{label} {change}, which may shift them by hours. Pass them as in fit")
 
-    def encode(self, values: Array, label: str, zoned: bool) -> list[Array]:
+    def _warn_of_unit(self, values: Array, label: str, timed: bool) -> None:
+        if self.timed in (None, timed) or self.kind == "date" or not holds_numbers(values):
+            return
+        if np.isnan(values.astype(np.float64)).all():  # an empty column has no type of its own
+            return
+        before, now = ("plain numbers", "durations") if timed else ("durations", "plain numbers")
+        warn(
+            f"{label} held {before} in fit, but holds {now} now. The numbers are taken for "
+            "seconds, which may be the wrong unit. Pass them as in fit"
+        )
+
+    def encode(self, values: Array, label: str, zoned: bool, timed: bool) -> list[Array]:
         """Return this column's compact columns: its codes, or each of its numbers."""
         if not self.levels and not self.numbers:
             return []
@@ -112,6 +101,7 @@ class Input:
         kind = values.dtype.kind
         if kind == "M":
             self._warn_of_zone(values, label, zoned)
+        self._warn_of_unit(values, label, timed)
         if self.levels:
             return [categories.encode(values, self.levels, self.rare)]
         if self.kind == "numeric" and holds_numbers(values):
@@ -135,10 +125,16 @@ class Inputs:
 
     @classmethod
     def fit(cls, table: Table, rows: Array, categorical: Collection[int]) -> "Inputs":
-        """Measure each column on these rows."""
+        """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
         declared = {*categorical, *table.categorical}
         columns = [
-            Input.fit(values[rows], table.column_label(j), j in declared, j in table.zoned)
+            Input.fit(
+                values[rows],
+                table.column_label(j),
+                j in declared,
+                j in table.zoned,
+                j in table.timed,
+            )
             for j, values in enumerate(table.columns)
         ]
         return cls(columns, table.names)
@@ -158,17 +154,37 @@ class Inputs:
         return np.arange(len(widths)).repeat(widths).tolist()
 
     @cached_property
-    def edges(self) -> Array:
-        """The range (2, C) of each compact column that the networks see."""
-        edges = []
+    def _numbers(self) -> list[Number | None]:
+        """For each compact column, its number, or None for a category."""
+        numbers: list[Number | None] = []
         for column in self.columns:
-            spans = [None] if column.levels else [number.span for number in column.numbers]
-            edges += [(span.low, span.high) if span else (-np.inf, np.inf) for span in spans]
-        return np.reshape(edges, (-1, 2)).T
+            numbers += [None] if column.levels else column.numbers
+        return numbers
 
-    def clip(self, x: Array) -> Array:
-        """Return compact inputs (n, C) as the networks see them."""
-        return np.clip(x, *self.edges.astype(x.dtype))
+    @cached_property
+    def _spans(self) -> Array:
+        """The four ends (4, C) of each compact column's span, or infinity."""
+        endless = -np.inf, -np.inf, np.inf, np.inf
+        spans = [number.span if number and number.span else endless for number in self._numbers]
+        return np.reshape(spans, (-1, 4)).T
+
+    @cached_property
+    def _markers(self) -> dict[int, list[float]]:
+        return {i: n.markers for i, n in enumerate(self._numbers) if n and n.markers}
+
+    @property
+    def edges(self) -> Array:
+        """The range (2, C) of each compact column in which the networks are trusted."""
+        return self._spans[1:3]
+
+    def clip(self, x: Array, far: bool = False) -> Array:
+        """Return compact inputs (..., C) within the near or the far ends. Markers stay."""
+        ends = self._spans[[0, 3]] if far else self.edges
+        clipped = np.clip(x, *ends.astype(x.dtype))
+        for i, markers in self._markers.items():
+            is_marker = np.isin(x[..., i], np.array(markers, x.dtype))
+            np.copyto(clipped[..., i], x[..., i], where=is_marker)
+        return clipped
 
     def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
         """Return the compact array (n, C) of some rows."""
@@ -178,7 +194,7 @@ class Inputs:
             part
             for j, column in enumerate(self.columns)
             for part in column.encode(
-                table.columns[j][rows], table.column_label(j), j in table.zoned
+                table.columns[j][rows], table.column_label(j), j in table.zoned, j in table.timed
             )
         )
         for i, part in enumerate(parts):

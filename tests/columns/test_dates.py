@@ -42,6 +42,10 @@ def written(form):
         ("{:%B %d, %Y at %I:%M\u202f%p}", "h"),
         ("{:%a %b %d %H:%M:%S %Y}", "h"),
         ("{:%Y%m%d%H%M%S}", "h"),
+        ("{:%Y_%m_%d}", "D"),
+        ("{:%Y:%m:%d %H:%M:%S}", "h"),
+        ("{:%I:%M %p, %b %d %Y}", "h"),
+        ("{:%H:%M %Y-%m-%d}", "h"),
         ("{:%Y-%m}", "M"),
         ("{:%m/%Y}", "M"),
         ("{:%B %Y}", "M"),
@@ -72,6 +76,10 @@ def test_zones_in_text_are_read(form, zone):
         "{:%d%b%y}",
         "{:%b-%y}",
         "{:%d %b}",
+        "{:%m/%y}",
+        "{:%d/%m}",
+        "{:%d_%m_%Y}",
+        "{:%H:%M %d/%m/%Y}",
         "{:%b %d, %y %H:%M}",
         "{:%a %d/%m/%Y}",
         "{:%d. %m. %Y}",
@@ -103,9 +111,24 @@ def test_times_with_and_without_a_zone_in_one_column_are_named():
         ["2009-10", "2010-11", "2011-12"],
         ["Gen 1", "Gen 2", "Set 3"],
         ["18-24", "25-34", "35-44"],
+        ["09/10", "10/11", "11/12"],
+        ["50/50", "60/40", "10/90"],
+        ["09:00 - 17:00", "9 am - 5 pm", "10:00 shift"],
+        ["10_20_30", "11_21_31", "12_22_32"],
         ["Q1", "Q2", "Q3"],
         ["5 Market Street", "12 Mayfair", "1 Junction"],
     ],
 )
 def test_labels_that_resemble_dates_stay_labels(labels):
     assert fit(labels * 30).input_kinds_ == {"day": "categorical"}
+
+
+@pytest.mark.parametrize("spell", [pd.Series, lambda durations: list(durations.to_pytimedelta())])
+def test_durations_and_plain_numbers_are_not_mixed_silently(spell):
+    days = np.arange(len(Y))
+    durations = spell(pd.to_timedelta(days, "D"))
+    with pytest.warns(UserWarning, match="'day' of X held durations in fit, but holds plain"):
+        fit(durations).predict({"day": days})
+    with pytest.warns(UserWarning, match="'day' of X held plain numbers in fit, but holds dur"):
+        fit(86_400 * days).predict({"day": durations})
+    fit([None, *durations[1:]]).predict({"day": [None]})

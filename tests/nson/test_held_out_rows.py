@@ -9,7 +9,7 @@ from scipy import stats
 
 import lightnson as ln
 from lightnson._nson.training import rows as rows_module
-from lightnson._nson.training.copies import originals
+from lightnson._nson.training.copies import is_tally, originals
 from lightnson._nson.training.examples import read_examples
 from lightnson._nson.training.rows import prepare
 from lightnson._nson.training.split import split_rows
@@ -87,6 +87,29 @@ def test_copies_of_training_rows_are_left_out_of_validation_data():
         quick(max_epochs=1).fit(X, Y, validation_data=(X[:50], Y[:50]))
 
 
+@pytest.mark.parametrize("types", [("f4", "f4"), ("f4", "f8"), ("f8", "f4")])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_copies_in_validation_data_may_have_another_precision(types, dtype):
+    held = (X[:100] + 100).astype(types[0]), Y[:100].astype(types[1])
+    with pytest.warns(UserWarning, match=r"(every row|9\d% of the rows) of validation_data"):
+        quick(max_epochs=1, dtype=dtype).fit(X + 100, Y, validation_data=held)
+
+
+@pytest.mark.parametrize("added", [np.arange, lambda n: np.resize([*"abcde"], n)])
+def test_copies_that_differ_in_an_added_column_are_held_out_together(added):
+    def frame(x):
+        return pd.DataFrame(x).add_prefix("x").assign(added=added(len(x)))
+
+    model = eager(max_epochs=60).fit(frame(X.repeat(3, axis=0)), Y.repeat(3))
+    assert coverage(model, frame(FRESH[0][:900]), FRESH[1][:900]) > 0.83
+
+
+def test_rounded_outputs_beside_shared_inputs_are_no_copies():
+    days = np.arange(300).repeat(8)
+    y = np.round(np.random.default_rng(0).normal(size=2400), 2)
+    assert rows_of(np.column_stack([X[days], np.arange(2400)]), y).groups is None
+
+
 def test_groups_keep_near_copies_together():
     rng = np.random.default_rng(0)
     patients = np.arange(300).repeat(4)
@@ -116,6 +139,8 @@ def test_no_group_lies_on_both_sides_in_any_turn(streamed, monkeypatch):
         list,
         lambda g: [f"p{i}" for i in g],
         lambda g: pd.Series(g).astype("category"),
+        lambda g: [(i % 3, i // 3) for i in g],
+        lambda g: pd.MultiIndex.from_arrays([g % 3, g // 3]),
         lambda g: pl.Series(g + 10**17),
         lambda g: pd.DataFrame({"id": g}),
         lambda g: np.datetime64("2020-01-01") + g,
@@ -170,6 +195,22 @@ def test_a_table_of_frequencies_is_as_its_repeated_rows(scale):
     assert p.mean().item() == pytest.approx(6, abs=0.15)
     assert p.std().item() == pytest.approx(BINOMIAL.std(), rel=0.1)
     assert p.marginal_cdf([8.5]).item() == pytest.approx(BINOMIAL.cdf(8), abs=0.025)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-4])
+def test_survey_weights_are_no_frequencies(unit):
+    rng = np.random.default_rng(0)
+    y = np.round(rng.normal(size=80) / unit) * unit
+    model = quick().fit(None, y, rng.integers(50, 500, 80))
+    assert model.score(None, rng.normal(size=2000)) == pytest.approx(-1.42, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "values", [np.round(np.arange(40) / 3, 2), np.append(np.arange(10), np.arange(4, 34) ** 2)]
+)
+def test_a_histogram_may_be_rounded_or_have_a_sparse_tail(values):
+    counts = 1 + 1000 // np.arange(1, 41) ** 2
+    assert is_tally(read_examples(None, values, counts), np.arange(40))
 
 
 def test_a_table_of_frequencies_may_have_inputs():

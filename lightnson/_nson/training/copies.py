@@ -21,7 +21,11 @@ _MOST_COPIED_SHARE = 0.05
 _LEAST_UNIQUE_INPUTS = 3
 _POINT_MASS_SHARE = 0.25  # and from this share on it is one in any case
 _LEAST_TALLIED_TWINS = 0.2  # a table with no twins, where chance would give so many, is a tally
-_LEAST_COUNT = 5  # in a typical bin of a histogram whose bins are not evenly spaced
+_LEAST_SHARED_INPUTS = 2  # of many values each, on which partial copies agree
+_LEAST_PARTIAL_SHARE = 0.1  # of the rows; chance makes fewer look like partial copies
+_ROUNDING_SHARE = 0.01  # of the gap between two values; a value so near to one was rounded from it
+_STEP_TOLERANCE = 0.05  # a histogram's values may have been rounded for print
+_LEAST_STEPS = 3  # any values have one smallest gap, and few have two alike
 _MOST_TALLIED_ROWS = 10_000  # more repeats would not change what the frequencies say
 
 
@@ -102,8 +106,65 @@ def without_copies(examples: Examples, sample: Array) -> Examples:
     return examples._replace(weights=weights)
 
 
+def _partial_originals(examples: Examples, rows: Array) -> Array:
+    """Return for each row the first that has its outputs and several of its rare numbers.
+
+    All rows with those outputs must agree so, which they do not where outputs recur by chance.
+    """
+    y = [column[rows] for column in examples.y.columns]
+    _, first, kinds, counts = np.unique(
+        _hashes(y, len(rows)), return_index=True, return_inverse=True, return_counts=True
+    )
+    n_shared = np.zeros(len(first), int)
+    for column in examples.x.columns:
+        if column.dtype.kind == "O" or len(first) == len(rows):
+            continue
+        values = _hashes([column[rows]], len(rows))
+        shared = (np.bincount(kinds, values != values[first][kinds]) == 0) & (counts > 1)
+        if shared.any():
+            n_shared += shared & (_others_alike([values])[first] < _MOST_COPIED_SHARE * len(rows))
+    return np.where(n_shared[kinds] >= _LEAST_SHARED_INPUTS, rows[first[kinds]], rows)
+
+
+def with_partial_copies_grouped(examples: Examples, sample: Array) -> Examples:
+    """Make a group of the copies that differ in some inputs, such as a tag or a row number."""
+    if examples.groups is not None:
+        return examples
+    sample = sample[examples.weights[sample] > 0]
+    if np.mean(_partial_originals(examples, sample) != sample) < _LEAST_PARTIAL_SHARE:
+        return examples
+    groups = np.arange(len(examples.weights))
+    rows = np.flatnonzero(examples.weights)
+    groups[rows] = _partial_originals(examples, rows)
+    return examples._replace(groups=groups)
+
+
+def unrounded(values: Array, known: Array) -> Array:
+    """Return values as the known ones from which they differ by rounding alone, as to float32."""
+    known = np.unique(known[~np.isnan(known)])
+    if len(known) < 2:
+        return values
+    above = np.clip(np.searchsorted(known, values), 1, len(known) - 1)
+    low = known[above - 1]
+    high = known[above]
+    nearest = np.where(values - low < high - values, low, high)
+    # Three gaps are seldom all as small as a rounding error, though one may be.
+    gap = (known.take(above + 1, mode="clip") - known.take(above - 2, mode="clip")) / 3
+    return np.where(np.abs(values - nearest) < _ROUNDING_SHARE * gap, nearest, values)
+
+
 def _are_whole(weights: Array) -> bool:
     return np.array_equal(weights, np.round(weights))
+
+
+def _fill_a_lattice(values: Array, weights: Array) -> bool:
+    """Return whether most neighbouring values, or the heavy ones, lie one same step apart."""
+    order = np.argsort(values)
+    gaps = np.diff(values[order].astype(np.float64))
+    is_step = gaps <= gaps.min() * (1 + _STEP_TOLERANCE)
+    gap_weights = np.minimum(weights[order[:-1]], weights[order[1:]])
+    heavy_steps = gap_weights[is_step].sum() > gap_weights.sum() / 2
+    return bool(is_step.mean() > 0.5 or (heavy_steps and is_step.sum() >= _LEAST_STEPS))
 
 
 def is_tally(examples: Examples, rows: Array) -> bool:
@@ -117,10 +178,7 @@ def is_tally(examples: Examples, rows: Array) -> bool:
     if _others_alike([*x, *y]).any():
         return False
     if len(x) + len(y) == 1:
-        gaps = np.diff(np.sort(y[0].astype(np.float64)))
-        evenly_spaced = np.isclose(np.median(gaps), gaps.min(), rtol=1e-3, atol=0)
-        counts = examples.weights[rows]
-        return bool(evenly_spaced or (_are_whole(counts) and np.median(counts) >= _LEAST_COUNT))
+        return _fill_a_lattice(y[0], weights)
     return bool(np.average(_expected_twins(x, y) > _LEAST_TALLIED_TWINS, weights=weights) > 0.5)
 
 
