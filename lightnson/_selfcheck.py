@@ -29,7 +29,9 @@ _STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1
 def _table(n: int) -> tuple[Array, Array]:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(n, 4))
-    return x, np.cumsum(np.sin(x) + 0.3 * rng.normal(size=x.shape), axis=1)
+    y = np.cumsum(np.sin(x) + 0.3 * rng.normal(size=x.shape), axis=1)
+    x[:, 3] = np.exp(2 * x[:, 3]) / 100  # so that it gets a logarithmic view
+    return x, y
 
 
 def _random_member(kernel: str, dtype: str) -> Member:
@@ -38,6 +40,7 @@ def _random_member(kernel: str, dtype: str) -> Member:
     recipe = Recipe(
         kernel=kernel,
         hidden=(24, 24),
+        periodic=2.0,
         parent_gain=0.25,
         residual_parents=False,
         dropout=0.1,

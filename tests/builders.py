@@ -60,7 +60,7 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
     frames = frames or [np.eye(len(f.parents + f.outputs)) for f in structure]
     layout = make_layout(recipe, structure, frames, dtype)
     features = plan_features(np.eye(N_INPUTS), [0] * N_INPUTS, 0)
-    encoder = recipe.encoder(N_INPUTS)
+    encoder = recipe.encoder(N_INPUTS, features.n_graded)
     weights = encoder.initial_weights(rng or np.random.default_rng(0))
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = np.zeros(layout.n_parameters)
@@ -100,11 +100,9 @@ def as_estimator(members, weights=None, maps=None, backend=None):
     outputs = Outputs([RealOutput(m) for m in maps or [OutputMap(0.0, 1.0)] * d], None, False)
     weights = weights or [1 / len(members)] * len(members)
     estimator = ln.NSON(backend=backend)
-    estimator._adopt(
-        Ensemble(
-            inputs, outputs, members, weights, {}, [{"train": [], "validation": []}] * len(members)
-        )
-    )
+    histories = [{"train": [], "validation": []}] * len(members)
+    seen = [np.empty(0, np.uint32)] * len(members)
+    estimator._adopt(Ensemble(inputs, outputs, members, weights, {}, histories, seen))
     return estimator
 
 

@@ -1,11 +1,12 @@
 """The monotone map from one output's units to the model's, with its Jacobian.
 
-It is three steps: standardise, push the bounds to infinity, and even out a skew.
+It is four steps: standardise, push the bounds to infinity, even out a skew, and taper its tail.
 
 * Towards a bound the distance δ falls as |z|^-4. That is the rate at which Student-t's tail
   mass falls, so no kernel has an infinite density at the bound, as it would under a logit.
 * The skew is an asinh inside the range of the data and a line outside it. So the inverse
   grows linearly, and means and variances exist, as they would not under a logarithm.
+* The taper is fitted after training. It makes the long tail as light as the data's.
 """
 
 import math
@@ -53,6 +54,34 @@ class Skew(NamedTuple):
         return self.centre + self.width * (np.sinh(inside) + np.cosh(inside) * (bent - inside))
 
 
+class Taper(NamedTuple):
+    """The identity up to `start`. Then the slope grows evenly, and from `end` on it stays.
+
+    The tail is the lower one if `end` lies below `start`.
+    """
+
+    start: float
+    end: float
+    growth: float  # what the slope has gained at the end
+
+    def forward(self, z: Array) -> tuple[Array, Array]:
+        """Return the new values and the log of the derivative."""
+        length = self.end - self.start
+        way = (z - self.start) / length
+        inside = np.clip(way, 0, 1)
+        gained = self.growth * inside * (way - inside / 2)
+        return z + length * gained, np.log1p(self.growth * inside)
+
+    def inverse(self, u: Array) -> Array:
+        """Undo `forward`."""
+        length = self.end - self.start
+        stretched = np.maximum((u - self.start) / length, 0)
+        inside = np.minimum(stretched, 1 + self.growth / 2)
+        slope = np.sqrt(1 + 2 * self.growth * inside)
+        way = 2 * inside / (1 + slope) + (stretched - inside) / slope
+        return u + length * (way - stretched)
+
+
 @dataclass(frozen=True)
 class OutputMap:
     """An increasing map of the interval between the bounds onto the real line."""
@@ -61,11 +90,12 @@ class OutputMap:
     scale: float
     bounds: tuple[Bound, ...] = ()
     skew: Skew | None = None
+    taper: Taper | None = None
 
     @property
     def affine(self) -> bool:
         """Whether the map only shifts and scales."""
-        return not self.bounds and self.skew is None
+        return not self.bounds and self.skew is None and self.taper is None
 
     @property
     def support(self) -> tuple[float, float]:
@@ -83,6 +113,8 @@ class OutputMap:
             positive += [abs(bound.reach), bound.margin]
         if self.skew:
             positive += [self.skew.width, self.skew.scale, self.skew.high - self.skew.low]
+        if self.taper:
+            positive += [abs(self.taper.end - self.taper.start), 1 + self.taper.growth]
         return min(positive) > 0
 
     def forward(self, y: Array) -> tuple[Array, Array]:
@@ -100,16 +132,18 @@ class OutputMap:
             bent = (bound - self.centre + reach * (1 - _POWER * (stretch - 1))) / self.scale
             z = np.where(distance < 1, bent, z)
             log_slope = np.where(distance < 0, -np.inf, log_slope + (_POWER + 1) * np.log(stretch))
-        if self.skew:
-            z, log_skew = self.skew.forward(z)
-            log_slope = log_slope + log_skew
+        for step in self.skew, self.taper:
+            if step:
+                z, log_step = step.forward(z)
+                log_slope = log_slope + log_step
         return z, np.where(np.isnan(y), 0.0, log_slope)
 
     def inverse(self, z: Array) -> Array:
         """Undo `forward`: return y in the user's units, in float64. z may be on a device."""
         w = z.astype(np.float64, copy=False)
-        if self.skew:
-            w = self.skew.inverse(w)
+        for step in self.taper, self.skew:
+            if step:
+                w = step.inverse(w)
         offset = w * self.scale
         y = self.centre + offset
         for bound, reach, _ in self.bounds:

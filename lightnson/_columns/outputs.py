@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lightnson._base.checks import Label
 from lightnson.backends.arrays import Array
 
-from .output_map import OutputMap, Skew
+from .output_map import OutputMap, Skew, Taper
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ class Outputs:
         """Whether `spread` changes any value."""
         return any(column.spread_width for column in self.columns)
 
-    def with_skews(self, skews: Sequence[Skew | None]) -> "Outputs":
-        """Return the outputs with these transforms in their maps."""
-        pairs = zip(self.columns, skews, strict=True)
-        columns = [replace(column, map=replace(column.map, skew=skew)) for column, skew in pairs]
+    def with_maps(self, **fields: Sequence[Skew | Taper | None]) -> "Outputs":
+        """Return the outputs with other steps in their maps: by field, a value for each output."""
+        columns = []
+        for j, column in enumerate(self.columns):
+            changes: dict[str, Any] = {name: values[j] for name, values in fields.items()}
+            columns.append(replace(column, map=replace(column.map, **changes)))
         return replace(self, columns=columns)
 
     def forward(self, y: Array) -> tuple[Array, Array]:

@@ -13,6 +13,13 @@ Arrays: TypeAlias = dict[str, Array]
 
 FORMAT_VERSION = 2
 _N_FILLS_IN_VERSION_1 = 32
+# The shapes and types of a member's arrays that stay empty.
+_NOT_IN_VERSION_1 = {
+    "features.logged": ((0,), "int64"),
+    "features.log_maps": ((0, 4), "float64"),
+    "features.graded": ((0,), "int64"),
+    "seen": ((0,), "uint32"),
+}
 
 
 def stamp(kind: str) -> Header:
@@ -47,19 +54,30 @@ def _input_from_version_1(column: Header, rng: "np.random.Generator") -> Header:
 
 
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    """Turn an NSON's parallel lists about its outputs into records, and extend its inputs'."""
+    """Turn an NSON's parallel lists about its outputs into records, and extend the others."""
     if header["kind"] != "NSON":
         return header | {"edge_names": None}, arrays
     old = header["outputs"]
     columns = []
     for old_map, step, width in zip(old["maps"], old["steps"], old["spreads"], strict=True):
         new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
-        columns.append({"kind": "real", "map": new_map, "step": step, "spread_width": width})
+        columns.append(
+            {"kind": "real", "map": new_map | {"taper": None}, "step": step, "spread_width": width}
+        )
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
     rng = np.random.default_rng(0)
     input_columns = [_input_from_version_1(column, rng) for column in header["inputs"]["columns"]]
     inputs = header["inputs"] | {"columns": input_columns}
-    return header | {"inputs": inputs, "outputs": outputs, "n_calibration_rows": 0}, arrays
+    members = [
+        entry | {"recipe": entry["recipe"] | {"periodic": 0.0}} for entry in header["members"]
+    ]
+    added = {
+        f"member{i}.{name}": np.empty(shape, dtype)
+        for i in range(len(members))
+        for name, (shape, dtype) in _NOT_IN_VERSION_1.items()
+    }
+    changes = {"inputs": inputs, "outputs": outputs, "members": members, "n_calibration_rows": 0}
+    return header | changes, arrays | added
 
 
 # Each turns its version into the next.

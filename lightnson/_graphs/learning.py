@@ -54,14 +54,18 @@ class Dependence:
         marginal = np.diag(joint)
         return np.maximum(copula, marginal[:, None] + marginal - joint)
 
+    @property
+    def _hub(self) -> int:
+        """The output that tells most about the others."""
+        return int(np.argmax(self.information.sum(axis=1) - np.diag(self.information)))
+
     def structure(self, max_parents: int, root: int | None = None, prune: bool = True) -> Structure:
         """Grow the spanning tree from `root` (Prim), with more parents among the earlier nodes.
 
         With `prune`, a further parent must explain more than chance would.
         """
         d = len(self.information)
-        if root is None:
-            root = int(np.argmax(self.information.sum(axis=1) - np.diag(self.information)))
+        root = self._hub if root is None else root
         structure = [GraphNode((), (root,))]
         placed = np.arange(d) == root
         nearest = np.full(d, root)  # for each output, the placed one that tells most about it
@@ -72,6 +76,26 @@ class Dependence:
             structure.append(GraphNode(parents, (child,)))
             placed[child] = True
             nearest[self.information[child] > strength] = child
+        return structure
+
+    def coarse_to_fine(self, max_parents: int, root: int | None = None) -> Structure:
+        """Take next the output that those before it explain least (pivoted Cholesky).
+
+        The graph is shallow, so the errors of a draw do not pile up along it.
+        """
+        d = len(self.information)
+        root = self._hub if root is None else root
+        left = self.correlation[:d, :d].copy()  # the covariance that the placed outputs leave
+        structure = [GraphNode((), (root,))]
+        placed = np.arange(d) == root
+        child = root
+        for _ in range(d - 1):
+            left -= np.outer(left[child], left[child]) / max(left[child, child], 1e-9)
+            child = int(np.argmax(np.where(placed, -np.inf, np.diag(left))))
+            nearest = int(np.argmax(np.where(placed, self.information[child], -np.inf)))
+            parents = self._parents(child, nearest, placed, max_parents, prune=False)
+            structure.append(GraphNode(parents, (child,)))
+            placed[child] = True
         return structure
 
     def _parents(

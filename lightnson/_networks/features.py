@@ -6,14 +6,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._columns.numbers import decompress
 from lightnson.backends.arrays import Array
 
 _LEAST_ROWS_PER_BIN = 8
+# An input gets a logarithmic view if, measured from its least value, its last percentile lies so
+# many times as far out as its first decile. A uniform one has 10, and an exponential one 44.
+_ORDERS_OF_MAGNITUDE = 30
+_LINEAR_SHARE = 0.02  # the view is linear over this share of the values, the lowest
+_LEAST_LINEAR_WIDTH = 1e-6  # in deviations; float32 resolves no finer
+
+
+def _log_view(x: Array, origin: Array, width: Array) -> Array:
+    """Return the logarithm of compact values' distance from an origin; near it, a line."""
+    return np.arcsinh((decompress(x) - origin) / width)
 
 
 class Expansion(NamedTuple):
     """The arrays that turn compact inputs into `Features`, on the host or on a device."""
 
+    logged: Array
+    log_maps: Array  # (4, logs)
     plain: Array
     flagged: Array
     ramped: Array
@@ -27,13 +40,15 @@ class Expansion(NamedTuple):
         """Return the features (n, size) of compact inputs (n, C)."""
         missing = np.isnan(x)
         x = np.where(missing, 0, x)
+        origin, width, shift, scale = (self.log_maps[i] for i in range(4))
+        logs = (_log_view(x[:, self.logged], origin, width) - shift) / scale
         ramps = x[:, self.ramped]
         ramps -= self.ramp_middle
         ramps /= self.ramp_width
         np.clip(ramps, -0.5, 0.5, out=ramps)
         ramps *= self.ramp_gain
         matches = x[:, self.matched] == self.matched_code
-        parts = [x[:, self.plain], missing[:, self.flagged], ramps, matches]
+        parts = [logs, x[:, self.plain], missing[:, self.flagged], ramps, matches]
         size = sum(part.shape[1] for part in parts)
         return np.concatenate(parts, axis=1, out=np.empty((len(x), size), dtype, like=x))
 
@@ -41,7 +56,10 @@ class Expansion(NamedTuple):
 class Features(NamedTuple):
     """Each field lists the compact columns that give one kind of feature."""
 
-    plain: Array  # the value itself, 0 where it is missing
+    logged: Array  # a logarithmic view, by `log_maps` (logs, 4): origin, width, shift and scale
+    log_maps: Array
+    graded: Array  # the value itself, 0 where it is missing. With the views, these can be embedded.
+    plain: Array  # the same, for an input of two values, or one that has a view
     flagged: Array  # 1 where the value is missing
     ramped: Array  # rises linearly between `ramp_edges` (ramps, 2)
     ramp_edges: Array
@@ -51,18 +69,26 @@ class Features(NamedTuple):
     @property
     def size(self) -> int:
         """The number of features."""
-        return len(self.plain) + len(self.flagged) + len(self.ramped) + len(self.matched)
+        return len(self.columns)
+
+    @property
+    def n_graded(self) -> int:
+        """The number of features, at the front, that an embedding could tell more of."""
+        return len(self.logged) + len(self.graded)
 
     @property
     def columns(self) -> Array:
         """The compact column that each feature reads."""
-        return np.concatenate([self.plain, self.flagged, self.ramped, self.matched])
+        kinds = self.logged, self.graded, self.plain, self.flagged, self.ramped, self.matched
+        return np.concatenate(kinds)
 
     def expansion(self, dtype: Array) -> Expansion:
         """Return the same plan, worked out for compact inputs of this type."""
         low, high = self.ramp_edges.T.astype(dtype)
         return Expansion(
-            plain=self.plain,
+            logged=self.logged,
+            log_maps=np.ascontiguousarray(self.log_maps.T, dtype),
+            plain=np.concatenate([self.graded, self.plain]),
             flagged=self.flagged,
             ramped=self.ramped,
             ramp_middle=(low + high) / 2,
@@ -88,11 +114,26 @@ def _bin_edges(values: Array, distinct: Array, bins: int) -> Array:
     return np.unique(np.quantile(values, np.linspace(0, 1, n_bins + 1), method="nearest"))
 
 
+def _log_map(known: Array) -> tuple[float, ...] | None:
+    """Return the map of a logarithmic view, for compact values that span orders of magnitude."""
+    values = decompress(known.astype(np.float64))
+    origin = values.min()
+    distances = values[values > origin] - origin
+    width, decile, top = np.quantile(distances, [_LINEAR_SHARE, 0.1, 0.99], method="nearest")
+    if top < _ORDERS_OF_MAGNITUDE * decile:
+        return None
+    width = max(width, _LEAST_LINEAR_WIDTH)
+    view = _log_view(known, origin, width)
+    return origin, width, float(np.median(view)), max(float(view.std()), 1.0)
+
+
 def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
     """Plan the features for compact inputs like x, with up to `bins` linear pieces a number.
 
     `n_levels` is 0 for a number, and else the count of a category's codes.
     """
+    log_maps = {}
+    graded = []
     plain = []
     flagged = []
     ramped = []
@@ -106,7 +147,11 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
             continue
         known = x[~np.isnan(x[:, j]), j]
         distinct = np.unique(known)
-        if len(distinct) > 1:
+        if len(distinct) > 2 and (log_map := _log_map(known)):
+            log_maps[j] = log_map
+        if len(distinct) > 2 and j not in log_maps:
+            graded.append(j)
+        elif len(distinct) > 1:
             plain.append(j)
         if len(known) < len(x):
             flagged.append(j)
@@ -115,6 +160,9 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
             ramped += [j] * (len(cuts) - 1)
             edges += list(itertools.pairwise(cuts))
     return Features(
+        logged=np.array(list(log_maps), int),
+        log_maps=np.array(list(log_maps.values()), float).reshape(-1, 4),
+        graded=np.array(graded, int),
         plain=np.array(plain, int),
         flagged=np.array(flagged, int),
         ramped=np.array(ramped, int),

@@ -11,10 +11,12 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .noise import Masks
+from .periodic import Periodic
 
 # The first layer's biases spread its units' bends over the standardised inputs.
 _FIRST_BIAS_RANGE = 1.0
 _LATER_BIAS_RANGE = 0.1
+_READS_EMBEDDINGS = "layer0.embedded"  # the first layer's second matrix
 
 
 class Layer(NamedTuple):
@@ -23,6 +25,7 @@ class Layer(NamedTuple):
     inputs: Array
     slope: Array  # the derivative of each activation with respect to its weighted sum
     residual: bool
+    embedded: Array | None = None  # further inputs, of the first layer
 
 
 def _matrix(layer: int) -> str:
@@ -39,6 +42,7 @@ class MLP:
 
     n_features: int
     layer_widths: tuple[int, ...]
+    embedding: Periodic | None = None  # the first layer reads it beside the features
 
     @classmethod
     def from_weights(cls, n_features: int, weights: Mapping[str, Array]) -> Self:
@@ -72,15 +76,24 @@ class MLP:
         for i, (n_in, n_out) in enumerate(self._sizes):
             shapes[_matrix(i)] = (n_out, n_in)
             shapes[_bias(i)] = (n_out,)
+        if self.embedding:
+            shapes |= self.embedding.shapes
+            shapes[_READS_EMBEDDINGS] = self.layer_widths[0], self.embedding.width
         return shapes
 
     @property
     def decayed(self) -> set[str]:
-        return {_matrix(i) for i in range(len(self.layer_widths))}
+        matrices = {_matrix(i) for i in range(len(self.layer_widths))}
+        if self.embedding:
+            return matrices | {_READS_EMBEDDINGS} | self.embedding.decayed
+        return matrices
 
     @property
     def cost(self) -> int:
-        return sum(n_in * n_out for n_in, n_out in self._sizes)
+        cost = sum(n_in * n_out for n_in, n_out in self._sizes)
+        if self.embedding:
+            return cost + self.embedding.cost + self.layer_widths[0] * self.embedding.width
+        return cost
 
     def initial_weights(self, rng: "np.random.Generator") -> dict[str, Array]:
         weights = {}
@@ -89,6 +102,10 @@ class MLP:
             weights[_matrix(i)] = rng.normal(size=(n_out, n_in)) / np.sqrt(max(n_in, 1))
             bias_range = _FIRST_BIAS_RANGE if i == 0 else _LATER_BIAS_RANGE
             weights[_bias(i)] = rng.uniform(-1, 1, n_out) * bias_range
+        if self.embedding:
+            weights |= self.embedding.initial_weights(rng)
+            shape = self.shapes[_READS_EMBEDDINGS]
+            weights[_READS_EMBEDDINGS] = rng.normal(size=shape) / np.sqrt(self.embedding.width)
         return weights
 
     def forward(
@@ -102,11 +119,15 @@ class MLP:
         tape = []
         for i in range(len(self.layer_widths)):
             z = backend.product(weights[_matrix(i)], x)
+            embedded = None
+            if i == 0 and self.embedding:
+                embedded = self.embedding.forward(backend, weights, features.T)
+                backend.product(weights[_READS_EMBEDDINGS], embedded, z, add=True)
             out = backend.empty(z.shape, z.dtype)
             residual = i > 0 and len(z) == len(x)
             keep = dropout.take(z) if dropout and i >= self._first_masked else None
             backend.activate(z, weights[_bias(i)], keep, x if residual else None, out)
-            tape.append(Layer(x, z, residual))
+            tape.append(Layer(x, z, residual, embedded))
             x = out
         return x, tape
 
@@ -119,9 +140,13 @@ class MLP:
         gradients: Mapping[str, Array],
     ) -> None:
         for i in reversed(range(len(tape))):
-            inputs, slope, residual = tape[i]
+            inputs, slope, residual, embedded = tape[i]
             backend.activate_backward(slope, upstream, gradients[_bias(i)])
             backend.product(slope, inputs.T, gradients[_matrix(i)])
             if i > 0:
                 through = upstream if residual else None
                 upstream = backend.product(weights[_matrix(i)].T, slope, through, add=residual)
+            elif self.embedding and embedded is not None:
+                backend.product(slope, embedded.T, gradients[_READS_EMBEDDINGS])
+                upstream = backend.product(weights[_READS_EMBEDDINGS].T, slope)
+                self.embedding.backward(backend, weights, inputs.T, upstream, gradients)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from lightnson._columns.unfamiliar import warn_of_unfamiliar
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
 from lightnson._nson.auto.rounds import fit_ensemble
+from lightnson._nson.auto.warm import continue_ensemble
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior import evaluation
@@ -29,6 +31,7 @@ from lightnson.backends.protocol import Backend
 
 from .model import storage
 from .settings import read_settings
+from .training.continuing import prepare_again, with_fitted_columns
 from .training.rows import prepare, read_validation
 
 Auto: TypeAlias = Literal["auto"]
@@ -67,6 +70,8 @@ class NSON(Saved):
         validation_fraction: The share of rows held out. With 0, and no `validation_data`,
             training takes exactly `max_epochs`.
         validation_split: "random", or "last" to hold out the last rows, for data in time order.
+        warm_start: Whether a later `fit` goes on from the fitted members, columns and graphs.
+            Give it all the rows that the model should know, old and new.
         backend: "cpu", "gpu" or "numpy"; None reads ``LIGHTNSON_BACKEND``, and else means "cpu".
         dtype: "float32" or "float64".
         n_threads: None for all cores, or for as many as ``OMP_NUM_THREADS`` allows. The results
@@ -122,6 +127,7 @@ class NSON(Saved):
         patience: int | Auto = "auto",
         validation_fraction: float | Auto = "auto",
         validation_split: str = "random",
+        warm_start: bool = False,
         backend: str | None = None,
         dtype: str = "float32",
         n_threads: int | None = None,
@@ -146,6 +152,7 @@ class NSON(Saved):
         self.patience = patience
         self.validation_fraction = validation_fraction
         self.validation_split = validation_split
+        self.warm_start = warm_start
         self.backend = backend
         self.dtype = dtype
         self.n_threads = n_threads
@@ -180,11 +187,23 @@ class NSON(Saved):
         if executor is not None and not hasattr(executor, "submit"):
             raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
         examples = read_examples(X, y, sample_weight, groups)
-        settings = read_settings(self.get_params(), examples.y.names_or("y"))
+        earlier = None
+        if checks.choice("warm_start", self.warm_start, (False, True)) and hasattr(self, "_model"):
+            earlier = self._model
+            examples = with_fitted_columns(examples, earlier)
+        params = self.get_params()
+        names = earlier.output_names if earlier else examples.y.names_or("y")
+        settings = read_settings(params, names)
         with threads.serial_blas():
-            rows = prepare(examples, self.bounds, self.resolution, self.categorical, settings.dtype)
+            if earlier:
+                rows = prepare_again(examples, earlier, params, settings)
+            else:
+                rows = prepare(
+                    examples, self.bounds, self.resolution, self.categorical, settings.dtype
+                )
             held = None if validation_data is None else read_validation(validation_data, rows)
-            self._adopt(fit_ensemble(backend, settings, rows, held, rng, self.verbose, executor))
+            train = partial(continue_ensemble, earlier) if earlier else fit_ensemble
+            self._adopt(train(backend, settings, rows, held, rng, self.verbose, executor))
         return self
 
     def posterior(

@@ -26,6 +26,10 @@ class Settings:
     transform: bool
     dtype: str
 
+    def clustered(self, groups: object) -> bool:
+        """Return whether rows come in groups or periods, within which they are alike."""
+        return self.in_time or groups is not None
+
 
 def _dtype(value: Any) -> str:
     name = np.dtype(value).name if isinstance(value, type | np.dtype) else value

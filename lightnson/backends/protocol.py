@@ -25,6 +25,10 @@ BETA1 = 0.9
 BETA2 = 0.99
 EPSILON = 1e-8
 
+# A periodic embedding makes so many waves of an input, and mixes them down to so many features.
+N_WAVES = 8
+N_MIXED = 4
+
 
 class Conditional(NamedTuple):
     """One output's mixture, Eq. 23, in the units of y. Each field is (N, n, M)."""
@@ -56,6 +60,18 @@ class Head(NamedTuple):
     weights: Array  # (S, H)
     bias: Array  # (R,)
     offset: Array  # (V, n)
+
+
+class Waves(NamedTuple):
+    """The weights that embed P inputs, or their gradients. Input i gives the N_MIXED features
+
+    gain[i] · mix[i] @ cos(2π (frequency[i] · x[i] + phase[i]))
+    """
+
+    frequency: Array  # (P, N_WAVES)
+    phase: Array  # (P, N_WAVES)
+    mix: Array  # (P, N_MIXED, N_WAVES)
+    gain: Array  # (P,)
 
 
 class Buffers(NamedTuple):
@@ -263,6 +279,14 @@ class Backend(ABC):
         """Turn the derivative that `activate` left into the gradient of z, and sum its rows."""
         slope *= upstream
         slope.sum(axis=1, out=bias_gradient)
+
+    @abstractmethod
+    def embed(self, features: Array, waves: Waves, out: Array) -> None:
+        """Write the embeddings (P · N_MIXED, n) of the first P columns of features (n, F)."""
+
+    @abstractmethod
+    def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
+        """Write the gradient of the waves, given that of the embeddings."""
 
     @abstractmethod
     def update(self, buffers: Buffers, segments: Array, step: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays import Array
 from .layout import FARTHEST, LOG_LIMIT, Layout, Theta
-from .protocol import BETA1, BETA2, EPSILON, Backend, Buffers, Conditional, Head, Noise, Step
+from .protocol import BETA1, BETA2, EPSILON, Backend, Buffers, Conditional, Head, Noise, Step, Waves
 
 
 def _normalize(log_weights: Array) -> tuple[Array, Array]:
@@ -18,6 +18,12 @@ def _normalize(log_weights: Array) -> tuple[Array, Array]:
     shifted = log_weights - peak  # first, or a far parent's huge terms would swallow the rest
     log_sum = np.log(np.exp(shifted).sum(axis=0))
     return shifted - log_sum, peak + log_sum
+
+
+def _angles(features: Array, waves: Waves) -> Array:
+    """Return each wave's angle in each row, (P, N_WAVES, n)."""
+    x = features.T[: len(waves.gain), None]
+    return 2 * np.pi * (waves.frequency[..., None] * x + waves.phase[..., None])
 
 
 class _Mixture:
@@ -191,6 +197,21 @@ class ReferenceBackend(Backend):
         kept = sigmoid if keep is None else keep * sigmoid
         out[:] = z * kept if residual is None else residual + z * kept
         z[:] = kept * (1 + z * (1 - sigmoid))
+
+    def embed(self, features: Array, waves: Waves, out: Array) -> None:
+        mixed = waves.mix @ np.cos(_angles(features, waves))
+        out[:] = (waves.gain[:, None, None] * mixed).reshape(out.shape)
+
+    def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
+        angles = _angles(features, waves)
+        gain = waves.gain[:, None, None]
+        upstream = upstream.reshape(len(gain), -1, len(features))
+        with_waves = upstream @ np.cos(angles).mT
+        out.mix[:] = gain * with_waves
+        out.gain[:] = (waves.mix * with_waves).sum(axis=(1, 2))
+        by_turn = -2 * np.pi * np.sin(angles) * (gain * waves.mix.mT @ upstream)
+        out.phase[:] = by_turn.sum(axis=2)
+        out.frequency[:] = (by_turn * features.T[: len(gain), None]).sum(axis=2)
 
     def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
         rate, max_norm, averaging, first_unbias, second_unbias = Step(*step.tolist())

@@ -4,7 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-using std::exp, std::fabs, std::fmax, std::log, std::log1p, std::sqrt, std::tanh;
+using std::cos, std::exp, std::fabs, std::fmax, std::log, std::log1p, std::rint, std::sin;
+using std::sqrt, std::tanh;
 
 #define __global__
 #define __device__

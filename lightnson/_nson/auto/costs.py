@@ -15,16 +15,16 @@ _PER_WEIGHT_AND_ROW = 1e-10  # the matrix products, forward and backward
 _PER_TERM_AND_ROW = 3e-9  # a kernel in one dimension, or a predicted parameter
 _PER_STEP = 1e-4  # the calls from Python
 _PER_WEIGHT_AND_STEP = 1e-9  # the optimizer's update
-_PER_EPOCH = 5e-4
+_PER_EPOCH = 1.2e-3  # planning the steps, spreading rounded outputs, and scoring
 _VALIDATION_OVERHEAD = 1.05  # a factor on the rows' work
 _TERMS_PER_LINK = 0.25  # a slope is a product, where a term takes a logarithm
 
 # A whole fit's work, in the same unit. Small tables overfit before they could use much, so the
 # budget first grows faster than the rows. Large ones need fewer passes, so then it grows slower.
-_BUDGET_AT_1000_ROWS = 8
+_BUDGET_AT_1000_ROWS = 7
 _SMALL_TABLE_POWER = 1.3
-_LEAST_BUDGET = 7
-_USUAL_BUDGET = 24
+_LEAST_BUDGET = 6
+_USUAL_BUDGET = 22
 _OUTPUTS_PER_ROW = 10  # a row with more outputs counts as several
 _MANY_ROWS = 8_000
 _MANY_ROWS_POWER = 0.3
@@ -39,15 +39,19 @@ _MOST_PATIENCE_FOR_STEPS = 100
 _EPOCHS_PER_PATIENCE = 6  # a long fit gains slowly, so it waits longer
 _WIDE_OUTPUTS = 50
 
+# The fields of a recipe that say how it trains, and not what the member is.
+SCHEDULE = {"batch_size", "learning_rate", "max_epochs", "patience"}
+
 
 class Shape(NamedTuple):
     """The size of a problem."""
 
     rows: int
     inputs: int  # features without bins
-    binnable: int  # numeric inputs with more than two values
+    graded: int  # numeric inputs with more than two values
     outputs: int
     peaked: bool  # whether an output has a point mass
+    skewed: bool  # whether an output has an asinh
 
     @property
     def wide(self) -> bool:
@@ -58,8 +62,8 @@ class Shape(NamedTuple):
 def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
     """Raise if so many members of this kind are beyond the limits."""
     frames, constants, predicted = count_parameters(recipe, structure)
-    n_features = shape.inputs + recipe.bins * shape.binnable
-    encoder = recipe.encoder(n_features)
+    n_features = shape.inputs + recipe.bins * shape.graded
+    encoder = recipe.encoder(n_features, shape.graded)
     path = n_features * sum(len(node.parents + node.outputs) for node in structure)
     size = frames + constants + encoder.cost + encoder.width * predicted + path
     advice = "(fewer kernels, parents or hidden units need less)"
@@ -104,7 +108,10 @@ def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     predicted = shape.outputs * _predicted_per_output(recipe, parents, links)
     terms = shape.outputs * recipe.n_kernels * (1 + parents + _TERMS_PER_LINK * links)
     # Ties merge bins, so the truth lies between an encoder with none and one with all.
-    encoders = [recipe.encoder(shape.inputs + bins * shape.binnable) for bins in (0, recipe.bins)]
+    encoders = [
+        recipe.encoder(shape.inputs + bins * shape.graded, shape.graded)
+        for bins in (0, recipe.bins)
+    ]
     weights = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2
     per_row = _PER_WEIGHT_AND_ROW * weights + _PER_TERM_AND_ROW * (terms + predicted)
     per_step = _PER_STEP + _PER_WEIGHT_AND_STEP * weights

@@ -7,11 +7,11 @@ import numpy as np
 from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
 from lightnson._nson.settings import Settings
-from lightnson._nson.training.rows import Rows, without_training_rows
+from lightnson._nson.training.rows import Rows
 from lightnson._nson.training.sample import Sample, draw_sample
-from lightnson._nson.training.split import MOST_HELD_ROWS, Split, default_fraction, split_rows
+from lightnson._nson.training.split import Split, default_fraction, split_rows
 from lightnson._nson.training.start import fit_each_output
-from lightnson._nson.training.validation import Validation, hold_out
+from lightnson._nson.training.validation import Validation, given_rows, hold_out
 
 from .costs import Shape
 from .familiarity import with_familiarity
@@ -39,7 +39,20 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
     # A point mass would always favour the transform that is steepest there.
     eligible = [not column.floored for column in rows.outputs.columns]
     skews = choose_skews(sample.design(rows.inputs.n_levels), sample.z, eligible)
-    return replace(rows, outputs=rows.outputs.with_skews(skews))
+    return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
+
+
+def shape_of(rows: Rows, sample: Sample) -> Shape:
+    """Return the size and the kind of a problem."""
+    features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
+    return Shape(
+        rows=rows.n_rows,
+        inputs=features.size,
+        graded=features.n_graded,
+        outputs=len(rows.outputs),
+        peaked=any(column.floored for column in rows.outputs.columns),
+        skewed=any(column.map.skew for column in rows.outputs.columns),
+    )
 
 
 def measure(
@@ -57,25 +70,12 @@ def measure(
     if settings.transform:
         rows = _with_skews(rows, split, rng)
     sample = draw_sample(rows, split.train, rng)
-    if held is None:
-        validation = hold_out(rows, split.held, rng)
-    else:
-        held = replace(held, inputs=rows.inputs)
-        runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
-        validation = Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
+    validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
 
-    features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
-    binned = plan_features(sample.x, rows.inputs.n_levels, bins=2)
-    shape = Shape(
-        rows=rows.n_rows,
-        inputs=features.size,
-        binnable=len(set(binned.ramped)),
-        outputs=len(rows.outputs),
-        peaked=any(column.floored for column in rows.outputs.columns),
-    )
     dependence = None
     if settings.structure is None:
         # The graph is learned on what a linear function of x leaves unexplained.
+        features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
         fits = fit_each_output(sample.first(features.size), features)
         dependence = Dependence(np.column_stack([f.residuals[:_DEPENDENCE_ROWS] for f in fits]))
-    return Measured(rows, split, sample, validation, shape, dependence)
+    return Measured(rows, split, sample, validation, shape_of(rows, sample), dependence)

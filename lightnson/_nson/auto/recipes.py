@@ -9,11 +9,12 @@ from .costs import Shape
 
 # Each suits a kind of data, and validation rows decide among them. The first must do well alone.
 _CANDIDATES: tuple[dict[str, Any], ...] = (
-    {"dropout": 0.05},
-    # Steps and codes in the inputs.
-    {"bins": 48, "dropout": 0.1},
+    {"periodic": 4.0, "dropout": 0.05, "n_kernels": 6, "own_gain": 0.15, "slope_gain": 0.05},
+    # Smooth and precise.
+    {"kernel": "logistic", "weight_decay": 0.03, "learning_rate": 0.008, "n_kernels": 3},
     # Thin, curved or separate modes.
     {
+        "periodic": 2.0,
         "n_kernels": 16,
         "kernel": "gaussian",
         "weight_gain": 0.6,
@@ -27,13 +28,45 @@ _CANDIDATES: tuple[dict[str, Any], ...] = (
         "weight_decay": 0.02,
         "bias_rate": 1.0,
     },
-    # Few, noisy rows.
-    {"dropout": 0.3, "n_kernels": 3, "batch_size": 64, "slope_gain": 0.0, "weight_decay": 0.15},
-    # Smooth and precise.
-    {"kernel": "logistic", "weight_decay": 0.03, "learning_rate": 0.008, "n_kernels": 3},
+    # Few, noisy rows. Its heavy tails stay even for skewed outputs, as insurance.
+    {
+        "kernel": "student_t",
+        "dropout": 0.3,
+        "n_kernels": 3,
+        "batch_size": 64,
+        "slope_gain": 0.0,
+        "weight_decay": 0.15,
+    },
     # Smooth in each input, but not linear.
     {"bins": 16, "input_noise": 0.08, "dropout": 0.1, "n_kernels": 5, "max_parents": 6},
+    # Noisy outputs whose means matter.
+    {
+        "periodic": 1.5,
+        "graph": "coarse_to_fine",
+        "kernel": "gaussian",
+        "n_kernels": 6,
+        "own_gain": 0.1,
+        "slope_gain": 0.03,
+        "dropout": 0.1,
+        "weight_decay": 0.3,
+    },
 )
+
+# A small table's members stop early, and which suits it is harder to foresee. So it tries more.
+_SMALL_TABLE_CANDIDATES: tuple[dict[str, Any], ...] = (
+    # Smooth functions of many inputs, which embeddings would only overfit.
+    {"dropout": 0.05},
+    # The same, with noisy inputs.
+    {
+        "kernel": "logistic",
+        "n_kernels": 5,
+        "max_parents": 6,
+        "input_noise": 0.05,
+        "dropout": 0.1,
+        "weight_decay": 0.2,
+    },
+)
+_SMALL_TABLE = 5_000  # rows
 
 # With many outputs a kernel's own parameters are constants, which pays for more parents.
 _WIDE: dict[str, Any] = {
@@ -57,7 +90,7 @@ _WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
 
 _MOST_RAMPS = 512  # over all inputs, since each is a feature that the first layer must read
 _LEAST_BINS = 4  # fewer add little to the plain input
-_LEAST_ROWS_PER_BINNED_INPUT = 20
+_LEAST_ROWS_PER_GRADED_INPUT = 20
 _LARGE_TABLE = 50_000  # rows, from which batches are twice as large
 _HIDDEN_WITHOUT_INPUTS = (8,)  # such a network computes only constants
 
@@ -67,10 +100,18 @@ def _for_peaks(recipe: Recipe) -> Recipe:
     return replace(recipe, shared_scale=False, spread=1.0, own_gain=0.5, n_kernels=8)
 
 
+def _for_skews(recipe: Recipe) -> Recipe:
+    """Do without Student-t's tails, which an asinh would stretch until they carry the variance."""
+    return replace(recipe, kernel="logistic")
+
+
+def _affords_detail(shape: Shape) -> bool:
+    """Return whether there are rows enough to learn the detail of every input."""
+    return 0 < _LEAST_ROWS_PER_GRADED_INPUT * shape.graded <= shape.rows
+
+
 def _affordable_bins(bins: int, shape: Shape) -> int:
-    if not shape.binnable or shape.rows < _LEAST_ROWS_PER_BINNED_INPUT * shape.binnable:
-        return 0
-    bins = min(bins, _MOST_RAMPS // shape.binnable)
+    bins = min(bins, _MOST_RAMPS // shape.graded) if _affords_detail(shape) else 0
     return bins if bins >= _LEAST_BINS else 0
 
 
@@ -80,6 +121,7 @@ def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     return replace(
         recipe,
         bins=_affordable_bins(recipe.bins, shape),
+        periodic=recipe.periodic if _affords_detail(shape) else 0.0,
         max_parents=min(recipe.max_parents, shape.outputs - 1),
         hidden=recipe.hidden if shape.inputs else _HIDDEN_WITHOUT_INPUTS,
         batch_size=recipe.batch_size * batch_factor,
@@ -100,11 +142,19 @@ def _tiling(recipe: Recipe) -> Recipe:
     )
 
 
+def _table_of(shape: Shape) -> tuple[dict[str, Any], ...]:
+    if shape.wide:
+        return _WIDE_CANDIDATES
+    return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.rows < _SMALL_TABLE else _CANDIDATES
+
+
 def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
     """Return the recipes to try, the most useful first, with the user's settings in each."""
     recipes = []
-    for i, changes in enumerate(_WIDE_CANDIDATES if shape.wide else _CANDIDATES):
+    for i, changes in enumerate(_table_of(shape)):
         recipe = Recipe(**changes)
+        if shape.skewed and "kernel" not in changes:
+            recipe = _for_skews(recipe)
         if shape.peaked and i % 3 == 0:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)

@@ -11,30 +11,32 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightnson._base.checks import warn
 from lightnson._base.progress import progress
+from lightnson._graphs.graph import Structure
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.model.recipe import Recipe
 from lightnson._nson.settings import Settings
-from lightnson._nson.training.jobs import Job, Outcome, run_jobs
+from lightnson._nson.training.fingerprints import fingerprints, remembered
+from lightnson._nson.training.jobs import Blueprint, Job, Outcome, run_jobs
 from lightnson._nson.training.rows import Rows
-from lightnson._nson.training.sample import draw_sample
+from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.validation import hold_out
+from lightnson._nson.training.widths import with_width
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from . import costs, recipes, second_round
+from . import costs, judging, recipes, second_round
 from .measuring import Measured, measure
-from .stacking import stacking_weights
+from .tails import with_tapers
 
 # Shares of the whole fit's work. A fit is blind where it has no validation rows.
-_FIRST_ROUND_SHARE = 0.45
+_CANDIDATE_SHARE = 0.075  # for each recipe of the first round
+_WIDE_CANDIDATE_SHARE = 0.11  # of which there are fewer
 _BLIND_ROUND_SHARE = 0.5
 _MEMBER_SHARE = 0.25  # for each member, where the user has set their number
 _BLIND_MEMBER_SHARE = 0.125
 _MOST_BLIND_EPOCHS = 40  # nothing would stop such a member from overfitting
 _LEAST_USEFUL_WEIGHT = 0.02  # a lighter member would slow every query, and change no answer
-_LEAST_WEIGHT = 1e-4  # of a member that the user asked for
 
 
 class _Planner:
@@ -54,8 +56,8 @@ class _Planner:
         count = self._settings.n_members
         if count is None:
             count = len(candidates)
-            share = _BLIND_ROUND_SHARE if blind else _FIRST_ROUND_SHARE
-            work = share * costs.budget(shape) / count
+            share = _WIDE_CANDIDATE_SHARE if shape.wide else _CANDIDATE_SHARE
+            work = (_BLIND_ROUND_SHARE / count if blind else share) * costs.budget(shape)
         else:
             work = (_BLIND_MEMBER_SHARE if blind else _MEMBER_SHARE) * costs.budget(shape)
         jobs = []
@@ -63,71 +65,60 @@ class _Planner:
             recipe = costs.scheduled(candidates[i % len(candidates)], shape, work, fixed)
             if blind and "max_epochs" not in fixed:
                 recipe = replace(recipe, max_epochs=min(recipe.max_epochs, _MOST_BLIND_EPOCHS))
-            jobs.append(self._job(recipe, random_root=i > 0))
+            jobs.append(self._job(recipe, self._measured.sample, random_root=i > 0))
         return jobs
 
     def further(self, recipe: Recipe, work: float, turn: int) -> Job:
         """Return a second-round job. It holds out other rows, so every row is learned from."""
         recipe = costs.scheduled(recipe, self._measured.shape, work, self._settings.fixed)
-        job = self._job(recipe, random_root=True)
-        n_held = self._measured.split.n_groups
+        measured = self._measured
+        n_held = measured.split.n_groups
         if not n_held:  # the validation rows are the user's own
-            return job
+            return self._job(recipe, measured.sample, random_root=True)
         if self._settings.validation_fraction is None:
             n_held = math.ceil(n_held / 2)
-        split = self._measured.split.rotated(turn, n_held)
-        sample = draw_sample(job.rows, split.train, self._rng)
-        validation = hold_out(job.rows, split.held, self._rng)
-        return job._replace(runs=split.train, sample=sample, validation=validation)
+        split = measured.split.rotated(turn, n_held)
+        sample = draw_sample(measured.rows, split.train, self._rng)
+        validation = hold_out(measured.rows, split.held, self._rng)
+        job = self._job(recipe, sample, random_root=True)
+        return job._replace(runs=split.train, validation=validation)
 
-    def _job(self, recipe: Recipe, random_root: bool) -> Job:
+    def _structure(self, recipe: Recipe, random_root: bool) -> Structure:
+        """Return the user's graph, or else grow one."""
+        dependence = self._measured.dependence
+        if dependence is None:
+            return self._settings.structure or []
+        root = int(self._rng.integers(self._measured.shape.outputs)) if random_root else None
+        if recipe.graph == "coarse_to_fine":
+            return dependence.coarse_to_fine(recipe.max_parents, root)
+        return dependence.structure(recipe.max_parents, root, prune=False)
+
+    def _job(self, recipe: Recipe, sample: Sample, random_root: bool) -> Job:
         """Return a job on the first round's rows."""
         measured = self._measured
         seed = int(self._rng.integers(2**63))
-        structure = self._settings.structure or []
-        if measured.dependence is not None:
-            root = int(self._rng.integers(measured.shape.outputs)) if random_root else None
-            structure = measured.dependence.structure(recipe.max_parents, root, prune=False)
+        structure = self._structure(recipe, random_root)
         costs.refuse_oversized(recipe, structure, measured.shape, self._settings.n_members or 1)
-        alone = self._settings.n_members == 1
         return Job(
             recipe=recipe,
-            structure=structure,
+            start=Blueprint(structure, sample),
             rows=measured.rows,
             runs=measured.split.train,
-            sample=measured.sample,
             validation=measured.validation,
             seed=seed,
-            widen=alone or self._settings.in_time or measured.rows.groups is not None,
+            widen=self._settings.clustered(measured.rows.groups),
         )
 
 
-def _weigh(
-    backend: Backend, measured: Measured, outcomes: list[Outcome], rng: "np.random.Generator"
-) -> Array:
-    """Return the weights that the validation rows give the members, or else equal ones."""
-    validation = measured.validation
-    if validation is None or len(outcomes) == 1:
-        return np.full(len(outcomes), 1 / len(outcomes))
-    densities = [validation.log_density(backend, outcome.member) for outcome in outcomes]
-    return stacking_weights(np.array(densities), validation.weights, rng)
-
-
-def _assemble(
-    rows: Rows, settings: Settings, outcomes: list[Outcome], weights: Array, least: float
-) -> Ensemble:
-    """Return the members that have at least this weight, the heaviest first."""
-    kept = [i for i in np.argsort(-weights, kind="stable") if weights[i] >= least]
-    weights = np.maximum(weights[kept], _LEAST_WEIGHT)
-    histories = [outcomes[i].history for i in kept]
-    return Ensemble(
-        inputs=rows.inputs,
-        outputs=rows.outputs,
-        members=[outcomes[i].member for i in kept],
-        weights=(weights / weights.sum()).tolist(),
-        node_names=settings.node_names,
-        histories=[{"train": h.train, "validation": h.validation} for h in histories],
-    )
+def _second_round(
+    outcomes: list[Outcome], weights: Array, shape: costs.Shape
+) -> tuple[list[second_round.Further], float]:
+    """Return the further members, and the work that the first ones have left for them."""
+    epochs = np.array([len(outcome.history.train) for outcome in outcomes])
+    spent = epochs * [costs.epoch_cost(outcome.member.recipe, shape) for outcome in outcomes]
+    left = max(costs.budget(shape) - spent.sum(), 0)
+    overfitted = np.array([outcome.history.overfitted for outcome in outcomes])
+    return second_round.plan(weights, spent, overfitted, left), left
 
 
 def fit_ensemble(
@@ -142,33 +133,46 @@ def fit_ensemble(
     """Fit the members. `held` are the user's validation rows, if there are any."""
     with progress(verbose, 100, "fit") as advance:
         measured = measure(settings, rows, held, rng)
+        rows = measured.rows
+        validation = measured.validation
         planner = _Planner(settings, measured, rng)
-        two_rounds = settings.n_members is None and measured.validation is not None
+        two_rounds = settings.n_members is None and validation is not None
         percent = 50 if two_rounds else 100
 
         def run(jobs: list[Job]) -> list[Outcome]:
             return run_jobs(jobs, backend, executor, lambda done: advance(percent * done))
 
-        outcomes = run(planner.first_round())
-        weights = _weigh(backend, measured, outcomes, rng)
+        jobs = planner.first_round()
+        outcomes = run(jobs)
+        members = [outcome.member for outcome in outcomes]
+        weights = np.full(len(members), 1 / len(members))
+        log_factor = 0.0
+        if validation:
+            weights = judging.weigh(backend, members, validation, rng)
+            if not settings.clustered(rows.groups):
+                log_factor = judging.common_width(backend, members, weights, validation, rows)
         if two_rounds:
-            tried = [outcome.member.recipe for outcome in outcomes]
-            epochs = np.array([len(outcome.history.train) for outcome in outcomes])
-            spent = epochs * [costs.epoch_cost(recipe, measured.shape) for recipe in tried]
-            left = max(costs.budget(measured.shape) - spent.sum(), 0)
-            overfitted = np.array([outcome.history.overfitted for outcome in outcomes])
-            further = second_round.plan(weights, spent, overfitted, left)
-            outcomes += run(
-                [planner.further(tried[f.recipe], f.work, turn) for turn, f in enumerate(further)]
-            )
+            further, left = _second_round(outcomes, weights, measured.shape)
+            later = [
+                planner.further(jobs[f.recipe].recipe, f.work, i) for i, f in enumerate(further)
+            ]
+            jobs += later
+            outcomes += run(later)
             longer = left > 0 and "max_epochs" not in settings.fixed
             diverged = np.array([outcome.history.diverged for outcome in outcomes])
             weights = second_round.share_weights(weights, further, longer, diverged)
+    judging.warn_of_divergence(outcomes)
 
-    if any(outcome.history.diverged for outcome in outcomes):
-        warn(
-            "training diverged, and went back to its last good weights with a tenth of the rate; "
-            "a lower learning_rate avoids this"
-        )
     least = _LEAST_USEFUL_WEIGHT if two_rounds else 0
-    return _assemble(measured.rows, settings, outcomes, weights, least)
+    kept = [i for i in np.argsort(-weights, kind="stable") if weights[i] >= least]
+    prints = fingerprints(rows)
+    model = Ensemble(
+        inputs=rows.inputs,
+        outputs=rows.outputs,
+        members=[with_width(outcomes[i].member, log_factor) for i in kept],
+        weights=(weights[kept] / weights[kept].sum()).tolist(),
+        node_names=settings.node_names,
+        histories=[outcomes[i].history.after({}) for i in kept],
+        seen=[remembered(prints, jobs[i].runs) for i in kept],
+    )
+    return with_tapers(backend, model, rows, rng)

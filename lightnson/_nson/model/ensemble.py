@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lightnson._columns.inputs import Inputs
 from lightnson._columns.outputs import Outputs
+from lightnson.backends.arrays import Array
 
 from .calibration import Calibration
 from .member import Member
@@ -19,6 +20,7 @@ class Ensemble:
     weights: list[float]
     node_names: dict[str, tuple[int, ...]]  # from the user's graph
     histories: list[dict[str, list[float]]]
+    seen: list[Array]  # for each member, the fingerprints that it keeps of its training rows
     calibration: Calibration | None = None  # it holds for these very members, weights and maps
 
     @property

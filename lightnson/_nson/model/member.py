@@ -29,7 +29,7 @@ class Member:
         self.recipe = recipe
         self.features = features
         self.layout = layout
-        self.encoder = recipe.encoder(features.size)
+        self.encoder = recipe.encoder(features.size, features.n_graded)
         self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
         own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
         self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.encoder import Encoder
 from lightnson._networks.mlp import MLP
+from lightnson._networks.periodic import Periodic
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import GROUPS, OWN_GROUPS, Layout, Node
 
@@ -23,6 +24,7 @@ class Recipe:
     learn_bandwidths: bool = True
     hidden: tuple[int, ...] = (128, 128, 128)
     bins: int = 0  # linear pieces for each numeric input
+    periodic: float = 0.0  # the embeddings' fastest starting frequency; 0 for no embeddings
     residual_parents: bool = True  # whether a node sees its parents less their prediction from x
     shared_scale: bool = True  # whether a predicted scale stretches all of a node's kernels
     tie_scales: bool = True  # whether the node measures its parents by that scale too
@@ -41,9 +43,10 @@ class Recipe:
     max_epochs: int = 100
     patience: int = 10
 
-    def encoder(self, n_features: int) -> Encoder:
-        """Return the network that reads so many features."""
-        return MLP(n_features, self.hidden)
+    def encoder(self, n_features: int, n_graded: int) -> Encoder:
+        """Return the network for so many features, whose first `n_graded` can be embedded."""
+        embeds = self.periodic and n_graded and self.hidden
+        return MLP(n_features, self.hidden, Periodic(n_graded, self.periodic) if embeds else None)
 
     @property
     def fixed_groups(self) -> tuple[str, ...]:

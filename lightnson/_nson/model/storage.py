@@ -60,6 +60,7 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
         for i, member in enumerate(model.members)
         for name, array in _member_arrays(member).items()
     }
+    arrays |= {f"member{i}.seen": seen for i, seen in enumerate(model.seen)}
     return header, arrays | pack_calibration(model.calibration)
 
 
@@ -106,12 +107,17 @@ def _check_structure(structure: Structure, n_outputs: int) -> None:
 
 def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
     features = Features(*(arrays.pop(f"features.{name}") for name in Features._fields))
-    plain, flagged, ramped, edges, matched, codes = features
-    for columns in plain, flagged, ramped, matched:
+    logged, log_maps, graded, plain, flagged, ramped, edges, matched, codes = features
+    for columns in logged, graded, plain, flagged, ramped, matched:
         require(columns.dtype == np.int64 and columns.ndim == 1, "its features are malformed")
         require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
-    shapes = edges.shape, codes.shape
-    require(shapes == ((len(ramped), 2), matched.shape), "its features are malformed")
+    shapes = log_maps.shape, edges.shape, codes.shape
+    wanted = (len(logged), 4), (len(ramped), 2), matched.shape
+    require(shapes == wanted, "its features are malformed")
+    sound = (np.abs(log_maps) <= limits.WEIGHT).all() and (
+        log_maps[:, 1::2] >= 1 / limits.WEIGHT
+    ).all()
+    require(sound, "a logarithmic view has a bad width or scale")
     require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
     return features
 
@@ -195,6 +201,8 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
         owner, _, rest = name.partition(".")
         require(owner in owned, f"its array {name!r} has no place")
         owned[owner][rest] = array
+    seen = [own_arrays.pop("seen") for own_arrays in owned.values()]
+    require(all(s.dtype == np.uint32 and s.ndim == 1 for s in seen), "its fingerprints are bad")
     members = [
         _unpack_member(entry, own_arrays, len(inputs.n_levels), len(outputs), dtype)
         for entry, own_arrays in zip(entries, owned.values(), strict=True)
@@ -205,4 +213,4 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     histories = [
         {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
     ]
-    return Ensemble(inputs, outputs, members, weights, node_names, histories, calibration)
+    return Ensemble(inputs, outputs, members, weights, node_names, histories, seen, calibration)

@@ -29,9 +29,9 @@ _LEAST_STEPS = 3  # any values have one smallest gap, and few have two alike
 _MOST_TALLIED_ROWS = 10_000  # more repeats would not change what the frequencies say
 
 
-def _hashes(columns: Sequence[Array], n_rows: int) -> Array:
+def hashes(columns: Sequence[Array], n_rows: int) -> Array:
     """Return a number for each row, which is the same where all of these columns are."""
-    hashes = np.zeros(n_rows, np.uint64)
+    result = np.zeros(n_rows, np.uint64)
     for column in columns:
         if column.dtype.kind == "O":
             bits = np.array([hash(str(value)) for value in column.tolist()], np.int64)
@@ -39,16 +39,16 @@ def _hashes(columns: Sequence[Array], n_rows: int) -> Array:
             bits = np.where(np.isnan(column), np.inf, column + 0.0).astype(np.float64)
         else:
             bits = column.astype(np.int64)
-        hashes = (hashes ^ bits.view(np.uint64)) * _MIXER
-        hashes ^= hashes >> np.uint64(32)
-        hashes *= _MIXER
-    return hashes
+        result = (result ^ bits.view(np.uint64)) * _MIXER
+        result ^= result >> np.uint64(32)
+        result *= _MIXER
+    return result
 
 
 def _others_alike(columns: Sequence[Array]) -> Array:
     """Return for each row how many others agree with it in these columns."""
     _, kinds, counts = np.unique(
-        _hashes(columns, len(columns[0])), return_inverse=True, return_counts=True
+        hashes(columns, len(columns[0])), return_inverse=True, return_counts=True
     )
     return counts[kinds] - 1
 
@@ -73,7 +73,7 @@ def originals(x: Sequence[Array], y: Sequence[Array]) -> Array:
     if len(x) + len(y) == 1:  # a lone column says nothing of why its values repeat
         return own
     _, first, kinds, counts = np.unique(
-        _hashes([*x, *y], n_rows), return_index=True, return_inverse=True, return_counts=True
+        hashes([*x, *y], n_rows), return_index=True, return_inverse=True, return_counts=True
     )
     if len(first) == n_rows:
         return own
@@ -113,13 +113,13 @@ def _partial_originals(examples: Examples, rows: Array) -> Array:
     """
     y = [column[rows] for column in examples.y.columns]
     _, first, kinds, counts = np.unique(
-        _hashes(y, len(rows)), return_index=True, return_inverse=True, return_counts=True
+        hashes(y, len(rows)), return_index=True, return_inverse=True, return_counts=True
     )
     n_shared = np.zeros(len(first), int)
     for column in examples.x.columns:
         if column.dtype.kind == "O" or len(first) == len(rows):
             continue
-        values = _hashes([column[rows]], len(rows))
+        values = hashes([column[rows]], len(rows))
         shared = (np.bincount(kinds, values != values[first][kinds]) == 0) & (counts > 1)
         if shared.any():
             n_shared += shared & (_others_alike([values])[first] < _MOST_COPIED_SHARE * len(rows))

@@ -21,20 +21,27 @@ from .schedule import run_schedule
 from .start import start_member
 from .trainer import History, Trainer
 from .validation import Validation
-from .widening import widened
+from .widths import fit_width, with_width
+
+
+class Blueprint(NamedTuple):
+    """What a new member is built from."""
+
+    structure: Structure
+    sample: Sample  # some of its training rows
 
 
 class Job(NamedTuple):
     """All that one member's fit depends on."""
 
     recipe: Recipe
-    structure: Structure
+    start: Blueprint | Member
     rows: Rows
     runs: Array  # the rows to train on
-    sample: Sample  # some of them, for the start
     validation: Validation | None
     seed: int
-    widen: bool  # whether the validation rows may widen the trained member
+    widen: bool  # whether its validation rows are to widen the trained member, if they ask for it
+    rate_share: float = 1.0  # of the recipe's learning rate
 
 
 class Outcome(NamedTuple):
@@ -45,20 +52,24 @@ class Outcome(NamedTuple):
 
 
 def _initialise(job: Job, rng: "np.random.Generator") -> Member:
-    """Return the linear model that the job begins from."""
-    features = plan_features(job.sample.x, job.rows.inputs.n_levels, job.recipe.bins)
-    return start_member(job.recipe, job.structure, features, job.sample, job.rows.dtype, rng)
+    """Return the member that the job begins from: a fitted one, or else a linear model."""
+    if isinstance(job.start, Member):
+        return job.start
+    structure, sample = job.start
+    features = plan_features(sample.x, job.rows.inputs.n_levels, job.recipe.bins)
+    return start_member(job.recipe, structure, features, sample, job.rows.dtype, rng)
 
 
 def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outcome:
     rng = np.random.default_rng(job.seed)
     member = _initialise(job, rng)
     with np.errstate(all="ignore"):  # overflow is noticed by its result
-        trainer = Trainer(backend, member, job.rows, job.runs, job.validation, rng)
+        trainer = Trainer(backend, member, job.rows, job.runs, job.validation, rng, job.rate_share)
         run_schedule(trainer, job.recipe, progress)
         member = trainer.best_member()
-        if job.widen and job.validation and job.recipe.learn_bandwidths:
-            member = widened(backend, member, job.validation)
+        if job.widen and job.validation:
+            log_factor = fit_width(backend, [member], np.ones(1), job.validation, may_narrow=False)
+            member = with_width(member, log_factor)
     return Outcome(member, trainer.history)
 
 

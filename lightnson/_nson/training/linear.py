@@ -39,7 +39,8 @@ def deviation(residuals: Array) -> Array:
 
 def feature_groups(features: Features) -> Array:
     """Label the features by kind, from 1. Each kind gets a ridge penalty of its own."""
-    sizes = len(features.plain), len(features.flagged), len(features.ramped), len(features.matched)
+    n_numbers = features.n_graded + len(features.plain)
+    sizes = n_numbers, len(features.flagged), len(features.ramped), len(features.matched)
     return np.repeat([1, 2, 3, 4], sizes)
 
 

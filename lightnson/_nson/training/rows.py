@@ -156,6 +156,19 @@ def _observations(examples: Examples) -> Examples:
     return copies.with_partial_copies_grouped(examples, sample)
 
 
+def with_sample(examples: Examples) -> tuple[Examples, Array]:
+    """Return the independent observations and a sample of them, if there are enough to fit."""
+    examples = _observations(examples)
+    y = examples.y
+    sample, n_usable = _sample_rows(examples)
+    empty = [y.labels[j] for j in np.flatnonzero(np.isnan(y.numbers(sample)).all(axis=0)).tolist()]
+    if empty:
+        raise ValueError(f"y has no values in the columns {checks.listed(empty)}; leave them out")
+    if n_usable < 2:
+        raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
+    return examples, sample
+
+
 def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
     """Check the settings that concern columns, and measure the columns."""
     names = examples.y.names_or("y")
@@ -164,19 +177,20 @@ def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, 
     declared = read_categorical(categorical, examples.x)
     refuse_out_of_bounds(examples.y, intervals)
 
-    examples = _observations(examples)
-    x = examples.x
+    examples, sample = with_sample(examples)
     y = examples.y
-    sample, n_usable = _sample_rows(examples)
     values = np.clip(y.numbers(sample), *np.transpose(intervals))
-    empty = [y.labels[j] for j in np.flatnonzero(np.isnan(values).all(axis=0)).tolist()]
-    if empty:
-        raise ValueError(f"y has no values in the columns {checks.listed(empty)}; leave them out")
-    if n_usable < 2:
-        raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
-
-    inputs = Inputs.fit(x, sample, declared)
+    inputs = Inputs.fit(examples.x, sample, declared)
     outputs = fit_outputs(values, y.names, y.flat, intervals, steps)
+    return with_limits(examples, sample, inputs, outputs, dtype)
+
+
+def with_limits(
+    examples: Examples, sample: Array, inputs: Inputs, outputs: Outputs, dtype: str
+) -> Rows:
+    """Return the rows without those whose outputs are wild, as judged on a sample of them."""
+    y = examples.y
+    values = y.numbers(sample)
     limits = wild_limits(outputs, values)
     for j, (low, high) in enumerate(limits):
         wild = sample[(values[:, j] < low) | (values[:, j] > high)]

@@ -84,8 +84,17 @@ def _random_places(weights: Array, rng: "np.random.Generator") -> Array:
     return places
 
 
-def split_rows(rows: Rows, fraction: float, in_time: bool, rng: "np.random.Generator") -> Split:
-    """Hold out about this share of the runs, in whole groups, and keep one group to train on."""
+def split_rows(
+    rows: Rows,
+    fraction: float,
+    in_time: bool,
+    rng: "np.random.Generator",
+    allowed: Array | None = None,
+) -> Split:
+    """Hold out about this share of the runs, in whole groups, and keep one group to train on.
+
+    `allowed` marks the runs that may be held out, if not all may.
+    """
     runs = np.arange(rows.n_runs)
     groups = runs if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
     sizes = np.bincount(groups)
@@ -94,15 +103,16 @@ def split_rows(rows: Rows, fraction: float, in_time: bool, rng: "np.random.Gener
             "groups has one value in all rows, so no group can be held out; leave it out, or "
             "give validation_data"
         )
+    needed = np.zeros(len(sizes), bool) if allowed is None else np.bincount(groups, ~allowed) > 0
     if in_time:  # a group is as late as its rows are on average
-        places = -np.bincount(groups, runs) / sizes
-        n_free = len(sizes)
+        places = 1 - np.bincount(groups, runs + 1) / sizes / rows.n_runs
     else:
         weights = np.bincount(groups, rows.run_weights)
         # Training could not do without a group that outweighs all that is to be held out.
-        needed = weights > max(fraction * weights.sum(), _HEAVY_GROUP * weights.mean())
-        places = _random_places(weights, rng) + needed
-        n_free = len(sizes) - int(needed.sum())
+        needed |= weights > max(fraction * weights.sum(), _HEAVY_GROUP * weights.mean())
+        places = _random_places(weights, rng)
+    places += needed
+    n_free = len(sizes) - int(needed.sum())
     starts = np.cumsum(np.append(0, sizes[np.argsort(places)]))[: n_free + 1]
     n_held = int(np.searchsorted(starts, fraction * rows.n_runs))
     order = np.argsort(places[groups], kind="stable")

@@ -136,7 +136,7 @@ def start_member(
     for node, frame, rows in zip(structure, frames, layout.rows, strict=True):
         bias[rows.shift] = frame.shift
         _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
-    encoder = recipe.encoder(features.size)
+    encoder = recipe.encoder(features.size, features.n_graded)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = bias

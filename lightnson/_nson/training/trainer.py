@@ -1,6 +1,7 @@
 """The state of one member's training. `schedule.py` steps it, one epoch at a time."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +39,11 @@ class History:
     overfitted: bool = False  # whether it stalled, and a decaying rate did not help either
     diverged: bool = False
 
+    def after(self, earlier: Mapping[str, list[float]]) -> dict[str, list[float]]:
+        """Return the densities by name, appended to those of earlier fits."""
+        curves = {"train": self.train, "validation": self.validation}
+        return {name: earlier.get(name, []) + curve for name, curve in curves.items()}
+
 
 def _rates_and_decays(member: Member) -> dict[str, tuple[float, float]]:
     """Return for each array of weights its factor on the learning rate, and its weight decay."""
@@ -64,12 +70,13 @@ class Trainer:
         runs: Array,
         validation: Validation | None,
         rng: "np.random.Generator",
+        rate_share: float = 1.0,
     ) -> None:
         recipe = member.recipe
         self.history = History()
         self._backend = backend
         self._start = member
-        self._rate = recipe.learning_rate
+        self._rate = rate_share * recipe.learning_rate
         self._optimizer = AdamW(
             backend, member.weights, _rates_and_decays(member), _MAX_GRADIENT_NORM, _AVERAGED_STEPS
         )
@@ -92,8 +99,8 @@ class Trainer:
             averaged = member.on(backend, self._optimizer.named(self._optimizer.average))
             self._validation = Scorer(backend, validation, averaged, often=True)
             self._best_score = self._validation()
-            n_rows = 1 / (validation.weights @ validation.weights)  # effective, by Kish's formula
-            self._scepticism = _SCEPTICAL_ROWS * max(1 / n_rows - 1 / _TRUSTED_ROWS, 0)
+            doubt = 1 / validation.n_effective - 1 / _TRUSTED_ROWS
+            self._scepticism = _SCEPTICAL_ROWS * max(doubt, 0)
         # Some training rows, on which to tell divergence from an outlier in a batch.
         probed = Validation(rows, rows.load_first(runs, _PROBE_ROWS), rng)
         self._probe = Scorer(backend, probed, self._member, often=False)

@@ -1,10 +1,13 @@
 """Held-out rows, for early stopping and for weighing members."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from lightnson._columns.unfamiliar import needs_stand_ins
 from lightnson._nson.inference.components import Component
 from lightnson._nson.inference.particles import ParticleEngine
 from lightnson._nson.inference.points import PointSet
@@ -13,7 +16,8 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .rows import RowBlock, Rows
+from .rows import RowBlock, Rows, without_training_rows
+from .split import MOST_HELD_ROWS
 
 _OUTLIER_GAP = 30.0  # nats an output below the median, beyond which a term is compressed
 ROWS_AT_ONCE = 512
@@ -31,6 +35,23 @@ class Validation:
         self.z = z.astype(rows.dtype)
         self.weights = block.weights / block.weights.sum()
         self.log_jacobian = float(log_slope.sum(axis=0) @ self.weights)
+        self._inputs = rows.inputs
+
+    @property
+    def n_effective(self) -> float:
+        """How many rows of equal weight would tell as much (Kish)."""
+        return float(1 / (self.weights @ self.weights))
+
+    def familiar(self, most: int) -> "Validation | None":
+        """Return up to so many of the rows that a query would answer without stand-ins."""
+        kept = np.flatnonzero(~needs_stand_ins(self._inputs, self.x))[:most]
+        if not len(kept):
+            return None
+        rows = copy.copy(self)
+        rows.x = self.x[kept]
+        rows.z = self.z[:, kept]
+        rows.weights = self.weights[kept] / self.weights[kept].sum()
+        return rows
 
     def chunks(self) -> Iterator[tuple[Array, Array]]:
         """Yield x (n, C) and z (D, n, 1) for a few rows at a time."""
@@ -62,6 +83,13 @@ def hold_out(rows: Rows, runs: Array, rng: "np.random.Generator") -> Validation 
         return None
     block = rows.load(runs)
     return Validation(rows, block, rng) if len(block.weights) else None
+
+
+def given_rows(rows: Rows, held: Rows, rng: "np.random.Generator") -> Validation:
+    """Return the user's own validation rows, read as the training rows are."""
+    held = replace(held, inputs=rows.inputs)
+    runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
+    return Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
 
 
 def _node_terms(
@@ -104,8 +132,8 @@ class Scorer:
             return self._recorded(1)
         return _node_terms(self._member, self._kept or self._upload(), self._backend)
 
-    def reduce(self, parts: Sequence[Array]) -> float:
-        """Return the mean log density of the `seen` nodes, which needs no integral.
+    def _sum_nodes(self, parts: Sequence[Array]) -> Array:
+        """Return each row's log density of the `seen` nodes, which needs no integral.
 
         Terms far below the rest count by their logarithm, or one outlier would decide alone.
         """
@@ -115,7 +143,15 @@ class Scorer:
         gap = _OUTLIER_GAP * len(rows.z) / len(terms)
         floor = np.median(terms[seen] if seen.any() else 0) - gap
         terms = np.maximum(terms, floor) - np.log1p(np.maximum(floor - terms, 0))
-        return float((terms * seen).sum(axis=0) @ rows.weights) + rows.log_jacobian
+        return (terms * seen).sum(axis=0)
+
+    def reduce(self, parts: Sequence[Array]) -> float:
+        """Return the mean score in the user's units, from `terms` that have come to the host."""
+        return float(self._sum_nodes(parts) @ self._rows.weights) + self._rows.log_jacobian
+
+    def by_row(self) -> Array:
+        """Return each row's score now, in the model's units."""
+        return self._sum_nodes(self._backend.to_host(self.terms()))
 
     def __call__(self) -> float:
         """Return the score now."""

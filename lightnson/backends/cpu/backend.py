@@ -12,9 +12,9 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
-from lightnson.backends.protocol import Backend, Buffers, Conditional, Head, Noise, Step
+from lightnson.backends.protocol import Backend, Buffers, Conditional, Head, Noise, Step, Waves
 
-from . import conditional, density, network, products
+from . import conditional, density, network, periodic, products
 from .head import Shard
 from .head import head as head_kernel
 
@@ -58,6 +58,11 @@ def _in_c_order(matrix: Array) -> tuple[Array, bool]:
 def _as_groups(array: Array, shared: bool) -> Array:
     """View (..., n, M) as the kernels walk it: lanes run over M, or over n where M is 1."""
     return array if shared else array.reshape(*array.shape[:-2], 1, array.shape[-2])
+
+
+def _embedded_inputs(features: Array, waves: Waves) -> Array:
+    """Return the features that the waves read, batch last."""
+    return np.ascontiguousarray(features.T[: len(waves.gain)])
 
 
 class CpuBackend(Backend):
@@ -151,6 +156,12 @@ class CpuBackend(Backend):
 
     def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
         network.activate_backward(slope, upstream, bias_gradient)
+
+    def embed(self, features: Array, waves: Waves, out: Array) -> None:
+        periodic.embed(_embedded_inputs(features, waves), waves, out)
+
+    def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
+        periodic.embed_backward(_embedded_inputs(features, waves), waves, upstream, out)
 
     def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
         scalars = Step(*step.tolist())

@@ -38,6 +38,15 @@ _exp_series = _by_precision(
     *(tuple(1 / math.factorial(i) for i in range(degree, -1, -1)) for degree in (6, 12))
 )
 _atanh_series = _by_precision(*(tuple(2 / i for i in range(last, 0, -2)) for last in (7, 21)))
+
+
+def _alternating(degree: int) -> tuple[float, ...]:
+    """Return those of sin(x) / x, for an odd degree, or of cos(x), in powers of x²."""
+    return tuple((-1) ** (i // 2) / math.factorial(i) for i in range(degree, -1, -2))
+
+
+_sine_series = _by_precision(_alternating(11), _alternating(21))
+_cosine_series = _by_precision(_alternating(12), _alternating(22))
 # Below this `exp` is 0, which keeps slow subnormal numbers out of the gradients.
 _exp_limit = _by_precision(60.0, 600.0)
 
@@ -78,6 +87,15 @@ def log(x: Lanes) -> Lanes:
     power = power_of_two(n)
     ratio = (x - power) / (x + power)
     return ratio * _polynomial(_atanh_series(x), ratio * ratio) + n * math.log(2)
+
+
+@inline
+def cosine_and_sine(turns: Lanes) -> tuple[Lanes, Lanes]:
+    """Return those of 2π · turns, by way of half the angle, for which the series are short."""
+    half = math.pi * (turns - round(turns))
+    sine = half * _polynomial(_sine_series(half), half * half)
+    cosine = _polynomial(_cosine_series(half), half * half)
+    return 1.0 - 2.0 * sine * sine, 2.0 * sine * cosine
 
 
 @inline

@@ -17,6 +17,7 @@ from lightnson.backends.protocol import (
     Head,
     Noise,
     StepInputs,
+    Waves,
 )
 
 from . import runtime, streams
@@ -230,6 +231,21 @@ class GpuBackend(Backend):
     def activate_backward(self, slope: Array, upstream: Array, bias_gradient: Array) -> None:
         self._launch("multiply", slope.dtype, slope.size, slope, upstream, slope.size)
         self._sum_rows(slope, bias_gradient)
+
+    def _over_inputs(self, name: str, features: Array, waves: Waves, *arguments: Array) -> None:
+        """Launch a kernel of periodic.cu."""
+        n_inputs = len(waves.gain)
+        shared = features, *features.shape, n_inputs, *waves
+        self._launch(name, features.dtype, n_inputs * len(features), *shared, *arguments)
+
+    def embed(self, features: Array, waves: Waves, out: Array) -> None:
+        self._over_inputs("embed", features, waves, out)
+
+    def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
+        by_row = [self.empty((part.size, len(features)), features.dtype) for part in out]
+        self._over_inputs("embed_backward", features, waves, upstream, *by_row)
+        for shares, gradient in zip(by_row, out, strict=True):
+            self._sum_rows(shares, gradient)
 
     def take_rows(self, source: Array, rows: Array) -> Array:
         out = self.empty((len(rows), source.shape[1]), source.dtype)

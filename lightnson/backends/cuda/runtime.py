@@ -20,12 +20,13 @@ _FILES = (
     "gradient.cu",
     "conditional.cu",
     "network.cu",
+    "periodic.cu",
     "feed.cu",
 )
 _CONSTANTS = {
     families: "GAUSSIAN STUDENT_T LAPLACE",
     layout: "LOG_LIMIT FARTHEST FIRST_DIM FIRST_OWN FIRST_ROW OUTPUT FIRST_LINK FRAME ROW",
-    protocol: "BETA1 BETA2 EPSILON",
+    protocol: "BETA1 BETA2 EPSILON N_WAVES N_MIXED",
 }
 _RECORDS = protocol.Step, protocol.Draw  # kernels read these from arrays, as in STEP_RATE
 _INSTALL = (

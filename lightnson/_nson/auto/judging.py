@@ -1,0 +1,73 @@
+"""What held-out rows say of trained members: their weights, and how wide they should be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lightnson._base.checks import warn
+from lightnson._nson.inference.components import draw
+from lightnson._nson.model.member import Member
+from lightnson._nson.training.jobs import Outcome
+from lightnson._nson.training.rows import Rows
+from lightnson._nson.training.validation import Validation
+from lightnson._nson.training.widths import fit_width
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .stacking import Distances, stacking_weights
+
+LEAST_WEIGHT = 1e-4  # of a member that is kept
+_DRAWS = 16
+_MOST_DRAWN_CELLS = 8_000  # rows × outputs
+_LEAST_DRAWN_ROWS = 200
+_MOST_PAIRED_MEMBERS = 16  # the CRPS costs the square of their number, so more go by density
+_NEIGHBOURS = 2_000  # rows, in which to see whether each is like the next
+_ALIKE = 0.3  # the mean correlation between their inputs from which they are
+_CHANCE = 3  # standard errors, which few rows add to that
+
+
+def weigh(
+    backend: Backend, members: Sequence[Member], validation: Validation, rng: "np.random.Generator"
+) -> Array:
+    """Return the weights that the validation rows give the members."""
+    if len(members) == 1:
+        return np.ones(1)
+    densities = backend.map(lambda member: validation.log_density(backend, member), members)
+    distances = None
+    if len(members) <= _MOST_PAIRED_MEMBERS:
+        n_rows = max(_MOST_DRAWN_CELLS // len(validation.z), _LEAST_DRAWN_ROWS)
+        draws = [draw(backend, member, validation.x[:n_rows], _DRAWS, rng) for member in members]
+        distances = Distances.of(np.array(draws), validation.z[:, :n_rows])
+    weights = stacking_weights(np.array(densities), validation.weights, rng, distances)
+    return np.maximum(weights, LEAST_WEIGHT)
+
+
+def _neighbours_are_alike(rows: Rows) -> bool:
+    """Return whether each row's inputs are much like the next one's, as in a series."""
+    x = np.nan_to_num(rows.load_first(np.arange(rows.n_runs), _NEIGHBOURS).x).astype(np.float64)
+    x = x[:, x.std(axis=0) > 0]
+    if not x.size:
+        return False
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    return bool(np.mean(x[1:] * x[:-1]) > max(_ALIKE, _CHANCE / np.sqrt(x.size)))
+
+
+def common_width(
+    backend: Backend, members: Sequence[Member], weights: Array, validation: Validation, rows: Rows
+) -> float:
+    """Return the `log_factor` by which all the members' bandwidths should change.
+
+    A held-out row whose neighbours were trained on is easier than a new one, so such rows may
+    widen the members but not narrow them.
+    """
+    may_narrow = not _neighbours_are_alike(rows)
+    return fit_width(backend, members, weights / weights.sum(), validation, may_narrow)
+
+
+def warn_of_divergence(outcomes: Sequence[Outcome]) -> None:
+    """Warn once if any member's training diverged."""
+    if any(outcome.history.diverged for outcome in outcomes):
+        warn(
+            "training diverged, and went back to its last good weights with a tenth of the rate; "
+            "a lower learning_rate avoids this"
+        )

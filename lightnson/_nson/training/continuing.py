@@ -1,0 +1,102 @@
+"""Read the rows and the settings of a warm start, which must suit the fitted model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightnson._base.checks import listed, warn
+from lightnson._columns.categories import NEW, distinct_keys
+from lightnson._columns.inputs import Input
+from lightnson._columns.table import Table
+from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.settings import Settings
+from lightnson.backends.arrays import Array
+
+from .examples import Examples, read_bounds, read_categorical, read_resolution, refuse_out_of_bounds
+from .rows import Rows, with_limits, with_sample
+
+_AFRESH = "set warm_start=False to fit afresh"
+_BUILT_IN = "n_kernels", "kernel", "hidden", "bandwidth_form", "learn_weights", "learn_bandwidths"
+
+
+def _as_in_fit(table: Table, names: list[str] | None, count: int, argument: str) -> Table:
+    """Return a table's columns in the model's order, if they are the same ones."""
+    if len(table.columns) != count or (names and table.names and {*names} != {*table.names}):
+        had = listed(names) if names else f"{count} columns"
+        has = listed(table.names) if table.names else f"{len(table.columns)} columns"
+        raise ValueError(
+            f"warm_start needs the columns that the model was fitted on. {argument} had {had}, "
+            f"but now has {has}; {_AFRESH}"
+        )
+    return table.select(names, count)
+
+
+def with_fitted_columns(examples: Examples, model: Ensemble) -> Examples:
+    """Return the examples with the model's columns, in its order."""
+    x = _as_in_fit(examples.x, model.inputs.names, len(model.inputs.columns), "X")
+    y = _as_in_fit(examples.y, model.outputs.names, len(model.outputs), "y")
+    return examples._replace(x=x, y=y)
+
+
+def _changed_settings(
+    model: Ensemble, params: Mapping[str, Any], settings: Settings, x: Table
+) -> list[str]:
+    """Return the names of the arguments that ask for another model than the fitted one."""
+    members = model.members
+    outputs = model.outputs.columns
+    names = model.output_names
+    fixed = settings.fixed
+    steps = zip(read_resolution(params["resolution"], names), outputs, strict=True)
+    declared = [model.inputs.columns[j] for j in read_categorical(params["categorical"], x)]
+    changed = {
+        name: any(getattr(m.recipe, name) != fixed[name] for m in members)
+        for name in fixed.keys() & {"graph", *_BUILT_IN}
+    }
+    if settings.structure is not None:
+        changed["graph"] = any(member.structure != settings.structure for member in members)
+    changed |= {
+        "n_members": settings.n_members not in (None, len(members)),
+        "dtype": settings.dtype != model.dtype,
+        "bounds": read_bounds(params["bounds"], names) != [c.map.support for c in outputs],
+        "resolution": any(step not in (None, column.step) for step, column in steps),
+        "categorical": any(column.numbers for column in declared),
+        "output_transform": not settings.transform and any(c.map.skew for c in outputs),
+    }
+    return sorted(name for name, differs in changed.items() if differs)
+
+
+def _warn_of_unlearnable(column: Input, values: Array, compact: Array, label: str) -> None:
+    """Warn of what a column now holds that the members have no feature for."""
+    if column.levels and (compact == NEW).any():
+        new = distinct_keys(values[compact[:, 0] == NEW])[0]
+        problem = f"has new levels, {listed(new)}, which a warm start does not tell apart"
+    elif column.complete and np.isnan(compact).any():
+        problem = "had no missing values at first, so a warm start cannot learn what they mean"
+    elif column.kind == "constant" and len(distinct_keys(values)[0]) > 1:
+        problem = "was constant at first, so a warm start leaves it unused"
+    else:
+        return
+    warn(f"{label} {problem}; {_AFRESH}")
+
+
+def prepare_again(
+    examples: Examples, model: Ensemble, params: Mapping[str, Any], settings: Settings
+) -> Rows:
+    """Return rows that are read as the model reads them. They have its columns, in its order."""
+    if changed := _changed_settings(model, params, settings, examples.x):
+        raise ValueError(
+            f"warm_start continues the fitted model, so it cannot change {listed(changed)}; "
+            f"restore that, or {_AFRESH}"
+        )
+    outputs = model.outputs.with_maps(taper=[None] * len(model.outputs))  # as in training
+    intervals = [column.map.support for column in outputs.columns]
+    refuse_out_of_bounds(examples.y, intervals)
+    examples, sample = with_sample(examples)
+    inputs = model.inputs
+    x = inputs.encode(examples.x, model.dtype, sample)
+    for j, column in enumerate(inputs.columns):
+        compact = x[:, np.equal(inputs.owners, j)]
+        label = examples.x.column_label(j)
+        _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label)
+    return with_limits(examples, sample, inputs, outputs, model.dtype)

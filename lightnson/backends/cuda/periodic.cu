@@ -1,0 +1,56 @@
+// Periodic embeddings and their gradient. Plain twins: ReferenceBackend.
+
+constexpr double TURN = 6.283185307179586;
+
+#define WAVE_PARAMETERS \
+    const real *features, Index n, Index n_features, Index n_inputs, const real *frequency, \
+    const real *phase, const real *mix, const real *gain
+
+// Whole turns are taken off first, which keeps the digits and the quick path of cos and sin.
+HELPER real angle(real turns) { return real(TURN) * (turns - rint(turns)); }
+
+// A thread for each input of each row.
+KERNEL embed(WAVE_PARAMETERS, real *out) {
+    FOR_EACH(item, n_inputs * n) {
+        const Index i = item / n, row = item % n;
+        const real x = features[row * n_features + i];
+        real mixed[N_MIXED] = {};
+        for (Index k = 0; k < N_WAVES; k++) {
+            const Index wave = i * N_WAVES + k;
+            const real cosine = cos(angle(frequency[wave] * x + phase[wave]));
+            for (Index m = 0; m < N_MIXED; m++)
+                mixed[m] += mix[(i * N_MIXED + m) * N_WAVES + k] * cosine;
+        }
+        for (Index m = 0; m < N_MIXED; m++) out[(i * N_MIXED + m) * n + row] = gain[i] * mixed[m];
+    }
+}
+
+// A thread for each input of each row. It writes that row's share of each weight's gradient,
+// batch last, and the caller sums the rows.
+KERNEL embed_backward(
+    WAVE_PARAMETERS, const real *upstream, real *by_frequency, real *by_phase, real *by_mix,
+    real *by_gain
+) {
+    FOR_EACH(item, n_inputs * n) {
+        const Index i = item / n, row = item % n;
+        const real x = features[row * n_features + i];
+        real for_gain = 0;
+        for (Index k = 0; k < N_WAVES; k++) {
+            const Index wave = i * N_WAVES + k;
+            const real radians = angle(frequency[wave] * x + phase[wave]);
+            const real cosine = cos(radians);
+            real for_wave = 0;
+            for (Index m = 0; m < N_MIXED; m++) {
+                const Index place = (i * N_MIXED + m) * N_WAVES + k;
+                const real above = upstream[(i * N_MIXED + m) * n + row];
+                by_mix[place * n + row] = gain[i] * above * cosine;
+                for_wave += mix[place] * above;
+            }
+            const real for_phase = -real(TURN) * gain[i] * for_wave * sin(radians);
+            by_phase[wave * n + row] = for_phase;
+            by_frequency[wave * n + row] = for_phase * x;
+            for_gain += for_wave * cosine;
+        }
+        by_gain[item] = for_gain;
+    }
+}
