@@ -4,8 +4,10 @@
 #include <type_traits>
 #include <utility>
 
-using std::cos, std::exp, std::fabs, std::fmax, std::log, std::log1p, std::rint, std::sin;
-using std::sqrt, std::tanh;
+using std::exp, std::fabs, std::fmax, std::log, std::log1p, std::sqrt, std::tanh;
+
+#define cospi(x) decltype(x)(std::cos(M_PI * (x)))
+#define sinpi(x) decltype(x)(std::sin(M_PI * (x)))
 
 #define __global__
 #define __device__

@@ -65,7 +65,8 @@ def alter_header(rng, header, arrays):
 def alter_array(rng, header, arrays):
     array = arrays.pop(name := pick(rng, list(arrays)))
     spoiled = array.astype(pick(rng, [array.dtype, float]))
-    spoiled.flat[:1] = pick(rng, [-1, 0, 10**6] + [np.nan, np.inf] * (spoiled.dtype.kind == "f"))
+    value = pick(rng, [-1, 0, 10**6] + [np.nan, np.inf] * (spoiled.dtype.kind == "f"))
+    spoiled.flat[:1] = np.array(value).astype(spoiled.dtype)
     options = [array[1:], array.T, array[None], array.ravel(), array.astype("i1"), -array, spoiled]
     arrays.update(pick(rng, [{}, {name + "x": array}, *({name: a} for a in options)]))
 

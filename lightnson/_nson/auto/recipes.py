@@ -28,15 +28,8 @@ _CANDIDATES: tuple[dict[str, Any], ...] = (
         "weight_decay": 0.02,
         "bias_rate": 1.0,
     },
-    # Few, noisy rows. Its heavy tails stay even for skewed outputs, as insurance.
-    {
-        "kernel": "student_t",
-        "dropout": 0.3,
-        "n_kernels": 3,
-        "batch_size": 64,
-        "slope_gain": 0.0,
-        "weight_decay": 0.15,
-    },
+    # Few, noisy rows.
+    {"dropout": 0.3, "n_kernels": 3, "batch_size": 64, "slope_gain": 0.0, "weight_decay": 0.15},
     # Smooth in each input, but not linear.
     {"bins": 16, "input_noise": 0.08, "dropout": 0.1, "n_kernels": 5, "max_parents": 6},
     # Noisy outputs whose means matter.
@@ -153,7 +146,7 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
     recipes = []
     for i, changes in enumerate(_table_of(shape)):
         recipe = Recipe(**changes)
-        if shape.skewed and "kernel" not in changes:
+        if shape.skewed and recipe.kernel == "student_t":
             recipe = _for_skews(recipe)
         if shape.peaked and i % 3 == 0:
             recipe = _for_peaks(recipe)

@@ -12,8 +12,8 @@ from .evidence import resample
 class Cloud(NamedTuple):
     """M weighted points that stand for a row's distribution over D outputs.
 
-    With equal weights, it may hold many rows along a first axis, and lie on a device. The
-    summaries then have that axis too, and stay there.
+    It may hold many rows along a first axis, and lie on a device. The summaries then have that
+    axis too, and stay there. Of such a cloud with weights, only the moments can be asked.
     """
 
     values: Array  # (D, M), or (rows, D, M)

@@ -13,6 +13,7 @@ from .annealing import anneal, is_surprising
 from .cloud import Cloud
 from .components import Component, ancestry, at_row, fill, log_density, mix, random_noise
 from .evidence import Particles, infer
+from .far_points import with_far_points
 from .points import PointSet
 
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
@@ -37,26 +38,41 @@ class ParticleEngine(NamedTuple):
     def cloud(self, components: Sequence[Component], given: Array) -> Cloud:
         """Return one row's cloud, given (D,) with NaN for the outputs that are not."""
         if np.isnan(given).all():
-            (z,) = self.backend.to_host([self.prior(components, self.prior_noise(components))])
+            noises, _ = self.prior_noise(components)
+            (z,) = self.backend.to_host([self.prior(components, noises)])
             return Cloud(z[:, 0], None, self.size)
         found, shares, _, size = self.weighted(components, given, move=True)
         weights = [share * p.weights for share, p in zip(shares, found, strict=True)]
         return Cloud(np.hstack([p.z[:, 0] for p in found]), np.concatenate(weights), size)
 
-    def prior_noise(self, components: Sequence[Component]) -> list[Noise]:
-        """Share the points out among the components by their weights, on the device."""
+    def prior_noise(
+        self, components: Sequence[Component], far: bool = False
+    ) -> tuple[list[Noise], Array | None]:
+        """Share the points out among the components by their weights, on the device.
+
+        With `far`, they reach into the far tails, and come with weights.
+        """
         ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
         noises = [
             self.points.noise(component.layout, self.size, start, stop)
             for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True)
         ]
-        return [Noise(*placed) for placed in self.backend.upload(noises)]
+        weights = None
+        if far:
+            extended = [
+                with_far_points(noise, component.layout.family, self.points.seed)
+                for noise, component in zip(noises, components, strict=True)
+            ]
+            noises = [noise for noise, _ in extended]
+            weights = self.backend.to_device(np.concatenate([w for _, w in extended]) / self.size)
+        return [Noise(*placed) for placed in self.backend.upload(noises)], weights
 
     def prior(self, components: Sequence[Component], noises: Sequence[Noise]) -> Array:
-        """Return points of equal weight (D, n, M) for rows with no evidence, on the device."""
+        """Return the points (D, n, M) for rows with no evidence, on the device."""
         first = components[0]
         shape = self.points.n_outputs, first.theta.offset.shape[1]
-        z = self.backend.empty((*shape, self.size), first.layout.dtype)
+        size = sum(noise.picks.shape[2] for noise in noises)
+        z = self.backend.empty((*shape, size), first.layout.dtype)
         start = 0
         for (layout, theta, _), noise in zip(components, noises, strict=True):
             count = noise.picks.shape[2]

@@ -141,7 +141,7 @@ class Posterior:
     def std(self) -> Floats:
         """Return the standard deviation, (n, D).
 
-        Particles do not reach the far tails, so it comes out low where those carry the variance.
+        After `condition`, it comes out low where the far tails carry the variance.
         """
         return summarise(
             self._query,
@@ -149,13 +149,14 @@ class Posterior:
             self._columns,
             lambda marginal, *_: marginal.moments()[1],
             lambda _, cloud: np.sqrt(cloud.average(cloud.centred() ** 2)),
+            far=True,
         )
 
     def covariance(self) -> Floats:
         """Return the covariance, (n, D, D). Its correlations always come from particles."""
         d = len(self._columns)
         exact = self._query.exact_rows
-        result = self._from_clouds(self._empty(d), lambda _, cloud: cloud.covariance())
+        result = self._from_clouds(self._empty(d), lambda _, cloud: cloud.covariance(), far=True)
         # Where the deviations are known exactly, the particles' covariance is scaled to them.
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
         result[exact] *= ratio[:, :, None] * ratio[:, None, :]
@@ -363,8 +364,11 @@ class Posterior:
         """Return room for a result (n, ..., D)."""
         return _allocate(len(self), *middle, len(self._columns))
 
-    def _from_clouds(self, out: Array, summary: OfCloud, least: float = 0) -> Array:
-        return from_clouds(self._query, out, self._columns, summary, np.arange(len(self)), least)
+    def _from_clouds(
+        self, out: Array, summary: OfCloud, least: float = 0, far: bool = False
+    ) -> Array:
+        rows = np.arange(len(self))
+        return from_clouds(self._query, out, self._columns, summary, rows, least, far=far)
 
     def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
         arguments.warn_of_order(y, argument, self._index)

@@ -74,18 +74,20 @@ def from_clouds(
     rows: Array,
     least: float = 0,
     ordered: bool = False,
+    far: bool = False,
 ) -> Array:
     """Fill these rows of `out` from clouds of at least `least` points, in the user's units.
 
     Rows without evidence are drawn and reduced many at a time, and only their summaries leave
     the device. With `ordered`, their clouds come sorted, which is cheaper before the maps.
+    With `far`, they reach into the far tails, and have weights that serve only for averages.
     """
     backend = query.backend
     engine = query.engine_with(least)
     step = math.ceil(backend.summary_cells / (query.points.n_outputs * engine.size))
 
     def run(chunk: Chunk) -> None:
-        noises = engine.prior_noise(chunk.components)
+        noises, weights = engine.prior_noise(chunk.components, far)
         results = backend.empty((len(chunk.rows), *out.shape[1:]), out.dtype)
 
         def reduce(start: int) -> None:
@@ -95,7 +97,7 @@ def from_clouds(
             if ordered:
                 z.sort(axis=2)
             y = query.to_user(z, columns, chunk.rows[places])
-            results[places] = summary(chunk.rows[places], Cloud(y, None, engine.size, ordered))
+            results[places] = summary(chunk.rows[places], Cloud(y, weights, engine.size, ordered))
 
         backend.map(reduce, range(0, len(chunk.rows), step))
         (out[chunk.rows],) = backend.to_host([results])
@@ -117,6 +119,7 @@ def summarise(
     of_cloud: OfCloud,
     least: float = 0,
     ordered: bool = False,
+    far: bool = False,
 ) -> Array:
     """Fill out (n, ..., columns) from the exact engine where it applies, and else from clouds."""
     unconverged = []
@@ -130,7 +133,8 @@ def summarise(
             out[chunk.rows, ..., i] = of_marginal(found[j], chunk.rows, i)
 
     query.each_chunk(from_marginals, np.flatnonzero(query.exact_rows))
-    from_clouds(query, out, columns, of_cloud, np.flatnonzero(~query.exact_rows), least, ordered)
+    others = np.flatnonzero(~query.exact_rows)
+    from_clouds(query, out, columns, of_cloud, others, least, ordered, far)
     if any(unconverged):
         warn("the quadrature did not reach its tolerance in every row")
     return out

@@ -6,9 +6,6 @@ constexpr double TURN = 6.283185307179586;
     const real *features, Index n, Index n_features, Index n_inputs, const real *frequency, \
     const real *phase, const real *mix, const real *gain
 
-// Whole turns are taken off first, which keeps the digits and the quick path of cos and sin.
-HELPER real angle(real turns) { return real(TURN) * (turns - rint(turns)); }
-
 // A thread for each input of each row.
 KERNEL embed(WAVE_PARAMETERS, real *out) {
     FOR_EACH(item, n_inputs * n) {
@@ -17,7 +14,7 @@ KERNEL embed(WAVE_PARAMETERS, real *out) {
         real mixed[N_MIXED] = {};
         for (Index k = 0; k < N_WAVES; k++) {
             const Index wave = i * N_WAVES + k;
-            const real cosine = cos(angle(frequency[wave] * x + phase[wave]));
+            const real cosine = cospi(2 * (frequency[wave] * x + phase[wave]));
             for (Index m = 0; m < N_MIXED; m++)
                 mixed[m] += mix[(i * N_MIXED + m) * N_WAVES + k] * cosine;
         }
@@ -37,8 +34,8 @@ KERNEL embed_backward(
         real for_gain = 0;
         for (Index k = 0; k < N_WAVES; k++) {
             const Index wave = i * N_WAVES + k;
-            const real radians = angle(frequency[wave] * x + phase[wave]);
-            const real cosine = cos(radians);
+            const real half_turns = 2 * (frequency[wave] * x + phase[wave]);
+            const real cosine = cospi(half_turns);
             real for_wave = 0;
             for (Index m = 0; m < N_MIXED; m++) {
                 const Index place = (i * N_MIXED + m) * N_WAVES + k;
@@ -46,7 +43,7 @@ KERNEL embed_backward(
                 by_mix[place * n + row] = gain[i] * above * cosine;
                 for_wave += mix[place] * above;
             }
-            const real for_phase = -real(TURN) * gain[i] * for_wave * sin(radians);
+            const real for_phase = -real(TURN) * gain[i] * for_wave * sinpi(half_turns);
             by_phase[wave * n + row] = for_phase;
             by_frequency[wave * n + row] = for_phase * x;
             for_gain += for_wave * cosine;
