@@ -6,7 +6,7 @@ It is four steps: standardise, push the bounds to infinity, even out a skew, and
   mass falls, so no kernel has an infinite density at the bound, as it would under a logit.
 * The skew is an asinh inside the range of the data and a line outside it. So the inverse
   grows linearly, and means and variances exist, as they would not under a logarithm.
-* The taper is fitted after training. It makes the long tail as light as the data's.
+* The taper is fitted after training. It makes the long tail as heavy as the data's.
 """
 
 import math
@@ -62,7 +62,7 @@ class Taper(NamedTuple):
 
     start: float
     end: float
-    growth: float  # what the slope has gained at the end
+    growth: float  # what the slope has gained at the end; above 0, the tail gets lighter
 
     def forward(self, z: Array) -> tuple[Array, Array]:
         """Return the new values and the log of the derivative."""

@@ -42,7 +42,9 @@ def rows_of(x, y, weights=None, groups=None):
 def test_each_row_several_times_gives_the_model_of_each_row_once(rows):
     once = eager().fit(X, Y)
     np.testing.assert_array_equal(eager().fit(X[rows], Y[rows]).log_prob(X, Y), once.log_prob(X, Y))
-    assert coverage(once, *FRESH) == pytest.approx(0.9, abs=0.05)
+    # Thirty validation rows leave one fit's coverage to chance, by about 0.035.
+    fits = (eager(random_state=seed).fit(X[rows], Y[rows]) for seed in range(4))
+    assert np.mean([coverage(model, *FRESH) for model in fits]) == pytest.approx(0.9, abs=0.05)
 
 
 def test_a_bootstrap_resample_is_covered():

@@ -15,7 +15,7 @@ _PER_WEIGHT_AND_ROW = 1e-10  # the matrix products, forward and backward
 _PER_TERM_AND_ROW = 3e-9  # a kernel in one dimension, or a predicted parameter
 _PER_STEP = 1e-4  # the calls from Python
 _PER_WEIGHT_AND_STEP = 1e-9  # the optimizer's update
-_PER_EPOCH = 1.2e-3  # planning the steps, spreading rounded outputs, and scoring
+_PER_EPOCH = 1e-3  # planning the steps, spreading rounded outputs, and scoring
 _VALIDATION_OVERHEAD = 1.05  # a factor on the rows' work
 _TERMS_PER_LINK = 0.25  # a slope is a product, where a term takes a logarithm
 
@@ -35,7 +35,7 @@ _LEAST_EPOCHS = 2
 _MOST_EPOCHS = 4_000
 _PATIENT_STEPS = 250  # a stall that is shorter than this is noise
 _LEAST_PATIENCE = 3
-_MOST_PATIENCE_FOR_STEPS = 100
+_MOST_PATIENCE_FOR_STEPS = 50
 _EPOCHS_PER_PATIENCE = 6  # a long fit gains slowly, so it waits longer
 _WIDE_OUTPUTS = 50
 

@@ -74,10 +74,12 @@ _WIDE: dict[str, Any] = {
     "learning_rate": 0.006,
     "bias_rate": 1.0,
 }
+_EMBEDDED: dict[str, Any] = {"periodic": 1.5}
+_SHALLOW: dict[str, Any] = {"graph": "coarse_to_fine"}
 _WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
-    _WIDE | {"residual_parents": False, "weight_gain": 0.25},
-    _WIDE | {"residual_parents": False},
-    _WIDE | {"max_parents": 4},
+    _WIDE | _EMBEDDED | _SHALLOW | {"residual_parents": False, "weight_gain": 0.25},
+    _WIDE | _EMBEDDED | {"residual_parents": False},
+    _WIDE | _EMBEDDED | _SHALLOW | {"max_parents": 4},
     _WIDE | {"max_parents": 3, "n_kernels": 3, "own_gain": 0.25, "weight_gain": 0.25},
 )
 

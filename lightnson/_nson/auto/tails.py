@@ -1,4 +1,4 @@
-"""Taper the long tail of each skewed output, until the model's is no heavier than the data's.
+"""Taper the long tail of each skewed output, until the model's is as heavy as the data's.
 
 Under an asinh, a kernel's tail is stretched exponentially. The likelihood hardly minds a
 thousandth too much mass out there, but means and the chances of extremes do. So the model's draws,
@@ -25,10 +25,13 @@ _MOST_DRAWS = 1 << 18
 _MOST_MISSING = 0.1  # with more of an output missing, the rest may not stand for it
 _CHECKED_CELLS = 20_000  # rows × outputs on which the density is compared
 _MOST_LOSS = 0.02  # nats a row
-_STARTS = 0.5, 0.2, 0.05, 0.01  # the shares of the values that may lie beyond a taper's start
+
+# The tapers that are tried: by the share of the values beyond their start, and their last slope.
+_STARTS = 0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005
 _LEAST_ROWS_BEYOND = 10
-_MOST_GROWTH = 30.0
-_BISECTIONS = 14
+_SLOPES = 1.12 ** np.arange(-3, 25)  # few are below 1, since one wild row could ask for those
+# Users expect the data's own mean, so it counts as if it were known this many times as precisely.
+_MEAN_EMPHASIS = 3
 _N_CELLS = 400  # which stand for the draws; they get finer towards the end of the tail
 _CELL_RATIO = 3  # of the shares beyond one and the next edge at which the tails are compared
 
@@ -38,70 +41,58 @@ class _Points(NamedTuple):
 
     z: Array
     shares: Array
+    shares_beyond: Array  # with half of a point's own
 
     @classmethod
     def of(cls, z: Array, side: int) -> "_Points":
         """Return points of equal share. `side` is 1 for an upper tail, and -1 for a lower one."""
-        return cls(-side * np.sort(-side * z).astype(np.float64), np.full(len(z), 1 / len(z)))
+        ordered = -side * np.sort(-side * z).astype(np.float64)
+        return cls(ordered, np.full(len(z), 1 / len(z)), (np.arange(len(z)) + 0.5) / len(z))
 
     def beyond(self, share: Array | float) -> Array:
         """Return the value beyond which this share lies."""
-        return np.interp(share, np.cumsum(self.shares) - self.shares / 2, self.z)
+        return np.interp(share, self.shares_beyond, self.z)
 
     def thinned(self) -> "_Points":
         """Return few points that keep the tail's detail."""
         starts = np.unique(np.geomspace(1, len(self.z), _N_CELLS).astype(int)) - 1
         shares = np.add.reduceat(self.shares, starts)
-        return _Points(np.add.reduceat(self.shares * self.z, starts) / shares, shares)
-
-
-def _tail_mean(output: OutputMap, points: _Points, start: float, side: int) -> float:
-    """Return how far, in the user's units, the points lie beyond `start` on average."""
-    threshold = output.inverse(np.array(start))
-    return float(np.maximum(side * (output.inverse(points.z) - threshold), 0) @ points.shares)
-
-
-def _matching_mean(
-    output: OutputMap, draws: _Points, data: _Points, start: float, side: int
-) -> Taper:
-    """Return the taper from `start` on, under which the draws have the data's mean beyond it."""
-    wanted = _tail_mean(output, data, start, side)
-    low = 0.0
-    high = np.log1p(_MOST_GROWTH)
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        taper = Taper(start, float(data.z[0]), float(np.expm1(middle)))
-        if _tail_mean(replace(output, taper=taper), draws, start, side) > wanted:
-            low = middle
-        else:
-            high = middle
-    return taper._replace(growth=float(np.expm1(low)))
+        means = np.add.reduceat(self.shares * self.z, starts) / shares
+        return _Points(means, shares, np.cumsum(shares) - shares / 2)
 
 
 def _fit_of_shares(taper: Taper, draws: _Points, data: _Points) -> float:
-    """Return the log likelihood of the data's shares in ever smaller cells of the tail."""
-    n_edges = int(np.log(len(data.z)) / np.log(_CELL_RATIO))
-    shares = np.array([0, *(_STARTS[0] / _CELL_RATIO ** np.arange(n_edges))[::-1], 1])
-    edges, _ = taper.forward(data.beyond(shares[1:-1]))
+    """Return the log likelihood of the data's counts in ever smaller cells of the tail."""
+    n_rows = len(data.z)
+    n_edges = int(np.log(n_rows) / np.log(_CELL_RATIO)) + 1
+    shares = np.geomspace(0.5 / n_rows, _STARTS[0], n_edges)
+    edges, _ = taper.forward(data.beyond(shares))
     side = np.sign(taper.end - taper.start)
-    modelled = np.interp(-side * edges, -side * draws.z, np.cumsum(draws.shares) - draws.shares / 2)
-    return float(np.diff(shares) @ np.log(np.maximum(np.diff([0, *modelled, 1]), 1e-12)))
+    modelled = np.interp(-side * edges, -side * draws.z, draws.shares_beyond)
+    cells = np.maximum(np.diff([0, *modelled, 1]), 1e-12)
+    return float(n_rows * np.diff([0, *shares, 1]) @ np.log(cells))
 
 
 def fit_taper(output: OutputMap, draws: Array, z: Array) -> Taper | None:
-    """Return a skewed output's taper, given some rows' draws and their own values."""
+    """Return the taper under which draws for some rows best have their values' mean and tail."""
     assert output.skew
     side = 1 if output.skew.centre == output.skew.low else -1
     data = _Points.of(z, side)
     pooled = _Points.of(draws.ravel(), side).thinned()
-    starts = [
-        float(data.beyond(share)) for share in _STARTS if share * len(z) >= _LEAST_ROWS_BEYOND
-    ]
-    tapers = [_matching_mean(output, pooled, data, s, side) for s in starts if s != data.z[0]]
-    if not tapers:
-        return None
-    best = max(tapers, key=lambda taper: _fit_of_shares(taper, pooled, data))
-    return best if best.growth else None
+    y = output.inverse(data.z)
+    mean = y.mean()
+    allowed_error = max(y.std(), output.scale) / np.sqrt(len(y)) / _MEAN_EMPHASIS
+
+    def fit(taper: Taper) -> float:
+        error = output.inverse(taper.inverse(pooled.z)) @ pooled.shares - mean
+        return _fit_of_shares(taper, pooled, data) - (error / allowed_error) ** 2 / 2
+
+    end = float(data.z[0])
+    shares = [share for share in _STARTS if share * len(z) >= _LEAST_ROWS_BEYOND]
+    starts = [start for start in data.beyond(np.array(shares)).tolist() if start != end]
+    tapers = (Taper(start, end, slope - 1) for start in starts for slope in _SLOPES.tolist())
+    best = max(tapers, key=fit, default=None)
+    return best if best and best.growth else None
 
 
 def _effect(output: OutputMap, taper: Taper, draws: Array) -> float:

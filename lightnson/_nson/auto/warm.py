@@ -36,7 +36,7 @@ _SHARE_FOR_NEW_ROWS = 0.4
 _MOST_MEMBER_SHARE = 0.25
 _LEAST_RATE = 0.2  # as a share of the recipe's rate, which applies in full if all rows are new
 _MOST_BLIND_EPOCHS = 4  # nothing would stop such a member from overfitting
-_MOST_HELD_OF_NEW = 0.3  # the share of the new rows that no member may learn from
+_MOST_HELD_OF_NEW = 0.3  # the share of the new rows that all members hold out, at the most
 _LEAST_WEIGHING_ROWS = 200  # fewer would give worse weights than the members have
 
 
@@ -56,10 +56,15 @@ def _held_runs(
     new = np.logical_and.reduce(fresh)
     common_fraction = min(fraction, _MOST_HELD_OF_NEW * new.mean())
     common = split_rows(rows, common_fraction, settings.in_time, rng, new).held
-    # Each fills up with rows that it held out before, and that others have learned from.
-    rest = max(fraction - len(common) / rows.n_runs, 0)
-    own = [split_rows(rows, rest, settings.in_time, rng, mask & ~new).held for mask in fresh]
-    return common, [np.concatenate([common, runs]) for runs in own]
+    own = []
+    for allowed in fresh:
+        held = common
+        # It fills up first with rows that it held out before, and that others have learned from.
+        for choices in allowed & ~new, new & ~np.isin(np.arange(rows.n_runs), common):
+            rest = max(fraction - len(held) / rows.n_runs, 0)
+            held = np.append(held, split_rows(rows, rest, settings.in_time, rng, choices).held)
+        own.append(held)
+    return common, own
 
 
 def _continued(
