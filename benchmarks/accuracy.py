@@ -38,7 +38,7 @@ def fit_ours(
 
     # The epochs that a fit plans for itself are part of the method, and so are no cut.
     cut_off = "max_epochs" in settings and _ran_out_of_epochs(model)
-    return Fitted(sample, model.log_prob, cut_off)
+    return Fitted(sample, model.log_prob, cut_off, evaluate=model.evaluate)
 
 
 def _ran_out_of_epochs(model: ln.NSON) -> bool:

@@ -19,6 +19,7 @@ COLUMNS = OURS | PEERS
 README_TASKS = ("house", "air", "protein", "rentals", "patches")
 CUT_OFF_MARK = "†"
 NOMINAL_COVERAGE = INTERVAL_LEVELS[1] - INTERVAL_LEVELS[0]
+LEAST_MARGIN = 0.03  # by which coverage may miss, or else three binomial standard errors
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -90,6 +91,19 @@ def docs_tables(records: Sequence[Record]) -> Iterator[Table]:
         columns = [column for column in COLUMNS if any(column in row for row in texts.values())]
         rows = [[f"`{task}`", *(texts[task].get(name, "") for name in columns)] for task in ALL]
         yield [measure.title, *columns], rows
+
+
+def coverage_table(records: Sequence[Record]) -> Table:
+    """Return how often our own intervals and boxes held the truth, in percent."""
+    rows = []
+    for task in ALL:
+        if runs := [run for run in _runs(records, task, "lightnson") if "joint_coverage" in run]:
+            keys = "marginal_coverage", "joint_coverage"
+            shares = [fmean(run[key] for run in runs) for key in keys]
+            variance = NOMINAL_COVERAGE * (1 - NOMINAL_COVERAGE) / runs[0]["evaluated_rows"]
+            margin = max(LEAST_MARGIN, 3 * variance**0.5)
+            rows.append([f"`{task}`", *(number(100 * share, 1) for share in [*shares, margin])])
+    return ["coverage, %", "intervals", "joint box", "margin"], rows
 
 
 def _against_best_peer(records: Sequence[Record], task: str, measure: Measure) -> str:

@@ -2,19 +2,17 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 import report
-from tasks import REAL, Task, load_task
+from tasks import Task, load_task
 
 import lightnson as ln
 
 parser = report.parser(__doc__)
-parser.add_argument(
-    "--parts", nargs="+", default=["coverage", "pose", "patches", "speed", "engines"]
-)
+parser.add_argument("--parts", nargs="+", default=["pose", "patches", "speed", "engines"])
 args = parser.parse_args()
 
 
@@ -29,28 +27,6 @@ def timed(work: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
     """Return a result, and the seconds that it took."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start
-
-
-def coverage() -> None:
-    """Print how often 90% intervals hold the test outputs."""
-
-    def rows() -> Iterator[list[str]]:
-        for name in REAL[:-1]:
-            model, task = fitted(name)
-            y, inside = task.y_test, []
-            for joint in False, True:
-                lower, upper = model.posterior(task.x_test).interval(0.9, joint=joint)
-                inside.append((lower <= y) & (y <= upper))
-            each, allowed = 100 * inside[0].mean(axis=0), max(3, 300 * np.sqrt(0.09 / len(y)))
-            marginal = f"{each.mean():.1f} ({each.min():.1f} to {each.max():.1f})"
-            yield [
-                f"`{name}`",
-                marginal,
-                f"{100 * inside[1].all(axis=1).mean():.1f}",
-                f"{allowed:.1f}",
-            ]
-
-    report.print_table(["task", "marginal, % (by output)", "joint, %", "margin"], rows())
 
 
 def pose() -> None:
@@ -130,4 +106,4 @@ if __name__ == "__main__":
     warnings.simplefilter("once", UserWarning)
     print(report.machine())
     for part in args.parts:
-        {f.__name__: f for f in (coverage, pose, patches, speed, engines)}[part]()
+        {f.__name__: f for f in (pose, patches, speed, engines)}[part]()

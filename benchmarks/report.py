@@ -75,7 +75,7 @@ def main() -> None:
     arguments.add_argument("files", type=Path, nargs="*", default=[results.OURS, results.PEERS])
     records = [record for path in arguments.parse_args().files for record in results.read(path)]
     print("For docs/benchmarks.md:")
-    for table in comparison.docs_tables(records):
+    for table in *comparison.docs_tables(records), comparison.coverage_table(records):
         print_table(*table)
     print("\nFor README.md:")
     print_table(*comparison.readme_table(records))

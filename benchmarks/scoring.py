@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tasks import Floats, Task
@@ -14,6 +15,7 @@ SCORED_ROWS = 500
 # An autoregressive flow makes one pass for each output that it draws, so wide tasks get fewer.
 WIDE_TASK_OUTPUTS = 100
 SCORED_ROWS_OF_WIDE_TASK = 50
+EVALUATED_CELLS = 12_000  # rows × outputs, on which lightnson's own intervals are checked
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,14 @@ class Fitted:
         cut_off: Whether a limit that the benchmark sets ended the training. A method's own
             stopping rules and default budgets do not count.
         validation: The mean log density of the validation rows, by which flows are chosen.
+        evaluate: lightnson's `evaluate`, for the coverage of its own intervals and boxes.
     """
 
     sample: Callable[[Floats, int], Floats]
     log_prob: Callable[[Floats, Floats], Floats] | None = None
     cut_off: bool = False
     validation: float | None = None
+    evaluate: Callable[[Floats, Floats], dict[str, Any]] | None = None
 
 
 def score_draws(draws: Floats, y: Floats) -> dict[str, float]:
@@ -73,4 +77,10 @@ def score(fitted: Fitted, task: Task) -> dict[str, float]:
     scores = score_draws(draws / deviations, task.y_test[rows] / deviations)
     if fitted.log_prob is not None:
         scores["log_density"] = float(np.mean(fitted.log_prob(task.x_test, task.y_test)))
+    if fitted.evaluate is not None:
+        rows = np.random.default_rng(0).permutation(n_rows)[: EVALUATED_CELLS // n_outputs]
+        report = fitted.evaluate(task.x_test[rows], task.y_test[rows])
+        scores["marginal_coverage"] = float(np.mean(list(report["coverage"].values())))
+        scores["joint_coverage"] = report["joint_coverage"]
+        scores["evaluated_rows"] = len(rows)
     return scores

@@ -12,7 +12,6 @@ from simulated import SIMULATED
 
 Floats = NDArray[np.float64]
 
-# `patches` stays last: `queries.py` leaves the last task out of its coverage table.
 REAL = ("households", "house", "air", "enb", "sarcos", "pose", "protein", "rentals", "patches")
 ALL = (*REAL, *SIMULATED)
 SIMULATED_TEST_ROWS = 4_000
