@@ -55,8 +55,9 @@ class Skew(NamedTuple):
 
 
 class Taper(NamedTuple):
-    """The identity up to `start`. Then the slope grows evenly, and from `end` on it stays.
+    """The identity up to `start`. Its slope then grows evenly until `end`, and falls back likewise.
 
+    So far beyond the data it only shifts, and an answer that extrapolates keeps its width.
     The tail is the lower one if `end` lies below `start`.
     """
 
@@ -68,18 +69,24 @@ class Taper(NamedTuple):
         """Return the new values and the log of the derivative."""
         length = self.end - self.start
         way = (z - self.start) / length
-        inside = np.clip(way, 0, 1)
-        gained = self.growth * inside * (way - inside / 2)
-        return z + length * gained, np.log1p(self.growth * inside)
+        risen = np.clip(way, 0, 1)
+        to_fall = np.clip(2 - way, 0, 1)
+        gained = self.growth * (risen**2 + 1 - to_fall**2) / 2
+        return z + length * gained, np.log1p(self.growth * (risen + to_fall - 1))
 
     def inverse(self, u: Array) -> Array:
         """Undo `forward`."""
         length = self.end - self.start
-        stretched = np.maximum((u - self.start) / length, 0)
-        inside = np.minimum(stretched, 1 + self.growth / 2)
-        slope = np.sqrt(1 + 2 * self.growth * inside)
-        way = 2 * inside / (1 + slope) + (stretched - inside) / slope
-        return u + length * (way - stretched)
+        stretched = (u - self.start) / length
+        half = 1 + self.growth / 2  # what the way from the start to the end is stretched to
+
+        def unstretched(part: Array) -> Array:
+            part = np.clip(part, 0, half)
+            return 2 * part / (1 + np.sqrt(1 + 2 * self.growth * part))
+
+        risen = unstretched(stretched)
+        to_fall = unstretched(2 * half - stretched)
+        return u - length * self.growth * (risen * risen + 1 - to_fall * to_fall) / 2
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from lightnson.backends.protocol import Backend
 from .model import storage
 from .settings import read_settings
 from .training.continuing import prepare_again, with_fitted_columns
+from .training.fingerprints import warn_of_training_rows
 from .training.rows import prepare, read_validation
 
 Auto: TypeAlias = Literal["auto"]
@@ -277,7 +278,9 @@ class NSON(Saved):
             X: Inputs, as for `score`. A level of 0.9 needs 9 rows, and 0.99 needs 99.
             y: Their true outputs. A row with NaN counts only for sets over the outputs it has.
         """
-        self._model = calibrated(*self._observed(X, y))
+        query, values = self._observed(X, y)
+        warn_of_training_rows(query.x, values.T, self._model.seen)
+        self._model = calibrated(query, values)
         return self
 
     def __sklearn_tags__(self) -> Any:

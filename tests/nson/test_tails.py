@@ -30,7 +30,7 @@ def test_a_taper_has_its_inverse_and_its_derivative(seed):
     numeric = (taper.forward(z + 1e-6)[0] - taper.forward(z - 1e-6)[0]) / 2e-6
     np.testing.assert_allclose(np.exp(log_slope), numeric, rtol=1e-5)
     untouched = (z - taper.start) * (taper.end - taper.start) < 0
-    np.testing.assert_array_equal(u[untouched], z[untouched])
+    np.testing.assert_allclose(u[untouched], z[untouched], atol=1e-14)
 
 
 @pytest.mark.parametrize("side", [1, -1])
@@ -73,6 +73,14 @@ def test_delays_get_the_chances_that_their_rows_have():
     for minutes, factor in (200, 1.5), (400, 4):
         truth = late.mean() * np.exp(-minutes / 50)
         assert truth / factor < np.mean(draws[..., 0] > minutes) < truth * factor
+
+
+def test_one_wild_row_costs_a_default_model_little():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 2))
+    y = np.exp(0.5 * x[:, 0] + 0.7 * rng.normal(size=600))
+    model = quick(n_members="auto", max_epochs=5).fit(x, y)
+    assert model.log_prob(x[:3], [-20, 500, 1e4]).min() > -60
 
 
 def test_deviations_and_covariances_of_log_normals(backend):

@@ -93,6 +93,22 @@ def test_many_warm_starts_on_the_same_rows_do_not_overfit():
     assert coverage(model, x[400:], y[400:]) > 0.85
 
 
+@pytest.mark.parametrize("n_new", [2, 10, 50])
+def test_a_few_rows_alone_do_not_undo_the_model(n_new):
+    y = np.exp(0.8 * X[:, 0] + 0.7 * np.random.default_rng(1).normal(size=2400))
+    model = quick(warm_start=True).fit(X[:1200], y[:1200]).set_params(max_epochs="auto")
+    test = X[1300:], y[1300:]
+    before = model.score(*test), model.predict(test[0]).mean()
+    with pytest.warns(UserWarning, match=f"only {n_new} rows.*give the old rows too"):
+        model.fit(X[1200 : 1200 + n_new], y[1200 : 1200 + n_new])
+    assert (model.score(*test), model.predict(test[0]).mean()) == pytest.approx(before, rel=0.02)
+
+
+def test_conformalizing_on_training_rows_is_warned_of(model):
+    with pytest.warns(UserWarning, match="about 90% of these rows are also training rows"):
+        model.conformalize(FRAME[:300], Y[:300])
+
+
 def test_a_part_of_the_fingerprints_still_tells_new_rows_for_certain():
     prints = np.random.default_rng(0).permutation(np.arange(110_000, dtype=np.uint32))
     kept = fingerprints.remembered(prints, np.arange(100_000))

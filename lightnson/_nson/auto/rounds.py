@@ -26,6 +26,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import costs, judging, recipes, second_round
+from .insurance import with_heavy_tails
 from .measuring import Measured, measure
 from .tails import with_tapers
 
@@ -175,4 +176,6 @@ def fit_ensemble(
         histories=[outcomes[i].history.after({}) for i in kept],
         seen=[remembered(prints, jobs[i].runs) for i in kept],
     )
+    if two_rounds and "kernel" not in settings.fixed:
+        model = with_heavy_tails(model)
     return with_tapers(backend, model, rows, rng)

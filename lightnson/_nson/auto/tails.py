@@ -32,6 +32,7 @@ _LEAST_ROWS_BEYOND = 10
 _SLOPES = 1.12 ** np.arange(-3, 25)  # few are below 1, since one wild row could ask for those
 # Users expect the data's own mean, so it counts as if it were known this many times as precisely.
 _MEAN_EMPHASIS = 3
+_LEAST_GAIN = 2.0  # nats over all the rows: what chance gives two parameters (Akaike)
 _N_CELLS = 400  # which stand for the draws; they get finer towards the end of the tail
 _CELL_RATIO = 3  # of the shares beyond one and the next edge at which the tails are compared
 
@@ -92,7 +93,9 @@ def fit_taper(output: OutputMap, draws: Array, z: Array) -> Taper | None:
     starts = [start for start in data.beyond(np.array(shares)).tolist() if start != end]
     tapers = (Taper(start, end, slope - 1) for start in starts for slope in _SLOPES.tolist())
     best = max(tapers, key=fit, default=None)
-    return best if best and best.growth else None
+    if best and fit(best) > fit(best._replace(growth=0.0)) + _LEAST_GAIN:
+        return best
+    return None
 
 
 def _effect(output: OutputMap, taper: Taper, draws: Array) -> float:

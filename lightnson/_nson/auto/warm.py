@@ -13,7 +13,9 @@ from lightnson._nson.model.member import Member
 from lightnson._nson.settings import Settings
 from lightnson._nson.training.fingerprints import (
     fingerprints,
+    n_remembered,
     remembered,
+    share_of_new_rows,
     unseen,
 )
 from lightnson._nson.training.jobs import Job, run_jobs
@@ -37,6 +39,9 @@ _MOST_MEMBER_SHARE = 0.25
 _LEAST_RATE = 0.2  # as a share of the recipe's rate, which applies in full if all rows are new
 _MOST_BLIND_EPOCHS = 4  # nothing would stop such a member from overfitting
 _MOST_HELD_OF_NEW = 0.3  # the share of the new rows that all members hold out, at the most
+_FEW_ROWS = (
+    1_000  # a model that does not know how many it has learned from is taken to have so many
+)
 _LEAST_WEIGHING_ROWS = 200  # fewer would give worse weights than the members have
 
 
@@ -65,6 +70,22 @@ def _held_runs(
             held = np.append(held, split_rows(rows, rest, settings.in_time, rng, choices).held)
         own.append(held)
     return common, own
+
+
+def _novelty(model: Ensemble, rows: Rows, prints: Array | None) -> tuple[float, bool]:
+    """Return the new rows' share of all that the model will know, and whether these are too few.
+
+    Trained in full on a few rows without the old ones, the members would fit those alone.
+    """
+    n_known = max(map(n_remembered, model.seen)) or _FEW_ROWS
+    n_new = rows.n_rows * share_of_new_rows(prints, model.seen)
+    too_few = rows.n_rows < min(_FEW_ROWS, (n_known + n_new) / 2)
+    if too_few:
+        warn(
+            f"warm_start has only {rows.n_rows} rows, few beside those that the model has learned "
+            "from, so it changes the model only slightly; give the old rows too"
+        )
+    return n_new / (n_known + n_new), too_few
 
 
 def _continued(
@@ -96,27 +117,26 @@ def continue_ensemble(
             "these for new. If some are not, its intervals may become too narrow; give "
             "validation_data that it has never seen, or fit it afresh"
         )
+    novelty, too_few = _novelty(model, rows, prints)
     fresh = [unseen(rows, prints, seen) for seen in model.seen]
     every = np.arange(rows.n_runs)
     common, own = every[:0], [every[:0]] * len(fresh)
     if held is None:
         common, own = _held_runs(settings, rows, fresh, rng)
     learned = np.setdiff1d(every, common)
-    rows = with_familiarity(rows, learned)
-    rows = replace(rows, inputs=_with_gaps_in_doubt(rows.inputs))
+    if not too_few:
+        rows = with_familiarity(rows, learned)
+        rows = replace(rows, inputs=_with_gaps_in_doubt(rows.inputs))
     shared = hold_out(rows, common, rng) if held is None else given_rows(rows, held, rng)
 
     shape = shape_of(rows, draw_sample(rows, learned, rng))
-    novelty = (
-        1.0 if prints is None else float(np.mean(~np.isin(prints, np.concatenate(model.seen))))
-    )
     weights = np.array(model.weights)
     shares = (_LEAST_SHARE + _SHARE_FOR_NEW_ROWS * novelty) * weights
     jobs = []
     for member, runs, share in zip(model.members, own, shares, strict=True):
         validation = hold_out(rows, runs, rng) if held is None else shared
         work = min(share, _MOST_MEMBER_SHARE) * costs.budget(shape)
-        start = _continued(member, shape, work, validation is None, settings)
+        start = _continued(member, shape, work, too_few or validation is None, settings)
         jobs.append(
             Job(
                 recipe=start.recipe,
@@ -125,8 +145,8 @@ def continue_ensemble(
                 runs=np.setdiff1d(every, runs),
                 validation=validation,
                 seed=int(rng.integers(2**63)),
-                widen=settings.clustered(rows.groups),
-                rate_share=max(novelty, _LEAST_RATE),
+                widen=settings.clustered(rows.groups) and not too_few,
+                rate_share=novelty if too_few else max(novelty, _LEAST_RATE),
             )
         )
     with progress(verbose, 100, "fit") as advance:
@@ -136,17 +156,17 @@ def continue_ensemble(
     members = [outcome.member for outcome in outcomes]
     if shared and len(shared.x) >= _LEAST_WEIGHING_ROWS:
         weights = (weights + judging.weigh(backend, members, shared, rng)) / 2
-    if shared and not settings.clustered(rows.groups):
+    if shared and not (too_few or settings.clustered(rows.groups)):
         log_factor = judging.common_width(backend, members, weights, shared, rows)
         members = [with_width(member, log_factor) for member in members]
     order = np.argsort(-weights, kind="stable")
     continued = Ensemble(
         inputs=rows.inputs,
-        outputs=rows.outputs,
+        outputs=model.outputs if too_few else rows.outputs,
         members=[members[i] for i in order],
         weights=(weights[order] / weights.sum()).tolist(),
         node_names=model.node_names,
         histories=[outcomes[i].history.after(model.histories[i]) for i in order],
         seen=[remembered(prints, jobs[i].runs, model.seen[i]) for i in order],
     )
-    return with_tapers(backend, continued, rows, rng)
+    return continued if too_few else with_tapers(backend, continued, rows, rng)

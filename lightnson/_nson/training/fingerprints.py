@@ -8,22 +8,33 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lightnson._base.checks import warn
 from lightnson.backends.arrays import Array
 
 from .copies import hashes
 from .rows import RowBlock, Rows
 
 _MOST_KEPT = 1 << 14
+_LEAST_DISTINCT_SHARE = 0.9  # where rows repeat more, new ones equal old ones by chance
+_LEAST_REPORTED_SHARE = 0.2
+
+
+def fingerprints_of(x: Array, y: Array) -> Array:
+    """Return 32 bits for each row of compact inputs (n, C) and outputs (D, n)."""
+    with np.errstate(over="ignore"):  # the same rows may come back in another float type
+        columns = [*x.T.astype(np.float32), *y.astype(np.float32)]
+    return (hashes(columns, len(x)) >> np.uint64(32)).astype(np.uint32)
 
 
 def fingerprints(rows: Rows) -> Array | None:
-    """Return 32 bits for each row, or None for a table that is too large to be held in memory."""
+    """Return those of a table, or None if it is too large to be held in memory."""
     block = rows.source
-    if not isinstance(block, RowBlock):
-        return None
-    with np.errstate(over="ignore"):  # the same rows may come back in another float type
-        columns = [*block.x.T.astype(np.float32), *block.y.astype(np.float32)]
-    return (hashes(columns, rows.n_rows) >> np.uint64(32)).astype(np.uint32)
+    return fingerprints_of(block.x, block.y) if isinstance(block, RowBlock) else None
+
+
+def n_remembered(kept: Array) -> float:
+    """Return about how many rows a member has trained on."""
+    return len(kept) * 2**32 / float(kept[-1]) if len(kept) >= _MOST_KEPT else len(kept)
 
 
 def remembered(prints: Array | None, runs: Array, before: Array | None = None) -> Array:
@@ -58,3 +69,15 @@ def unseen(rows: Rows, prints: Array | None, kept: Array) -> Array:
     if rows.groups is None:
         return certain & ~seen
     return np.isin(rows.groups, np.setdiff1d(rows.groups[certain], rows.groups[seen]))
+
+
+def warn_of_training_rows(x: Array, y: Array, all_kept: Sequence[Array]) -> None:
+    """Warn if many of the rows that are given to `conformalize` were trained on."""
+    prints = fingerprints_of(x, y)
+    share = 1 - share_of_new_rows(prints, all_kept)
+    distinct = len(np.unique(prints)) >= _LEAST_DISTINCT_SHARE * len(prints)
+    if distinct and share >= _LEAST_REPORTED_SHARE:
+        warn(
+            f"about {share:.0%} of these rows are also training rows, so the conformal sets have "
+            "no guarantee and may be too narrow; give rows that fit never saw"
+        )

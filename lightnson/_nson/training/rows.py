@@ -163,7 +163,9 @@ def with_sample(examples: Examples) -> tuple[Examples, Array]:
     sample, n_usable = _sample_rows(examples)
     empty = [y.labels[j] for j in np.flatnonzero(np.isnan(y.numbers(sample)).all(axis=0)).tolist()]
     if empty:
-        raise ValueError(f"y has no values in the columns {checks.listed(empty)}; leave them out")
+        raise ValueError(
+            f"y has no values in the columns {checks.listed(empty)}, so they cannot be fitted"
+        )
     if n_usable < 2:
         raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
     return examples, sample
