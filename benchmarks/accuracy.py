@@ -16,6 +16,7 @@ from tasks import Floats
 import lightnson as ln
 
 METHODS: dict[str, dict[str, Any]] = {"default": {}, "one-member": {"n_members": 1}}
+INTERVAL_TOL = 0.04  # fewer particles than by default, since only the coverage is wanted
 
 
 def compile_kernels(settings: dict[str, Any]) -> None:
@@ -36,9 +37,12 @@ def fit_ours(
     def sample(inputs: Floats, count: int) -> Floats:
         return model.posterior(inputs).sample(count, random_state=settings["random_state"])
 
+    def interval(inputs: Floats, joint: bool) -> tuple[Floats, Floats]:
+        return model.posterior(inputs, tol=INTERVAL_TOL).interval(0.9, joint=joint)
+
     # The epochs that a fit plans for itself are part of the method, and so are no cut.
     cut_off = "max_epochs" in settings and _ran_out_of_epochs(model)
-    return Fitted(sample, model.log_prob, cut_off, evaluate=model.evaluate)
+    return Fitted(sample, model.log_prob, cut_off, interval=interval)
 
 
 def _ran_out_of_epochs(model: ln.NSON) -> bool:

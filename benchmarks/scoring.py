@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tasks import Floats, Task
@@ -28,14 +27,14 @@ class Fitted:
         cut_off: Whether a limit that the benchmark sets ended the training. A method's own
             stopping rules and default budgets do not count.
         validation: The mean log density of the validation rows, by which flows are chosen.
-        evaluate: lightnson's `evaluate`, for the coverage of its own intervals and boxes.
+        interval: Maps inputs, and whether a joint box is wanted, to the method's own 90% ends.
     """
 
     sample: Callable[[Floats, int], Floats]
     log_prob: Callable[[Floats, Floats], Floats] | None = None
     cut_off: bool = False
     validation: float | None = None
-    evaluate: Callable[[Floats, Floats], dict[str, Any]] | None = None
+    interval: Callable[[Floats, bool], tuple[Floats, Floats]] | None = None
 
 
 def score_draws(draws: Floats, y: Floats) -> dict[str, float]:
@@ -77,10 +76,12 @@ def score(fitted: Fitted, task: Task) -> dict[str, float]:
     scores = score_draws(draws / deviations, task.y_test[rows] / deviations)
     if fitted.log_prob is not None:
         scores["log_density"] = float(np.mean(fitted.log_prob(task.x_test, task.y_test)))
-    if fitted.evaluate is not None:
+    if fitted.interval is not None:
         rows = np.random.default_rng(0).permutation(n_rows)[: EVALUATED_CELLS // n_outputs]
-        report = fitted.evaluate(task.x_test[rows], task.y_test[rows])
-        scores["marginal_coverage"] = float(np.mean(list(report["coverage"].values())))
-        scores["joint_coverage"] = report["joint_coverage"]
+        y = task.y_test[rows]
+        lower, upper = fitted.interval(task.x_test[rows], False)
+        scores["marginal_coverage"] = float(np.mean((lower <= y) & (y <= upper)))
+        lower, upper = fitted.interval(task.x_test[rows], True)
+        scores["joint_coverage"] = float(((lower <= y) & (y <= upper)).all(axis=1).mean())
         scores["evaluated_rows"] = len(rows)
     return scores

@@ -23,7 +23,7 @@ _TERMS_PER_LINK = 0.25  # a slope is a product, where a term takes a logarithm
 # budget first grows faster than the rows. Large ones need fewer passes, so then it grows slower.
 _BUDGET_AT_1000_ROWS = 7
 _SMALL_TABLE_POWER = 1.3
-_LEAST_BUDGET = 6
+_LEAST_BUDGET = 7
 _USUAL_BUDGET = 22
 _OUTPUTS_PER_ROW = 10  # a row with more outputs counts as several
 _MANY_ROWS = 8_000
@@ -38,6 +38,9 @@ _LEAST_PATIENCE = 3
 _MOST_PATIENCE_FOR_STEPS = 50
 _EPOCHS_PER_PATIENCE = 6  # a long fit gains slowly, so it waits longer
 _WIDE_OUTPUTS = 50
+_SMALL_ROWS = 5_000
+_SMALL_OUTPUTS = 10  # with more, members with other graphs gain more than other recipes would
+_SMALL_TABLE_FACTOR = 1.15  # on the budget, so that its further recipes spare the second round
 
 # The fields of a recipe that say how it trains, and not what the member is.
 SCHEDULE = {"batch_size", "learning_rate", "max_epochs", "patience"}
@@ -57,6 +60,11 @@ class Shape(NamedTuple):
     def wide(self) -> bool:
         """Whether the nodes, and not the encoder, take most of a step."""
         return self.outputs >= _WIDE_OUTPUTS
+
+    @property
+    def small(self) -> bool:
+        """Whether it is worth trying further recipes."""
+        return self.rows < _SMALL_ROWS and self.outputs < _SMALL_OUTPUTS
 
 
 def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
@@ -80,7 +88,8 @@ def budget(shape: Shape) -> float:
     small = _BUDGET_AT_1000_ROWS * (rows / 1000) ** _SMALL_TABLE_POWER
     for_rows = (shape.rows / _MANY_ROWS) ** _MANY_ROWS_POWER
     for_values = (shape.rows * shape.outputs / _MANY_VALUES) ** _MANY_VALUES_POWER
-    return min(max(small, _LEAST_BUDGET), _USUAL_BUDGET) * max(1, for_rows, for_values)
+    for_recipes = _SMALL_TABLE_FACTOR if shape.small else 1
+    return min(max(small, _LEAST_BUDGET), _USUAL_BUDGET) * max(for_recipes, for_rows, for_values)
 
 
 def _parents_and_links(recipe: Recipe, n_outputs: int) -> tuple[float, float]:

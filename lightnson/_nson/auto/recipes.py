@@ -59,7 +59,6 @@ _SMALL_TABLE_CANDIDATES: tuple[dict[str, Any], ...] = (
         "weight_decay": 0.2,
     },
 )
-_SMALL_TABLE = 5_000  # rows
 
 # With many outputs a kernel's own parameters are constants, which pays for more parents.
 _WIDE: dict[str, Any] = {
@@ -140,7 +139,7 @@ def _tiling(recipe: Recipe) -> Recipe:
 def _table_of(shape: Shape) -> tuple[dict[str, Any], ...]:
     if shape.wide:
         return _WIDE_CANDIDATES
-    return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.rows < _SMALL_TABLE else _CANDIDATES
+    return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.small else _CANDIDATES
 
 
 def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
