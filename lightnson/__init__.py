@@ -1,6 +1,7 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
 from . import plot
+from ._columns.grid import Grid
 from ._crf.estimator import CRF
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._discrete.graph import FactorGraph
@@ -20,6 +21,7 @@ __all__ = [
     "NSON",
     "FactorGraph",
     "Graph",
+    "Grid",
     "KernelMixture",
     "Labeling",
     "Marginals",

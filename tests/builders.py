@@ -60,7 +60,7 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
     frames = frames or [np.eye(len(f.parents + f.outputs)) for f in structure]
     layout = make_layout(recipe, structure, frames, dtype)
     features = plan_features(np.arange(3.0)[:, None] + np.zeros(N_INPUTS), [0] * N_INPUTS, 0)
-    encoder = recipe.encoder(N_INPUTS, features.n_graded)
+    encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng or np.random.default_rng(0))
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = np.zeros(layout.n_parameters)

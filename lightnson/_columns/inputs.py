@@ -11,6 +11,7 @@ from lightnson.backends.arrays import Array
 
 from . import categories, dates, text
 from .cells import holds_numbers
+from .grid import Cells
 from .numbers import Number
 from .table import Table
 
@@ -116,19 +117,36 @@ class Input:
         return [number.encode(part) for number, part in zip(self.numbers, parts, strict=True)]
 
 
+def _fit_cells(table: Table, rows: Array, grid: Cells) -> dict[int, Input]:
+    """Return a grid's columns. Those of a channel share their scale, as they share weights."""
+    columns = {}
+    for channel in grid.by_channel:
+        indices = channel.ravel().tolist()
+        values: Array = np.array([table.columns[j][rows] for j in indices], np.float64)
+        number = Number.fit(values.ravel())
+        for j, n_gaps in zip(indices, np.isnan(values).sum(axis=1), strict=True):
+            columns[j] = Input("numeric", [number], [], timed=j in table.timed, complete=not n_gaps)
+    return columns
+
+
 @dataclass(frozen=True)
 class Inputs:
     """How the user's X is read."""
 
     columns: list[Input]
     names: list[str] | None
+    grid: Cells | None = None
 
     @classmethod
-    def fit(cls, table: Table, rows: Array, categorical: Collection[int]) -> "Inputs":
+    def fit(
+        cls, table: Table, rows: Array, categorical: Collection[int], grid: Cells | None = None
+    ) -> "Inputs":
         """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
         declared = {*categorical, *table.categorical}
+        on_grid = _fit_cells(table, rows, grid) if grid else {}
         columns = [
-            Input.fit(
+            on_grid.get(j)
+            or Input.fit(
                 values[rows],
                 table.column_label(j),
                 j in declared,
@@ -137,7 +155,7 @@ class Inputs:
             )
             for j, values in enumerate(table.columns)
         ]
-        return cls(columns, table.names)
+        return cls(columns, table.names, grid)
 
     @cached_property
     def n_levels(self) -> list[int]:

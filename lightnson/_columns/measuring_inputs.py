@@ -7,11 +7,12 @@ import numpy as np
 from lightnson.backends.arrays import Array
 
 from .inputs import Input, Inputs
-from .numbers import N_FILLS, Number, fit_span
+from .numbers import N_FILLS, Number, Span, fit_span
 
 # A gap hides many values, so a network needs many rows to learn how wide its answer must be.
 _ROWS_TO_LEARN_A_GAP = 100
 _NEARLY_A_ROW = 0.95
+_MOST_SHARED_VALUES = 1 << 20
 _FILL_QUANTILES = (np.arange(N_FILLS) + 0.5) / N_FILLS
 
 
@@ -102,6 +103,25 @@ def _measure_levels(column: Input, codes: Array, sample: _Sample) -> Input:
     return replace(column, fills=sample.arrange(fills, known), doubts=doubts)
 
 
+def _with_shared_span(columns: list[Input], x: Array) -> list[Input]:
+    """Let each cell of a channel, x (n, cells), lie as far from its median as any other does.
+
+    So ink at the rim of an image is as familiar as in its middle.
+    """
+    numbers = [column.numbers[0] for column in columns]
+    if not numbers[0].scale or np.isnan(x).all():
+        return columns
+    medians = np.array([np.median(number.fills) for number in numbers])
+    distances = (x[: _MOST_SHARED_VALUES // len(columns) + 1] - medians).ravel()
+    shared, _ = fit_span(np.nan_to_num(distances))
+    widened = []
+    for column, number, median in zip(columns, numbers, medians, strict=True):
+        ends = np.array([number.span, median + shared])
+        span = Span(*ends[:, :2].min(axis=0).tolist(), *ends[:, 2:].max(axis=0).tolist())
+        widened.append(replace(column, numbers=[replace(number, span=span)]))
+    return widened
+
+
 def measure_inputs(inputs: Inputs, x: Array, weights: Array) -> Inputs:
     """Return the inputs with the spans, doubts and stand-ins of these unclipped rows (n, C)."""
     sample = _Sample(weights)
@@ -113,6 +133,12 @@ def measure_inputs(inputs: Inputs, x: Array, weights: Array) -> Inputs:
             columns[j] = _measure_levels(column, x[:, first], sample)
         else:
             columns[j] = _measure_numbers(column, x[:, first : first + len(column.numbers)], sample)
+    for channel in inputs.grid.by_channel if inputs.grid else ():
+        indices = channel.ravel().tolist()
+        values = x[:, np.searchsorted(inputs.owners, indices)]
+        shared = _with_shared_span([columns[j] for j in indices], values)
+        for j, column in zip(indices, shared, strict=True):
+            columns[j] = column
     return replace(inputs, columns=columns)
 
 

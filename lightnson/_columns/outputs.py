@@ -9,6 +9,7 @@ import numpy as np
 from lightnson._base.checks import Label
 from lightnson.backends.arrays import Array
 
+from .grid import Cells
 from .output_map import OutputMap, Skew, Taper
 
 
@@ -43,6 +44,7 @@ class Outputs:
     columns: list[RealOutput]
     names: list[str] | None
     flat: bool  # whether y had one axis
+    grid: Cells | None = None
 
     def __len__(self) -> int:
         return len(self.columns)

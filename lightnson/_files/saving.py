@@ -10,6 +10,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.conventions import not_fitted
 from lightnson._base.routing import Routed
+from lightnson._columns.grid import Grid
 from lightnson._graphs.graph import Graph
 from lightnson.backends.arrays import Array
 
@@ -79,6 +80,8 @@ def pack_setting(value: Any) -> Any:
     """Return a constructor argument as JSON, tagged with its type where JSON lacks it."""
     if isinstance(value, Graph):
         return {"graph": {"edges": value.edges, "nodes": value.nodes}}
+    if isinstance(value, Grid):
+        return {"grid": vars(value)}
     if isinstance(value, Mapping):
         return {"dict": [[pack_setting(k), pack_setting(v)] for k, v in value.items()]}
     if isinstance(value, tuple):
@@ -101,6 +104,8 @@ def unpack_setting(value: Any) -> Any:
     match value:
         case {"graph": graph}:
             return Graph(graph["edges"], nodes=graph["nodes"])
+        case {"grid": grid}:
+            return Grid(**grid)
         case {"dict": items}:
             return {key: unpack_setting(item) for key, item in items}
         case {"tuple": items}:

@@ -18,6 +18,8 @@ _NOT_IN_VERSION_1 = {
     "features.logged": ((0,), "int64"),
     "features.log_maps": ((0, 4), "float64"),
     "features.graded": ((0,), "int64"),
+    "features.cells": ((0, 0, 0), "int64"),
+    "features.output_cells": ((0, 0, 0), "int64"),
     "seen": ((0,), "uint32"),
 }
 
@@ -64,13 +66,12 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         columns.append(
             {"kind": "real", "map": new_map | {"taper": None}, "step": step, "spread_width": width}
         )
-    outputs = {"columns": columns, "names": old["names"], "flat": old["flat"]}
+    outputs = {"columns": columns, "names": old["names"], "flat": old["flat"], "grid": None}
     rng = np.random.default_rng(0)
     input_columns = [_input_from_version_1(column, rng) for column in header["inputs"]["columns"]]
-    inputs = header["inputs"] | {"columns": input_columns}
-    members = [
-        entry | {"recipe": entry["recipe"] | {"periodic": 0.0}} for entry in header["members"]
-    ]
+    inputs = header["inputs"] | {"columns": input_columns, "grid": None}
+    plain_mlp = {"periodic": 0.0, "channels": 0, "dilations": []}
+    members = [entry | {"recipe": entry["recipe"] | plain_mlp} for entry in header["members"]]
     added = {
         f"member{i}.{name}": np.empty(shape, dtype)
         for i in range(len(members))

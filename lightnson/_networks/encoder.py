@@ -34,6 +34,10 @@ class Encoder(Protocol):
         """The shape of each array of weights, by name."""
 
     @property
+    def tables(self) -> dict[str, Array]:
+        """Arrays of indices, which the passes look for among the weights, on the same device."""
+
+    @property
     def decayed(self) -> set[str]:
         """The names of the weights that weight decay shrinks."""
 

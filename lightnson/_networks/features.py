@@ -16,6 +16,8 @@ _ORDERS_OF_MAGNITUDE = 30
 _LINEAR_SHARE = 0.02  # the view is linear over this share of the values, the lowest
 _LEAST_LINEAR_WIDTH = 1e-6  # in deviations; float32 resolves no finer
 
+NO_CELLS: Array = np.empty((0, 0, 0), np.int64)
+
 
 def _log_view(x: Array, origin: Array, width: Array) -> Array:
     """Return the logarithm of compact values' distance from an origin; near it, a line."""
@@ -65,6 +67,10 @@ class Features(NamedTuple):
     ramp_edges: Array
     matched: Array  # 1 where the category's code equals `matched_code`
     matched_code: Array
+    # For convolutions, as (channels, height, width): the compact column in each cell, all of
+    # which are plain, and the output in each cell. Either may be empty.
+    cells: Array
+    output_cells: Array
 
     @property
     def size(self) -> int:
@@ -81,6 +87,16 @@ class Features(NamedTuple):
         """The compact column that each feature reads."""
         kinds = self.logged, self.graded, self.plain, self.flagged, self.ramped, self.matched
         return np.concatenate(kinds)
+
+    def on_and_off_grid(self) -> tuple[Array, Array]:
+        """Return the features in the cells, with any flags as further channels, and the others."""
+        first_flag = self.n_graded + len(self.plain)
+        on_grid = [self.n_graded + np.searchsorted(self.plain, self.cells)]
+        for channel in self.cells:
+            if channel[0, 0] in self.flagged:
+                on_grid.append(first_flag + np.searchsorted(self.flagged, channel[None]))
+        cells = np.concatenate(on_grid)
+        return cells, np.setdiff1d(np.arange(self.size), cells)
 
     def expansion(self, dtype: Array) -> Expansion:
         """Return the same plan, worked out for compact inputs of this type."""
@@ -127,11 +143,21 @@ def _log_map(known: Array) -> tuple[float, ...] | None:
     return origin, width, float(np.median(view)), max(float(view.std()), 1.0)
 
 
-def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
+def plan_features(
+    x: Array,
+    n_levels: Sequence[int],
+    bins: int,
+    cells: Array = NO_CELLS,
+    output_cells: Array = NO_CELLS,
+) -> Features:
     """Plan the features for compact inputs like x, with up to `bins` linear pieces a number.
 
     `n_levels` is 0 for a number, and else the count of a category's codes.
     """
+    has_gaps = np.isnan(x).any(axis=0)
+    on_grid = set(cells.ravel().tolist())
+    for channel in cells:
+        has_gaps[channel] = has_gaps[channel].any()
     log_maps = {}
     graded = []
     plain = []
@@ -145,6 +171,11 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
             matched += [j] * levels
             codes += list(range(levels))
             continue
+        if has_gaps[j]:
+            flagged.append(j)
+        if j in on_grid:
+            plain.append(j)
+            continue
         known = x[~np.isnan(x[:, j]), j]
         distinct = np.unique(known)
         if len(distinct) > 2 and (log_map := _log_map(known)):
@@ -153,8 +184,6 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
             graded.append(j)
         elif len(distinct) > 1:
             plain.append(j)
-        if len(known) < len(x):
-            flagged.append(j)
         if bins > 1 and len(distinct) > 2:
             cuts = _bin_edges(known, distinct, bins)
             ramped += [j] * (len(cuts) - 1)
@@ -169,4 +198,6 @@ def plan_features(x: Array, n_levels: Sequence[int], bins: int) -> Features:
         ramp_edges=np.array(edges, float).reshape(-1, 2),
         matched=np.array(matched, int),
         matched_code=np.array(codes, int),
+        cells=cells,
+        output_cells=output_cells,
     )

@@ -82,6 +82,10 @@ class MLP:
         return shapes
 
     @property
+    def tables(self) -> dict[str, Array]:
+        return {}
+
+    @property
     def decayed(self) -> set[str]:
         matrices = {_matrix(i) for i in range(len(self.layer_widths))}
         if self.embedding:
@@ -150,3 +154,9 @@ class MLP:
                 backend.product(slope, embedded.T, gradients[_READS_EMBEDDINGS])
                 upstream = backend.product(weights[_READS_EMBEDDINGS].T, slope)
                 self.embedding.backward(backend, weights, inputs.T, upstream, gradients)
+
+    def feature_gradient(
+        self, backend: Backend, weights: Mapping[str, Array], tape: Sequence[Layer], upstream: Array
+    ) -> Array:
+        """Return the features' gradient, after `backward`. It is right for those not embedded."""
+        return backend.product(weights[_matrix(0)].T, tape[0].slope) if tape else upstream

@@ -11,6 +11,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._columns.frames import warn_of_other_order
+from lightnson._columns.grid import Grid
 from lightnson._columns.reading import read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson._columns.unfamiliar import warn_of_unfamiliar
@@ -44,7 +45,7 @@ _SHOWN = "n_kernels", "kernel", "hidden", "batch_size", "learning_rate", "max_ep
 class NSON(Saved):
     """A non-parametric structured output network: learns the whole distribution p(y | x).
 
-    A small MLP reads x and emits the parameters of a graph over the outputs, whose nodes are
+    A small network reads x and emits the parameters of a graph over the outputs, whose nodes are
     kernel mixtures. "auto" decides from the data's shape and from validation rows; whatever you
     set holds for every member of the ensemble.
 
@@ -64,6 +65,9 @@ class NSON(Saved):
         resolution: "auto", None, or ``{output: step}``: the step to which outputs were rounded.
             `log_prob` stays a density, and samples are not rounded.
         categorical: Input columns to read as categories, besides those whose dtype says so.
+        input_grid: A `Grid`, where inputs are the cells of an image or the steps of a series.
+            Convolutions then read them.
+        output_grid: A `Grid` of the same shape, where outputs have places on the input grid.
         batch_size: The most rows in one step.
         learning_rate: AdamW's peak rate for the network's weights.
         max_epochs: The most passes that a member makes over the rows.
@@ -122,6 +126,8 @@ class NSON(Saved):
         bounds: Mapping[Any, tuple[float | None, float | None]] | None = None,
         resolution: Mapping[Any, float | None] | Auto | None = "auto",
         categorical: Sequence[Label] | Auto = "auto",
+        input_grid: Grid | None = None,
+        output_grid: Grid | None = None,
         batch_size: int | Auto = "auto",
         learning_rate: float | Auto = "auto",
         max_epochs: int | Auto = "auto",
@@ -147,6 +153,8 @@ class NSON(Saved):
         self.bounds = bounds
         self.resolution = resolution
         self.categorical = categorical
+        self.input_grid = input_grid
+        self.output_grid = output_grid
         self.batch_size = batch_size
         self.learning_rate = learning_rate
         self.max_epochs = max_epochs
@@ -199,9 +207,7 @@ class NSON(Saved):
             if earlier:
                 rows = prepare_again(examples, earlier, params, settings)
             else:
-                rows = prepare(
-                    examples, self.bounds, self.resolution, self.categorical, settings.dtype
-                )
+                rows = prepare(examples, params, settings.dtype)
             held = None if validation_data is None else read_validation(validation_data, rows)
             train = partial(continue_ensemble, earlier) if earlier else fit_ensemble
             self._adopt(train(backend, settings, rows, held, rng, self.verbose, executor))

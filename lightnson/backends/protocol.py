@@ -60,6 +60,22 @@ class Head(NamedTuple):
     weights: Array  # (S, H)
     bias: Array  # (R,)
     offset: Array  # (V, n)
+    local: Array | None = None  # (S, n), added to weights @ hidden
+
+
+class Filter(NamedTuple):
+    """A convolution with K taps, from maps (C, P, n) to (O, Q, n). A place of -1 lies outside."""
+
+    weight: Array  # (O, K, C)
+    taps: Array  # (Q, K) int64: the place that each tap reads
+    readers: Array  # (P, K) int64: the place that reads this one through each tap
+
+
+class Connection(NamedTuple):
+    """The matrix shared + own[p], which takes the C channels at place p to R values."""
+
+    shared: Array  # (R, C)
+    own: Array  # (P, R, C)
 
 
 class Waves(NamedTuple):
@@ -226,6 +242,14 @@ class Backend(ABC):
         """Set target[rows] = source, for matrices."""
         target[rows] = source
 
+    def take_columns(self, source: Array, columns: Array, out: Array) -> None:
+        """Write source[:, columns] of a matrix, transposed."""
+        out[:] = source.T[columns]
+
+    def add(self, source: Array, target: Array) -> None:
+        """Add an array to another of its shape."""
+        target += source
+
     def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
         """Return a @ b, written to `out` or added to it. Either factor may be a transposed view."""
         if out is not None and add:
@@ -287,6 +311,32 @@ class Backend(ABC):
     @abstractmethod
     def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
         """Write the gradient of the waves, given that of the embeddings."""
+
+    @abstractmethod
+    def convolve(self, maps: Array, layer: Filter) -> Array:
+        """Return the sums (O, Q, n) over the taps and the channels of maps (C, P, n)."""
+
+    @abstractmethod
+    def convolve_backward(
+        self,
+        maps: Array,
+        layer: Filter,
+        upstream: Array,
+        by_weight: Array,
+        by_maps: Array | None,
+        add: bool,
+    ) -> None:
+        """Write the weights' gradient, given the sums'. Write or add the maps', if it is wanted."""
+
+    @abstractmethod
+    def connect(self, maps: Array, weights: Connection, out: Array) -> None:
+        """Write each place's values (P, R, n), for maps (C, P, n)."""
+
+    @abstractmethod
+    def connect_backward(
+        self, maps: Array, weights: Connection, upstream: Array, by_own: Array, by_maps: Array
+    ) -> None:
+        """Write the gradients of the places' own matrices and of the maps, given the values'."""
 
     @abstractmethod
     def update(self, buffers: Buffers, segments: Array, step: Array) -> Array:

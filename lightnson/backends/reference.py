@@ -9,7 +9,20 @@ import numpy as np
 
 from .arrays import Array
 from .layout import FARTHEST, LOG_LIMIT, Layout, Theta
-from .protocol import BETA1, BETA2, EPSILON, Backend, Buffers, Conditional, Head, Noise, Step, Waves
+from .protocol import (
+    BETA1,
+    BETA2,
+    EPSILON,
+    Backend,
+    Buffers,
+    Conditional,
+    Connection,
+    Filter,
+    Head,
+    Noise,
+    Step,
+    Waves,
+)
 
 
 def _normalize(log_weights: Array) -> tuple[Array, Array]:
@@ -24,6 +37,11 @@ def _angles(features: Array, waves: Waves) -> Array:
     """Return each wave's angle in each row, (P, N_WAVES, n)."""
     x = features.T[: len(waves.gain), None]
     return 2 * np.pi * (waves.frequency[..., None] * x + waves.phase[..., None])
+
+
+def _at_places(maps: Array, places: Array) -> Array:
+    """Return maps[:, places], with zeros at the place -1."""
+    return np.pad(maps, [(0, 0), (0, 1), (0, 0)])[:, places]
 
 
 class _Mixture:
@@ -182,7 +200,11 @@ class ReferenceBackend(Backend):
 
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
         theta = Theta(head.bias, head.weights @ head.hidden, head.offset)
+        if head.local is not None:
+            theta.predicted[:] += head.local
         log_prob, gradient = self.log_prob_grad(layout, theta, y, row_weights)
+        if out.local is not None:
+            out.local[:] = gradient.predicted
         out.hidden[:] = head.weights.T @ gradient.predicted
         out.weights[:] = gradient.predicted @ head.hidden.T
         out.bias[:] = gradient.bias
@@ -212,6 +234,33 @@ class ReferenceBackend(Backend):
         by_turn = -2 * np.pi * np.sin(angles) * (gain * waves.mix.mT @ upstream)
         out.phase[:] = by_turn.sum(axis=2)
         out.frequency[:] = (by_turn * features.T[: len(gain), None]).sum(axis=2)
+
+    def convolve(self, maps: Array, layer: Filter) -> Array:
+        return np.tensordot(layer.weight, _at_places(maps, layer.taps), ((1, 2), (2, 0)))
+
+    def convolve_backward(
+        self,
+        maps: Array,
+        layer: Filter,
+        upstream: Array,
+        by_weight: Array,
+        by_maps: Array | None,
+        add: bool,
+    ) -> None:
+        above = _at_places(upstream, layer.readers)  # (O, P, K, n)
+        by_weight[:] = np.tensordot(above, maps, ((1, 3), (1, 2)))
+        if by_maps is not None:
+            gradient = np.tensordot(layer.weight, above, ((0, 1), (0, 2)))
+            by_maps[:] = by_maps + gradient if add else gradient
+
+    def connect(self, maps: Array, weights: Connection, out: Array) -> None:
+        out[:] = (weights.shared + weights.own) @ maps.swapaxes(0, 1)
+
+    def connect_backward(
+        self, maps: Array, weights: Connection, upstream: Array, by_own: Array, by_maps: Array
+    ) -> None:
+        by_own[:] = upstream @ maps.transpose(1, 2, 0)
+        by_maps[:] = ((weights.shared + weights.own).mT @ upstream).swapaxes(0, 1)
 
     def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
         rate, max_norm, averaging, first_unbias, second_unbias = Step(*step.tolist())

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from lightnson._base import limits
 from lightnson._graphs.graph import Structure
+from lightnson._networks.encoder import Encoder
+from lightnson._networks.features import Features
 from lightnson._nson.model.recipe import Recipe, count_parameters
 from lightnson._nson.training.validation import ROWS_AT_ONCE
 
@@ -55,6 +57,12 @@ class Shape(NamedTuple):
     outputs: int
     peaked: bool  # whether an output has a point mass
     skewed: bool  # whether an output has an asinh
+    grid: Features | None = None  # those of a member with convolutions, if there is an input grid
+
+    @property
+    def placed(self) -> bool:
+        """Whether outputs have places on the input grid."""
+        return self.grid is not None and self.grid.output_cells.size > 0
 
     @property
     def wide(self) -> bool:
@@ -67,13 +75,23 @@ class Shape(NamedTuple):
         return self.rows < _SMALL_ROWS and self.outputs < _SMALL_OUTPUTS
 
 
+def _encoder(recipe: Recipe, shape: Shape, bins: int) -> Encoder:
+    if recipe.channels and shape.grid:
+        return recipe.encoder(shape.grid)
+    return recipe.mlp(shape.inputs + bins * shape.graded, shape.graded)
+
+
+def _n_weights(encoder: Encoder) -> int:
+    return sum(map(math.prod, encoder.shapes.values()))
+
+
 def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
     """Raise if so many members of this kind are beyond the limits."""
     frames, constants, predicted = count_parameters(recipe, structure)
     n_features = shape.inputs + recipe.bins * shape.graded
-    encoder = recipe.encoder(n_features, shape.graded)
+    encoder = _encoder(recipe, shape, recipe.bins)
     path = n_features * sum(len(node.parents + node.outputs) for node in structure)
-    size = frames + constants + encoder.cost + encoder.width * predicted + path
+    size = frames + constants + _n_weights(encoder) + encoder.width * predicted + path
     advice = "(fewer kernels, parents or hidden units need less)"
     limits.refuse_count(f"parameters in one member {advice}", size, limits.PARAMETERS)
     limits.refuse_large(f"the weights of {members} members", members * size)
@@ -117,12 +135,13 @@ def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     predicted = shape.outputs * _predicted_per_output(recipe, parents, links)
     terms = shape.outputs * recipe.n_kernels * (1 + parents + _TERMS_PER_LINK * links)
     # Ties merge bins, so the truth lies between an encoder with none and one with all.
-    encoders = [
-        recipe.encoder(shape.inputs + bins * shape.graded, shape.graded)
-        for bins in (0, recipe.bins)
-    ]
-    weights = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2
-    per_row = _PER_WEIGHT_AND_ROW * weights + _PER_TERM_AND_ROW * (terms + predicted)
+    encoders = [_encoder(recipe, shape, bins) for bins in (0, recipe.bins)]
+    products = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2
+    # A convolution uses each of its weights at every place.
+    weights = (
+        _n_weights(encoders[0]) + encoders[0].width * predicted if recipe.channels else products
+    )
+    per_row = _PER_WEIGHT_AND_ROW * products + _PER_TERM_AND_ROW * (terms + predicted)
     per_step = _PER_STEP + _PER_WEIGHT_AND_STEP * weights
     for_rows = _VALIDATION_OVERHEAD * shape.rows * per_row
     return for_rows + math.ceil(shape.rows / recipe.batch_size) * per_step + _PER_EPOCH

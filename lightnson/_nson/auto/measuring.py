@@ -52,6 +52,7 @@ def shape_of(rows: Rows, sample: Sample) -> Shape:
         outputs=len(rows.outputs),
         peaked=any(column.floored for column in rows.outputs.columns),
         skewed=any(column.map.skew for column in rows.outputs.columns),
+        grid=sample.features(rows, bins=0, on_grid=True) if rows.inputs.grid else None,
     )
 
 

@@ -13,6 +13,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend, Batch, Head
 
+from .readout import Readout
 from .recipe import Recipe
 
 
@@ -20,7 +21,8 @@ class Member:
     """Maps x to θ(x).
 
     Its weights are the encoder's layers, the output layer ("head.weight", "head.bias"), and a
-    linear "path" from the features straight to the offsets of `path_dims`.
+    linear "path" from the features straight to the offsets of `path_dims`. With outputs on a
+    grid, there are also those of the `Readout`.
     """
 
     def __init__(
@@ -29,7 +31,12 @@ class Member:
         self.recipe = recipe
         self.features = features
         self.layout = layout
-        self.encoder = recipe.encoder(features.size, features.n_graded)
+        self.encoder = recipe.encoder(features)
+        self.readout = None
+        self._tables = self.encoder.tables
+        if features.output_cells.size:
+            self.readout = Readout(recipe, layout, features.output_cells)
+            self._tables = self._tables | self.readout.tables
         self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
         own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
         self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))
@@ -49,13 +56,17 @@ class Member:
     @staticmethod
     def together_on(backend: Backend, members: Sequence["Member"]) -> list["Member"]:
         """Return copies of some members on a backend's device, after one transfer."""
-        groups = [[m.path_dims, m._fixed, *m._expansion, *m.weights.values()] for m in members]
+        groups = [
+            [m.path_dims, m._fixed, *m._expansion, *m._tables.values(), *m.weights.values()]
+            for m in members
+        ]
         copies = [copy.copy(member) for member in members]
-        n_expansion = len(Expansion._fields)
         for placed, arrays in zip(copies, backend.upload(groups), strict=True):
-            placed.path_dims, placed._fixed, *arrays = arrays
-            placed._expansion = Expansion(*arrays[:n_expansion])
-            placed.weights = dict(zip(placed.weights, arrays[n_expansion:], strict=True))
+            placed.path_dims, placed._fixed, *others = arrays
+            rest = iter(others)
+            placed._expansion = Expansion(*(next(rest) for _ in Expansion._fields))
+            placed._tables = {name: next(rest) for name in placed._tables}
+            placed.weights = dict(zip(placed.weights, rest, strict=True))
             placed._on_device = True
         return copies
 
@@ -72,13 +83,14 @@ class Member:
     # The methods below need the member and their arrays to be on the device.
 
     def _head(self, backend: Backend, features: Array, dropout: Masks | None) -> tuple[Head, Any]:
-        weights = self.weights
+        weights = self.weights | self._tables
         hidden, tape = self.encoder.forward(backend, weights, features.T, dropout)
+        local = self.readout.forward(backend, weights, tape.maps) if self.readout else None
         offset = path = backend.product(weights["path"], features.T)
         if len(path) < self.layout.n_dims:
             offset = backend.full((self.layout.n_dims, len(features)), 0, features.dtype)
             backend.put_rows(path, self.path_dims, offset)
-        return Head(hidden, weights["head.weight"], weights["head.bias"], offset), tape
+        return Head(hidden, weights["head.weight"], weights["head.bias"], offset, local), tape
 
     def parameters(self, backend: Backend, x: Array) -> Theta:
         """Return the parameters for compact inputs (n, C)."""
@@ -88,7 +100,8 @@ class Member:
     def forward(self, backend: Backend, features: Array) -> Theta:
         """Return the parameters for features (n, F)."""
         head, _ = self._head(backend, features, None)
-        return Theta(head.bias, backend.product(head.weights, head.hidden), head.offset)
+        predicted = backend.product(head.weights, head.hidden, head.local, add=bool(self.readout))
+        return Theta(head.bias, predicted, head.offset)
 
     def gradient(
         self,
@@ -101,7 +114,8 @@ class Member:
         features, y, row_weights = batch
         head, tape = self._head(backend, features, dropout)
         hidden, offset = (backend.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
-        out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset)
+        local = None if head.local is None else backend.empty(head.local.shape, head.local.dtype)
+        out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset, local)
         value = backend.head(self.layout, head, y, row_weights, out)
         if len(self._fixed):
             zeros = backend.full((len(self._fixed), 1), 0, features.dtype)
@@ -110,5 +124,9 @@ class Member:
         if len(self.path_dims) < len(offset):
             path = backend.take_rows(offset, self.path_dims)
         backend.product(path, features, gradients["path"])
-        self.encoder.backward(backend, self.weights, tape, hidden, gradients)
+        weights = self.weights | self._tables
+        if self.readout:
+            by_maps = self.readout.backward(backend, weights, tape.maps, local, gradients)
+            tape = tape._replace(maps_gradient=by_maps)
+        self.encoder.backward(backend, weights, tape, hidden, gradients)
         return value

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._networks.convolution import GridEncoder
 from lightnson._networks.encoder import Encoder
+from lightnson._networks.features import Features
 from lightnson._networks.mlp import MLP
 from lightnson._networks.periodic import Periodic
 from lightnson.backends.arrays import Array
@@ -25,6 +27,8 @@ class Recipe:
     hidden: tuple[int, ...] = (128, 128, 128)
     bins: int = 0  # linear pieces for each numeric input
     periodic: float = 0.0  # the embeddings' fastest starting frequency; 0 for no embeddings
+    channels: int = 0  # of the convolutions over the input grid; 0 for none
+    dilations: tuple[int, ...] = ()  # one for each of their residual layers
     residual_parents: bool = True  # whether a node sees its parents less their prediction from x
     shared_scale: bool = True  # whether a predicted scale stretches all of a node's kernels
     tie_scales: bool = True  # whether the node measures its parents by that scale too
@@ -43,10 +47,21 @@ class Recipe:
     max_epochs: int = 100
     patience: int = 10
 
-    def encoder(self, n_features: int, n_graded: int) -> Encoder:
-        """Return the network for so many features, whose first `n_graded` can be embedded."""
+    def _embedding(self, n_graded: int) -> Periodic | None:
         embeds = self.periodic and n_graded and self.hidden
-        return MLP(n_features, self.hidden, Periodic(n_graded, self.periodic) if embeds else None)
+        return Periodic(n_graded, self.periodic) if embeds else None
+
+    def mlp(self, n_features: int, n_graded: int) -> MLP:
+        """Return the MLP for so many features, whose first `n_graded` can be embedded."""
+        return MLP(n_features, self.hidden, self._embedding(n_graded))
+
+    def encoder(self, features: Features) -> Encoder:
+        """Return the network for these features."""
+        if not self.channels:
+            return self.mlp(features.size, features.n_graded)
+        cells, others = features.on_and_off_grid()
+        embedding = self._embedding(features.n_graded)
+        return GridEncoder(cells, others, self.channels, self.dilations, self.hidden, embedding)
 
     @property
     def fixed_groups(self) -> tuple[str, ...]:

@@ -90,6 +90,8 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
             names is None or len({*names}) == len(names) == count,
             "the names do not fit the columns",
         )
+    for grid, count in (inputs.grid, len(inputs.columns)), (outputs.grid, n_outputs):
+        require(grid is None or grid.fits(count), "a grid does not fit the columns")
     for j, output in enumerate(outputs.columns):
         require(output.kind == "real", f"output {j} is of an unknown kind")
         require(output.map.is_increasing, f"the map of output {j} is not increasing")
@@ -107,7 +109,7 @@ def _check_structure(structure: Structure, n_outputs: int) -> None:
 
 def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
     features = Features(*(arrays.pop(f"features.{name}") for name in Features._fields))
-    logged, log_maps, graded, plain, flagged, ramped, edges, matched, codes = features
+    logged, log_maps, graded, plain, flagged, ramped, edges, matched, codes, _, _ = features
     for columns in logged, graded, plain, flagged, ramped, matched:
         require(columns.dtype == np.int64 and columns.ndim == 1, "its features are malformed")
         require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
@@ -120,6 +122,21 @@ def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
     require(sound, "a logarithmic view has a bad width or scale")
     require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
     return features
+
+
+def _check_cells(recipe: Recipe, features: Features, n_outputs: int) -> None:
+    cells = features.cells
+    output_cells = features.output_cells
+    for array, allowed in (cells, features.plain), (output_cells, range(n_outputs)):
+        sound = array.dtype == np.int64 and array.ndim == 3 and np.isin(array, allowed).all()
+        require(sound and np.unique(array).size == array.size, "a grid's cells are malformed")
+    require(not output_cells.size or output_cells.shape[1:] == cells.shape[1:], "its grids differ")
+    require(np.sign(recipe.channels) == np.sign(cells.size), "its convolutions lack their grid")
+    require(all(step > 0 for step in recipe.dilations), "a dilation is not positive")
+    for columns in features.plain, features.flagged:
+        require((np.diff(columns) > 0).all(), "its features are not in order")
+    flagged = np.isin(cells, features.flagged)
+    require((flagged == flagged[:, :1, :1]).all(), "only some cells of a channel have flags")
 
 
 def _unpack_layout(
@@ -165,11 +182,14 @@ def _unpack_member(
     structure = parse(list[GraphNode], entry, "nodes")
     _check_structure(structure, n_outputs)
     features = _unpack_features(arrays, n_inputs)
+    _check_cells(recipe, features, n_outputs)
     layout = _unpack_layout(recipe, structure, arrays, dtype)
 
     member = Member(recipe, features, layout, {})
     width = member.encoder.width
     shapes = member.encoder.shapes | {"path": (len(member.path_dims), features.size)}
+    if member.readout:
+        shapes |= member.readout.shapes
     masks = {group: layout.mask(group) for group in GROUPS}
     for group, rows in masks.items():
         shapes[f"{group}.bias"] = (int(rows.sum()),)

@@ -13,7 +13,14 @@ from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.settings import Settings
 from lightnson.backends.arrays import Array
 
-from .examples import Examples, read_bounds, read_categorical, read_resolution, refuse_out_of_bounds
+from .examples import (
+    Examples,
+    read_bounds,
+    read_categorical,
+    read_grids,
+    read_resolution,
+    refuse_out_of_bounds,
+)
 from .rows import Rows, with_limits, with_sample
 
 _AFRESH = "set warm_start=False to fit afresh"
@@ -40,7 +47,7 @@ def with_fitted_columns(examples: Examples, model: Ensemble) -> Examples:
 
 
 def _changed_settings(
-    model: Ensemble, params: Mapping[str, Any], settings: Settings, x: Table
+    model: Ensemble, params: Mapping[str, Any], settings: Settings, examples: Examples
 ) -> list[str]:
     """Return the names of the arguments that ask for another model than the fitted one."""
     members = model.members
@@ -48,7 +55,9 @@ def _changed_settings(
     names = model.output_names
     fixed = settings.fixed
     steps = zip(read_resolution(params["resolution"], names), outputs, strict=True)
-    declared = [model.inputs.columns[j] for j in read_categorical(params["categorical"], x)]
+    categorical = read_categorical(params["categorical"], examples.x)
+    declared = [model.inputs.columns[j] for j in categorical]
+    cells, output_cells = read_grids(params, examples)
     changed = {
         name: any(getattr(m.recipe, name) != fixed[name] for m in members)
         for name in fixed.keys() & {"graph", *_BUILT_IN}
@@ -61,6 +70,8 @@ def _changed_settings(
         "bounds": read_bounds(params["bounds"], names) != [c.map.support for c in outputs],
         "resolution": any(step not in (None, column.step) for step, column in steps),
         "categorical": any(column.numbers for column in declared),
+        "input_grid": cells != model.inputs.grid,
+        "output_grid": output_cells != model.outputs.grid,
         "output_transform": not settings.transform and any(c.map.skew for c in outputs),
     }
     return sorted(name for name, differs in changed.items() if differs)
@@ -84,7 +95,7 @@ def prepare_again(
     examples: Examples, model: Ensemble, params: Mapping[str, Any], settings: Settings
 ) -> Rows:
     """Return rows that are read as the model reads them. They have its columns, in its order."""
-    if changed := _changed_settings(model, params, settings, examples.x):
+    if changed := _changed_settings(model, params, settings, examples):
         raise ValueError(
             f"warm_start continues the fitted model, so it cannot change {listed(changed)}; "
             f"restore that, or {_AFRESH}"

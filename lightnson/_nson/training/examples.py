@@ -10,6 +10,7 @@ from lightnson._base import checks
 from lightnson._columns.categories import distinct_keys
 from lightnson._columns.cells import holds_numbers
 from lightnson._columns.frames import row_index, warn_of_other_order
+from lightnson._columns.grid import Cells, find_grids
 from lightnson._columns.reading import read, read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
@@ -168,6 +169,21 @@ def read_categorical(categorical: Any, x: Table) -> list[int]:
         )
     names = x.names_or("x")
     return [checks.position("categorical", label, names, "input") for label in categorical]
+
+
+def read_grids(params: Mapping[str, Any], examples: Examples) -> tuple[Cells | None, Cells | None]:
+    """Return the cells of `input_grid` and of `output_grid`."""
+    x = examples.x
+    names = x.names_or("x"), examples.y.names_or("y")
+    cells, output_cells = find_grids(params["input_grid"], params["output_grid"], *names)
+    categorical = {*read_categorical(params["categorical"], x), *x.categorical}
+    for j in cells.columns if cells else ():
+        if j in categorical or not holds_numbers(x.columns[j]):
+            raise ValueError(
+                f"{x.column_label(j)} lies on input_grid, but holds categories, text or dates. A "
+                "grid's cells are numbers; say which columns those are with Grid(columns=)"
+            )
+    return cells, output_cells
 
 
 def refuse_out_of_bounds(y: Table, bounds: Iterable[tuple[float, float]]) -> None:

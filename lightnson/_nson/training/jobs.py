@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._graphs.graph import Structure
-from lightnson._networks.features import plan_features
 from lightnson._nson.model.member import Member
 from lightnson._nson.model.recipe import Recipe
 from lightnson.backends import get_backend, threads
@@ -56,7 +55,7 @@ def _initialise(job: Job, rng: "np.random.Generator") -> Member:
     if isinstance(job.start, Member):
         return job.start
     structure, sample = job.start
-    features = plan_features(sample.x, job.rows.inputs.n_levels, job.recipe.bins)
+    features = sample.features(job.rows, job.recipe.bins, on_grid=job.recipe.channels > 0)
     return start_member(job.recipe, structure, features, sample, job.rows.dtype, rng)
 
 

@@ -1,5 +1,6 @@
 """The training rows: measured on a sample, and read in blocks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .examples import (
     read_bounds,
     read_categorical,
     read_examples,
+    read_grids,
     read_resolution,
     refuse_out_of_bounds,
 )
@@ -171,19 +173,20 @@ def with_sample(examples: Examples) -> tuple[Examples, Array]:
     return examples, sample
 
 
-def prepare(examples: Examples, bounds: Any, resolution: Any, categorical: Any, dtype: str) -> Rows:
+def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     """Check the settings that concern columns, and measure the columns."""
     names = examples.y.names_or("y")
-    intervals = read_bounds(bounds, names)
-    steps = read_resolution(resolution, names)
-    declared = read_categorical(categorical, examples.x)
+    intervals = read_bounds(params["bounds"], names)
+    steps = read_resolution(params["resolution"], names)
+    declared = read_categorical(params["categorical"], examples.x)
+    cells, output_cells = read_grids(params, examples)
     refuse_out_of_bounds(examples.y, intervals)
 
     examples, sample = with_sample(examples)
     y = examples.y
     values = np.clip(y.numbers(sample), *np.transpose(intervals))
-    inputs = Inputs.fit(examples.x, sample, declared)
-    outputs = fit_outputs(values, y.names, y.flat, intervals, steps)
+    inputs = Inputs.fit(examples.x, sample, declared, cells)
+    outputs = replace(fit_outputs(values, y.names, y.flat, intervals, steps), grid=output_cells)
     return with_limits(examples, sample, inputs, outputs, dtype)
 
 

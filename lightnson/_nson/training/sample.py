@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._networks.features import plan_features
+from lightnson._networks.features import NO_CELLS, Features, plan_features
 from lightnson.backends.arrays import Array
 
 from .linear import impute
@@ -34,6 +34,16 @@ class Sample(NamedTuple):
         needed = min(_ROWS_PER_FEATURE * n_features, _MOST_ROWS_FOR_FEATURES)
         count = max(affordable, needed, _LEAST_REGRESSION_ROWS)
         return Sample(*(part[:count] for part in self))
+
+    def features(self, rows: Rows, bins: int, on_grid: bool) -> Features:
+        """Plan a member's features, with or without the grids."""
+        inputs = rows.inputs
+        cells = output_cells = NO_CELLS
+        if on_grid and inputs.grid:
+            cells = np.searchsorted(inputs.owners, inputs.grid.by_channel)
+        if on_grid and rows.outputs.grid:
+            output_cells = rows.outputs.grid.by_channel
+        return plan_features(self.x, inputs.n_levels, bins, cells, output_cells)
 
     def design(self, n_levels: list[int]) -> Array:
         """Return the inputs as a linear model's features, (n, F)."""

@@ -136,10 +136,12 @@ def start_member(
     for node, frame, rows in zip(structure, frames, layout.rows, strict=True):
         bias[rows.shift] = frame.shift
         _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
-    encoder = recipe.encoder(features.size, features.n_graded)
+    encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = bias
     member = Member(recipe, features, layout, weights)
+    if member.readout:
+        weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
     path = np.concatenate([frame.path for frame in frames])[member.path_dims]
     return member.with_weights(weights | {"path": path})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lightnson._networks.optimizer import AdamW
+from lightnson._nson.model import readout
 from lightnson._nson.model.member import Member
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -18,6 +19,7 @@ from .validation import Scorer, Validation
 
 _WARM_UP_STEPS = 20
 _PATH_RATE = 0.1  # the linear path starts near its optimum, and all its inputs pull at once
+_OWN_PLACE_RATE = 0.3  # what one place of a grid learns alone rests on fewer values
 _MAX_GRADIENT_NORM = 1.0
 _AVERAGED_STEPS = 100
 _PROBE_ROWS = 256
@@ -48,8 +50,8 @@ class History:
 def _rates_and_decays(member: Member) -> dict[str, tuple[float, float]]:
     """Return for each array of weights its factor on the learning rate, and its weight decay."""
     recipe = member.recipe
-    decayed = member.encoder.decayed | {"head.weight"}
-    factors = {"path": _PATH_RATE, "head.bias": recipe.bias_rate}
+    decayed = member.encoder.decayed | {"head.weight", readout.SHARED, readout.OWN}
+    factors = {"path": _PATH_RATE, "head.bias": recipe.bias_rate, readout.OWN: _OWN_PLACE_RATE}
     return {
         name: (factors.get(name, 1.0), recipe.weight_decay if name in decayed else 0.0)
         for name in member.weights

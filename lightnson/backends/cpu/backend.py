@@ -12,15 +12,26 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
-from lightnson.backends.protocol import Backend, Buffers, Conditional, Head, Noise, Step, Waves
+from lightnson.backends.protocol import (
+    Backend,
+    Buffers,
+    Conditional,
+    Connection,
+    Filter,
+    Head,
+    Noise,
+    Step,
+    Waves,
+)
 
-from . import conditional, density, network, periodic, products
+from . import conditional, convolution, density, network, periodic, products
 from .head import Shard
 from .head import head as head_kernel
 
 _TILE_ROWS = 192  # predicted rows whose values and gradients, for a batch, stay in the cache
 _SHARD_WORK = 1 << 17  # the least parameters × points that repay waking a thread
 _PRODUCT_WORK = 6  # what a predicted row's matrix products add, in parameters
+_MULTIPLICATIONS = 64  # that take as long as a parameter at a point
 _MOST_SHARDS = 8
 
 
@@ -48,6 +59,12 @@ def _tiles(layout: Layout, n_points: int) -> list[Array]:
         nodes = [*(tile.start for tile in tiles), shard.stop]
         result.append(np.column_stack([nodes, first[nodes]]))
     return result
+
+
+def _spans(n_places: int, multiplications: int) -> list[tuple[int, int]]:
+    """Split a convolution's places into pieces for the threads."""
+    parts = _shards(n_places, n_places * multiplications // _MULTIPLICATIONS)
+    return [(part.start, part.stop) for part in parts]
 
 
 def _in_c_order(matrix: Array) -> tuple[Array, bool]:
@@ -135,6 +152,8 @@ class CpuBackend(Backend):
         shards = _tiles(layout, y.shape[1])
         points = y[:, None]
         head = head._replace(hidden=np.ascontiguousarray(head.hidden))
+        if head.local is None:
+            head, out = (part._replace(local=head.offset[:0]) for part in (head, out))
         operands = products.both_operands(head.hidden)
 
         def run(tiles: Array) -> tuple[float, Array]:
@@ -162,6 +181,47 @@ class CpuBackend(Backend):
 
     def embed_backward(self, features: Array, waves: Waves, upstream: Array, out: Waves) -> None:
         periodic.embed_backward(_embedded_inputs(features, waves), waves, upstream, out)
+
+    def convolve(self, maps: Array, layer: Filter) -> Array:
+        weight, taps, _ = layer
+        n = maps.shape[2]
+        out = np.empty((len(weight), len(taps), n), maps.dtype)
+        matrix = weight.reshape(len(weight), -1)
+        spans = _spans(len(taps), weight.size * n)
+        self.map(lambda span: convolution.convolve(maps, matrix, taps, span, out), spans)
+        return out
+
+    def convolve_backward(
+        self,
+        maps: Array,
+        layer: Filter,
+        upstream: Array,
+        by_weight: Array,
+        by_maps: Array | None,
+        add: bool,
+    ) -> None:
+        weight, _, readers = layer
+        matrix = np.ascontiguousarray(weight.T).reshape(len(maps), -1)
+
+        def run(span: tuple[int, int]) -> Array:
+            share = np.empty(matrix.shape[::-1], maps.dtype)
+            gradients = share, maps[:0] if by_maps is None else by_maps
+            convolution.convolve_backward(maps, matrix, readers, upstream, span, gradients, add)
+            return share
+
+        shares = self.map(run, _spans(len(readers), weight.size * maps.shape[2]))
+        by_weight[:] = np.sum(shares, axis=0).reshape(-1, len(weight), len(maps)).swapaxes(0, 1)
+
+    def connect(self, maps: Array, weights: Connection, out: Array) -> None:
+        places = np.arange(len(out))[:, None]
+        convolution.connect(maps, weights.shared + weights.own, places, out)
+
+    def connect_backward(
+        self, maps: Array, weights: Connection, upstream: Array, by_own: Array, by_maps: Array
+    ) -> None:
+        places = np.arange(len(by_own))[:, None]
+        matrices = weights.shared + weights.own
+        convolution.connect_backward(maps, matrices, places, upstream, by_own, by_maps)
 
     def update(self, buffers: Buffers, segments: Array, step: Array) -> float:
         scalars = Step(*step.tolist())

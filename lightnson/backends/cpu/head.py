@@ -12,8 +12,10 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Tables, Theta
 from lightnson.backends.protocol import Head
 
+from .access import load, store
 from .density import DensityTask, make_passes, walk
-from .jit import NO, YES, kernel
+from .jit import NO, YES, kernel, subroutine
+from .lanes import WIDTH
 from .products import multiply, padded
 
 
@@ -25,11 +27,23 @@ class Shard(NamedTuple):
     hidden_transposed: Array
 
 
+@subroutine
+def _copy(source: Array, target: Array, n: int) -> None:
+    for row in range(len(source)):
+        for lane in range(0, n, WIDTH):
+            store(target, (row, lane), load(source, (row, lane)))
+
+
 @kernel
 def head(
     tables: Tables, shard: Shard, inputs: Head, y: Array, row_weights: Array, out: Head
 ) -> float:
-    """Return these tiles' share of the weighted log density, and write its gradient to `out`."""
+    """Return these tiles' share of the weighted log density, and write its gradient to `out`.
+
+    Where nothing is added to the product, `local` has no rows.
+    """
+    local: Array = inputs.local
+    by_local: Array = out.local
     tiles = shard.tiles
     n = len(row_weights)
     value = 0.0
@@ -49,11 +63,14 @@ def head(
             nodes[j] = tiles[i, 0] + j
         weights = inputs.weights[first:last]
         tile = room[: last - first]
-        multiply(weights, NO, shard.hidden, tile, NO)
+        _copy(local[first:last], tile, n)
+        multiply(weights, NO, shard.hidden, tile, len(local) > 0)
         theta = Theta(inputs.bias, tile, inputs.offset)
         gradient = Theta(out.bias, tile, out.offset)
         job = DensityTask(nodes[:count], NO, first, row_weights)
         walk(tables, theta, y, job, passes, log_prob, gradient)
+        if len(local):
+            _copy(tile, by_local[first:last], n)
         multiply(tile, NO, shard.hidden_transposed, out.weights[first:last], NO)
         multiply(weights, YES, tile, out.hidden, i > 0)
         for j in range(count):

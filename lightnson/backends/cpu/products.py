@@ -28,7 +28,8 @@ def padded(like: Array, rows: int, columns: int) -> Array:
 
 
 @inline
-def _transpose(source: Array, out: Array) -> None:
+def transpose(source: Array, out: Array) -> None:
+    """Write a matrix's transpose to the first rows and columns of `out`."""
     for first in range(0, len(source), 8):
         for j in range(source.shape[1]):
             for i in range(first, min(first + 8, len(source))):
@@ -40,7 +41,7 @@ def operand(b: Array, transposed: bool) -> Array:
     """Return a `padded` copy of b or of its transpose."""
     if transposed:
         out = padded(b, b.shape[1], len(b))
-        _transpose(b, out)
+        transpose(b, out)
         return out
     out = padded(b, len(b), b.shape[1])
     for row in range(len(b)):

@@ -13,7 +13,9 @@ from lightnson.backends.protocol import (
     Backend,
     Buffers,
     Conditional,
+    Connection,
     Feed,
+    Filter,
     Head,
     Noise,
     StepInputs,
@@ -214,7 +216,12 @@ class GpuBackend(Backend):
 
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
         theta = Theta(head.bias, self.product(head.weights, head.hidden), head.offset)
-        gradient = Theta(out.bias, self.empty(theta.predicted.shape, y.dtype), out.offset)
+        by_predicted = out.local
+        if head.local is None:
+            by_predicted = self.empty(theta.predicted.shape, y.dtype)
+        else:
+            self.add(head.local, theta.predicted)
+        gradient = Theta(out.bias, by_predicted, out.offset)
         log_prob = self._differentiate(layout, theta, y, row_weights, gradient)
         self.product(head.weights.T, gradient.predicted, out.hidden)
         self.product(gradient.predicted, head.hidden.T, out.weights)
@@ -235,8 +242,12 @@ class GpuBackend(Backend):
     def _over_inputs(self, name: str, features: Array, waves: Waves, *arguments: Array) -> None:
         """Launch a kernel of periodic.cu."""
         n_inputs = len(waves.gain)
-        shared = features, *features.shape, n_inputs, *waves
-        self._launch(name, features.dtype, n_inputs * len(features), *shared, *arguments)
+        n, n_features = features.shape
+        if features.flags.c_contiguous:
+            shared = features, n_features, 1, n, n_inputs, *waves
+        else:
+            shared = features.T, 1, n, n, n_inputs, *waves
+        self._launch(name, features.dtype, n_inputs * n, *shared, *arguments)
 
     def embed(self, features: Array, waves: Waves, out: Array) -> None:
         self._over_inputs("embed", features, waves, out)
@@ -246,6 +257,56 @@ class GpuBackend(Backend):
         self._over_inputs("embed_backward", features, waves, upstream, *by_row)
         for shares, gradient in zip(by_row, out, strict=True):
             self._sum_rows(shares, gradient)
+
+    def _unfold(self, maps: Array, taps: Array) -> tuple[Array, tuple[int, ...]]:
+        """Return what the taps read, (K · C, Q · n), and STENCIL_SIZES of convolution.cu."""
+        n_channels, n_places, n = maps.shape
+        n_outputs, n_taps = taps.shape
+        sizes = n_taps, n_channels, n_places, n_outputs, n
+        out = self.empty((n_taps * n_channels, n_outputs * n), maps.dtype)
+        self._launch("unfold", out.dtype, out.size, maps, taps, out, *sizes)
+        return out, sizes
+
+    def convolve(self, maps: Array, layer: Filter) -> Array:
+        weight, taps, _ = layer
+        unfolded, _ = self._unfold(maps, taps)
+        sums = self.product(weight.reshape(len(weight), -1), unfolded)
+        return sums.reshape(len(weight), len(taps), maps.shape[2])
+
+    def convolve_backward(
+        self,
+        maps: Array,
+        layer: Filter,
+        upstream: Array,
+        by_weight: Array,
+        by_maps: Array | None,
+        add: bool,
+    ) -> None:
+        weight, taps, readers = layer
+        unfolded, sizes = self._unfold(maps, taps)
+        upstream = upstream.reshape(len(weight), -1)
+        self.product(upstream, unfolded.T, by_weight.reshape(len(weight), -1))
+        if by_maps is not None:
+            self.product(weight.reshape(len(weight), -1).T, upstream, unfolded)
+            arguments = unfolded, readers, by_maps, int(add), *sizes
+            self._launch("fold", maps.dtype, maps.size, *arguments)
+
+    def connect(self, maps: Array, weights: Connection, out: Array) -> None:
+        arguments = maps, *weights, *weights.own.shape, maps.shape[2], out
+        self._launch("connect_forward", maps.dtype, out.size, *arguments)
+
+    def connect_backward(
+        self, maps: Array, weights: Connection, upstream: Array, by_own: Array, by_maps: Array
+    ) -> None:
+        arguments = maps, *weights, *weights.own.shape, maps.shape[2], upstream, by_own, by_maps
+        self._launch("connect_backward", maps.dtype, max(maps.size, by_own.size), *arguments)
+
+    def take_columns(self, source: Array, columns: Array, out: Array) -> None:
+        arguments = source, *source.shape, columns, len(columns), out
+        self._launch("take_columns", out.dtype, out.size, *arguments)
+
+    def add(self, source: Array, target: Array) -> None:
+        self._launch("add", target.dtype, target.size, source, target, target.size)
 
     def take_rows(self, source: Array, rows: Array) -> Array:
         out = self.empty((len(rows), source.shape[1]), source.dtype)

@@ -18,6 +18,10 @@ KERNEL multiply(real *slope, const real *upstream, Index size) {
     FOR_EACH(i, size) slope[i] *= upstream[i];
 }
 
+KERNEL add(const real *source, real *target, Index size) {
+    FOR_EACH(i, size) target[i] += source[i];
+}
+
 // Copies rows of length n, from the places `from` to the places `to`. Null means 0, 1, 2, ...
 KERNEL copy_rows(
     const real *source, const Index *from, real *target, const Index *to, Index n_rows, Index n

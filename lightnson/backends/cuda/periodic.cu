@@ -3,14 +3,14 @@
 constexpr double TURN = 6.283185307179586;
 
 #define WAVE_PARAMETERS \
-    const real *features, Index n, Index n_features, Index n_inputs, const real *frequency, \
-    const real *phase, const real *mix, const real *gain
+    const real *features, Index row_step, Index input_step, Index n, Index n_inputs, \
+    const real *frequency, const real *phase, const real *mix, const real *gain
 
 // A thread for each input of each row.
 KERNEL embed(WAVE_PARAMETERS, real *out) {
     FOR_EACH(item, n_inputs * n) {
         const Index i = item / n, row = item % n;
-        const real x = features[row * n_features + i];
+        const real x = features[row * row_step + i * input_step];
         real mixed[N_MIXED] = {};
         for (Index k = 0; k < N_WAVES; k++) {
             const Index wave = i * N_WAVES + k;
@@ -30,7 +30,7 @@ KERNEL embed_backward(
 ) {
     FOR_EACH(item, n_inputs * n) {
         const Index i = item / n, row = item % n;
-        const real x = features[row * n_features + i];
+        const real x = features[row * row_step + i * input_step];
         real for_gain = 0;
         for (Index k = 0; k < N_WAVES; k++) {
             const Index wave = i * N_WAVES + k;

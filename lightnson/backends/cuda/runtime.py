@@ -21,6 +21,7 @@ _FILES = (
     "conditional.cu",
     "network.cu",
     "periodic.cu",
+    "convolution.cu",
     "feed.cu",
 )
 _CONSTANTS = {
