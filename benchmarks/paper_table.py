@@ -23,33 +23,36 @@ COLUMNS = {
     "+W +B": (True, True),
 }
 
+# Each model trains until validation stalls, and then decays its rate. † marks one that never did.
+PATIENCE = 2
+MOST_EPOCHS = 200
+
 
 def main() -> None:
     """Print the table."""
     parser = report.parser(__doc__)
     parser.add_argument("--kernels", type=int, default=100)
-    parser.add_argument("--epochs", type=int, default=4, help="the same for every model")
+    parser.add_argument("--models", type=int, nargs="+", help="the rows to fit, from 0")
     parser.add_argument("--headline", action="store_true", help='only +W +B, and add "full"')
     args = parser.parse_args()
     x, y, x_test, y_test = load_task("patches", args.data)
     columns = list(COLUMNS)[-1:] if args.headline else list(COLUMNS)
     common: dict[str, Any] = {"kernel": "gaussian", "n_members": 1, "output_transform": None}
-    common |= {
-        "max_epochs": args.epochs,
-        "random_state": 0,
-        "backend": args.backend,
-        "verbose": False,
-    }
+    common |= {"max_epochs": MOST_EPOCHS, "patience": PATIENCE, "random_state": 0}
+    common |= {"backend": args.backend, "verbose": False}
 
     def rows() -> Iterator[list[str]]:
-        for name, (graph, form, mixed) in list(MODELS.items())[: 5 if args.headline else 4]:
+        for i in args.models or range(5 if args.headline else 4):
+            name, (graph, form, mixed) = list(MODELS.items())[i]
             model = ln.NSON(
                 graph=graph, bandwidth_form=form, n_kernels=args.kernels if mixed else 1, **common
             )
             scores = []
             for weights, bandwidths in (COLUMNS[column] for column in columns):
                 model.set_params(learn_weights=weights, learn_bandwidths=bandwidths)
-                scores.append(f"{model.fit(x, y).score(x_test, y_test):.1f}")
+                score = model.fit(x, y).score(x_test, y_test)
+                epochs = len(model.history_[0]["train"])
+                scores.append(f"{score:.1f} ({epochs}{'†' if epochs == MOST_EPOCHS else ''})")
             yield [name, *scores]
 
     report.print_table([f"model (N = {args.kernels})", *columns], rows())

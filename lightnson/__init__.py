@@ -14,6 +14,7 @@ from ._loading import load
 from ._nson.estimator import NSON
 from ._nson.model.mixture import KernelMixture, MixtureGradient
 from ._nson.posterior.posterior import Posterior
+from ._series.windows import windows
 from ._version import __version__
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "plot",
     "read_uai",
     "read_uai_evidence",
+    "windows",
     "write_uai",
 ]
 

@@ -12,7 +12,7 @@ LAYERS = [
     ["backends", "_version"],
     ["_base"],
     ["_columns", "_networks"],
-    ["_graphs"],
+    ["_graphs", "_series"],
     ["_files"],
     ["_nson.model", "_discrete"],
     ["_nson.inference", "_nson.settings"],

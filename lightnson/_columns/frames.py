@@ -1,6 +1,6 @@
 """The frames and series of any library, through Narwhals, which is imported on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -116,3 +116,21 @@ def read_series(series: Any, label: str) -> Column:
     column = read_cells(series.to_list() if by_cell else values, label)
     zoned = column.zoned or getattr(dtype, "time_zone", None) is not None
     return column._replace(categorical=categorical, zoned=zoned)
+
+
+def is_tabular(data: Any) -> bool:
+    """Return whether this is a frame or a series of some library."""
+    found = wrap(data, "data")
+    return is_frame(found) or is_series(found)
+
+
+def new_frame(columns: Mapping[str, Any], like: Any, index: Any = None) -> Any:
+    """Return a frame of the library that `like` is from. Only pandas takes an index."""
+    import narwhals.stable.v2 as nw
+
+    library = nw.get_native_namespace(wrap(like, "data"))
+    plain = {name: v.tolist() if v.dtype.kind == "O" else v.copy() for name, v in columns.items()}
+    frame = nw.from_dict(plain, backend=library).to_native()
+    if index is None:
+        return frame
+    return frame.set_axis(index) if columns else frame.reindex(index)

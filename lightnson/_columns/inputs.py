@@ -1,6 +1,7 @@
 """Inputs as compact arrays: a standardised number or a category's code in each cell."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from lightnson.backends.arrays import Array
 
 from . import categories, dates, text
 from .cells import holds_numbers
+from .drifts import Drift, without_levels
 from .grid import Cells
 from .numbers import Number
 from .table import Table
@@ -131,18 +133,27 @@ def _fit_cells(table: Table, rows: Array, grid: Cells) -> dict[int, Input]:
 
 @dataclass(frozen=True)
 class Inputs:
-    """How the user's X is read."""
+    """How the user's X is read. The last compact columns are the levels of any `drifts`."""
 
     columns: list[Input]
     names: list[str] | None
     grid: Cells | None = None
+    drifts: list[Drift] = field(default_factory=list)
 
     @classmethod
     def fit(
-        cls, table: Table, rows: Array, categorical: Collection[int], grid: Cells | None = None
+        cls,
+        table: Table,
+        rows: Array,
+        categorical: Collection[int],
+        grid: Cells | None = None,
+        drifts: Sequence[Drift] = (),
     ) -> "Inputs":
         """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
         declared = {*categorical, *table.categorical}
+        if drifts:
+            table, _ = without_levels(table.take(rows), drifts)
+            rows = np.arange(len(rows))
         on_grid = _fit_cells(table, rows, grid) if grid else {}
         columns = [
             on_grid.get(j)
@@ -155,7 +166,7 @@ class Inputs:
             )
             for j, values in enumerate(table.columns)
         ]
-        return cls(columns, table.names, grid)
+        return cls(columns, table.names, grid, list(drifts))
 
     @cached_property
     def n_levels(self) -> list[int]:
@@ -163,21 +174,21 @@ class Inputs:
         counts = []
         for column in self.columns:
             counts += [len(column.levels)] if column.levels else [0] * len(column.numbers)
-        return counts
+        return counts + [0] * len(self.drifts)
 
     @cached_property
     def owners(self) -> list[int]:
-        """For each compact column, the user's column that it comes from."""
+        """For each compact column but the levels, the user's column that it comes from."""
         widths = [1 if column.levels else len(column.numbers) for column in self.columns]
         return np.arange(len(widths)).repeat(widths).tolist()
 
     @cached_property
     def _numbers(self) -> list[Number | None]:
-        """For each compact column, its number, or None for a category."""
+        """For each compact column, its number, or None for a category or a level."""
         numbers: list[Number | None] = []
         for column in self.columns:
             numbers += [None] if column.levels else column.numbers
-        return numbers
+        return numbers + [None] * len(self.drifts)
 
     @cached_property
     def _spans(self) -> Array:
@@ -206,15 +217,16 @@ class Inputs:
 
     def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
         """Return the compact array (n, C) of some rows."""
-        n_rows = len(range(table.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
-        compact = np.empty((len(self.n_levels), n_rows), dtype)
+        table = table.take(rows)
+        table, levels = without_levels(table, self.drifts)
+        compact = np.empty((len(self.n_levels), table.n_rows), dtype)
         parts = (
             part
             for j, column in enumerate(self.columns)
             for part in column.encode(
-                table.columns[j][rows], table.column_label(j), j in table.zoned, j in table.timed
+                table.columns[j], table.column_label(j), j in table.zoned, j in table.timed
             )
         )
-        for i, part in enumerate(parts):
+        for i, part in enumerate(itertools.chain(parts, levels)):
             compact[i] = part
         return np.ascontiguousarray(compact.T)

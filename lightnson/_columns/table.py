@@ -47,10 +47,11 @@ class Table:
         """Return some rows of a numeric table, as a new float64 array (n, columns)."""
         return np.array([column[rows] for column in self.columns], np.float64).T
 
-    def take(self, rows: Array) -> "Table":
+    def take(self, rows: Array | slice) -> "Table":
         """Return some of the rows."""
         columns = [column[rows] for column in self.columns]
-        return replace(self, columns=columns, n_rows=len(rows), index=None)
+        n_rows = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
+        return replace(self, columns=columns, n_rows=n_rows, index=None)
 
     def blocks(self) -> Iterator[slice]:
         """Cut the rows into blocks that are small enough to copy."""

@@ -16,6 +16,8 @@ from .table import Table
 # A stand-in takes a cell's place if the cell's doubt exceeds its threshold. Neighbours get
 # thresholds far apart, so that each member of an ensemble has its share.
 _THRESHOLDS = (np.arange(N_FILLS) * 13 % N_FILLS + 0.5) / N_FILLS
+# For a series' unknown level, in its deviations. They reach well beyond what training saw.
+_DRIFT_FILLS = (8 * _THRESHOLDS - 4).tolist()
 _MOST_DISTANCE = 1e6  # deviations; it keeps a squared distance within float32
 _ROUNDING = 1e-6  # of a compact value in float32
 
@@ -29,8 +31,8 @@ def _by_column(inputs: Inputs, x: Array) -> Iterator[tuple[int, Input, Array]]:
 
 def _doubts(inputs: Inputs, x: Array) -> Array:
     """Return the doubt of each cell of compact inputs (n, C)."""
-    gap_doubts = np.array([inputs.columns[j].doubts[-1] for j in inputs.owners], np.float32)
-    doubts = np.isnan(x) * gap_doubts
+    gap_doubts = [inputs.columns[j].doubts[-1] for j in inputs.owners] + [1] * len(inputs.drifts)
+    doubts = np.isnan(x) * np.array(gap_doubts, np.float32)
     for place in np.flatnonzero(inputs.n_levels):
         codes = np.maximum(x[:, place], RARE).astype(int)
         doubts[:, place] = np.take(inputs.columns[inputs.owners[place]].doubts, codes)
@@ -43,6 +45,7 @@ def stand_ins(inputs: Inputs) -> Array:
     for column in inputs.columns:
         for values in [column.fills] if column.levels else [n.fills for n in column.numbers]:
             fills.append(values or [np.nan] * N_FILLS)
+    fills += [_DRIFT_FILLS] * len(inputs.drifts)
     return np.reshape(fills, (-1, N_FILLS)).T
 
 
@@ -94,9 +97,14 @@ def _is_far(column: Input, values: Array) -> Array:
     return np.abs(values) > compress(number.limit or np.inf) * (1 - _ROUNDING)
 
 
+def _lacks_history(inputs: Inputs, x: Array) -> Array:
+    """Return which rows have no value at all of some series that drifts."""
+    return np.isnan(x[:, len(inputs.owners) :]).any(axis=1)
+
+
 def extrapolated(inputs: Inputs, x: Array) -> Array:
     """Return which rows of compact inputs have a new level, or a value far outside the range."""
-    found = np.zeros(len(x), bool)
+    found = _lacks_history(inputs, x)
     for _, column, values in _by_column(inputs, x):
         found |= _is_far(column, values)
     return found
@@ -114,6 +122,11 @@ def warn_of_unfamiliar(inputs: Inputs, table: Table, x: Array) -> None:
             outside.append(table.labels[j])
         if column.complete and column.doubts[-1] == 1 and np.isnan(values).any():
             missing.append(table.labels[j])
+    if (lacking := _lacks_history(inputs, x)).any():
+        warn(
+            f"{lacking.sum()} rows of X have no value at all of a series that drifts, so its level "
+            "is not known and their answers are wide guesses. Posterior.extrapolated marks them"
+        )
     if missing:
         warn(
             f"X has missing values in the columns {listed(missing)}, which had none in "

@@ -69,7 +69,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"], "grid": None}
     rng = np.random.default_rng(0)
     input_columns = [_input_from_version_1(column, rng) for column in header["inputs"]["columns"]]
-    inputs = header["inputs"] | {"columns": input_columns, "grid": None}
+    inputs = header["inputs"] | {"columns": input_columns, "grid": None, "drifts": []}
     plain_mlp = {"periodic": 0.0, "channels": 0, "dilations": []}
     members = [entry | {"recipe": entry["recipe"] | plain_mlp} for entry in header["members"]]
     added = {

@@ -114,7 +114,7 @@ class GridEncoder:
             append((-dilation, 0, dilation), 1)
         self._n_full = len(layers)  # the layers that keep every place
         while math.prod(layers[-1].result_shape) > _MOST_SUMMARY_PLACES:
-            append((0, 1), 2)
+            append((0, 1) if dilations else (-1, 0, 1), 2)  # some layers' taps must overlap
         self._layers = layers
         n_summary = n_channels * math.prod(layers[-1].result_shape)
         self._mlp = MLP(len(others) + n_summary, hidden, embedding)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
+from lightnson._columns.drifts import at_central_levels
 from lightnson._columns.frames import warn_of_other_order
 from lightnson._columns.grid import Grid
 from lightnson._columns.reading import read_inputs, read_outputs
@@ -93,7 +94,8 @@ class NSON(Saved):
         n_features_in_: The number of input columns.
         feature_names_in_: Their names, after a fit on a frame.
         input_kinds_: A dict from each input's name, or index if it has none, to "numeric",
-            "categorical" or "date"; or to "constant" or "identifier", which are not used.
+            "categorical" or "date"; to "drifting" for the history of a series that is read
+            relative to its level; or to "constant" or "identifier", which are not used.
         output_names_: The outputs' names.
         output_transforms_: Such a dict from each output to "asinh" or None.
         resolution_: Such a dict from each output to its rounding step, or 0.
@@ -285,7 +287,8 @@ class NSON(Saved):
             y: Their true outputs. A row with NaN counts only for sets over the outputs it has.
         """
         query, values = self._observed(X, y)
-        warn_of_training_rows(query.x, values.T, self._model.seen)
+        as_in_training = at_central_levels(self._model.inputs.drifts, query.x, values.T)
+        warn_of_training_rows(*as_in_training, self._model.seen)
         self._model = calibrated(query, values)
         return self
 
@@ -357,7 +360,8 @@ class NSON(Saved):
         members = zip(model.members, model.weights, strict=True)
         skews = ["asinh" if column.map.skew else None for column in model.outputs.columns]
         steps = [column.step for column in model.outputs.columns]
-        kinds = [column.kind for column in inputs.columns]
+        drifting = {j for drift in inputs.drifts for j in drift.inputs}
+        kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(inputs.columns)]
         self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
         self.members_ = [
             {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN}

@@ -52,7 +52,9 @@ def grid_member(grid, placed, rng, **settings):
         placed_shape = min(grid[0], 2), *grid[1:]
         n_outputs = int(np.prod(placed_shape)) + 1
         output_cells = rng.permutation(n_outputs)[1:].reshape(placed_shape)
-    structure = [node._replace(parents=node.parents[-2:]) for node in random_structure(rng, n_outputs)]
+    structure = [
+        node._replace(parents=node.parents[-2:]) for node in random_structure(rng, n_outputs)
+    ]
     defaults = {"channels": 3, "dilations": (1, 2), "hidden": (5, 5), "periodic": 1.0}
     recipe = Recipe(n_kernels=2, kernel="logistic", **defaults | settings)
     features = plan_features(x, [0] * x.shape[1], 0, cells, output_cells)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightnson._base.checks import warn
 from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
 from lightnson._nson.settings import Settings
@@ -37,8 +38,10 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
     """Return the rows with a transform for each output that gains from one."""
     sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
     # A point mass would always favour the transform that is steepest there.
-    eligible = [not column.floored for column in rows.outputs.columns]
-    skews = choose_skews(sample.design(rows.inputs.n_levels), sample.z, eligible)
+    eligible = np.array([not column.floored for column in rows.outputs.columns])
+    for drift in rows.inputs.drifts:  # only an affine map moves with a level
+        eligible[drift.outputs] = False
+    skews = choose_skews(sample.design(rows.inputs.n_levels), sample.z, eligible.tolist())
     return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
 
 
@@ -67,6 +70,12 @@ def measure(
     if fraction is None:
         fraction = default_fraction(rows, later_members=settings.n_members is None)
     split = split_rows(rows, fraction, settings.in_time, rng)
+    if rows.overlap and fraction and not settings.clustered(rows.groups):
+        warn(
+            "the rows are overlapping windows of a series, so those held out at random share their "
+            "outputs with training rows, and the intervals may come out too narrow; set "
+            "validation_split='last'"
+        )
     rows = with_familiarity(rows, split.train)
     if settings.transform:
         rows = _with_skews(rows, split, rng)

@@ -82,6 +82,29 @@ _WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
     _WIDE | {"max_parents": 3, "n_kernels": 3, "own_gain": 0.25, "weight_gain": 0.25},
 )
 
+# On a grid, members gain more from differing than from training long. Parents are residuals in
+# all of them, without which the means would be blurred.
+_PLACED = _WIDE | {
+    "graph": "coarse_to_fine",
+    "hidden": (64, 64),
+    "dropout": 0.0,
+    "weight_gain": 0.25,
+    "learning_rate": 0.008,
+    "batch_size": 64,
+}
+_PLACED_CANDIDATES: tuple[dict[str, Any], ...] = (
+    _PLACED | {"kernel": "logistic", "n_kernels": 10},
+    _PLACED | {"graph": "learned"},
+    _PLACED,
+    _PLACED | {"graph": "learned", "kernel": "logistic", "n_kernels": 10, "dropout": 0.1},
+)
+
+_CHANNELS = 16
+# Outputs with places need maps that mix several neighbours. Along a series that costs less.
+_IMAGE_DILATIONS = (1, 1, 1)
+_SERIES_DILATIONS = (1, 2, 4, 1)
+_WITHOUT_CONVOLUTIONS = (1, 4)  # the candidates that suit inputs which are no pattern after all
+
 _MOST_RAMPS = 512  # over all inputs, since each is a feature that the first layer must read
 _LEAST_BINS = 4  # fewer add little to the plain input
 _LEAST_ROWS_PER_GRADED_INPUT = 20
@@ -122,6 +145,14 @@ def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     )
 
 
+def _with_convolutions(recipe: Recipe, shape: Shape) -> Recipe:
+    assert shape.grid
+    dilations: tuple[int, ...] = ()
+    if shape.placed:
+        dilations = _IMAGE_DILATIONS if min(shape.grid.cells.shape[1:]) > 1 else _SERIES_DILATIONS
+    return replace(recipe, channels=_CHANNELS, dilations=dilations, bins=0)
+
+
 def _tiling(recipe: Recipe) -> Recipe:
     """Spread more kernels over the data, for centres that cannot follow their parents."""
     return replace(
@@ -138,7 +169,7 @@ def _tiling(recipe: Recipe) -> Recipe:
 
 def _table_of(shape: Shape) -> tuple[dict[str, Any], ...]:
     if shape.wide:
-        return _WIDE_CANDIDATES
+        return _PLACED_CANDIDATES if shape.placed else _WIDE_CANDIDATES
     return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.small else _CANDIDATES
 
 
@@ -152,6 +183,8 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
         if shape.peaked and i % 3 == 0:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)
+        if shape.grid and (shape.placed or i not in _WITHOUT_CONVOLUTIONS):
+            recipe = _with_convolutions(recipe, shape)
         if recipe.n_kernels == 1:
             recipe = replace(recipe, shared_scale=True)
         if recipe.bandwidth_form != "full":

@@ -21,7 +21,7 @@ from lightnson._nson.training.fingerprints import (
 from lightnson._nson.training.jobs import Job, run_jobs
 from lightnson._nson.training.rows import Rows
 from lightnson._nson.training.sample import draw_sample
-from lightnson._nson.training.split import default_fraction, split_rows
+from lightnson._nson.training.split import apart_from, default_fraction, margin_of, split_rows
 from lightnson._nson.training.validation import given_rows, hold_out
 from lightnson._nson.training.widths import with_width
 from lightnson.backends.arrays import Array
@@ -142,7 +142,7 @@ def continue_ensemble(
                 recipe=start.recipe,
                 start=start,
                 rows=rows,
-                runs=np.setdiff1d(every, runs),
+                runs=apart_from(every, runs, margin_of(rows, settings.in_time)),
                 validation=validation,
                 seed=int(rng.integers(2**63)),
                 widen=settings.clustered(rows.groups) and not too_few,

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from lightnson._columns import unfamiliar
+from lightnson._columns.drifts import output_shifts
 from lightnson._columns.numbers import N_FILLS
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.model.extrapolation import Trend, measure_trend, with_predicted_scales
@@ -13,6 +14,14 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .components import Component
+
+
+def _level_slopes(member: Member, model: Ensemble) -> Array:
+    """Return how a member's offsets move with the levels of the series that drift, (V, drifts)."""
+    scales = np.array([column.map.scale for column in model.outputs.columns])
+    shifts = output_shifts(model.inputs.drifts, len(scales)) / scales[:, None]
+    slopes = [node.frame @ shifts[[*node.parents, *node.outputs]] for node in member.layout.nodes]
+    return np.concatenate(slopes, dtype=member.layout.dtype)
 
 
 class Predictor:
@@ -29,6 +38,9 @@ class Predictor:
             members = [with_predicted_scales(member) for member in members]
             trends = [measure_trend(member, model.inputs, beyond) for member in members]
             self._trends = [Trend(*arrays) for arrays in backend.upload(trends)]
+        self._level_slopes = []
+        if model.inputs.drifts:
+            (self._level_slopes,) = backend.upload([[_level_slopes(m, model) for m in members]])
         backend.prepare(member.layout for member in members)
         self._members = Member.together_on(backend, members)
 
@@ -59,5 +71,8 @@ class Predictor:
             theta = member.parameters(self._backend, rows)
             if beyond:
                 theta = self._trends[owner].apply(theta, *beyond)
+            if self._level_slopes:
+                levels = rows[:, len(self._inputs.owners) :]
+                theta = theta._replace(offset=theta.offset + self._level_slopes[owner] @ levels.T)
             components.append(Component(member.layout, theta, weight))
         return components if n == len(x) else [c.take(slice(n)) for c in components]

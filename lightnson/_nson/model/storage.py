@@ -92,6 +92,9 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         )
     for grid, count in (inputs.grid, len(inputs.columns)), (outputs.grid, n_outputs):
         require(grid is None or grid.fits(count), "a grid does not fit the columns")
+    for drift in inputs.drifts:
+        require(drift.fits(len(inputs.columns), n_outputs), "a series does not fit the columns")
+        require(all(outputs.columns[j].map.affine for j in drift.outputs), "a series cannot drift")
     for j, output in enumerate(outputs.columns):
         require(output.kind == "real", f"output {j} is of an unknown kind")
         require(output.map.is_increasing, f"the map of output {j} is not increasing")

@@ -1,6 +1,7 @@
 """Read the rows and the settings of a warm start, which must suit the fitted model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from .examples import (
     refuse_out_of_bounds,
 )
 from .rows import Rows, with_limits, with_sample
+from .series import find_windows
 
 _AFRESH = "set warm_start=False to fit afresh"
 _BUILT_IN = "n_kernels", "kernel", "hidden", "bandwidth_form", "learn_weights", "learn_bandwidths"
@@ -77,14 +79,16 @@ def _changed_settings(
     return sorted(name for name, differs in changed.items() if differs)
 
 
-def _warn_of_unlearnable(column: Input, values: Array, compact: Array, label: str) -> None:
+def _warn_of_unlearnable(
+    column: Input, values: Array, compact: Array, label: str, drifts: bool
+) -> None:
     """Warn of what a column now holds that the members have no feature for."""
     if column.levels and (compact == NEW).any():
         new = distinct_keys(values[compact[:, 0] == NEW])[0]
         problem = f"has new levels, {listed(new)}, which a warm start does not tell apart"
     elif column.complete and np.isnan(compact).any():
         problem = "had no missing values at first, so a warm start cannot learn what they mean"
-    elif column.kind == "constant" and len(distinct_keys(values)[0]) > 1:
+    elif column.kind == "constant" and not drifts and len(distinct_keys(values)[0]) > 1:
         problem = "was constant at first, so a warm start leaves it unused"
     else:
         return
@@ -103,11 +107,13 @@ def prepare_again(
     outputs = model.outputs.with_maps(taper=[None] * len(model.outputs))  # as in training
     intervals = [column.map.support for column in outputs.columns]
     refuse_out_of_bounds(examples.y, intervals)
+    overlap = find_windows(examples, [], []).overlap
     examples, sample = with_sample(examples)
     inputs = model.inputs
     x = inputs.encode(examples.x, model.dtype, sample)
     for j, column in enumerate(inputs.columns):
-        compact = x[:, np.equal(inputs.owners, j)]
+        compact = x[:, np.flatnonzero(np.equal(inputs.owners, j))]
         label = examples.x.column_label(j)
-        _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label)
-    return with_limits(examples, sample, inputs, outputs, model.dtype)
+        drifts = any(j in drift.inputs for drift in inputs.drifts)
+        _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label, drifts)
+    return replace(with_limits(examples, sample, inputs, outputs, model.dtype), overlap=overlap)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._columns.drifts import at_central_levels
 from lightnson._columns.inputs import Inputs
 from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
 from lightnson._columns.outputs import Outputs
@@ -23,6 +24,7 @@ from .examples import (
     read_resolution,
     refuse_out_of_bounds,
 )
+from .series import find_windows
 
 # The columns are measured on a sample of at most so many cells and rows.
 _SAMPLE_CELLS = 1 << 23
@@ -63,6 +65,7 @@ class Rows:
     n_rows: int
     run: int = 1  # the number of rows in a run
     groups: Array | None = None  # a code for each run, where the user has given groups
+    overlap: int = 0  # the following rows with which a row shares outputs, as windows do
 
     @property
     def n_runs(self) -> int:
@@ -103,7 +106,10 @@ class Rows:
         outlying = ((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         rows = rows[~outlying]
         x = self.inputs.encode(examples.x, self.dtype, rows)
-        return RowBlock(x, np.ascontiguousarray(y[~outlying].T), examples.weights[rows]), rows
+        x, y = at_central_levels(self.inputs.drifts, x, np.ascontiguousarray(y[~outlying].T))
+        block = RowBlock(x, y, examples.weights[rows])
+        known = ~np.isnan(y).all(axis=0)
+        return (block, rows) if known.all() else (block.take(known), rows[known])
 
     def load_first(self, runs: Array, count: int) -> RowBlock:
         """Return about this many rows, reading on where the first runs have no usable one."""
@@ -181,13 +187,15 @@ def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     declared = read_categorical(params["categorical"], examples.x)
     cells, output_cells = read_grids(params, examples)
     refuse_out_of_bounds(examples.y, intervals)
+    bounded = np.flatnonzero(np.isfinite(intervals).any(axis=1)).tolist()
+    overlap, drifts = find_windows(examples, declared, bounded)
 
     examples, sample = with_sample(examples)
     y = examples.y
     values = np.clip(y.numbers(sample), *np.transpose(intervals))
-    inputs = Inputs.fit(examples.x, sample, declared, cells)
+    inputs = Inputs.fit(examples.x, sample, declared, cells, drifts)
     outputs = replace(fit_outputs(values, y.names, y.flat, intervals, steps), grid=output_cells)
-    return with_limits(examples, sample, inputs, outputs, dtype)
+    return replace(with_limits(examples, sample, inputs, outputs, dtype), overlap=overlap)
 
 
 def with_limits(

@@ -1,7 +1,7 @@
 """Which rows a member trains on, and which are held out to judge it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,22 @@ _GOLDEN_STEP = (math.sqrt(5) - 1) / 2  # its multiples fall round a circle as ev
 _HEAVY_GROUP = 3  # times the mean group's weight
 
 
+def apart_from(runs: Array, held: Array, margin: int) -> Array:
+    """Return the runs that are not held out, nor within the margin of one that is."""
+    apart = runs[~np.isin(runs, held[:, None] + np.arange(-margin, margin + 1))]
+    if margin and len(held) and len(apart) < 2:
+        raise ValueError(
+            "the rows are windows that overlap, and all share outputs with the held-out ones. "
+            "Give a longer series or a shorter horizon, or set validation_fraction=0"
+        )
+    return apart
+
+
+def margin_of(rows: Rows, in_time: bool) -> int:
+    """Return how many runs must lie between those that train and those that are held out."""
+    return math.ceil(rows.overlap / rows.run) if in_time and rows.groups is None else 0
+
+
 @dataclass(frozen=True)
 class Split:
     """The runs of a `Rows`, in the order in which their groups are held out.
@@ -33,6 +49,7 @@ class Split:
     n_groups: int  # that are held out
     in_time: bool  # whether only the latest rows may be held out
     first_group: int = 0
+    margin: int = 0  # the runs beside each held-out one that share its outputs, and do not train
 
     @property
     def _is_held(self) -> Array:
@@ -49,12 +66,12 @@ class Split:
     @property
     def train(self) -> Array:
         """The runs to learn from."""
-        return self.order[~self._is_held]
+        return apart_from(self.order, self.held, self.margin)
 
     def rotated(self, turn: int, n_groups: int) -> "Split":
         """Return a split that holds out the `turn`-th stretch after this one's held-out groups."""
         first_group = 0 if self.in_time else self.n_groups + turn * n_groups
-        return Split(self.order, self.starts, n_groups, self.in_time, first_group)
+        return replace(self, n_groups=n_groups, first_group=first_group)
 
 
 def _n_independent(rows: Rows) -> float:
@@ -116,4 +133,5 @@ def split_rows(
     starts = np.cumsum(np.append(0, sizes[np.argsort(places)]))[: n_free + 1]
     n_held = int(np.searchsorted(starts, fraction * rows.n_runs))
     order = np.argsort(places[groups], kind="stable")
-    return Split(order, starts, min(n_held, n_free, len(sizes) - 1), in_time)
+    n_held = min(n_held, n_free, len(sizes) - 1)
+    return Split(order, starts, n_held, in_time, margin=margin_of(rows, in_time))

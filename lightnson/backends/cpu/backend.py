@@ -201,16 +201,16 @@ class CpuBackend(Backend):
         add: bool,
     ) -> None:
         weight, _, readers = layer
-        matrix = np.ascontiguousarray(weight.T).reshape(len(maps), -1)
+        by_tap = np.ascontiguousarray(weight.swapaxes(0, 1))
 
         def run(span: tuple[int, int]) -> Array:
-            share = np.empty(matrix.shape[::-1], maps.dtype)
+            share = np.zeros_like(by_tap)
             gradients = share, maps[:0] if by_maps is None else by_maps
-            convolution.convolve_backward(maps, matrix, readers, upstream, span, gradients, add)
+            convolution.convolve_backward(maps, by_tap, readers, upstream, span, gradients, add)
             return share
 
         shares = self.map(run, _spans(len(readers), weight.size * maps.shape[2]))
-        by_weight[:] = np.sum(shares, axis=0).reshape(-1, len(weight), len(maps)).swapaxes(0, 1)
+        by_weight[:] = np.sum(shares, axis=0).swapaxes(0, 1)
 
     def connect(self, maps: Array, weights: Connection, out: Array) -> None:
         places = np.arange(len(out))[:, None]

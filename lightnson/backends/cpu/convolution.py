@@ -58,20 +58,25 @@ def convolve_backward(
 ) -> None:
     """Write the gradients that pass through the maps' places from span[0] up to span[1].
 
-    `weights` is (C, K · O). `gradients` are the weights', as (K · O, C), and the maps', which has
-    no channels where it is not wanted.
+    `weights` is (K, O, C). `gradients` are the weights', in that shape and zero at first, and the
+    maps', which has no channels where it is not wanted.
     """
     by_weight, by_maps = gradients
     n = maps.shape[2]
-    above = padded(maps, weights.shape[1], n)
+    above = padded(maps, len(upstream), n)
     sums = padded(maps, len(maps), n)
     by_row = padded(maps, n, len(maps))
     for place in range(span[0], span[1]):
-        _gather(upstream, readers[place], above)
         transpose(maps[:, place], by_row)
-        multiply(above, NO, by_row, by_weight, place > span[0])
+        sums[:] = 0
+        for k in range(len(weights)):
+            if readers[place, k] < 0:  # as for most taps of a layer with a stride
+                continue
+            _gather(upstream, readers[place, k : k + 1], above)
+            multiply(above, NO, by_row, by_weight[k], YES)
+            if len(by_maps):
+                multiply(weights[k], YES, above, sums, YES)
         if len(by_maps):
-            multiply(weights, NO, above, sums, NO)
             _scatter(sums, place, by_maps, add)
 
 

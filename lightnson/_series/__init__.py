@@ -1,0 +1,1 @@
+"""Cutting series into the rows of a forecast."""

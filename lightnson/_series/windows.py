@@ -1,0 +1,192 @@
+"""`windows`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightnson._base import checks, limits
+from lightnson._columns import dates, frames, text
+from lightnson._columns.cells import holds_numbers
+from lightnson._columns.reading import read
+from lightnson._columns.table import Table
+from lightnson.backends.arrays import Array
+
+from .steps import Clock, index_times, warn_of_holes
+
+_GAPS = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
+
+
+def _typed(table: Table, j: int) -> Array:
+    """Return a column as floats, times or labels, each of which can hold a gap."""
+    values = table.columns[j]
+    label = table.column_label(j)
+    if not holds_numbers(values):
+        is_dated = values.dtype.kind == "O" and text.holds_dates(values, label)
+        return dates.parse_column(values, label)[0] if is_dated else values
+    if j in table.categorical:
+        return np.array([None if v != v else str(v) for v in values.tolist()], object)
+    return values.astype(np.float64)
+
+
+def _read(data: Any, argument: str) -> tuple[Table, Array | None]:
+    """Return a table, and its rows' times: those in its index, or else its only column of them."""
+    table = read(data, argument)
+    table.refuse_infinity()
+    columns = [_typed(table, j) for j in range(len(table.columns))]
+    dated = [column for column in columns if column.dtype.kind == "M"]
+    times = index_times(table.index)
+    if times is None and len(dated) == 1:
+        times = dated[0].astype("datetime64[us]")
+    return replace(table, columns=columns), times
+
+
+def _by_step(table: Table, prefix: str, steps: Array, length: int) -> dict[str, Array]:
+    """Return each column with an entry for each step up to `length`, and gaps between its rows."""
+    inside = (steps >= 0) & (steps < length)
+    columns = {}
+    for name, values in zip(table.names_or(prefix), table.columns, strict=True):
+        columns[name] = np.full(length, _GAPS[values.dtype.kind], values.dtype)
+        columns[name][steps[inside]] = values[inside]
+    return columns
+
+
+def _series_by_step(table: Table, steps: Array) -> dict[str, Array]:
+    """Return the columns to forecast, without the one that holds the times."""
+    columns = _by_step(table, "y", steps, steps[-1] + 1)
+    numeric = {name: values for name, values in columns.items() if values.dtype.kind == "f"}
+    others = [name for name in columns if name not in numeric]
+    if not numeric or [columns[name].dtype.kind for name in others] not in ([], ["M"]):
+        raise ValueError(
+            f"series must hold numbers, and at most one column of times, but has the columns "
+            f"{checks.listed(others)}. What is known in advance belongs in covariates"
+        )
+    if n_skipped := steps[-1] + 1 - len(steps):
+        checks.warn(
+            f"the times of series skip {n_skipped} steps, which are now gaps. To take its rows "
+            "for consecutive steps, as with trading days, pass the values without their times"
+        )
+    return numeric
+
+
+def _covariates_by_step(
+    covariates: Any, steps: Array, clock: Clock | None, horizon: int
+) -> dict[str, Array]:
+    """Return the covariates at the series' steps, and with `horizon=0` at all later ones."""
+    table, times = _read(covariates, "covariates")
+    length = steps[-1] + 1
+    if clock and times is not None:
+        own_steps = clock.steps(times, "covariates")
+    else:
+        own_steps = np.append(steps, length + np.arange(table.n_rows))[: table.n_rows]
+    reached = own_steps.max(initial=-1) + 1
+    if reached < length or own_steps[0] > steps[-1]:
+        raise ValueError(
+            f"covariates must cover the {len(steps)} rows of series, but its {table.n_rows} rows "
+            "end before those do, or begin after them"
+        )
+    if reached == length and not horizon:
+        raise ValueError(
+            "with horizon=0, covariates must go on beyond the end of series, by as many steps as "
+            "the model forecasts"
+        )
+    return _by_step(table, "x", own_steps, length if horizon else reached)
+
+
+def _refuse_copies(known: dict[str, Array], values: dict[str, Array]) -> None:
+    """Raise if a covariate is one of the series or has its name."""
+    for name, covariate in known.items():
+        for own_name, series in values.items():
+            varies = np.ptp(np.nan_to_num(series)) > 0
+            numeric = covariate.dtype.kind == "f"
+            same = varies and numeric and np.array_equal(covariate[: len(series)], series, True)
+            if same or name == own_name:
+                raise ValueError(
+                    f"column {name!r} of covariates is also in series, so X would hold the "
+                    "very future that y does; leave it out of covariates"
+                )
+
+
+def _cut(columns: dict[str, Array], offsets: range, origins: range) -> dict[str, Array]:
+    """Return, for each offset from the origins and each column, its values under a new name."""
+    cut = {}
+    for offset in offsets:
+        when = f"[t{offset:+}]" if offset else "[t]"
+        for name, values in columns.items():
+            # The first step's time says all that the later ones would.
+            if values.dtype.kind != "M" or offset == offsets[0]:
+                cut[name + when] = values[origins.start + offset : origins.stop + offset]
+    return cut
+
+
+def _as_array(columns: dict[str, Array], n_rows: int) -> Array:
+    numeric = all(values.dtype.kind == "f" for values in columns.values())
+    array = np.empty((n_rows, len(columns)), np.float64 if numeric else object)
+    for j, values in enumerate(columns.values()):
+        array[:, j] = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
+    return array
+
+
+def _origin_labels(index: Any, steps: Array, origins: range) -> Any:
+    """Return the label in pandas' index of each origin, or of the last row before it."""
+    return index[np.searchsorted(steps, origins, side="right") - 1]
+
+
+def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) -> tuple[Any, Any]:
+    """Cut series into rows, whose inputs are the past and whose outputs are the future.
+
+    There is a row for each step t that has enough steps on both sides. X holds the steps up to t,
+    and y those after it, the earliest first and several series side by side within each step.
+    Then X has the covariates of the steps in y. NaN stays NaN, and no row is dropped.
+
+    Fit the result with ``validation_split="last"``, since neighbouring rows overlap.
+
+    Args:
+        series: Numbers in time order, (T,) or (T, channels), as an array, a series or a frame.
+            If its index or one column holds times, the steps that they skip become gaps.
+        history: The steps in X.
+        horizon: The steps in y. With 0, the last row of X is the input for a new forecast.
+        covariates: What is known in advance, such as holidays, with a row for each of the series'.
+            They are matched by time where both have times. With ``horizon=0`` they must go on
+            for as many further rows as the model forecasts.
+
+    Returns:
+        X and y. If either argument is a frame or a series, they are frames of its library, with
+        columns such as "load[t-1]", "load[t]" and "load[t+1]". pandas' index labels the step t.
+
+    >>> import lightnson as ln
+    >>> X, y = ln.windows([1, 2, 3, 4, 5], history=2, horizon=2)
+    >>> X.tolist(), y.tolist()
+    ([[1.0, 2.0], [2.0, 3.0]], [[3.0, 4.0], [4.0, 5.0]])
+    """
+    history = checks.integer("history", history, 1)
+    horizon = checks.integer("horizon", horizon, 0)
+    table, times = _read(series, "series")
+    clock = None
+    steps = np.arange(table.n_rows)
+    if times is None:
+        warn_of_holes(table.index)
+    elif table.n_rows:
+        clock = Clock.of(times)
+        steps = clock.steps(times, "series")
+    length = steps.max(initial=-1) + 1
+    if length < history + horizon:
+        raise ValueError(
+            f"series has {length} steps, but one window needs {history + horizon} (history + "
+            "horizon). Time must run down the rows"
+        )
+    values = _series_by_step(table, steps)
+    known = {} if covariates is None else _covariates_by_step(covariates, steps, clock, horizon)
+    _refuse_copies(known, values)
+    origins = range(history - 1, length - horizon)
+    ahead = horizon or max(map(len, known.values()), default=length) - length
+    n_columns = (history + horizon) * len(values) + ahead * len(known)
+    limits.refuse_large("the windows", len(origins) * n_columns)
+    x = _cut(values, range(1 - history, 1), origins) | _cut(known, range(1, ahead + 1), origins)
+    y = _cut(values, range(1, horizon + 1), origins)
+
+    like = next((data for data in (series, covariates) if frames.is_tabular(data)), None)
+    if like is None:
+        return _as_array(x, len(origins)), _as_array(y, len(origins))
+    index = None if table.index is None else _origin_labels(table.index, steps, origins)
+    return frames.new_frame(x, like, index), frames.new_frame(y, like, index)
