@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ._graphs.graph import GraphNode
-from ._networks.features import plan_features
+from ._networks.features import NO_CELLS, plan_features
 from ._networks.optimizer import AdamW
 from ._nson.estimator import NSON
 from ._nson.inference.components import random_noise
@@ -34,7 +34,7 @@ def _table(n: int) -> tuple[Array, Array]:
     return x, y
 
 
-def _random_member(kernel: str, dtype: str) -> Member:
+def _random_member(kernel: str, dtype: str, on_grid: bool) -> Member:
     x, y = _table(200)
     rng = np.random.default_rng(1)
     recipe = Recipe(
@@ -45,11 +45,16 @@ def _random_member(kernel: str, dtype: str) -> Member:
         residual_parents=False,
         dropout=0.1,
         input_noise=0.1,
+        channels=4 * on_grid,
+        dilations=(1,),
     )
-    features = plan_features(x, [0] * 4, 0)
+    cells = np.array([[[0, 1]]]) if on_grid else NO_CELLS
+    features = plan_features(x, [0] * 4, 0, cells, output_cells=cells)
     sample = Sample(x, y, np.ones(len(x)))
     member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng)
-    member.weights["head.weight"][:] = rng.normal(0, 0.05, member.weights["head.weight"].shape)
+    for weights in member.weights.values():
+        if not weights.any():  # the output layers
+            weights[:] = rng.normal(0, 0.05, weights.shape)
     return member
 
 
@@ -91,10 +96,10 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
 
 
 def errors(backend: Backend, dtype: str) -> dict[str, float]:
-    """Return each operation's largest error, over all the kernel families."""
+    """Return each operation's largest error, over all the kernel families and both encoders."""
     found: dict[str, list[float]] = {}
-    for kernel in FAMILIES:
-        member = _random_member(kernel, dtype)
+    for i, kernel in enumerate(FAMILIES):
+        member = _random_member(kernel, dtype, on_grid=i % 2 == 1)
         ours = _results(backend, member)
         truth = _results(get_backend("numpy"), member)
         for name, arrays in ours.items():

@@ -4,7 +4,7 @@
 # **Given a badly corrupted 10×10 patch of a photograph, what could the clean patch have been?**
 #
 # The answer is a distribution over 100 pixels, which depend strongly on one another. We learn
-# which pixels to link, fit a kernel mixture along those links, and compare it with a Gaussian.
+# which pixels to link, fit a kernel mixture along those links, and let convolutions read the image.
 # The photographs ship in scikit-image, and are CC0, public domain or free of known restrictions.
 
 # %%
@@ -24,7 +24,7 @@ parser.add_argument("--backend", help="cpu (the default), gpu or numpy")
 parser.add_argument("--quick", action="store_true", help="a smaller, rougher run")
 parser.add_argument("--figure", default="patches.png", help="where to save the picture")
 args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook has its own
-ROWS, EPOCHS = (1_200, 2) if args.quick else (30_000, 16)
+ROWS, EPOCHS = (1_600, 3) if args.quick else (24_000, 5)
 
 # %% [markdown]
 # ## The data
@@ -73,7 +73,8 @@ print(f"{neighbours.sum()} of the tree's {len(tree.edges)} edges join neighbouri
 #
 # One independent Gaussian for each pixel is what a network trained on squared error believes.
 # The second model gives each pixel a mixture of kernels that follows its parent in the tree.
-# The third is left to choose its graph, and adds further parents to a tree.
+# The third chooses its own graph, with up to ten parents, and is told that x and y are images.
+# So it reads x with convolutions, and what it learns at one pixel serves all the others.
 # The score is the mean log density of the held-out patches. It is positive because a density,
 # unlike a probability, exceeds 1 wherever it is narrow.
 
@@ -82,11 +83,12 @@ common = {"n_members": 1, "max_epochs": EPOCHS, "backend": args.backend, "random
 gaussian = ln.NSON(
     graph="independent", n_kernels=1, kernel="gaussian", output_transform=None, **common
 )
-model = ln.NSON(**common)
+grid = ln.Grid((SIDE, SIDE))
+model = ln.NSON(input_grid=grid, output_grid=grid, **common)
 models = {
     "independent Gaussians": gaussian,
     "mixtures on the tree": ln.NSON(graph=tree, n_kernels=8, **common),
-    "mixtures, more parents": model,
+    "mixtures on the grid": model,
 }
 for name, estimator in models.items():
     start = time.perf_counter()
@@ -99,9 +101,8 @@ for name, estimator in models.items():
 # We ask the third model. Each sample is one patch that could have been, and has the texture of a
 # photograph; in the Gaussian's sample, every pixel varies alone.
 #
-# The mean is blurred, more than it need be. Nearly all of the log density comes from predicting a
-# pixel from its neighbours, so training for density makes little use of x. A denoiser would keep
-# more of the edges, but could not say how likely a patch is.
+# The edges that show through the noise are in the mean and in the samples. Where the samples
+# differ, x does not tell. A denoiser could give the mean, but not how likely a patch is.
 
 # %%
 by_contrast = np.argsort(y_test.std(axis=1))
@@ -120,7 +121,7 @@ columns = {
 # ## What if some pixels were known?
 #
 # The same model answers questions that it was never trained for. We reveal a quarter of the clean
-# pixels, and NaN marks the rest. The edges come back, because the graph carries each known pixel
+# pixels, and NaN marks the rest. The mean gets sharper, because the graph carries each known pixel
 # to its neighbours.
 #
 # This answer comes from weighted particles. So much evidence leaves only some of them with weight,
@@ -141,8 +142,8 @@ left, right = figure.subfigures(1, 2, width_ratios=[5, 8])
 row, column = np.divmod(np.arange(SIDE * SIDE), SIDE)
 axes = ln.plot.graph(tree, positions=np.column_stack([column, -row]), ax=left.subplots())
 axes.set_title("The tree that learn_graph finds")
-grid = right.subplots(len(shown), len(columns), subplot_kw={"xticks": [], "yticks": []})
-for panels, (title, images) in zip(grid.T, columns.items(), strict=True):
+table = right.subplots(len(shown), len(columns), subplot_kw={"xticks": [], "yticks": []})
+for panels, (title, images) in zip(table.T, columns.items(), strict=True):
     panels[0].set_title(title, fontsize=10)
     for panel, image in zip(panels, images, strict=True):
         panel.set_facecolor("lightblue")  # it shows through where a pixel is NaN

@@ -12,13 +12,14 @@ import numpy as np
 from lightnson.backends.arrays import Array
 
 from .cells import holds_numbers
+from .numbers import Number, compress, decompress
 from .table import Table
 
 
 def level_of(history: Array) -> Array:
     """Return the mean of each row's known values, or NaN where there are none."""
     with np.errstate(invalid="ignore"):
-        return np.nansum(history, axis=1) / np.count_nonzero(~np.isnan(history), axis=1)
+        return np.nansum(history, axis=-1) / np.count_nonzero(~np.isnan(history), axis=-1)
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,27 @@ def at_central_levels(drifts: Sequence[Drift], x: Array, y: Array) -> tuple[Arra
         y[drift.outputs] -= drift.scale * level.astype(np.float64)
         level[:] = 0
     return x, y
+
+
+def with_bridged_gaps(
+    numbers: Sequence[Number], x: Array, patterns: Array, replaced: Array
+) -> tuple[Array, Array]:
+    """Fill gaps in a series' compact windows (n, steps) from training's patterns (M, 1, steps).
+
+    A pattern is bent to meet the known values on each side of a gap, so a longer gap leaves more
+    in doubt. Returns the windows (M, n, steps), and by how much each one's level has risen.
+    `replaced` marks the gaps to fill.
+    """
+    centres = np.array([number.centre for number in numbers])
+    scales = np.array([number.scale or 1.0 for number in numbers])
+    known = decompress(x) * scales + centres
+    patterns = decompress(np.nan_to_num(patterns[:, 0])) * scales + centres
+    filled = np.repeat(known[None], len(patterns), axis=0)
+    steps = np.arange(len(numbers))
+    for row, window in enumerate(known):
+        seen = ~np.isnan(window)
+        for i in np.flatnonzero(replaced[:, row].any(axis=1)):
+            bend = np.interp(steps, steps[seen], (window - patterns[i])[seen]) if seen.any() else 0
+            filled[i, row] = np.where(replaced[i, row], patterns[i] + bend, window)
+    rise = np.nan_to_num(level_of(filled))
+    return compress((filled - rise[..., None] - centres) / scales), rise

@@ -124,13 +124,16 @@ def is_tabular(data: Any) -> bool:
     return is_frame(found) or is_series(found)
 
 
-def new_frame(columns: Mapping[str, Any], like: Any, index: Any = None) -> Any:
+def new_frame(columns: Mapping[str, Any], like: Any, index: Any, categorical: Sequence[str]) -> Any:
     """Return a frame of the library that `like` is from. Only pandas takes an index."""
     import narwhals.stable.v2 as nw
 
     library = nw.get_native_namespace(wrap(like, "data"))
     plain = {name: v.tolist() if v.dtype.kind == "O" else v.copy() for name, v in columns.items()}
-    frame = nw.from_dict(plain, backend=library).to_native()
+    found = nw.from_dict(plain, backend=library)
+    if categorical:
+        found = found.with_columns(nw.col(categorical).cast(nw.String).cast(nw.Categorical))
+    frame = found.to_native()
     if index is None:
         return frame
     return frame.set_axis(index) if columns else frame.reindex(index)

@@ -9,6 +9,7 @@ from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
 from .categories import NEW, RARE, distinct_keys
+from .drifts import with_bridged_gaps
 from .inputs import Input, Inputs
 from .numbers import N_FILLS, compress, decompress
 from .table import Table
@@ -57,7 +58,16 @@ def needs_stand_ins(inputs: Inputs, x: Array) -> Array:
 def with_stand_ins(inputs: Inputs, x: Array) -> Array:
     """Return N_FILLS versions of compact inputs. Each cell is replaced in its doubt's share."""
     replaced = _doubts(inputs, x) > _THRESHOLDS[:, None, None]
-    return np.where(replaced, stand_ins(inputs)[:, None].astype(x.dtype), x)
+    patterns = stand_ins(inputs)[:, None].astype(x.dtype)
+    versions = np.where(replaced, patterns, x)
+    for place, drift in enumerate(inputs.drifts, len(inputs.owners)):
+        columns = np.flatnonzero(np.isin(inputs.owners, drift.inputs))
+        if len(columns):
+            numbers = [inputs.columns[inputs.owners[i]].numbers[0] for i in columns]
+            parts = (part[..., columns] for part in (x, patterns, replaced))
+            versions[..., columns], rise = with_bridged_gaps(numbers, *parts)
+            versions[..., place] += rise / drift.scale
+    return versions
 
 
 def rare_gaps(inputs: Inputs, x: Array) -> Iterator[tuple[int, int, Array]]:

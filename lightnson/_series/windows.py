@@ -21,11 +21,12 @@ def _typed(table: Table, j: int) -> Array:
     """Return a column as floats, times or labels, each of which can hold a gap."""
     values = table.columns[j]
     label = table.column_label(j)
+    if j in table.categorical:  # labels become text, which every library can hold as categories
+        cells = [None if cell != cell else cell for cell in values.tolist()]
+        return np.array([c if c is None else str(c).removesuffix(".0") for c in cells], object)
     if not holds_numbers(values):
         is_dated = values.dtype.kind == "O" and text.holds_dates(values, label)
         return dates.parse_column(values, label)[0] if is_dated else values
-    if j in table.categorical:
-        return np.array([None if v != v else str(v) for v in values.tolist()], object)
     return values.astype(np.float64)
 
 
@@ -70,10 +71,9 @@ def _series_by_step(table: Table, steps: Array) -> dict[str, Array]:
 
 
 def _covariates_by_step(
-    covariates: Any, steps: Array, clock: Clock | None, horizon: int
+    table: Table, times: Array | None, steps: Array, clock: Clock | None, horizon: int
 ) -> dict[str, Array]:
     """Return the covariates at the series' steps, and with `horizon=0` at all later ones."""
-    table, times = _read(covariates, "covariates")
     length = steps[-1] + 1
     if clock and times is not None:
         own_steps = clock.steps(times, "covariates")
@@ -176,7 +176,12 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
             "horizon). Time must run down the rows"
         )
     values = _series_by_step(table, steps)
-    known = {} if covariates is None else _covariates_by_step(covariates, steps, clock, horizon)
+    known = {}
+    categories = []
+    if covariates is not None:
+        given, given_times = _read(covariates, "covariates")
+        known = _covariates_by_step(given, given_times, steps, clock, horizon)
+        categories = [given.names_or("x")[j] for j in given.categorical]
     _refuse_copies(known, values)
     origins = range(history - 1, length - horizon)
     ahead = horizon or max(map(len, known.values()), default=length) - length
@@ -189,4 +194,5 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     if like is None:
         return _as_array(x, len(origins)), _as_array(y, len(origins))
     index = None if table.index is None else _origin_labels(table.index, steps, origins)
-    return frames.new_frame(x, like, index), frames.new_frame(y, like, index)
+    labelled = [name for name in x if name.rpartition("[")[0] in categories]
+    return frames.new_frame(x, like, index, labelled), frames.new_frame(y, like, index, [])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from builders import quick, regression
 
+import lightnson as ln
 from lightnson._nson.training import blocks, trainer
 from lightnson.backends import get_backend
 from lightnson.backends.cuda import blas, replay, runtime
@@ -22,6 +23,8 @@ from lightnson.backends.cuda import blas, replay, runtime
         {"n_members": 6},
         {"n_members": "auto", "hidden": (), "learn_bandwidths": False, "graph": "joint"},
         {"resolution": {0: 0.1}, "validation_fraction": 0},
+        {"input_grid": ln.Grid(2), "output_grid": ln.Grid(2), "n_members": 2},
+        {"input_grid": ln.Grid(1, columns=[1]), "output_grid": ln.Grid(1, columns=[0])},
     ],
 )
 def test_a_replayed_fit_equals_a_plain_one(gpu, settings, dtype, monkeypatch):

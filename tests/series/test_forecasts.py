@@ -1,0 +1,131 @@
+"""Fits on windows: what is held out, and series whose level drifts."""
+
+import pickle
+
+import numpy as np
+import pytest
+from builders import quick
+from scipy import signal, stats
+
+import lightnson as ln
+from lightnson._nson.auto import rounds, warm
+from lightnson._nson.training import jobs
+from lightnson._nson.training.examples import read_examples
+from lightnson._nson.training.series import find_windows
+
+
+def walk(n=1200, seed=0, channels=1):
+    """A random walk that gains 0.5 a step, with steps of deviation 1."""
+    return 1e4 + np.cumsum(np.random.default_rng(seed).normal(0.5, 1, (n, channels)), axis=0)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return quick(validation_split="last").fit(*ln.windows(walk(), 8, 3))
+
+
+def test_a_forecast_far_beyond_the_training_levels_is_the_true_one(model, backend):
+    X, y = ln.windows(walk(300, seed=1) + 5_000, 8, 3)
+    p = pickle.loads(pickle.dumps(model)).set_params(backend=backend).posterior(X[:40], tol=0.05)
+    steps = np.arange(1, 4)
+    assert np.abs((p.mean() - X[:40, -1:] - 0.5 * steps) / np.sqrt(steps)).mean() < 0.2
+    np.testing.assert_allclose(p.std().mean(axis=0), np.sqrt(steps), rtol=0.2)
+    assert not p.extrapolated.any()
+    truth = stats.norm(0.5).logpdf(np.diff(np.c_[X[:, -1], y])).sum(axis=1)
+    assert model.score(X, y) > truth.mean() - 0.2
+    assert set(model.input_kinds_.values()) == {"drifting"}
+
+
+def test_evidence_moves_with_the_level(model):
+    X, y = ln.windows(walk(20, seed=2) - 3_000, 8, 3)
+    given = model.posterior(X[:1]).condition({2: y[0, 2]})
+    bridge = X[0, -1] + (y[0, 2] - X[0, -1]) * np.arange(1, 3) / 3
+    np.testing.assert_allclose(given.mean()[0, :2], bridge, atol=0.3)
+
+
+def test_missing_history_widens_a_forecast(model):
+    X, y = ln.windows(walk(200, seed=3), 8, 3)
+    X[:, -3:] = np.nan
+    X[0] = np.nan
+    with pytest.warns(UserWarning, match="missing values|1 rows of X have no value at all"):
+        p = model.posterior(X, tol=0.1)
+    lower, upper = p.interval(0.9)
+    assert np.mean((lower < y) & (y < upper)) > 0.85
+    np.testing.assert_allclose(np.median(p.std(), axis=0), np.sqrt([4, 5, 6]), rtol=0.25)
+    assert p.extrapolated.tolist() == [True] + [False] * (len(X) - 1)
+    assert (upper - lower)[0].min() > np.ptp(walk())
+
+
+def test_training_rows_are_known_again_at_their_level(model):
+    with pytest.warns(UserWarning, match="also training rows"):
+        pickle.loads(pickle.dumps(model)).conformalize(*ln.windows(walk()[:60], 8, 3))
+
+
+def found(X, y, bounded=()):
+    return find_windows(read_examples(X, y), [], [*bounded])
+
+
+def test_each_drifting_series_is_found_with_its_columns():
+    noise = np.random.default_rng(0).normal(size=(1200, 1))
+    series = np.c_[walk(), noise, 1e5 - 3 * walk(seed=1)]
+    series[np.random.default_rng(1).random(series.shape) < 0.05] = np.nan
+    X, y = ln.windows(series, 3, 2, covariates=np.arange(1200) % 7)
+    overlap, drifts = found(X, y)
+    assert overlap == 1
+    assert [(d.inputs, d.outputs) for d in drifts] == [([0, 3, 6], [0, 3]), ([2, 5, 8], [2, 5])]
+    assert [d.outputs for d in found(X, y, bounded=[3]).drifts] == [[2, 5]]
+
+
+def test_windows_that_begin_every_few_steps_share_one_level():
+    X, y = ln.windows(walk(), 9, 6)
+    overlap, (drift,) = found(X[::3], y[::3])
+    assert (overlap, drift.inputs, drift.outputs) == (1, [*range(9)], [*range(6)])
+
+
+def test_other_tables_have_no_drift():
+    rng = np.random.default_rng(0)
+    returning = signal.lfilter([1], [1, -0.9], rng.normal(size=2000))
+    assert found(*ln.windows(returning, 5, 4)) == (3, [])
+    time = np.arange(500.0)
+    assert found(time[:, None], time + rng.normal(size=500)) == (0, [])
+    coin = rng.integers(2, size=500)
+    assert found(np.c_[coin, 1 - coin], np.c_[1 - coin, coin]) == (0, [])
+
+
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_no_held_out_value_is_an_output_in_training(monkeypatch, warm_start):
+    series = np.random.default_rng(0).normal(size=400)
+    model = ln.NSON(validation_split="last", max_epochs=2, warm_start=warm_start, random_state=0)
+    if warm_start:
+        model.fit(*ln.windows(series[:250], 4, 6))
+    seen = []
+
+    def spy(planned, *arguments):
+        seen.extend(planned)
+        return jobs.run_jobs(planned, *arguments)
+
+    monkeypatch.setattr(warm if warm_start else rounds, "run_jobs", spy)
+    model.fit(*ln.windows(series, 4, 6))
+    assert len(seen) > 2
+    for job in seen:
+        trained = job.rows.load(job.runs).y
+        z = np.array(
+            [
+                c.map.inverse(v)
+                for c, v in zip(job.rows.outputs.columns, job.validation.z, strict=True)
+            ]
+        )
+        held_steps = np.abs(z.reshape(-1, 1) - series).argmin(axis=1)
+        trained_steps = np.flatnonzero(np.isin(series, trained))
+        assert np.median(held_steps) > 300
+        assert trained_steps.max() < np.sort(held_steps)[0] <= trained_steps.max() + 1
+
+
+def test_overlapping_rows_held_out_at_random_get_a_warning():
+    with pytest.warns(UserWarning, match="overlapping windows .* validation_split='last'"):
+        quick(max_epochs=1).fit(*ln.windows(walk(100), 4, 3))
+
+
+def test_too_short_a_series_to_hold_any_out_is_refused():
+    with pytest.raises(ValueError, match="all share outputs with the held-out ones"):
+        quick(validation_split="last").fit(*ln.windows(walk(50), 4, 30))
