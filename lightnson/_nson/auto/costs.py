@@ -32,6 +32,7 @@ _MANY_ROWS = 8_000
 _MANY_ROWS_POWER = 0.3
 _MANY_VALUES = 200_000  # rows × outputs
 _MANY_VALUES_POWER = 0.64
+_PLACED_FACTOR = 0.5  # convolutions learn from every place at once, and so need fewer passes
 
 _LEAST_EPOCHS = 2
 _MOST_EPOCHS = 4_000
@@ -106,6 +107,8 @@ def budget(shape: Shape) -> float:
     small = _BUDGET_AT_1000_ROWS * (rows / 1000) ** _SMALL_TABLE_POWER
     for_rows = (shape.rows / _MANY_ROWS) ** _MANY_ROWS_POWER
     for_values = (shape.rows * shape.outputs / _MANY_VALUES) ** _MANY_VALUES_POWER
+    if shape.placed:
+        for_values *= _PLACED_FACTOR
     for_recipes = _SMALL_TABLE_FACTOR if shape.small else 1
     return min(max(small, _LEAST_BUDGET), _USUAL_BUDGET) * max(for_recipes, for_rows, for_values)
 

@@ -82,22 +82,17 @@ _WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
     _WIDE | {"max_parents": 3, "n_kernels": 3, "own_gain": 0.25, "weight_gain": 0.25},
 )
 
-# On a grid, members gain more from differing than from training long. Parents are residuals in
-# all of them, without which the means would be blurred.
+# Outputs on a grid. Parents are residuals here, without which the means would be blurred.
 _PLACED = _WIDE | {
-    "graph": "coarse_to_fine",
+    "kernel": "logistic",
+    "n_kernels": 10,
     "hidden": (64, 64),
     "dropout": 0.0,
     "weight_gain": 0.25,
     "learning_rate": 0.008,
     "batch_size": 64,
 }
-_PLACED_CANDIDATES: tuple[dict[str, Any], ...] = (
-    _PLACED | {"kernel": "logistic", "n_kernels": 10},
-    _PLACED | {"graph": "learned"},
-    _PLACED,
-    _PLACED | {"graph": "learned", "kernel": "logistic", "n_kernels": 10, "dropout": 0.1},
-)
+_PLACED_CANDIDATES = _PLACED | _SHALLOW, _PLACED
 
 _CHANNELS = 16
 # Outputs with places need maps that mix several neighbours. Along a series that costs less.

@@ -33,12 +33,19 @@ from .tails import with_tapers
 # Shares of the whole fit's work. A fit is blind where it has no validation rows.
 _CANDIDATE_SHARE = 0.075  # for each recipe of the first round
 _WIDE_CANDIDATE_SHARE = 0.11  # of which there are fewer
+_PLACED_CANDIDATE_SHARE = 0.25  # of which there are two
 _SMALL_CANDIDATE_SHARE = 0.06  # of which there are more
 _BLIND_ROUND_SHARE = 0.5
 _MEMBER_SHARE = 0.25  # for each member, where the user has set their number
 _BLIND_MEMBER_SHARE = 0.125
 _MOST_BLIND_EPOCHS = 40  # nothing would stop such a member from overfitting
 _LEAST_USEFUL_WEIGHT = 0.02  # a lighter member would slow every query, and change no answer
+
+
+def _candidate_share(shape: costs.Shape) -> float:
+    if shape.wide:
+        return _PLACED_CANDIDATE_SHARE if shape.placed else _WIDE_CANDIDATE_SHARE
+    return _SMALL_CANDIDATE_SHARE if shape.small else _CANDIDATE_SHARE
 
 
 class _Planner:
@@ -58,9 +65,8 @@ class _Planner:
         count = self._settings.n_members
         if count is None:
             count = len(candidates)
-            share = _SMALL_CANDIDATE_SHARE if shape.small else _CANDIDATE_SHARE
-            share = _WIDE_CANDIDATE_SHARE if shape.wide else share
-            work = (_BLIND_ROUND_SHARE / count if blind else share) * costs.budget(shape)
+            share = _BLIND_ROUND_SHARE / count if blind else _candidate_share(shape)
+            work = share * costs.budget(shape)
         else:
             work = (_BLIND_MEMBER_SHARE if blind else _MEMBER_SHARE) * costs.budget(shape)
         jobs = []
