@@ -18,6 +18,8 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 CLAIMS = {
     "README": "-2.0 < model.score(X[900:], y[900:]) < -1.3",  # the true density gives -1.63
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
+    "grids": "model.input_kinds_['demand[t]'] == 'drifting' "
+    "and abs(week.mean() - future.to_numpy()).mean() < 2 and (upper - lower).max() < 14",
     "guide": "abs(inside - 0.9).max() < 0.08 and narrow[0, 0] < 0.6 * wide[0, 0] "
     "and 0 < risk.max() < 1",
     "judging": "max(report['coverage'].values()) < 0.7 and abs(inside - 0.9).max() < 0.05 "
