@@ -125,7 +125,7 @@ columns = {
 # to its neighbours.
 #
 # This answer comes from weighted particles. So much evidence leaves only some of them with weight,
-# and the library would warn that the answer is rough. We print their number instead.
+# and the library would warn that the answer is rough. It is good enough for a picture.
 
 # %%
 revealed = (np.indices((SIDE, SIDE)) % 2).all(axis=0).ravel()
@@ -134,7 +134,6 @@ informed = posterior.condition(known)
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "the importance weights are weak")
     columns |= {"25 clean\npixels": known, "mean,\ngiven those": informed.mean()}
-    print("effective particles:", informed.effective_sample_size.round())
 
 # %%
 figure = plt.figure(figsize=(12.5, 5), layout="constrained")

@@ -19,6 +19,9 @@ from .points import PointSet
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
 _ANNEALED_ONE_IN = 4  # of the particles, since each is then evaluated some hundred times
 _LEAST_ANNEALED = 2048  # particles, so that hundreds of lines of descent survive the resampling
+_FEW_HIDDEN = (
+    16  # outputs; with more, each costs a move in every step, so there are fewer particles
+)
 
 
 def _shares(components: Sequence[Component], found: Sequence[Particles]) -> tuple[Array, float]:
@@ -94,7 +97,8 @@ class ParticleEngine(NamedTuple):
         # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
         best = int(shares.argmax())
         if is_surprising(self.backend, components[best], given, self.points, found[best]):
-            each = max(each // _ANNEALED_ONE_IN, _LEAST_ANNEALED)
+            halvings = max(int(np.isnan(given).sum()) // _FEW_HIDDEN, 1).bit_length() - 1
+            each = max(each // _ANNEALED_ONE_IN, _LEAST_ANNEALED >> halvings)
             found = [
                 anneal(self.backend, c, given, self.points, each, particles, move)
                 for c, particles in zip(components, found, strict=True)
