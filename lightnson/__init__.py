@@ -1,6 +1,7 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
 from . import plot
+from ._columns.between import Between
 from ._columns.grid import Grid
 from ._crf.estimator import CRF
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
@@ -20,6 +21,7 @@ from ._version import __version__
 __all__ = [
     "CRF",
     "NSON",
+    "Between",
     "FactorGraph",
     "Graph",
     "Grid",

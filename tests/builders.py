@@ -7,14 +7,16 @@ from hypothesis import strategies as st
 
 import lightnson as ln
 from lightnson._columns.inputs import Input, Inputs
+from lightnson._columns.kinds.real import RealOutput
 from lightnson._columns.numbers import Number
 from lightnson._columns.output_map import OutputMap
-from lightnson._columns.outputs import Outputs, RealOutput
-from lightnson._graphs.graph import GraphNode
+from lightnson._columns.outputs import Outputs
+from lightnson._graphs.graph import GraphNode, separated
 from lightnson._networks.features import plan_features
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.model.member import Member
-from lightnson._nson.model.recipe import Recipe, make_layout
+from lightnson._nson.model.recipe import Recipe, make_layout, with_views
+from lightnson.backends.domains import CLASSES, REAL_LINE
 
 seeds = st.integers(0, 2**32 - 1)
 N_INPUTS = 2
@@ -54,11 +56,12 @@ def random_structure(rng, n_outputs):
     return structure
 
 
-def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
+def blank_member(structure, frames=None, dtype="float64", rng=None, domains=None, **settings):
     """A member whose output layer and path are zero."""
     recipe = Recipe(**{"hidden": (5, 5)} | settings)
-    frames = frames or [np.eye(len(f.parents + f.outputs)) for f in structure]
-    layout = make_layout(recipe, structure, frames, dtype)
+    domains = domains or [REAL_LINE] * sum(len(node.outputs) for node in structure)
+    frames = frames or [np.eye(len(sum(with_views(node, domains), ()))) for node in structure]
+    layout = make_layout(recipe, structure, frames, dtype, domains)
     features = plan_features(np.arange(3.0)[:, None] + np.zeros(N_INPUTS), [0] * N_INPUTS, 0)
     encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng or np.random.default_rng(0))
@@ -68,15 +71,20 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, **settings):
     return member.with_weights(weights | {"path": np.zeros((len(member.path_dims), N_INPUTS))})
 
 
-def random_member(seed, kernel, form, n_outputs=4, dtype="float64", structure=None, **settings):
+def random_member(
+    seed, kernel, form, n_outputs=4, dtype="float64", structure=None, domains=None, **settings
+):
     """A member with a random graph, frames, wiring and weights."""
     rng = np.random.default_rng(seed)
     structure = structure or random_structure(rng, n_outputs)
+    domains = domains or [REAL_LINE] * sum(len(node.outputs) for node in structure)
+    structure = separated(structure, [not domain.ordered for domain in domains])
     frames = []
-    for parents, outputs in structure:
+    for parents, outputs in (with_views(node, domains) for node in structure):
         m = len(parents + outputs)
         frame = np.tril(0.4 * rng.normal(size=(m, m)), -1) * (form != "diagonal")
         frame[len(parents) :, : len(parents)] *= form == "full"
+        frame[-1] *= domains[outputs[0]].kind != CLASSES
         frames.append(frame + np.diag(rng.uniform(0.7, 1.4, m)))
     wiring = {
         "n_kernels": int(rng.integers(1, 4)),
@@ -86,18 +94,27 @@ def random_member(seed, kernel, form, n_outputs=4, dtype="float64", structure=No
         "slope_gain": float(rng.choice([0, 0.25])),
     }
     member = blank_member(
-        structure, frames, dtype, rng, kernel=kernel, bandwidth_form=form, **wiring | settings
+        structure,
+        frames,
+        dtype,
+        rng,
+        domains,
+        kernel=kernel,
+        bandwidth_form=form,
+        **wiring | settings,
     )
     for name, size in ("head.weight", 0.1), ("head.bias", 0.4), ("path", 0.3):
         member.weights[name][:] = size * rng.normal(size=member.weights[name].shape)
     return member
 
 
-def as_estimator(members, weights=None, maps=None, backend=None):
+def as_estimator(members, weights=None, maps=None, backend=None, columns=None):
     """A fitted estimator with these members. Its inputs pass unchanged between -4 and 4."""
     d = len(members[0].layout.node_of)
     inputs = Inputs([Input("numeric", [Number(0.0, 1.0, 8.0, [])], [])] * N_INPUTS, None)
-    outputs = Outputs([RealOutput(m) for m in maps or [OutputMap(0.0, 1.0)] * d], None, False)
+    outputs = Outputs(
+        columns or [RealOutput(m) for m in maps or [OutputMap(0.0, 1.0)] * d], None, False
+    )
     weights = weights or [1 / len(members)] * len(members)
     estimator = ln.NSON(backend=backend)
     histories = [{"train": [], "validation": []}] * len(members)

@@ -15,6 +15,15 @@ from .dates import to_datetime64
 _EXACT_IN_FLOATS = 2**53  # from here on, neighbouring integers may be the same float
 
 
+class Dtype(NamedTuple):
+    """What a column's own type says, beyond its values."""
+
+    name: str = ""  # as pandas spells it for its own columns and NumPy's; else as Narwhals does
+    boolean: bool = False
+    levels: tuple[Any, ...] = ()  # of a categorical dtype, where their order is its own
+    ordered: bool = False
+
+
 class Column(NamedTuple):
     """A column's values as a `Table` holds them, and what else its type said."""
 
@@ -22,6 +31,7 @@ class Column(NamedTuple):
     categorical: bool = False
     zoned: bool = False  # whether its times had a zone, and so have been moved to UTC
     timed: bool = False  # whether it held durations, which are now in seconds
+    dtype: Dtype = Dtype()
 
 
 def exceeds_floats(values: Array) -> bool:
@@ -82,7 +92,9 @@ def _from_objects(cells: list[Any], label: str) -> Column:
         seconds = [None if item is None else _duration(item) for item in items]
         return Column(np.array(seconds, np.float64), timed=bool(kinds))
     if all_are(numbers.Real | Decimal | np.bool_):
-        return Column(_numbers(items))
+        return Column(
+            _numbers(items), dtype=Dtype(boolean=bool(kinds) and all_are(bool | np.bool_))
+        )
     if all_are(datetime.date | np.datetime64):
         values, zoned = to_datetime64(items, label)
         return Column(values, zoned=zoned)
@@ -107,4 +119,6 @@ def read_cells(cells: Array | list[Any], label: str) -> Column:
         raise ValueError(f"{label} holds several values in each row; give each its own column")
     if kind == "m":
         return Column(_seconds(cells), timed=True)
-    return Column(cells) if kind in "biufM" else _from_objects(cells.tolist(), label)
+    if kind in "biufM":
+        return Column(cells, dtype=Dtype(cells.dtype.name, boolean=kind == "b"))
+    return _from_objects(cells.tolist(), label)

@@ -4,7 +4,7 @@ The level is the mean of a window's known inputs. It is taken from the series' i
 in training, and added to each answer. So a level that training never saw is nothing new.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -98,3 +98,9 @@ def with_bridged_gaps(
             filled[i, row] = np.where(replaced[i, row], patterns[i] + bend, window)
     rise = np.nan_to_num(level_of(filled))
     return compress((filled - rise[..., None] - centres) / scales), rise
+
+
+def refuse_drifting_ranges(drifts: Sequence[Drift], ranged: Collection[int]) -> None:
+    """Raise if rows to train on have ranges in outputs that were fitted as drifting."""
+    if any(j in ranged for drift in drifts for j in drift.outputs):
+        raise ValueError("y has ranges in a series that drifts, but the first rows to fit had none")

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightnson._base.checks import warn
 
-from .cells import Column, exceeds_floats, read_cells
+from .cells import Column, Dtype, exceeds_floats, read_cells
 
 
 def _may_be_frame(data: Any) -> bool:
@@ -115,7 +115,17 @@ def read_series(series: Any, label: str) -> Column:
         by_cell = dtype.is_integer() and values.dtype.kind == "f" and exceeds_floats(values)
     column = read_cells(series.to_list() if by_cell else values, label)
     zoned = column.zoned or getattr(dtype, "time_zone", None) is not None
-    return column._replace(categorical=categorical, zoned=zoned)
+    in_pandas = row_index(series) is not None
+    name = str(series.to_native().dtype) if in_pandas else type(dtype).__name__
+    ordered = categorical and nw.is_ordered_categorical(series)
+    levels = series.cat.get_categories().to_list() if ordered or (categorical and in_pandas) else []
+    described = Dtype(name, column.dtype.boolean, tuple(levels), ordered)
+    return column._replace(categorical=categorical, zoned=zoned, dtype=described)
+
+
+def library_of(data: Any) -> str:
+    """Return the name of the library that a frame or a series of Narwhals is from."""
+    return str(data.implementation.value)
 
 
 def is_tabular(data: Any) -> bool:

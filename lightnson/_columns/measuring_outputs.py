@@ -1,19 +1,27 @@
-"""Measure each output's map and rounding from the data, and warn of what has no density."""
+"""Decide each output's kind, measure it, and warn of what has no density."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightnson._base.checks import Label, listed, warn
+from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
-from .output_map import TOUCHING, Bound, OutputMap
-from .outputs import Outputs, RealOutput
+from .kinds.angle import AngleOutput
+from .kinds.category import measure_category
+from .kinds.discrete import DiscreteOutput
+from .kinds.point_mass import Z_RANGE, PointMassOutput
+from .kinds.real import RealOutput
+from .labels import Labels
+from .measuring_cells import Tally, find_lattice, measure_discrete, rating
+from .output_map import TOUCHING, OutputMap
+from .outputs import AnyOutput, Outputs
 from .rounding import find_step
 from .scaling import bulk_reach, location_and_scale
+from .table import Table
 
 FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
 _FLOORED = "its density is set by a floor on the bandwidth"
@@ -24,6 +32,16 @@ _LEAST_TIED_ROWS = 5
 _POINT_MASS_SHARE = 0.2  # the share of rows on one value that earns a warning
 # Counts pile up too, but hardly this many times as high as on any other value.
 _POINT_MASS_RATIO = 10
+# So few values in so many rows are plainly not real numbers.
+_FEW_ROUNDED = 5
+_LEAST_PLAIN_ROWS = 200
+
+# A value is modelled as a mass if it has this share of the rows, and stands out from so many
+# neighbours on each side by this ratio.
+_LEAST_MASS_SHARE = 0.005
+_MASS_NEIGHBOURS = 5
+_MASS_RATIO = 5
+_MOST_MASSES = 64
 
 # The search for outputs that follow from others, in standardised units.
 _MOST_RELATED_ROWS = 5_000
@@ -37,92 +55,166 @@ _OUTLIER_GAP = 30
 _OUTLIER_SHARE = 0.005
 
 
-class _PointMass(NamedTuple):
-    value: float
-    share: float  # of the rows
+class Declared(NamedTuple):
+    """What the user's arguments, and a column's type, say about an output."""
+
+    kind: str  # one of KINDS, "auto" or "infer"
+    bounds: tuple[float, float] | None
+    step: float | None  # None where it is to be looked for
+    labels: Labels | None = None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The bounds, with infinity where there are none."""
+        return self.bounds or (-math.inf, math.inf)
 
 
-class _Measured(NamedTuple):
-    """One output, and what the user should be told about it."""
-
-    output: RealOutput
-    constant: bool
-    point_mass: _PointMass | None
+def _tally(values: Array) -> Tally:
+    return Tally(*np.unique(values[~np.isnan(values)], return_counts=True))
 
 
-def _bounds(
-    values: Array, low: float, high: float, scale: float, spread_width: float
-) -> tuple[Bound, ...]:
-    """Return a `Bound` for each of `low` and `high` that is finite."""
-    bounds = []
-    for bound, inwards in (low, 1), (high, -1):
-        if not math.isfinite(bound):
-            continue
-        distances = inwards * (values - bound)
-        reach = max(float(np.median(distances)), scale / 2, spread_width)
-        reach = min(reach, (high - low) / 2)  # so that the two bends cannot overlap
-        if spread_width:
-            # A value on the bound is spread over half its step, so on average a quarter inwards.
-            margin = min(spread_width / 4, reach / 2)
-        else:
-            nearest = float(distances[distances > 0].min(initial=reach))
-            margin = min(nearest, FLOOR * reach)
-        bounds.append(Bound(bound, inwards * reach, margin))
-    return tuple(bounds)
+def _is_tied(tally: Tally) -> bool:
+    return bool(
+        tally.counts.max(initial=0) >= max(_LEAST_TIED_ROWS, _TIED_SHARE * tally.counts.sum())
+    )
 
 
-def _point_mass(distinct: Array, counts: Array, rounded: bool) -> _PointMass | None:
-    """Return the most frequent value, if it has many rows and rounding does not explain them."""
-    most = counts.max()
-    n_rows = counts.sum()
-    if most < _POINT_MASS_SHARE * n_rows:
-        return None
-    if rounded and (len(distinct) <= 3 or most <= _POINT_MASS_RATIO * np.sort(counts)[-2]):
-        return None
-    return _PointMass(distinct[counts.argmax()], most / n_rows)
+def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
+    """Measure a real output. Where a kernel could collapse, its values get a width to spread over.
 
-
-def _measure(label: Label, column: Array, low: float, high: float, step: float | None) -> _Measured:
-    """Measure one output. Where a kernel could collapse, its values get a width to spread over."""
-    values = column[~np.isnan(column)]
+    `values` include a typical one for each range.
+    """
+    low, high = declared.interval
     centre, scale = location_and_scale(values)
-    constant = not scale
+    step = declared.step
     if step is None:
-        step = 0.0 if constant else find_step(values)
+        step = find_step(exact.rows) if scale and len(exact.values) else 0.0
+    constant = not scale
     if constant:
         scale = step or min(abs(centre) or 1.0, high - low)
+    room = np.array([exact.values.min(initial=high) - low, high - exact.values.max(initial=low)])
+    on_bound = room.min() <= 10 * TOUCHING * scale
+    spread_width = step or FLOOR * scale * (constant or on_bound or _is_tied(exact))
+    overhangs = np.fmax(spread_width / 2 - room, 0).tolist()
+    ends = [end if math.isfinite(end) else None for end in (low, high)]
+    return RealOutput(
+        OutputMap(centre, scale), step, float(spread_width), ends[0], ends[1], tuple(overhangs)
+    )
 
-    distinct, counts = np.unique(values, return_counts=True)
-    tied = not constant and counts.max() >= max(_LEAST_TIED_ROWS, _TIED_SHARE * len(values))
-    point_mass = _point_mass(distinct, counts, rounded=bool(step)) if tied else None
 
-    distances = np.minimum(values - low, high - values)
-    share_on_bound = np.mean(distances <= 10 * TOUCHING * scale)
-    if step and share_on_bound > _TIED_SHARE:
-        warn(
-            f"column {label!r} of y is rounded to {step:g}, and {share_on_bound:.0%} of its values "
-            "lie on a bound. They can be spread only inwards, which shifts the mean by up to "
-            f"{share_on_bound * step / 4:.2g}; a bound half a step farther out avoids this"
+def _masses(tally: Tally, declared: Declared) -> Array:
+    """Return which values are masses."""
+    values, counts = tally
+    padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
+    near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
+    frequent = counts >= max(_LEAST_TIED_ROWS, _LEAST_MASS_SHARE * counts.sum())
+    found = frequent & (counts >= _MASS_RATIO * np.quantile(near, 0.25, axis=1))
+    if declared.kind == "point_mass":
+        found |= np.isin(values, declared.interval)
+        found[counts.argmax()] |= not found.any() and counts.max() > 1
+    found[np.argsort(-counts * found, kind="stable")[_MOST_MASSES:]] = False
+    return found
+
+
+def _point_mass(values: Array, exact: Tally, declared: Declared) -> PointMassOutput | None:
+    """Measure an output with masses, if it has any. An outermost one is a bound."""
+    found = _masses(exact, declared)
+    if not found.any():
+        return None
+    masses = exact.values[found]
+    low, high = declared.interval
+    if values.min() < values.max():
+        low = masses[0] if masses[0] == values.min() and not declared.bounds else low
+        high = masses[-1] if masses[-1] == values.max() and not declared.bounds else high
+    rest = Tally(exact.values[~found], exact.counts[~found])
+    others = values[~np.isin(values, masses)]
+    real = _real(others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high)))
+    on_bound = np.isin([low, high], masses)
+    gaps = np.where(np.isin(masses, [low, high]), 1, Z_RANGE * exact.counts[found] / len(values))
+    fields: dict[str, Any] = vars(real) | {
+        "kind": "point_mass",
+        "overhangs": tuple((real.overhangs * ~on_bound).tolist()),
+    }
+    lattice = find_lattice(rest, real.step) if real.step and len(rest.values) else None
+    return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist(), lattice=lattice)
+
+
+def _angle(exact: Tally, declared: Declared) -> AngleOutput:
+    low, high = declared.interval
+    step = find_step(exact.rows) if declared.step is None else declared.step
+    floor = FLOOR * (high - low) / (2 * math.pi) * _is_tied(exact)
+    return AngleOutput(low, high, step, step or floor, find_lattice(exact, step))
+
+
+def _measure(label: str, values: Array, exact: Tally, declared: Declared) -> AnyOutput:
+    """Measure an output that is no category."""
+    kind = declared.kind
+    if kind == "angle":
+        return _angle(exact, declared)
+    if declared.labels:
+        return rating(exact, declared.labels)
+    found: AnyOutput | None = None
+    if kind in ("discrete", "infer") and len(exact.values):
+        found = measure_discrete(exact, declared.bounds, declared.step, kind == "discrete")
+        if isinstance(found, DiscreteOutput) and len(exact.rows) < len(values):
+            found = found if declared.bounds or found.levels else _opened(exact, values, found)
+    if found is None and kind in ("point_mass", "infer") and len(exact.values):
+        found = _point_mass(values, exact, declared)
+    if found is None and kind == "discrete":
+        _refuse_as_discrete(label, exact, declared.step)
+    if found is None and kind == "point_mass":
+        raise ValueError(
+            f"{label} is of the kind 'point_mass', but no value repeats or lies on a bound"
         )
-
-    spread_width = step
-    if not step and (constant or tied or share_on_bound):
-        spread_width = FLOOR * scale
-    output_map = OutputMap(centre, scale, _bounds(values, low, high, scale, spread_width))
-    return _Measured(RealOutput(output_map, step, spread_width), constant, point_mass)
+    return found or _real(values, exact, declared)
 
 
-def _warn_of_peaks(measured: Sequence[_Measured], labels: Sequence[Label]) -> None:
-    constant = [label for label, found in zip(labels, measured, strict=True) if found.constant]
-    if constant:
-        warn(f"y is constant in the columns {listed(constant)}, so {_FLOORED}")
-    for label, found in zip(labels, measured, strict=True):
-        if found.point_mass:
-            value, share = found.point_mass
-            warn(
-                f"column {label!r} of y has a point mass: {share:.0%} of its values are {value:g}. "
-                "It is modelled as a narrow peak, which adds much to the log density"
-            )
+def _opened(exact: Tally, values: Array, found: DiscreteOutput) -> DiscreteOutput | None:
+    """Return the output with room for the values of ranges, which may lie beyond the exact ones."""
+    low, _ = found.support
+    bounds = low if values.min() >= low else -math.inf, math.inf
+    return measure_discrete(exact, bounds, found.step, True)
+
+
+def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> None:
+    if not step or not len(exact.values):
+        raise ValueError(
+            f"{label} is of the kind 'discrete', but its values have no common step and hardly "
+            "repeat; round them, or give it the kind 'real'"
+        )
+    multiples = (exact.values - exact.values[exact.counts.argmax()]) / step
+    off = exact.values[np.abs(multiples - np.round(multiples)).argmax()]
+    raise ValueError(
+        f"{label} is of the kind 'discrete' with a resolution of {step:g}, but has the value "
+        f"{float(off)!r}, which is off that step; round it, or correct the resolution"
+    )
+
+
+def _warn_of_peak(label: str, output: RealOutput, exact: Tally) -> None:
+    """Warn where another kind would plainly suit a real output."""
+    values, counts = exact
+    if len(values) < 2:
+        return
+    share = counts.max() / counts.sum()
+    stands_out = len(values) > 3 and counts.max() > _POINT_MASS_RATIO * np.sort(counts)[-2]
+    on_bound = counts[np.isin(values, output.support)].sum() / counts.sum()
+    if _is_tied(exact) and share >= _POINT_MASS_SHARE and (stands_out or not output.step):
+        warn(
+            f"{label} has a point mass: {share:.0%} of its values are {values[counts.argmax()]:g}. "
+            "It is modelled as a narrow peak, which adds much to the log density; the kind "
+            "'point_mass' in output_kinds gives it a probability"
+        )
+    elif output.step and on_bound > _TIED_SHARE:
+        warn(
+            f"{label} is rounded to {output.step:g}, and {on_bound:.0%} of its values lie on a "
+            "bound. Samples are not rounded, which shifts their mean by up to "
+            f"{on_bound * output.step / 8:.2g}; the kind 'discrete' in output_kinds suits it better"
+        )
+    elif output.step and len(values) <= _FEW_ROUNDED and counts.sum() >= _LEAST_PLAIN_ROWS:
+        warn(
+            f"{label} has only {len(values)} different values, but is modelled as a real number; "
+            "the kind 'discrete' in output_kinds gives each a probability"
+        )
 
 
 def _exactly_related(z: Array) -> list[list[int]]:
@@ -140,39 +232,56 @@ def _exactly_related(z: Array) -> list[list[int]]:
     return sorted(list(group) for group in groups if len(group) > 1)
 
 
-def fit_outputs(
-    y: Array,
-    names: list[str] | None,
-    flat: bool,
-    bounds: Sequence[tuple[float, float]],
-    steps: Sequence[float | None],
-) -> Outputs:
-    """Measure y (n, D), and warn of what has no density. A step of None is looked for."""
-    labels: Sequence[Label] = names or range(y.shape[1])
-    measured = [
-        _measure(label, column, low, high, step)
-        for label, column, (low, high), step in zip(labels, y.T, bounds, steps, strict=True)
-    ]
-    _warn_of_peaks(measured, labels)
-
-    columns = [found.output for found in measured]
-    centres = [column.map.centre for column in columns]
-    scales = [column.map.scale for column in columns]
-    for group in _exactly_related((y - centres) / scales):
+def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyOutput]:
+    """Warn of real outputs that are constant or exactly related, and give the latter a floor."""
+    real = {j: column for j, column in enumerate(columns) if type(column) is RealOutput}
+    known = (values[~np.isnan(values[:, j]), j] for j in real)
+    pairs = zip(real, known, strict=True)
+    if constant := [y.labels[j] for j, column in pairs if not location_and_scale(column)[1]]:
+        warn(f"y is constant in the columns {listed(constant)}, so {_FLOORED}")
+    places = list(real)
+    centres = [column.map.centre for column in real.values()]
+    scales = [column.map.scale for column in real.values()]
+    for group in _exactly_related((values[:, places] - centres) / scales) if real else ():
+        related = [places[i] for i in group]
         warn(
-            f"the columns {listed([labels[j] for j in group])} of y are exactly related, so "
+            f"the columns {listed([y.labels[j] for j in related])} of y are exactly related, so "
             f"{_FLOORED}; leave out those that follow from the others"
         )
-        for j in group:
-            if not columns[j].spread_width:
-                columns[j] = replace(columns[j], spread_width=FLOOR * scales[j])
-    return Outputs(columns, names, flat)
+        for j in related:
+            real[j] = replace(
+                real[j], spread_width=real[j].spread_width or FLOOR * real[j].map.scale
+            )
+    return [real.get(j, column) for j, column in enumerate(columns)]
+
+
+def fit_outputs(y: Table, declared: Sequence[Declared]) -> Outputs:
+    """Measure a sample of coded outputs, and warn of what has no density."""
+    low, high = np.transpose([entry.interval for entry in declared])
+    values = np.clip(y.numbers(), low, high)
+    exact = np.clip(y.exact_numbers(), low, high)
+    categories = [j for j, entry in enumerate(declared) if entry.kind == "category"]
+    columns: list[AnyOutput] = []
+    for j, entry in enumerate(declared):
+        if entry.labels and j in categories:
+            columns.append(measure_category(entry.labels, values, j, categories))
+            continue
+        tally = _tally(exact[:, j])
+        output = _measure(y.column_label(j), values[~np.isnan(values[:, j]), j], tally, entry)
+        if type(output) is RealOutput and entry.kind != "real":
+            _warn_of_peak(y.column_label(j), output, tally)
+        columns.append(output)
+    dtypes = [y.dtypes[j].name if j in y.dtypes else "" for j in range(len(columns))]
+    return Outputs(_with_floors(columns, y, values), y.names, y.flat, None, y.library, dtypes)
 
 
 def wild_limits(outputs: Outputs, y: Array) -> Array:
     """Return for each output the range (D, 2) outside which a value is taken for a gross error."""
     limits = []
     for output, column in zip(outputs.columns, y.T, strict=True):
+        if output.classes is not None or output.kind == "angle":
+            limits.append((-math.inf, math.inf))
+            continue
         centre = output.map.centre
         scale = output.map.scale
         z = (column[~np.isnan(column)] - centre) / scale

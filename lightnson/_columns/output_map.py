@@ -2,8 +2,8 @@
 
 It is four steps: standardise, push the bounds to infinity, even out a skew, and taper its tail.
 
-* Towards a bound the distance δ falls as |z|^-4. That is the rate at which Student-t's tail
-  mass falls, so no kernel has an infinite density at the bound, as it would under a logit.
+* Only models of 0.1.0 have bounds here; later ones truncate their kernels. Towards a bound the
+  distance δ falls as |z|^-4, as Student-t's tail mass does, so the density there is finite.
 * The skew is an asinh inside the range of the data and a line outside it. So the inverse
   grows linearly, and means and variances exist, as they would not under a logarithm.
 * The taper is fitted after training. It makes the long tail as heavy as the data's.

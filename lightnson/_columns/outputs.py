@@ -1,50 +1,40 @@
 """Outputs in the model's units: an object for each column, whose class is its kind."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lightnson._base.checks import Label
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
 
 from .grid import Cells
-from .output_map import OutputMap, Skew, Taper
+from .kinds.angle import AngleOutput
+from .kinds.category import CategoryOutput
+from .kinds.discrete import DiscreteOutput
+from .kinds.point_mass import PointMassOutput
+from .kinds.real import RealOutput
+from .labels import Coder
+from .output_map import Skew, Taper
 
-
-@dataclass(frozen=True)
-class RealOutput:
-    """An output that is a real number, perhaps bounded or rounded."""
-
-    map: OutputMap
-    step: float = 0.0  # the rounding; 0 for none
-    spread_width: float = 0.0  # over which training spreads a value: its step, or else a floor
-    kind: str = "real"  # the class's name in a file
-
-    @property
-    def floored(self) -> bool:
-        """Whether it has a peak that only the floor keeps finite."""
-        return self.spread_width > self.step
-
-    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
-        """Return y (n,) with each value moved at random within its step and the bounds."""
-        if not self.spread_width:
-            return y
-        low, high = self.map.support
-        below = np.maximum(y - self.spread_width / 2, low)
-        above = np.minimum(y + self.spread_width / 2, high)
-        return below + (above - below) * rng.random(len(y))
+AnyOutput: TypeAlias = RealOutput | DiscreteOutput | PointMassOutput | CategoryOutput | AngleOutput
+KINDS = "real", "discrete", "point_mass", "category", "angle"
+_FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
 
 
 @dataclass(frozen=True)
 class Outputs:
     """How the user's y is read."""
 
-    columns: list[RealOutput]
+    columns: list[AnyOutput]
     names: list[str] | None
     flat: bool  # whether y had one axis
     grid: Cells | None = None
+    library: str = ""  # of the frame that y came as
+    dtypes: list[str] = field(default_factory=list)  # its columns', where they are known
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -59,12 +49,29 @@ class Outputs:
         """Whether `spread` changes any value."""
         return any(column.spread_width for column in self.columns)
 
+    @property
+    def domains(self) -> list[Domain]:
+        """Each output's values in the model's units."""
+        return [column.domain for column in self.columns]
+
+    @property
+    def all_real(self) -> bool:
+        """Whether every output is of the kind "real"."""
+        return all(column.kind == "real" for column in self.columns)
+
+    def coder(self, as_in_fit: bool = False, strict: bool = True) -> Coder:
+        """Return what turns tables of these outputs into numbers."""
+        on_array = not (self.library or self.names)
+        return Coder([column.labels for column in self.columns], on_array, as_in_fit, strict)
+
     def with_maps(self, **fields: Sequence[Skew | Taper | None]) -> "Outputs":
         """Return the outputs with other steps in their maps: by field, a value for each output."""
         columns = []
         for j, column in enumerate(self.columns):
             changes: dict[str, Any] = {name: values[j] for name, values in fields.items()}
-            columns.append(replace(column, map=replace(column.map, **changes)))
+            is_fixed = isinstance(column, CategoryOutput | AngleOutput)
+            changed: dict[str, Any] = {} if is_fixed else {"map": replace(column.map, **changes)}
+            columns.append(replace(column, **changed))
         return replace(self, columns=columns)
 
     def forward(self, y: Array) -> tuple[Array, Array]:
@@ -72,8 +79,28 @@ class Outputs:
         z = np.empty(y.shape)
         log_slope = np.empty(y.shape)
         for j, column in enumerate(self.columns):
-            z[j], log_slope[j] = column.map.forward(y[j])
+            z[j], log_slope[j] = column.forward(y[j])
         return z, log_slope
+
+    def limits(self, ranges: Array, dtype: str) -> Array:
+        """Return the backends' limits (D, 2, n) for ranges (2, D, n) that are NaN where absent."""
+        limits = np.empty((len(self), 2, ranges.shape[2]))
+        limits[:] = [[-math.inf], [math.inf]]
+        for j, column in enumerate(self.columns):
+            rows = ~np.isnan(ranges[0, j])
+            if rows.any():
+                with np.errstate(over="ignore", invalid="ignore"):
+                    limits[j][:, rows] = column.ends(ranges[0, j, rows], ranges[1, j, rows])
+        limits = np.where(np.isinf(limits), limits, np.clip(limits, -_FARTHEST, _FARTHEST))
+        # A range that is narrower than the float type can tell keeps a width.
+        low, high = np.moveaxis(limits.astype(dtype), 1, 0)
+        collapsed = (low == high) & (limits[:, 0] < limits[:, 1])
+        return np.stack([low, np.where(collapsed, np.nextafter(high, np.inf), high)], axis=1)
+
+    def are_empty(self, ranges: Array) -> Array:
+        """Return which ranges (2, D, n) hold none of their output's values."""
+        low, high = np.moveaxis(self.limits(ranges, "float64"), 1, 0)
+        return low >= high
 
     def spread(self, y: Array, rng: "np.random.Generator") -> Array:
         """Return a copy of y (D, n) in which the rounded outputs are spread over their steps."""

@@ -12,6 +12,7 @@ from lightnson._base.checks import listed, on_host
 from lightnson.backends.arrays import Array
 
 from . import frames
+from .between import ends_of, has_ranges, resolve, typical
 from .cells import Column, exceeds_floats, holds_numbers, read_cells
 from .table import Table
 
@@ -116,6 +117,7 @@ def _filled(table: Table, parts: Sequence[Any]) -> Table:
         categorical=frozenset(j for j, column in enumerate(columns) if column.categorical),
         zoned=frozenset(j for j, column in enumerate(columns) if column.zoned),
         timed=frozenset(j for j, column in enumerate(columns) if column.timed),
+        dtypes=dict(enumerate(column.dtype for column in columns)),
     )
 
 
@@ -170,6 +172,7 @@ def read(data: Any, argument: str, names: Sequence[str] | None = None) -> Table:
     if not flat and not frames.is_frame(data):
         return _from_array(data, argument)
     table = Table(argument, [], len(data), flat=flat, index=frames.row_index(data))
+    table = replace(table, library=frames.library_of(data))
     if flat:
         return _from_labelled(table, [data.name or None], [data], None)
     return _from_labelled(table, data.columns, list(data.iter_columns()), names)
@@ -202,21 +205,47 @@ def read_inputs(
     return table
 
 
+def _read_ranges(data: Any, argument: str, names: Sequence[str] | None) -> Table:
+    """Read a `Between`, or a dict with some."""
+    ends = [[end] if np.isscalar(end) else end for end in ends_of(data)]
+    low, high = (read(end, argument, names) for end in ends)
+    main = max(low, high, key=lambda t: (t.n_rows * len(t.columns), bool(t.names)))
+    frames.warn_of_other_order(f"the upper ends of {argument}", high.index, "the lower", low.index)
+    sides = []
+    for end in low, high:
+        if end.n_rows not in (1, main.n_rows):
+            raise ValueError(f"the ends of {argument} have {low.n_rows} and {high.n_rows} rows")
+        if end.n_rows * len(end.columns) == 1:
+            sides.append(end.columns * len(main.columns))
+        else:
+            sides.append(end.select(main.names, len(main.columns)).columns)
+    columns = []
+    ranges = {}
+    for j, pair in enumerate(zip(*sides, strict=True)):
+        pair = np.broadcast_arrays(*pair, main.columns[j])[:2]
+        label = main.column_label(j)
+        if j in main.categorical or not all(map(holds_numbers, pair)):
+            if any(a != b and a == a for a, b in zip(*pair, strict=True)):
+                raise ValueError(f"{label} holds labels, so both ends of Between must be the same")
+            columns.append(main.columns[j])
+            continue
+        exact, found = resolve(pair[0], pair[1], label)
+        if np.isnan(found).all():
+            columns.append(pair[0] if np.array_equal(pair[0], exact, True) else exact)
+        else:
+            columns.append(np.where(np.isnan(exact), typical(found), exact))
+            ranges[j] = found
+    return replace(main, columns=columns, ranges=ranges)
+
+
 def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = None) -> Table:
-    """Read outputs, which must be numbers. Of labelled columns, only `names` are read."""
-    table = read([data] if np.isscalar(data) else data, argument, names)
+    """Read outputs, which may be labels or ranges. Of labelled columns, only `names` are read."""
+    if has_ranges(data):
+        table = _read_ranges(data, argument, names)
+    else:
+        table = read([data] if np.isscalar(data) else data, argument, names)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
     limits.refuse_count(f"outputs in {argument}", len(table.columns), limits.OUTPUTS)
-    for j, column in enumerate(table.columns):
-        if not holds_numbers(column):
-            texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))
-            row = next(texts, 0)
-            raise ValueError(
-                f"{table.column_label(j)} holds text or dates, such as {column[row]!r} in row {row}"
-                "; outputs must be numbers"
-            )
-    columns = [c.astype(np.float64) if c.dtype.kind == "O" else c for c in table.columns]
-    table = replace(table, columns=columns)
     table.refuse_infinity()
     return table

@@ -9,6 +9,8 @@ import numpy as np
 from lightnson._base.checks import Label, listed
 from lightnson.backends.arrays import Array
 
+from .cells import Dtype
+
 _CELLS_PER_BLOCK = 1 << 22
 
 
@@ -29,6 +31,10 @@ class Table:
     zoned: frozenset[int] = frozenset()  # columns whose times had a zone, and are now in UTC
     timed: frozenset[int] = frozenset()  # columns of durations, which are now in seconds
     index: Any = field(default=None, compare=False)  # pandas' labels of the rows
+    library: str = ""  # of the frame or the series that it came as
+    dtypes: dict[int, Dtype] = field(default_factory=dict)
+    # For outputs with ranges: their ends (2, n), or NaN. The column then has a typical value.
+    ranges: dict[int, Array] = field(default_factory=dict)
 
     @property
     def labels(self) -> Sequence[Label]:
@@ -47,11 +53,27 @@ class Table:
         """Return some rows of a numeric table, as a new float64 array (n, columns)."""
         return np.array([column[rows] for column in self.columns], np.float64).T
 
+    def ends(self, rows: Array | slice = slice(None)) -> Array | None:
+        """Return some rows' ranges (2, columns, n), with NaN for other cells; or None."""
+        if not self.ranges:
+            return None
+        some = {j: ends[:, rows] for j, ends in self.ranges.items()}
+        none = np.full_like(next(iter(some.values())), np.nan)
+        return np.stack([some.get(j, none) for j in range(len(self.columns))], axis=1)
+
+    def exact_numbers(self, rows: Array | slice = slice(None)) -> Array:
+        """Return `numbers` with NaN where only a range is known."""
+        values = self.numbers(rows)
+        for j, ends in self.ranges.items():
+            values[~np.isnan(ends[0, rows]), j] = np.nan
+        return values
+
     def take(self, rows: Array | slice) -> "Table":
         """Return some of the rows."""
         columns = [column[rows] for column in self.columns]
         n_rows = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
-        return replace(self, columns=columns, n_rows=n_rows, index=None)
+        ranges = {j: ends[:, rows] for j, ends in self.ranges.items()}
+        return replace(self, columns=columns, n_rows=n_rows, index=None, ranges=ranges)
 
     def blocks(self) -> Iterator[slice]:
         """Cut the rows into blocks that are small enough to copy."""
@@ -99,6 +121,8 @@ class Table:
             categorical=frozenset(places[j] for j in self.categorical if j in places),
             zoned=frozenset(places[j] for j in self.zoned if j in places),
             timed=frozenset(places[j] for j in self.timed if j in places),
+            dtypes={places[j]: dtype for j, dtype in self.dtypes.items() if j in places},
+            ranges={places[j]: ends for j, ends in self.ranges.items() if j in places},
         )
 
     def refuse_infinity(self) -> None:

@@ -68,8 +68,11 @@ def _are_compact_dates(texts: Iterable[str]) -> bool:
     return all(text.startswith(("19", "20")) and dates.parse(text) for text in texts)
 
 
-def holds_dates(values: Array, label: str) -> bool:
-    """Return whether text is dates rather than categories, and raise if it seems misread."""
+def holds_dates(values: Array, label: str, how: str = "list the column in `categorical`") -> bool:
+    """Return whether text is dates rather than categories, and raise if it seems misread.
+
+    `how` tells the user how to declare it a category.
+    """
     stride = len(values) // _INSPECTED_ROWS + 1
     texts = [key(value) for value in values[::stride] if value is not None]
 
@@ -87,7 +90,7 @@ def holds_dates(values: Array, label: str) -> bool:
     readable = {text for text in candidates if dates.parse(text)}
     if 2 * len(readable) > len(distinct) or prevailing(readable.__contains__):
         return True
-    remedy = "If they are categories, list the column in `categorical`"
+    remedy = f"If they are categories, {how}"
     unreadable = {text for text in distinct - readable if dates.looks_like_date(text)}
     if prevailing((readable | unreadable).__contains__):
         raise ValueError(

@@ -1,5 +1,6 @@
 """Rebuild dataclasses and named tuples from a file's JSON, holding it to their annotations."""
 
+import dataclasses
 import math
 import sys
 import types
@@ -9,7 +10,13 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
-_fields = cache(get_type_hints)
+
+@cache
+def _fields(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    return hints
 
 
 def require(condition: Any, problem: str) -> None:
@@ -22,8 +29,13 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
     """Return a JSON value as the type `kind`. `where` is its path in the header, for messages."""
     origin = get_origin(kind)
     parts = get_args(kind)
-    if origin is types.UnionType:  # always with None
+    if origin is types.UnionType and types.NoneType in parts:
         return None if value is None else _parse(parts[0], value, where)
+    if origin is types.UnionType:  # of records that name their class in the field "kind"
+        name = value.get("kind") if isinstance(value, Mapping) else None
+        chosen = [part for part in parts if part.kind == name]
+        require(chosen, f"{where} is of an unknown kind")
+        return _parse(chosen[0], value, where)
     is_list = isinstance(value, list)
     if origin in (list, tuple) and is_list:
         return origin(_parse(parts[0], item, f"{where}[{i}]") for i, item in enumerate(value))

@@ -65,8 +65,10 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         new_map = {"bounds" if key == "walls" else key: value for key, value in old_map.items()}
         columns.append(
             {"kind": "real", "map": new_map | {"taper": None}, "step": step, "spread_width": width}
+            | {"low": None, "high": None, "overhangs": [0.0, 0.0]}
         )
     outputs = {"columns": columns, "names": old["names"], "flat": old["flat"], "grid": None}
+    outputs |= {"library": "", "dtypes": []}
     rng = np.random.default_rng(0)
     input_columns = [_input_from_version_1(column, rng) for column in header["inputs"]["columns"]]
     inputs = header["inputs"] | {"columns": input_columns, "grid": None, "drifts": []}

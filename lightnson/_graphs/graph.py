@@ -195,3 +195,14 @@ def fixed_structure(name: str, n_outputs: int) -> Structure:
         return [GraphNode((), outputs)]
     n_parents = {"independent": 0, "chain": 1, "complete": n_outputs}[name]
     return [GraphNode(outputs[max(j - n_parents, 0) : j], (j,)) for j in outputs]
+
+
+def separated(structure: Structure, alone: Sequence[bool]) -> Structure:
+    """Return the graph with a chain in place of each node that holds an output marked `alone`."""
+    result = []
+    for parents, outputs in structure:
+        if any(alone[j] for j in outputs):
+            result += [GraphNode(parents + outputs[:i], (j,)) for i, j in enumerate(outputs)]
+        else:
+            result.append(GraphNode(parents, outputs))
+    return result

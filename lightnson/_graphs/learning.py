@@ -1,11 +1,14 @@
 """Learn a graph from data: the maximum spanning tree of mutual information, then more parents."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._columns.kinds.category import class_scores
+from lightnson._columns.labels import Coder, find_labels
 from lightnson._columns.reading import read_outputs
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
@@ -24,13 +27,16 @@ _CELLS_PER_BLOCK = 512  # rows of the table of counts that are held at once
 class Dependence:
     """How the columns of y (n, D) depend on one another. Only their ranks matter.
 
+    Graphs place the columns that are listed in `last` after all the others.
+
     Attributes:
         levels: Each value's rank in its column, as a share in (0, 1), (n, D).
         correlation: That of the columns' normal scores and then their squares, (2 D, 2 D).
         information: Each pair's mutual information in nats, (D, D).
     """
 
-    def __init__(self, y: Array) -> None:
+    def __init__(self, y: Array, last: Sequence[int] = ()) -> None:
+        self._last = np.isin(np.arange(y.shape[1]), last)
         self.n_rows = len(y)
         self.levels = np.column_stack([_levels(column) for column in y.T])
         scores = FAMILIES["gaussian"].quantile(self.levels)
@@ -54,10 +60,17 @@ class Dependence:
         marginal = np.diag(joint)
         return np.maximum(copula, marginal[:, None] + marginal - joint)
 
-    @property
-    def _hub(self) -> int:
-        """The output that tells most about the others."""
-        return int(np.argmax(self.information.sum(axis=1) - np.diag(self.information)))
+    def _next(self, merits: Array, placed: Array) -> int:
+        """Return the best output that may come next."""
+        allowed = ~placed & ~self._last if (~placed & ~self._last).any() else ~placed
+        return int(np.argmax(np.where(allowed, merits, -np.inf)))
+
+    def _root(self, wanted: int | None) -> int:
+        """Return the wanted output if it may come first, or else the one that tells most."""
+        if wanted is not None and not self._last[wanted]:
+            return wanted
+        told = self.information.sum(axis=1) - np.diag(self.information)
+        return self._next(told, np.zeros_like(self._last))
 
     def structure(self, max_parents: int, root: int | None = None, prune: bool = True) -> Structure:
         """Grow the spanning tree from `root` (Prim), with more parents among the earlier nodes.
@@ -65,13 +78,13 @@ class Dependence:
         With `prune`, a further parent must explain more than chance would.
         """
         d = len(self.information)
-        root = self._hub if root is None else root
+        root = self._root(root)
         structure = [GraphNode((), (root,))]
         placed = np.arange(d) == root
         nearest = np.full(d, root)  # for each output, the placed one that tells most about it
         for _ in range(d - 1):
             strength = self.information[nearest, np.arange(d)]
-            child = int(np.argmax(np.where(placed, -np.inf, strength)))
+            child = self._next(strength, placed)
             parents = self._parents(child, int(nearest[child]), placed, max_parents, prune)
             structure.append(GraphNode(parents, (child,)))
             placed[child] = True
@@ -84,14 +97,14 @@ class Dependence:
         The graph is shallow, so the errors of a draw do not pile up along it.
         """
         d = len(self.information)
-        root = self._hub if root is None else root
+        root = self._root(root)
         left = self.correlation[:d, :d].copy()  # the covariance that the placed outputs leave
         structure = [GraphNode((), (root,))]
         placed = np.arange(d) == root
         child = root
         for _ in range(d - 1):
             left -= np.outer(left[child], left[child]) / max(left[child, child], 1e-9)
-            child = int(np.argmax(np.where(placed, -np.inf, np.diag(left))))
+            child = self._next(np.diag(left), placed)
             nearest = int(np.argmax(np.where(placed, self.information[child], -np.inf)))
             parents = self._parents(child, nearest, placed, max_parents, prune=False)
             structure.append(GraphNode(parents, (child,)))
@@ -160,7 +173,8 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
     added greedily, while they explain more of an output's variance than chance would.
 
     Args:
-        y: Outputs (n, D), as an array or a data frame. At most 10,000 evenly spaced rows are read.
+        y: Outputs (n, D), numbers or labels, as an array or a data frame. At most 10,000 evenly
+            spaced rows are read.
         max_parents: The most parents that an output may have.
 
     >>> import numpy as np
@@ -176,6 +190,12 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
     if table.n_rows < 2:
         raise ValueError(f"learn_graph needs at least 2 rows of y, got {table.n_rows}")
     stride = math.ceil(table.n_rows / _MOST_ROWS)
-    values = table.numbers(slice(None, None, stride))
+    labels = [find_labels(table, j, declared=False) for j in range(len(table.columns))]
+    values = Coder(labels, True, True)(table).exact_numbers(slice(None, None, stride))
+    categories = {j: found for j, found in enumerate(labels) if found}
+    codes = values.copy() if categories else values
+    for j, found in categories.items():  # in the order in which they tell most about the others
+        scores = class_scores(codes, j, len(found.names), categories)[0]
+        values[:, j] = np.interp(codes[:, j], range(len(scores)), scores.argsort().argsort())
     with serial_blas():
         return describe(Dependence(values).structure(max_parents), table.labels, {})

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
+from lightnson._columns.between import refuse_unordered_ranges
 from lightnson._columns.drifts import at_central_levels
 from lightnson._columns.frames import warn_of_other_order
 from lightnson._columns.grid import Grid
@@ -22,7 +24,8 @@ from lightnson._nson.auto.rounds import fit_ensemble
 from lightnson._nson.auto.warm import continue_ensemble
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
-from lightnson._nson.posterior import evaluation
+from lightnson._nson.posterior import densities, evaluation, imputing
+from lightnson._nson.posterior.arguments import refuse_ranges, warn_of_impossible
 from lightnson._nson.posterior.conformal.sets import calibrated
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
@@ -34,6 +37,7 @@ from lightnson.backends.protocol import Backend
 from .model import storage
 from .settings import read_settings
 from .training.continuing import prepare_again, with_fitted_columns
+from .training.declared import refuse_impossible
 from .training.fingerprints import warn_of_training_rows
 from .training.rows import prepare, read_validation
 
@@ -62,9 +66,13 @@ class NSON(Saved):
         hidden: The widths of the MLP's layers.
         n_members: The size of the ensemble.
         output_transform: "auto" evens out skewed outputs; None only standardises them.
-        bounds: ``{output: (low, high)}``, with None for an open end.
+        output_kinds: With "auto", text, categorical and boolean outputs are categories, and
+            numbers are real. "infer" also finds steps, point masses and the bounds that they sit
+            on. A dict gives some outputs one of those, or the kind "real", "discrete",
+            "point_mass", "category" or "angle".
+        bounds: ``{output: (low, high)}``, with None for an open end. An angle needs both.
         resolution: "auto", None, or ``{output: step}``: the step to which outputs were rounded.
-            `log_prob` stays a density, and samples are not rounded.
+            For a real output, `log_prob` stays a density, and samples are not rounded.
         categorical: Input columns to read as categories, besides those whose dtype says so.
         input_grid: A `Grid`, where inputs are the cells of an image or the steps of a series.
             Convolutions then read them.
@@ -97,6 +105,9 @@ class NSON(Saved):
             "categorical" or "date"; to "drifting" for the history of a series that is read
             relative to its level; or to "constant" or "identifier", which are not used.
         output_names_: The outputs' names.
+        output_kinds_: Such a dict from each output to its kind.
+        output_classes_: Such a dict from each category and rating to an array of its values.
+            In arrays, a category is its index there.
         output_transforms_: Such a dict from each output to "asinh" or None.
         resolution_: Such a dict from each output to its rounding step, or 0.
 
@@ -125,6 +136,7 @@ class NSON(Saved):
         hidden: Sequence[int] | Auto = "auto",
         n_members: int | Auto = "auto",
         output_transform: Auto | None = "auto",
+        output_kinds: Mapping[Any, str] | str = "auto",
         bounds: Mapping[Any, tuple[float | None, float | None]] | None = None,
         resolution: Mapping[Any, float | None] | Auto | None = "auto",
         categorical: Sequence[Label] | Auto = "auto",
@@ -152,6 +164,7 @@ class NSON(Saved):
         self.hidden = hidden
         self.n_members = n_members
         self.output_transform = output_transform
+        self.output_kinds = output_kinds
         self.bounds = bounds
         self.resolution = resolution
         self.categorical = categorical
@@ -184,7 +197,8 @@ class NSON(Saved):
 
         Args:
             X: Inputs (n, F), as an array, a frame or a list of dicts; None fits a plain density.
-            y: Outputs (n, D) or (n,). NaN entries are integrated out.
+            y: Outputs (n, D) or (n,), or a `Between` for censored ones. NaN entries are
+                integrated out.
             sample_weight: A weight for each row, which then counts like so many copies of it.
                 Only their ratios matter, except where they are a table of frequencies.
             groups: A label for each row. Rows of one group, such as one patient's visits, are
@@ -232,28 +246,53 @@ class NSON(Saved):
         return self._posterior(x, table.index, tol, random_state)
 
     def predict(self, X: Any) -> Floats:
-        """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y."""
+        """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y.
+
+        A boolean has its probability, and another category its likeliest index.
+        """
         mean = self.posterior(X).mean()
         return mean[:, 0] if self._model.outputs.flat else mean
 
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
-        x, values = self._read_rows(X, y)
-        result = np.zeros(len(values))
-        rows = ~np.isnan(values).all(axis=1)
-        result[rows] = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        x, table = self._read_rows(X, y)
+        result = np.zeros(table.n_rows)
+        rows = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
+        result[rows] = self._log_prob(x if X is None else x[rows], table, rows)
         return result
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean log density of the rows that have outputs. Higher is better."""
-        x, values = self._read_rows(X, y)
-        weights = mean_one(read_weights(sample_weight, len(values)))
+        x, table = self._read_rows(X, y)
+        weights = mean_one(read_weights(sample_weight, table.n_rows))
         warn_of_order("sample_weight", sample_weight, X, y)
-        rows = (weights > 0) & ~np.isnan(values).all(axis=1)
-        if not rows.any():
+        rows = np.flatnonzero((weights > 0) & ~np.isnan(table.numbers()).all(axis=1))
+        if not len(rows):
             raise ValueError("y has no rows with values to score")
-        log_prob = self._posterior(x if X is None else x[rows]).log_prob(values[rows])
+        log_prob = self._log_prob(x if X is None else x[rows], table, rows)
         return float(np.average(log_prob, weights=weights[rows]))
+
+    def impute(self, X: Any, y: Any, *, draw: bool = False, random_state: Seed = None) -> Any:
+        """Return a copy of y, of its own type, with its gaps filled from the other cells and X.
+
+        Args:
+            X: Inputs, as for `score`.
+            y: Outputs with gaps. Of a `Between`, the ranges are filled too.
+            draw: False fills a gap with its median or its likeliest class. True fills each row's
+                gaps with one joint draw, as for multiple imputation.
+            random_state: A seed or a NumPy generator, for the draws.
+        """
+        draw = checks.choice("draw", draw, (False, True))
+        rng = checks.generator(random_state)
+        inputs, x = self._encode(X)
+        raw = self._read_outputs(X, y, inputs)
+        warn_of_unfamiliar(self._model.inputs, inputs, x)
+        coder = self._model.outputs.coder(as_in_fit=True)
+        table = coder(raw)
+        refuse_impossible(table, self._model.outputs)
+        query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
+        query = replace(query, known=table.exact_numbers().T, ranges=table.ends())
+        return imputing.impute(query, y, raw, coder, draw, rng)
 
     def evaluate(self, X: Any, y: Any, *, level: float = 0.9) -> dict[str, Any]:
         """Return measures of the model on rows that `fit` never saw, as means over those rows.
@@ -320,22 +359,43 @@ class NSON(Saved):
         table = read_inputs(X, 1, inputs.names, count).select(inputs.names, count)
         return table, inputs.encode(table, self._model.dtype)
 
-    def _read_rows(self, X: Any, y: Any) -> tuple[Array, Floats]:
-        inputs, x = self._encode(X)
+    def _read_outputs(self, X: Any, y: Any, inputs: Table) -> Table:
         outputs = self._model.outputs
         table = read_outputs(y, "y", outputs.names).select(outputs.names, len(outputs))
-        if X is not None and len(x) != table.n_rows:
-            raise ValueError(f"X has {len(x)} rows, but y has {table.n_rows}")
+        if X is not None and inputs.n_rows != table.n_rows:
+            raise ValueError(f"X has {inputs.n_rows} rows, but y has {table.n_rows}")
         warn_of_other_order("y", table.index, "X", inputs.index)
-        values = table.numbers()
+        refuse_unordered_ranges(
+            {table.column_label(j): outputs.columns[j].kind for j in table.ranges}
+        )
+        return table
+
+    def _read_rows(self, X: Any, y: Any) -> tuple[Array, Table]:
+        """Return compact inputs, and the outputs as numbers."""
+        inputs, x = self._encode(X)
+        coder = self._model.outputs.coder(as_in_fit=True, strict=False)
+        table = coder(self._read_outputs(X, y, inputs))
         if X is not None:
-            scored = np.flatnonzero(~np.isnan(values).all(axis=1))
+            scored = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
             warn_of_unfamiliar(self._model.inputs, inputs.take(scored), x[scored])
-        return x, values
+        return x, table
+
+    def _log_prob(self, x: Array, y: Table, rows: Array) -> Floats:
+        """Return the log densities of some rows of y, for their inputs or for one row of them."""
+        outputs = self._model.outputs
+        values = y.exact_numbers()
+        warn_of_impossible(values, outputs.columns, self._model.output_names)
+        columns = range(len(outputs))
+        if len(x) == 1 and not y.ranges:
+            return densities.log_prob(self._query(x), columns, values[rows].T[:, None])[0]
+        query = self._query(np.broadcast_to(x, (len(rows), x.shape[1])))
+        return densities.log_prob(query, columns, values[rows].T[..., None], y.ends(rows))[:, 0]
 
     def _observed(self, X: Any, y: Any) -> tuple[Query, Floats]:
         """Return a query about the rows that have some outputs, and those outputs."""
-        x, values = self._read_rows(X, y)
+        x, table = self._read_rows(X, y)
+        refuse_ranges(table.ends())
+        values = table.numbers()
         rows = np.flatnonzero(~np.isnan(values).all(axis=1))
         if not len(rows):
             raise ValueError("y has no rows with values")
@@ -374,6 +434,13 @@ class NSON(Saved):
             self.feature_names_in_ = np.array(inputs.names, object)
         self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
         self.output_names_ = list(model.output_names)
+        outputs = dict(zip(labels, model.outputs.columns, strict=True))
+        self.output_kinds_ = {label: column.kind for label, column in outputs.items()}
+        self.output_classes_ = {
+            label: np.array(column.labels.values) if column.labels else column.classes
+            for label, column in outputs.items()
+            if column.classes is not None
+        }
         self.output_transforms_ = dict(zip(labels, skews, strict=True))
         self.resolution_ = dict(zip(labels, steps, strict=True))
         self._model = model

@@ -1,4 +1,4 @@
-"""The one-dimensional kernels κ: log density, score, CDF and quantile, in NumPy."""
+"""The one-dimensional kernels κ: log density, score, CDF, quantile and tails, in NumPy."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,6 +9,11 @@ from .arrays import Array
 
 # Compiled code branches on these: Numba never caches a kernel that is handed a function.
 GAUSSIAN, STUDENT_T, LAPLACE, LOGISTIC = range(4)
+
+# Where the log tail changes by less than this over a range, a difference of tails would lose its
+# digits, and the density at the middle gives the mass.
+NARROW_SINGLE = 1e-2
+NARROW_DOUBLE = 1e-5
 
 
 class Family(ABC):
@@ -37,6 +42,36 @@ class Family(ABC):
     def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
         """Return independent draws."""
 
+    @abstractmethod
+    def log_tail(self, u: Array) -> Array:
+        """Return the log of the mass above u >= 0, with all its digits however far out."""
+
+    @abstractmethod
+    def from_log_tail(self, log_tail: Array) -> Array:
+        """Undo `log_tail`."""
+
+    def log_above(self, u: Array) -> Array:
+        """Return the log of the mass above any finite u."""
+        tail = self.log_tail(np.abs(u))
+        return np.where(u < 0, np.log1p(-np.exp(tail)), tail)
+
+    def log_mass(self, low: Array, high: Array, width: Array) -> Array:
+        """Return the log of the mass between finite ends, whose distance is `width`."""
+        upper = low + high > 0  # the difference is taken in the nearer tail
+        near = self.log_above(np.where(upper, low, -high))
+        gap = near - self.log_above(np.where(upper, high, -low))
+        by_tails = near + np.log(-np.expm1(-np.maximum(gap, NARROW_DOUBLE)))
+        by_middle = self.log_density((low + high) / 2) + np.log(np.maximum(width, 1e-300))
+        return np.where(gap < NARROW_DOUBLE, by_middle, by_tails)
+
+    def confine(self, draws: Array, low: Array, high: Array) -> Array:
+        """Turn draws from κ into draws from κ between finite ends, at the same levels."""
+        mass = self.log_mass(low, high, high - low)
+        above = np.logaddexp(self.log_above(high), self.log_above(draws) + mass)
+        below = np.logaddexp(self.log_above(-low), self.log_above(-draws) + mass)
+        size = self.from_log_tail(np.minimum(np.minimum(above, below), -math.log(2)))
+        return np.clip(np.where(above < below, size, -size), low, high)
+
 
 class _Gaussian(Family):
     code = GAUSSIAN
@@ -60,6 +95,16 @@ class _Gaussian(Family):
 
     def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
         return rng.standard_normal(shape)
+
+    def log_tail(self, u: Array) -> Array:
+        from scipy.special import log_ndtr
+
+        return log_ndtr(-u)
+
+    def from_log_tail(self, log_tail: Array) -> Array:
+        from scipy.special import ndtri_exp
+
+        return -ndtri_exp(log_tail)
 
 
 class _StudentT(Family):
@@ -88,6 +133,14 @@ class _StudentT(Family):
         half_chi_square = rng.standard_exponential(shape) + rng.standard_exponential(shape)
         return rng.standard_normal(shape) * np.sqrt(2 / half_chi_square)
 
+    def log_tail(self, u: Array) -> Array:
+        root = np.hypot(u, 2)
+        gap = 4 / (root * (root + u))  # 1 - sine
+        return 2 * np.log(gap) + np.log((3 - gap) / 4)
+
+    def from_log_tail(self, log_tail: Array) -> Array:
+        return -self.quantile(np.exp(log_tail))
+
 
 class _Laplace(Family):
     code = LAPLACE
@@ -109,6 +162,12 @@ class _Laplace(Family):
     def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
         return rng.laplace(size=shape)
 
+    def log_tail(self, u: Array) -> Array:
+        return -u - math.log(2)
+
+    def from_log_tail(self, log_tail: Array) -> Array:
+        return -log_tail - math.log(2)
+
 
 class _Logistic(Family):
     code = LOGISTIC
@@ -128,6 +187,12 @@ class _Logistic(Family):
 
     def draw(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
         return rng.logistic(size=shape)
+
+    def log_tail(self, u: Array) -> Array:
+        return -u - np.log1p(np.exp(-u))
+
+    def from_log_tail(self, log_tail: Array) -> Array:
+        return np.log1p(-np.exp(log_tail)) - log_tail
 
 
 FAMILIES: dict[str, Family] = {

@@ -3,6 +3,9 @@
 Arrays are batch last, C-contiguous and of the layout's float type. Outputs ``y`` are
 (D, n, M): M points for each of the n rows of θ. Nothing is checked here.
 
+``limits`` (D, 2, n) give each output a range in each row. An own output that is NaN then counts
+by the probability of its range, and is drawn within it.
+
 The four operations on nodes (`log_prob`, `log_prob_grad`, `condition` and `sample`) take host or
 device arrays, and answer where y is. The others serve training, and take device arrays.
 """
@@ -31,7 +34,7 @@ N_MIXED = 4
 
 
 class Conditional(NamedTuple):
-    """One output's mixture, Eq. 23, in the units of y. Each field is (N, n, M)."""
+    """One output's mixture, Eq. 23, in the units of y and before any walls. Each is (N, n, M)."""
 
     log_weights: Array
     centres: Array
@@ -49,7 +52,7 @@ class Batch(NamedTuple):
     """Rows to train on."""
 
     features: Array  # (n, F)
-    y: Array  # (D, n)
+    y: Array  # (D, n); or (3 D, n), with the limits after the outputs
     weights: Array  # (n,)
 
 
@@ -61,6 +64,7 @@ class Head(NamedTuple):
     bias: Array  # (R,)
     offset: Array  # (V, n)
     local: Array | None = None  # (S, n), added to weights @ hidden
+    limits: Array | None = None  # (D, 2, n); they have no gradient
 
 
 class Filter(NamedTuple):
@@ -259,13 +263,23 @@ class Backend(ABC):
 
     @abstractmethod
     def log_prob(
-        self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        nodes: Sequence[int] | None = None,
+        limits: Array | None = None,
     ) -> Array:
         """Return log p(own | parents), Eq. 22, of these nodes or of all, as (nodes, n, M)."""
 
     @abstractmethod
     def log_prob_grad(
-        self, layout: Layout, theta: Theta, y: Array, row_weights: Array
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        row_weights: Array,
+        limits: Array | None = None,
     ) -> tuple[Array, Theta]:
         """Return `log_prob` (nodes, n) for y (D, n), and the gradient of its weighted sum."""
 
@@ -282,11 +296,13 @@ class Backend(ABC):
         noise: Noise,
         nodes: range,
         log_prob: Array | None = None,
+        limits: Array | None = None,
     ) -> None:
         """Fill the NaNs among these nodes' outputs, in place and in order.
 
         Each value that was given gets its log density, conditional on what comes before it,
-        written to `log_prob` (D, n, M), and each that is drawn gets 0.
+        written to `log_prob` (D, n, M), and each that is drawn gets the log probability of its
+        limits, which is 0 without any.
         """
 
     @abstractmethod

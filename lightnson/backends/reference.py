@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .arrays import Array
+from .domains import PLAIN
 from .layout import FARTHEST, LOG_LIMIT, Layout, Theta
 from .protocol import (
     BETA1,
@@ -23,6 +24,7 @@ from .protocol import (
     Step,
     Waves,
 )
+from .reference_domains import draw_within, log_shares, own_term
 
 
 def _normalize(log_weights: Array) -> tuple[Array, Array]:
@@ -50,7 +52,9 @@ class _Mixture:
     Arrays are (n, M) for a dimension and (N, n, M) for its kernels.
     """
 
-    def __init__(self, layout: Layout, index: int, theta: Theta, y: Array) -> None:
+    def __init__(
+        self, layout: Layout, index: int, theta: Theta, y: Array, limits: Array | None = None
+    ) -> None:
         node = layout.nodes[index]
         rows = layout.rows[index]
         self.family = layout.family
@@ -58,6 +62,10 @@ class _Mixture:
         self.first_link = node.first_link
         self.outputs = node.parents + node.outputs
         self.n_parents = len(node.parents)
+        self.domains = [layout.domains[output] for output in self.outputs]
+        self.limits = [None if limits is None else limits[j, ..., None] for j in self.outputs]
+        seen = zip(self.domains, node.parents, node.views, strict=False)
+        self.parents = [domain.view(y[parent], view) for domain, parent, view in seen]
         self.frame = node.frame.astype(y.dtype)
 
         def get(where: Array) -> Array:
@@ -72,10 +80,26 @@ class _Mixture:
         self.v: list[Array] = []
         self.d: list[Array] = []
         self.u: list[Array] = []
+        # The derivatives of each kernel's term, as in `reference_domains.Term`.
+        self.by_u: list[Array] = []
+        self.by_log_c: list[Array | float] = []
+
+    def confined(self, j: int) -> bool:
+        """Return whether dimension j is an own output with a domain or with limits."""
+        return j >= self.n_parents and (self.domains[j].kind != PLAIN or self.limits[j] is not None)
 
     def _framed(self, j: int, stop: int) -> Array:
-        values = self.y[list(self.outputs[:stop])]
-        return np.tensordot(self.frame[j, :stop], values, 1) - self.shift[j]
+        values = [
+            *self.parents,
+            *(self.y[output] for output in self.outputs[self.n_parents : stop]),
+        ]
+        if stop > j and self.confined(j):
+            values[j] = np.nan_to_num(values[j])
+        stacked = np.reshape(values, (stop, *self.y.shape[1:])).astype(self.y.dtype)
+        return np.tensordot(self.frame[j, :stop], stacked, 1) - self.shift[j]
+
+    def _log_jacobian(self, j: int) -> Array:
+        return np.log(self.frame[j, j]) - self.log_scale[j]
 
     def _followed(self, j: int) -> Array:
         links = self.d[self.first_link[j] : j]
@@ -86,7 +110,19 @@ class _Mixture:
         v = self._framed(j, max(j + 1, self.n_parents)) * np.exp(-self.log_scale[j])
         d = v - self.centre[j]
         u = np.clip((d - self._followed(j)) * np.exp(-self.log_bandwidth[j]), -FARTHEST, FARTHEST)
-        self.log_weights = self.log_weights + (self.family.log_density(u) - self.log_bandwidth[j])
+        if self.confined(j):
+            c = np.exp(self._log_jacobian(j) - self.log_bandwidth[j])
+            y = self.y[self.outputs[j]]
+            found = own_term(self.domains[j], self.family, y, self.limits[j], u, c)
+            term, by_u, by_log_c = (part.astype(u.dtype) for part in found)
+            term -= self._log_jacobian(j)  # which `log_density` adds for every kind
+        else:
+            term = self.family.log_density(u) - self.log_bandwidth[j]
+            by_u = self.family.score(u)
+            by_log_c = 1.0
+        self.log_weights = self.log_weights + term
+        self.by_u.append(by_u)
+        self.by_log_c.append(by_log_c)
         self.v.append(v)
         self.d.append(d)
         self.u.append(u)
@@ -100,8 +136,7 @@ class _Mixture:
 
     def log_density(self, own: range) -> Array:
         """Absorb own outputs, and return their log density in the units of y: Eq. 22."""
-        jacobian = sum(np.log(self.frame[j, j]) - self.log_scale[j] for j in own)
-        return self.absorb_all(own) + jacobian
+        return self.absorb_all(own) + sum(map(self._log_jacobian, own))
 
     def conditional(self, j: int) -> Conditional:
         """Return the mixture of own dimension j, once those before it are absorbed: Eq. 23."""
@@ -111,6 +146,21 @@ class _Mixture:
         bandwidths = unit * np.exp(self.log_bandwidth[j])
         return Conditional(*np.broadcast_arrays(self.log_weights, centres, bandwidths))
 
+    def draw(self, j: int, picks: Array, draws: Array) -> tuple[Array, Array | float]:
+        """Return draws of own dimension j, and the log probability of its limits."""
+        log_weights, centres, bandwidths = self.conditional(j)
+        candidates = centres + bandwidths * draws
+        log_mass: Array | float = 0.0
+        if self.confined(j):
+            kernels = self.domains[j], self.family, self.limits[j], centres, bandwidths
+            candidates = draw_within(*kernels, draws)
+            if self.limits[j] is not None:
+                log_weights, log_mass = _normalize(log_weights + log_shares(*kernels))
+        weights = np.exp(log_weights)
+        begun = (np.cumsum(weights, axis=0) - weights <= picks) & (weights > 0)
+        chosen = len(weights) - 1 - np.argmax(begun[::-1], axis=0)
+        return np.take_along_axis(candidates, chosen[None], 0)[0], log_mass
+
 
 class ReferenceBackend(Backend):
     """Plain NumPy, one node at a time."""
@@ -118,23 +168,33 @@ class ReferenceBackend(Backend):
     name = "numpy"
 
     def log_prob(
-        self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        nodes: Sequence[int] | None = None,
+        limits: Array | None = None,
     ) -> Array:
         terms = []
         for index in range(len(layout.nodes)) if nodes is None else nodes:
-            node = _Mixture(layout, index, theta, y)
+            node = _Mixture(layout, index, theta, y, limits)
             node.absorb_all(range(node.n_parents))
             terms.append(node.log_density(range(node.n_parents, len(node.outputs))))
         return np.array(terms)
 
     def log_prob_grad(
-        self, layout: Layout, theta: Theta, y: Array, row_weights: Array
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        row_weights: Array,
+        limits: Array | None = None,
     ) -> tuple[Array, Theta]:
         result = np.empty((len(layout.nodes), y.shape[1]), y.dtype)
         full = np.zeros((layout.n_parameters, y.shape[1], 1), y.dtype)
         offset = np.empty_like(theta.offset)
         for index, rows in enumerate(layout.rows):
-            node = _Mixture(layout, index, theta, y[..., None])
+            node = _Mixture(layout, index, theta, y[..., None], limits)
             node.absorb_all(range(node.n_parents))
             q = np.exp(node.log_weights)  # the weights given the parents
             result[index] = node.log_density(range(node.n_parents, len(node.outputs)))[:, 0]
@@ -145,9 +205,12 @@ class ReferenceBackend(Backend):
             for j in reversed(range(len(node.outputs))):
                 own = j >= node.n_parents
                 share = r if own else r - q
-                u_gradient = share * node.family.score(node.u[j])
+                u_gradient = share * node.by_u[j]
+                c_gradient = share * node.by_log_c[j]
                 free = np.abs(node.log_bandwidth[j]) < LOG_LIMIT
-                full[rows.log_bandwidth[j]] = -(share + u_gradient * node.u[j]) * free  # Eq. 30
+                full[rows.log_bandwidth[j]] = (
+                    -(c_gradient + u_gradient * node.u[j]) * free
+                )  # Eq. 30
                 residual_gradient = u_gradient * np.exp(-node.log_bandwidth[j])
                 for link, i in enumerate(range(node.first_link[j], j)):
                     full[rows.slope[j][link]] = -residual_gradient * node.d[i]  # Eq. 30
@@ -157,7 +220,9 @@ class ReferenceBackend(Backend):
                 v_gradient = d_gradient[j].sum(axis=0)
                 full[rows.shift[j]] = -v_gradient * np.exp(-node.log_scale[j])
                 free = np.abs(node.log_scale[j]) < LOG_LIMIT
-                full[rows.log_scale[j]] = -(own + v_gradient * node.v[j]) * free
+                full[rows.log_scale[j]] = (
+                    -(c_gradient.sum(axis=0) * own + v_gradient * node.v[j]) * free
+                )
             offset[rows.dims] = full[rows.shift, :, 0] * row_weights
 
         full = full[..., 0] * row_weights
@@ -181,28 +246,25 @@ class ReferenceBackend(Backend):
         noise: Noise,
         nodes: range,
         log_prob: Array | None = None,
+        limits: Array | None = None,
     ) -> None:
         picks, draws = noise
         for index in nodes:
-            node = _Mixture(layout, index, theta, y)
+            node = _Mixture(layout, index, theta, y, limits)
             node.absorb_all(range(node.n_parents))
             for j, output in enumerate(layout.nodes[index].outputs, node.n_parents):
-                log_weights, centres, bandwidths = node.conditional(j)
-                weights = np.exp(log_weights)
-                begun = (np.cumsum(weights, axis=0) - weights <= picks[output]) & (weights > 0)
-                chosen = len(weights) - 1 - np.argmax(begun[::-1], axis=0)
-                drawn = np.take_along_axis(centres + bandwidths * draws[output], chosen[None], 0)
+                drawn, log_mass = node.draw(j, picks[output], draws[output])
                 missing = np.isnan(y[output])
-                y[output] = np.where(missing, drawn[0], y[output])
+                y[output] = np.where(missing, drawn, y[output])
                 term = node.log_density(range(j, j + 1))
                 if log_prob is not None:
-                    log_prob[output] = np.where(missing, 0, term)
+                    log_prob[output] = np.where(missing, log_mass, term)
 
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
         theta = Theta(head.bias, head.weights @ head.hidden, head.offset)
         if head.local is not None:
             theta.predicted[:] += head.local
-        log_prob, gradient = self.log_prob_grad(layout, theta, y, row_weights)
+        log_prob, gradient = self.log_prob_grad(layout, theta, y, row_weights, head.limits)
         if out.local is not None:
             out.local[:] = gradient.predicted
         out.hidden[:] = head.weights.T @ gradient.predicted

@@ -12,7 +12,7 @@ from lightnson._nson.posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
 from ._axes import literal, single
-from ._observed import read_observed, unrounded
+from ._observed import levels, read_observed, unrounded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,6 +56,8 @@ def calibration(
     too narrow. A calibrated curve stays in the grey band 19 times in 20; the band is that of the
     output with the fewest values. Outputs that are NaN or given do not count. Rounded values are
     first spread at random over their step, as in training, or the curves would be staircases.
+    A value with a probability of its own gets a random level within that. For a category, the
+    likeliest classes stand in for an interval.
 
     Args:
         posterior: Of n rows; or of one, for all the rows of y.
@@ -85,7 +87,7 @@ def calibration(
         return ax.plot(_LEVELS, _coverage(needed), label=name, **style)[0]
 
     # The narrowest central interval that holds y has the level |2 · F(y) - 1|.
-    needed = np.abs(2 * posterior.marginal_cdf(values) - 1)
+    needed = np.abs(2 * levels(posterior, values, rng) - 1)
     counted = np.flatnonzero(counts)
     if len(counted) <= _MOST_NAMED:
         for j in counted:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
+from lightnson._columns.kinds.base import Output
 from lightnson._nson.posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
@@ -16,12 +17,16 @@ from ._observed import read_observed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # With more outputs than these, the panels would be too small to read.
 _MOST_MARGINALS = 36
 _MOST_PAIRED = 10
 _MOST_DOTS = 2_000  # samples in the panel of a pair
 _BINS = 60
+_MOST_TICKS = 12
+_LEAST_NOTED = 0.02  # the probability from which a point mass is labelled
+_JITTER = 0.3  # by which a pair's dots are moved off their classes and ratings, in steps
 # A panel reaches this many interquartile ranges beyond each quartile, as long as the share of the
 # samples that it cuts from that end stays between the two limits.
 _REACH = 4
@@ -37,10 +42,19 @@ class _Output(NamedTuple):
     draws: Array
     observed: float  # or NaN
     given: bool
+    column: Output
+
+    @property
+    def is_mass(self) -> Array:
+        """Which draws are values with a probability of their own."""
+        domain = self.column.domain
+        return domain.has_cells & (domain.width(self.column.forward(self.draws)[0]) > 0)
 
     @property
     def span(self) -> tuple[float, float]:
         """The range to show. Heavy tails lose more, or they would squeeze the bulk into a bin."""
+        if self.column.kind in ("category", "angle"):
+            return self.column.support
         levels = np.array([_LEAST_CUT, _MOST_CUT, 0.25])
         outer_low, inner_low, lower_quartile = np.quantile(self.draws, levels)
         outer_high, inner_high, upper_quartile = np.quantile(self.draws, 1 - levels)
@@ -69,7 +83,9 @@ def _read(
     if len(observed) != 1:
         raise ValueError(f"y must be the one row that is shown, but has {len(observed)}")
     draws = posterior.sample(checks.integer("n_samples", n, 2), random_state=random_state)[:, 0]
-    columns = zip(map(literal, names), draws.T, observed[0], posterior._given[:, 0], strict=True)
+    given = posterior._given[:, 0]
+    kinds = posterior._kinds.outputs
+    columns = zip(map(literal, names), draws.T, observed[0], given, kinds, strict=True)
     return [_Output(*column) for column in columns]
 
 
@@ -83,14 +99,50 @@ def _bin_edges(ax: "Axes", output: _Output) -> Array:
     return np.unique(scale.inverted().transform(np.linspace(first, last, _BINS + 1)))
 
 
+def _name_classes(axis: "Axis", output: _Output) -> None:
+    """Put an output's labels on its axis, if it has few."""
+    labels = output.column.labels
+    if labels and len(labels.names) <= _MOST_TICKS:
+        axis.set_ticks(range(len(labels.names)), [literal(str(label)) for label in labels.values])
+
+
+def _masses(ax: "Axes", output: _Output, color: str, style: dict[str, Any]) -> None:
+    """Draw a stem for each value with a probability. Beside a density, it has that as a note."""
+    values, counts = np.unique(output.draws[output.is_mass], return_counts=True)
+    low, high = output.span
+    alone = output.is_mass.all()
+    shown = ((low <= values) & (values <= high)) | (not alone)
+    values = values[shown]
+    chances = counts[shown] / len(output.draws)
+    # Beside a density, a probability of 1 is the panel's height.
+    transform = ax.transData if alone else ax.get_xaxis_transform()
+    ax.vlines(values, 0, chances, color=color, lw=2, alpha=0.7, transform=transform, **style)
+    ax.plot(values, chances, "o", color=color, markersize=4, transform=transform)
+    if alone:
+        ax.set_ylim(bottom=0, auto=True)
+        return
+    for value, chance in zip(
+        values[chances >= _LEAST_NOTED], chances[chances >= _LEAST_NOTED], strict=True
+    ):
+        ax.annotate(
+            f" {chance:.0%}", (value, chance), xycoords=transform, color=color, fontsize="small"
+        )
+
+
 def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None:
     """Draw a histogram whose height is the density, or a line for an output that has one value."""
     style: dict[str, Any] = {"label": label and literal(label), "gid": _MARK + output.name}
-    edges = np.empty(0) if output.given else _bin_edges(ax, output)
-    if len(edges) < 2:
+    stems = output.is_mass & (not output.given)
+    if output.column.kind == "discrete" and np.unique(output.draws).size > _BINS * 2:
+        stems[:] = False  # so many are better shown in bins
+    rest = output._replace(draws=output.draws[~stems])
+    edges = np.empty(0) if output.given or stems.all() else _bin_edges(ax, rest)
+    if stems.any():
+        _masses(ax, output, color, style if len(edges) < 2 else {})
+    elif len(edges) < 2:
         ax.axvline(output.draws[0], color=color, linewidth=3, **style)
-    else:
-        density = np.histogram(output.draws, edges)[0] / len(output.draws) / np.diff(edges)
+    if len(edges) >= 2:
+        density = np.histogram(rest.draws, edges)[0] / len(output.draws) / np.diff(edges)
         # The outline keeps a very narrow one in sight.
         fill = pyplot().matplotlib.colors.to_rgba(color, 0.5)
         ax.stairs(density, edges, fill=True, facecolor=fill, edgecolor=color, lw=0.8, **style)
@@ -98,8 +150,11 @@ def _density(ax: "Axes", output: _Output, color: str, label: str | None) -> None
         in_legend = "observed" in ax.get_legend_handles_labels()[1]
         name = None if in_legend else "observed"
         ax.axvline(output.observed, color="black", linestyle="--", label=name)
-    ax.set_yticks([])
-    ax.spines[["left", "top", "right"]].set_visible(False)
+    _name_classes(ax.xaxis, output)
+    ax.spines[["top", "right"]].set_visible(False)
+    if not stems.all():
+        ax.set_yticks([])
+        ax.spines["left"].set_visible(False)
 
 
 def _choose_color(axes: NDArray[Any], outputs: list[_Output], color: str | None) -> str:
@@ -134,7 +189,8 @@ def marginals(
 ) -> NDArray[Any]:
     """Draw each output's density for one row, as a histogram of samples. Return the D axes.
 
-    Pass them to a second call to compare two posteriors. A given output is a thick line.
+    Pass them to a second call to compare two posteriors. A given output is a thick line. Values
+    with a probability of their own are stems.
 
     Args:
         posterior: One row, such as ``p[0]``, of up to 36 outputs.
@@ -185,6 +241,12 @@ def pairs(
     draws = np.array([output.draws[:_MOST_DOTS] for output in outputs])
     low, high = np.transpose([output.span for output in outputs])[..., None]
     shown = (low <= draws) & (draws <= high)
+    rng = np.random.default_rng(0)
+    for dots, output in zip(draws, outputs, strict=True):
+        if output.column.kind in ("category", "discrete") and not output.given:
+            classes = output.column.classes
+            step = output.column.step or np.diff([] if classes is None else classes).min(initial=1)
+            dots += step * rng.uniform(-_JITTER, _JITTER, len(dots))
     for (i, j), ax in np.ndenumerate(axes):
         if j > i:
             ax.set_axis_off()
@@ -196,6 +258,7 @@ def pairs(
             ax.scatter(draws[j, both], draws[i, both], s=4, color=color, alpha=0.3, lw=0)
             ax.plot(outputs[j].observed, outputs[i].observed, "k+", markersize=11, mew=2)
             ax.set_ylabel(outputs[i].name if j == 0 else "")
+            _name_classes(ax.yaxis, outputs[i])
         ax.set_xlabel(outputs[j].name if i == d - 1 else "")
         ax.tick_params(labelbottom=i == d - 1, labelleft=j == 0)
     handles, labels = axes[0, 0].get_legend_handles_labels()

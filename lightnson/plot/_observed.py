@@ -5,20 +5,55 @@ from typing import Any
 import numpy as np
 
 from lightnson._nson.posterior import arguments
+from lightnson._nson.posterior.classes import likelier_mass
 from lightnson._nson.posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
 
 def read_observed(posterior: Posterior, y: Any) -> Array:
     """Return y as (n, D); or as (m, D) for a posterior of one row."""
-    values = np.atleast_2d(posterior._read_scored(y))
+    values, ranges = posterior._read_scored(y)
+    arguments.refuse_ranges(ranges)
+    values = np.atleast_2d(values)
     return arguments.by_row(values, len(values) if len(posterior) == 1 else len(posterior), "y")
 
 
 def unrounded(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
-    """Spread y (n, D) over its rounding steps and point masses, as training does."""
-    outputs = posterior._query.model.outputs
-    columns = posterior._columns
-    all_outputs = np.full((len(outputs), len(y)), np.nan)
-    all_outputs[columns] = y.T
-    return outputs.spread(all_outputs, rng)[columns].T
+    """Spread y (n, D) over its rounding steps, as training does, but within its bounds."""
+    pairs = zip(posterior._kinds.outputs, y.T, strict=True)
+    spread = [
+        np.where(o.possible(own), np.clip(o.spread(own, rng), *o.support), own) for o, own in pairs
+    ]
+    return np.column_stack(spread)
+
+
+def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
+    """Return where y (n, D) lies in its marginals. That is uniform if the model is right.
+
+    A value with a probability of its own gets a random level within it.
+    """
+    kinds = posterior._kinds
+    at_most = posterior.marginal_cdf(y)
+    before = np.nextafter(y, -np.inf)
+    for i, output in enumerate(kinds.outputs):
+        if output.kind == "discrete":
+            classes = output.classes
+            before[:, i] -= (
+                output.step or np.diff([] if classes is None else classes).min(initial=1)
+            ) / 2
+    has_masses = [o.domain.has_cells or np.isfinite(o.support).any() for o in kinds.outputs]
+    below = posterior.marginal_cdf(before) if any(has_masses) else at_most
+    found = below + (at_most - below) * rng.random(y.shape)
+    if kinds.angles:  # an arc's levels count from opposite the mean
+        means = posterior.mean()
+        for i, angle in kinds.angles.items():
+            means[:, i] = angle.nearest(means[:, i] + angle.period / 2)
+        seams = posterior.marginal_cdf(means)
+        found[:, list(kinds.angles)] = ((found - seams) % 1)[:, list(kinds.angles)]
+    for (
+        i
+    ) in kinds.categories:  # the likeliest classes come first, as the middle of an interval does
+        chances = posterior.probabilities(i)
+        own = (chances * (y[:, i, None] == np.arange(chances.shape[1]))).sum(axis=1)
+        found[:, i] = (1 + likelier_mass(chances, y[:, i]) + own * rng.random(len(y))) / 2
+    return found

@@ -4,7 +4,14 @@
 #include <type_traits>
 #include <utility>
 
-using std::exp, std::fabs, std::fmax, std::log, std::log1p, std::sqrt, std::tanh;
+using std::cos, std::exp, std::fabs, std::fmax, std::fmin, std::log, std::log1p, std::rint, std::sin;
+using std::sqrt, std::tanh;
+
+template <class T> T erfcx(T x) {
+    const long double s = static_cast<long double>(x) * x;
+    if (x < 100) return std::exp(s) * std::erfc(static_cast<long double>(x));
+    return (1 - (0.5L - (0.75L - 1.875L / s) / s) / s) / (x * std::sqrt(M_PI));
+}
 
 #define cospi(x) decltype(x)(std::cos(M_PI * (x)))
 #define sinpi(x) decltype(x)(std::sin(M_PI * (x)))

@@ -1,6 +1,7 @@
 """What a fit costs, and how much it may spend. Estimates come from shapes, never from a clock."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from lightnson._networks.encoder import Encoder
 from lightnson._networks.features import Features
 from lightnson._nson.model.recipe import Recipe, count_parameters
 from lightnson._nson.training.validation import ROWS_AT_ONCE
+from lightnson.backends.domains import Domain
 
 # An epoch's work, in about seconds of one core. These were fitted to timed epochs of the CPU
 # backend. They only share out the work, so their ratios matter and their unit does not.
@@ -59,6 +61,12 @@ class Shape(NamedTuple):
     peaked: bool  # whether an output has a point mass
     skewed: bool  # whether an output has an asinh
     grid: Features | None = None  # those of a member with convolutions, if there is an input grid
+    domains: Sequence[Domain] = ()  # the outputs'
+
+    @property
+    def mixed(self) -> bool:
+        """Whether some outputs have probabilities, and not densities."""
+        return any(domain.has_cells for domain in self.domains)
 
     @property
     def placed(self) -> bool:
@@ -88,7 +96,7 @@ def _n_weights(encoder: Encoder) -> int:
 
 def refuse_oversized(recipe: Recipe, structure: Structure, shape: Shape, members: int) -> None:
     """Raise if so many members of this kind are beyond the limits."""
-    frames, constants, predicted = count_parameters(recipe, structure)
+    frames, constants, predicted = count_parameters(recipe, structure, shape.domains)
     n_features = shape.inputs + recipe.bins * shape.graded
     encoder = _encoder(recipe, shape, recipe.bins)
     path = n_features * sum(len(node.parents + node.outputs) for node in structure)
@@ -135,8 +143,13 @@ def _predicted_per_output(recipe: Recipe, parents: float, links: float) -> float
 def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     """Estimate an epoch's work, in about seconds of one core."""
     parents, links = _parents_and_links(recipe, shape.outputs)
-    predicted = shape.outputs * _predicted_per_output(recipe, parents, links)
-    terms = shape.outputs * recipe.n_kernels * (1 + parents + _TERMS_PER_LINK * links)
+    # A category has more kernels than other outputs, and takes several dimensions as a parent.
+    views = 1 + sum(domain.n_views - 1 for domain in shape.domains) / shape.outputs
+    parents *= views
+    links *= views
+    extra = sum(domain.n_kernels(recipe.n_kernels) - recipe.n_kernels for domain in shape.domains)
+    predicted = shape.outputs * _predicted_per_output(recipe, parents, links) + extra
+    terms = (shape.outputs * recipe.n_kernels + extra) * (1 + parents + _TERMS_PER_LINK * links)
     # Ties merge bins, so the truth lies between an encoder with none and one with all.
     encoders = [_encoder(recipe, shape, bins) for bins in (0, recipe.bins)]
     products = sum(encoder.cost + encoder.width * predicted for encoder in encoders) / 2

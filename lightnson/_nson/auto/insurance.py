@@ -20,7 +20,7 @@ def with_heavy_tails(model: Ensemble) -> Ensemble:
     first = model.members[0]
     recipe = replace(first.recipe, kernel="student_t")
     frames = [node.frame for node in first.layout.nodes]
-    layout = make_layout(recipe, first.structure, frames, model.dtype)
+    layout = make_layout(recipe, first.structure, frames, model.dtype, first.layout.domains)
     return replace(
         model,
         members=[*model.members, Member(recipe, first.features, layout, first.weights)],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightnson._base.checks import warn
-from lightnson._nson.inference.components import draw
+from lightnson._nson.inference.components import draw, ranged
 from lightnson._nson.model.member import Member
 from lightnson._nson.training.jobs import Outcome
 from lightnson._nson.training.rows import Rows
@@ -37,7 +37,11 @@ def weigh(
     if len(members) <= _MOST_PAIRED_MEMBERS:
         n_rows = max(_MOST_DRAWN_CELLS // len(validation.z), _LEAST_DRAWN_ROWS)
         draws = [draw(backend, member, validation.x[:n_rows], _DRAWS, rng) for member in members]
-        distances = Distances.of(np.array(draws), validation.z[:, :n_rows])
+        # A distance means nothing without an order, and exact values do not stand for ranges.
+        judged = np.array([domain.ordered for domain in members[0].layout.domains])
+        judged &= ~ranged(validation.limits, validation.z.shape).any(axis=1)
+        if judged.any():
+            distances = Distances.of(np.array(draws)[:, judged], validation.z[judged, :n_rows])
     weights = stacking_weights(np.array(densities), validation.weights, rng, distances)
     return np.maximum(weights, LEAST_WEIGHT)
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightnson._base.checks import warn
+from lightnson._columns.output_map import Skew
 from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
 from lightnson._nson.settings import Settings
+from lightnson._nson.training.latent import latent
 from lightnson._nson.training.rows import Rows
 from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.split import Split, default_fraction, split_rows
@@ -19,6 +21,7 @@ from .familiarity import with_familiarity
 from .skews import choose_skews
 
 _SKEW_ROWS = 4_000
+_LEAST_SKEW_ROWS = 20  # beside an output's masses
 _DEPENDENCE_ROWS = 10_000
 
 
@@ -38,10 +41,21 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
     """Return the rows with a transform for each output that gains from one."""
     sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
     # A point mass would always favour the transform that is steepest there.
-    eligible = np.array([not column.floored for column in rows.outputs.columns])
+    columns = rows.outputs.columns
+    real = np.array([column.kind == "real" for column in columns])
+    eligible = real & [not column.floored for column in columns]
     for drift in rows.inputs.drifts:  # only an affine map moves with a level
         eligible[drift.outputs] = False
-    skews = choose_skews(sample.design(rows.inputs.n_levels), sample.z, eligible.tolist())
+    design = sample.design(rows.inputs.n_levels)
+    skews: list[Skew | None] = [None] * len(columns)
+    if real.any():
+        found = choose_skews(design, sample.z[:, real], eligible[real].tolist())
+        for j, skew in zip(np.flatnonzero(real), found, strict=True):
+            skews[j] = skew
+    for j in np.flatnonzero(~real):
+        w = columns[j].unskewed(columns[j].inverse(sample.z[:, j]), rng)
+        if w is not None and (known := ~np.isnan(w)).sum() >= _LEAST_SKEW_ROWS:
+            (skews[j],) = choose_skews(design[known], w[known, None], [True])
     return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
 
 
@@ -56,6 +70,7 @@ def shape_of(rows: Rows, sample: Sample) -> Shape:
         peaked=any(column.floored for column in rows.outputs.columns),
         skewed=any(column.map.skew for column in rows.outputs.columns),
         grid=sample.features(rows, bins=0, on_grid=True) if rows.inputs.grid else None,
+        domains=rows.outputs.domains,
     )
 
 
@@ -86,6 +101,10 @@ def measure(
     if settings.structure is None:
         # The graph is learned on what a linear function of x leaves unexplained.
         features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
-        fits = fit_each_output(sample.first(features.size), features)
-        dependence = Dependence(np.column_stack([f.residuals[:_DEPENDENCE_ROWS] for f in fits]))
+        first = sample.first(features.size)
+        loose = latent(first.z, rows.outputs.domains, features.expand(first.x, np.float64), rng)
+        fits = fit_each_output(first._replace(z=loose), features)
+        residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
+        # With no children, the probability of a range needs no draws.
+        dependence = Dependence(residuals, last=rows.censored)
     return Measured(rows, split, sample, validation, shape_of(rows, sample), dependence)

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightnson._base.progress import progress
-from lightnson._graphs.graph import Structure
+from lightnson._graphs.graph import Structure, separated
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.model.recipe import Recipe
 from lightnson._nson.settings import Settings
@@ -96,7 +96,8 @@ class _Planner:
         """Return the user's graph, or else grow one."""
         dependence = self._measured.dependence
         if dependence is None:
-            return self._settings.structure or []
+            alone = [not domain.ordered for domain in self._measured.shape.domains]
+            return separated(self._settings.structure or [], alone)
         root = int(self._rng.integers(self._measured.shape.outputs)) if random_root else None
         if recipe.graph == "coarse_to_fine":
             return dependence.coarse_to_fine(recipe.max_parents, root)
@@ -175,12 +176,15 @@ def fit_ensemble(
     least = _LEAST_USEFUL_WEIGHT if two_rounds else 0
     kept = [i for i in np.argsort(-weights, kind="stable") if weights[i] >= least]
     prints = fingerprints(rows)
+    nodes = [node.outputs for node in members[0].structure]
     model = Ensemble(
         inputs=rows.inputs,
         outputs=rows.outputs,
         members=[with_width(outcomes[i].member, log_factor) for i in kept],
         weights=(weights[kept] / weights[kept].sum()).tolist(),
-        node_names=settings.node_names,
+        node_names={
+            name: outputs for name, outputs in settings.node_names.items() if outputs in nodes
+        },
         histories=[outcomes[i].history.after({}) for i in kept],
         seen=[remembered(prints, jobs[i].runs) for i in kept],
     )

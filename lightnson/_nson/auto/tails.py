@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._columns.kinds.base import Output
+from lightnson._columns.kinds.point_mass import PointMassOutput
+from lightnson._columns.kinds.real import RealOutput
 from lightnson._columns.output_map import OutputMap, Taper
 from lightnson._nson.inference.components import draw
 from lightnson._nson.model.ensemble import Ensemble
@@ -124,6 +127,16 @@ def _score(backend: Backend, model: Ensemble, rows: Rows, block: RowBlock) -> fl
     return Scorer(backend, scored, model.members[0].on(backend), often=False)()
 
 
+def _may_taper(output: Output) -> bool:
+    """Return whether it has a long tail with no wall or cell in it, which a taper would move."""
+    skew = output.map.skew
+    if not skew or not isinstance(output, RealOutput):
+        return False
+    upper = skew.centre == skew.low
+    near, far = (output.low, output.high) if upper else (output.high, output.low)
+    return far is None and (not isinstance(output, PointMassOutput) or output.masses == [near])
+
+
 def with_tapers(
     backend: Backend, model: Ensemble, rows: Rows, rng: "np.random.Generator"
 ) -> Ensemble:
@@ -133,7 +146,7 @@ def with_tapers(
     closely, that can cost much. Then only the tapers that change the means most are kept.
     """
     columns = model.outputs.columns
-    if not any(column.map.skew for column in columns):
+    if not any(map(_may_taper, columns)):
         return model
     block = rows.load_first(rng.permutation(rows.n_runs), sample_size(rows.n_columns))
     block = block.take(shuffle(block.weights, rng))
@@ -145,11 +158,17 @@ def with_tapers(
     effects = {}
     for j, column in enumerate(columns):
         known = ~np.isnan(z[j])
-        if not column.map.skew or known.mean() < 1 - _MOST_MISSING:
+        if not _may_taper(column) or j in rows.censored or known.mean() < 1 - _MOST_MISSING:
             continue
-        if taper := fit_taper(column.map, draws[j, known], z[j, known]):
+        drawn = draws[j]
+        values = z[j]
+        if column.kind == "point_mass":  # its z has a cell for the mass, which its map has not
+            drawn, values = (
+                column.map.forward(column.inverse(part))[0] for part in (drawn, values)
+            )
+        if taper := fit_taper(column.map, drawn[known], values[known]):
             tapers[j] = taper
-            effects[j] = _effect(column.map, taper, draws[j])
+            effects[j] = _effect(column.map, taper, drawn)
 
     checked = block.take(slice(_CHECKED_CELLS // len(columns)))
     least_score = _score(backend, model, rows, checked) - _MOST_LOSS

@@ -16,7 +16,7 @@ from lightnson.backends.layout import LOG_LIMIT, Layout
 from lightnson.backends.protocol import Backend
 
 from . import moves
-from .components import Component, ancestry, fill
+from .components import Component, ancestry, depends_on_hidden, fill
 from .evidence import Evidence, Particles, infer, resample, weigh
 from .points import PointSet
 
@@ -43,14 +43,20 @@ def _surprise(
     z = np.concatenate([prior, posterior], axis=2)
     terms = fill(backend, component, z, points.noise(layout, 2 * _PROBES))[:, 0]
     low = np.sort(terms[:, :_PROBES], axis=1)[:, _LOW_RANK, None]
-    return low - terms[:, _PROBES:]
+    # A rare class or cell hides no mode that wider kernels would find.
+    smooth = np.array([not domain.has_cells for domain in layout.domains])
+    return (low - terms[:, _PROBES:]) * smooth[:, None]
 
 
 def is_surprising(
     backend: Backend, component: Component, given: Array, points: PointSet, found: Particles
 ) -> bool:
     """Return whether these particles explain the evidence only by some output's far tail."""
-    needed = ancestry(component.layout, ~np.isnan(given))
+    known = ~np.isnan(given)
+    informed = known | component.ranged[:, 0]
+    if not depends_on_hidden(component.layout, known, informed):
+        return False
+    needed = ancestry(component.layout, informed)
     surprise = _surprise(backend, component, given, points, found)
     return surprise[needed].max(axis=0).mean() > _SURPRISING
 
@@ -70,7 +76,7 @@ def _linked(layout: Layout, outputs: Array, hidden: Array) -> Array:
 
 def _widened(component: Component, nodes: Sequence[int], log_factor: float) -> Component:
     """Return the component with wider kernels in these nodes."""
-    layout, theta, _ = component
+    layout, theta, *_ = component
     bias = theta.bias.copy()
     for node in nodes:
         bias[layout.rows[node].log_bandwidth] += log_factor
@@ -93,7 +99,7 @@ def anneal(
     """
     layout = component.layout
     problem = Evidence(backend, component, given, points, size)
-    needed = ancestry(layout, problem.known)
+    needed = ancestry(layout, problem.informed)
     strained = _surprise(backend, component, given, points, found).mean(axis=1) > _ORDINARY
     linked = needed & _linked(layout, strained & needed, needed & ~problem.known)
     if problem.known[linked].all():
@@ -124,7 +130,7 @@ def anneal(
         z = z.take(chosen, axis=2)
         ancestors = ancestors[chosen]
         moves.sweep(backend, wide, z, hidden[:, None, None], nodes, rng, math.exp(log_width))
-        moves.leap(backend, wide, z, hidden.sum(), nodes, rng)
+        moves.leap(backend, wide, z, hidden, nodes, rng)
     # Particles with one ancestor count as one, since moves seldom take them to another mode.
     families = np.bincount(ancestors) / size
     effective_size = min(start.effective_size, 1 / float(families @ families))

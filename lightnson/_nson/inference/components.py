@@ -21,10 +21,22 @@ class Component(NamedTuple):
     layout: Layout
     theta: Theta
     weight: float
+    limits: Array | None = None  # (D, 2, n): evidence that hidden outputs lie in these ranges
 
     def take(self, rows: Array | slice) -> "Component":
         """Return the component for some of its rows."""
-        return Component(self.layout, self.theta.take(rows), self.weight)
+        limits = None if self.limits is None else np.ascontiguousarray(self.limits[..., rows])
+        return Component(self.layout, self.theta.take(rows), self.weight, limits)
+
+    @property
+    def ranged(self) -> Array:
+        """Which outputs have limits, (D, n)."""
+        return ranged(self.limits, (len(self.layout.domains), self.theta.offset.shape[1]))
+
+
+def ranged(limits: Array | None, shape: tuple[int, ...]) -> Array:
+    """Return which outputs (D, n) have limits."""
+    return np.zeros(shape, bool) if limits is None else np.isfinite(limits).any(axis=1)
 
 
 def at_row(components: Sequence[Component], row: int) -> list[Component]:
@@ -40,11 +52,25 @@ def to_host(backend: Backend, components: Sequence[Component]) -> list[Component
 def fill(
     backend: Backend, component: Component, z: Array, noise: Noise, nodes: range | None = None
 ) -> Array:
-    """Draw the NaNs of z (D, n, M) in place. Return each given value's conditional log density."""
-    layout = component.layout
+    """Draw the NaNs of z (D, n, M) in place. Return each given value's conditional log density.
+
+    A drawn value gets the log probability of its limits.
+    """
+    layout, theta, _, limits = component
     terms = np.zeros_like(z)
-    backend.sample(layout, component.theta, z, noise, nodes or range(len(layout.nodes)), terms)
+    backend.sample(layout, theta, z, noise, nodes or range(len(layout.nodes)), terms, limits)
     return terms
+
+
+def range_terms(backend: Backend, component: Component, z: Array, noise: Noise) -> Array | float:
+    """Return the sum (n, M) of those terms that `fill` would give complete z for its limits."""
+    total: Array | float = 0.0
+    for output in np.flatnonzero(component.ranged.any(axis=1)).tolist():
+        hidden = z.copy()
+        hidden[output] = np.nan
+        node = component.layout.node_of[output]
+        total += fill(backend, component, hidden, noise, range(node, node + 1))[output]
+    return total
 
 
 def random_noise(layout: Layout, shape: tuple[int, ...], rng: "np.random.Generator") -> Noise:
@@ -89,6 +115,26 @@ def ancestry(layout: Layout, given: Array) -> Array:
             needed[output] = needed_from_here
         needed[list(node.parents)] |= needed_from_here
     return needed
+
+
+def depends_on_hidden(layout: Layout, known: Array, informed: Array) -> Array:
+    """Return where (...) some output that is `informed` depends on one that is not `known`.
+
+    Both are (D, ...). The informed outputs are the known ones, and those with limits.
+    """
+    found = np.zeros_like(informed[0])
+    for node in layout.nodes:
+        hidden = ~known[list(node.parents)].all(axis=0)
+        for output in node.outputs:
+            found = found | (hidden & informed[output])
+            hidden = hidden | ~known[output]
+    return found
+
+
+def leaves(layout: Layout) -> Array:
+    """Return the outputs (D,) on which no other depends."""
+    needed = [j for node in layout.nodes for j in node.parents + node.outputs[:-1]]
+    return ~np.isin(np.arange(len(layout.domains)), needed)
 
 
 def frame_gradient(layout: Layout, offset_gradient: Array) -> Array:

@@ -18,7 +18,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import moves
-from .components import Component, ancestry, fill, random_noise
+from .components import Component, ancestry, fill, random_noise, range_terms
+from .loosening import confined, loosen, settle
 from .points import PointSet
 
 _WIDENING = 1.1  # of the Gaussian proposal, since one that is too narrow gives wild weights
@@ -69,6 +70,7 @@ class Evidence:
         self.size = size
         self.given = given
         self.known = ~np.isnan(given)
+        self.informed = self.known | component.ranged[:, 0]
         self.noise = points.noise(component.layout, size)
 
     def repeated(self, values: Array) -> Array:
@@ -90,8 +92,10 @@ class Evidence:
             return mean, (points * first.weights) @ points.T
         # Too few particles count, so regress the hidden outputs on the given ones in the prior.
         prior = self.repeated(np.full_like(self.given, np.nan))
-        layout, theta, _ = self.component
-        self.backend.sample(layout, theta, prior, self.noise, range(len(layout.nodes)))
+        layout, theta, _, limits = self.component
+        self.backend.sample(
+            layout, theta, prior, self.noise, range(len(layout.nodes)), None, limits
+        )
         mean = prior[:, 0].mean(axis=1, dtype=float)
         known = prior[self.known, 0] - mean[self.known, None]
         points = prior[hidden, 0] - mean[hidden, None]
@@ -106,31 +110,42 @@ class Evidence:
         """Add Gaussian draws, and weigh all against the two proposals' mean (method 2)."""
         mean, covariance = self._gaussian(first, hidden)
         covariance += np.diag(np.diag(covariance) * 1e-10 + 1e-14)
+        special = confined(self.component, hidden)
+        widths = np.zeros(len(hidden))
+        for j in special:
+            widths[j] = self.component.layout.domains[j].width(first.z[j, 0]) @ first.weights
+        covariance += np.diag(widths[hidden] ** 2 / 12)  # that of a point within its cell
         cholesky = _WIDENING * np.linalg.cholesky(covariance)
-        second = self.repeated(self.given)
+        second = self.repeated(self.given).astype(np.float64)
         second[hidden, 0] = mean[:, None] + cholesky @ self.points.gaussian(len(mean), self.size)
-        z = np.concatenate([first.z, second], axis=2)
+        rng = np.random.default_rng(self.points.seed)
+        u = np.concatenate([loosen(self.component, first.z, special, rng), second], axis=2)
+        z, (in_cells,) = settle(self.component, u, special)
+        points = np.where(
+            np.isin(np.flatnonzero(hidden), special)[:, None], u[hidden, 0], z[hidden, 0]
+        )
         noise = self.points.noise(self.component.layout, 2 * self.size)
         terms = fill(self.backend, self.component, z, noise)[:, 0]
-        from_parents = terms[hidden].sum(axis=0, dtype=float)
-        white = np.linalg.inv(cholesky) @ (z[hidden, 0] - mean[:, None])
+        in_ranges = np.ravel(range_terms(self.backend, self.component, z, noise))
+        from_parents = terms[hidden].sum(axis=0, dtype=float) + in_cells - in_ranges
+        white = np.linalg.inv(cholesky) @ (points - mean[:, None])
         log_norm = np.log(np.diag(cholesky) * np.sqrt(2 * np.pi)).sum()
         gaussian = -0.5 * np.einsum("im,im->m", white, white) - log_norm
         proposal = np.logaddexp(from_parents, gaussian) - np.log(2)
-        likelihood = terms[self.known].sum(axis=0, dtype=float)
+        likelihood = terms[self.known].sum(axis=0, dtype=float) + in_ranges
         return weigh(z, likelihood + (from_parents - proposal))
 
     def sequential(self, rng: "np.random.Generator") -> Particles:
         """Take the evidence in node by node, and resample as the weights grow uneven (method 3)."""
-        layout, theta, _ = self.component
+        layout, theta, _, limits = self.component
         z = self.repeated(self.given)
         log_weights = np.zeros(self.size)
         terms = np.zeros_like(z)
         noise = random_noise(layout, z.shape, rng)
-        stops = sorted({layout.node_of[j] + 1 for j in np.flatnonzero(self.known).tolist()})
+        stops = sorted({layout.node_of[j] + 1 for j in np.flatnonzero(self.informed).tolist()})
         log_evidence = variance = 0.0
         for start, stop in zip([0, *stops], stops, strict=False):
-            self.backend.sample(layout, theta, z, noise, range(start, stop), terms)
+            self.backend.sample(layout, theta, z, noise, range(start, stop), terms, limits)
             log_weights += terms[list(layout.nodes[stop - 1].outputs), 0].sum(axis=0)
             step = weigh(z, log_weights)
             if step.effective_size < self.size / 2 or stop == stops[-1]:
@@ -158,7 +173,7 @@ class Evidence:
         z = particles.z.take(resample(particles.weights, self.size, rng.random()), axis=2)
         for _ in range(_ROUNDS_OF_MOVES):
             moves.sweep(self.backend, self.component, z, hidden[:, None, None], nodes, rng)
-            moves.leap(self.backend, self.component, z, hidden.sum(), nodes, rng)
+            moves.leap(self.backend, self.component, z, hidden, nodes, rng)
         z[~needed] = np.nan
         fill(self.backend, self.component, z, random_noise(layout, z.shape, rng))
         return particles._replace(z=z, weights=np.full(self.size, 1 / self.size))
@@ -180,13 +195,13 @@ def infer(
     best = problem.from_parents()
     if best.effective_size >= size / _ENOUGH_FROM_PARENTS:
         return best
-    needed = ancestry(component.layout, problem.known)
+    needed = ancestry(component.layout, problem.informed)
     second = problem.with_gaussian(best, needed & ~problem.known)
     if np.isfinite(second.log_evidence):
         best = second
     if best.effective_size >= min(size / _ENOUGH_WITH_GAUSSIAN, _PLENTY):
         return best
     rng = np.random.default_rng(points.seed)
-    if problem.known.sum() > 1:
+    if problem.informed.sum() > 1:
         best = max(best, problem.sequential(rng), key=lambda found: found.effective_size)
     return problem.moved(best, needed, rng) if move else best

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._columns.output_map import OutputMap
+from lightnson._columns.kinds.base import Output
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import PLAIN, REAL_LINE, Domain
 from lightnson.backends.families import GAUSSIAN, Family
-from lightnson.backends.layout import Layout, Node
+from lightnson.backends.layout import FARTHEST, Layout, Node
 from lightnson.backends.protocol import Backend
 
 from .components import Component
@@ -38,13 +39,41 @@ class Kernels(NamedTuple):
     weights: Array
     centres: Array
     bandwidths: Array
+    domain: Domain = REAL_LINE  # at whose walls they are truncated
 
     def take(self, rows: Array) -> "Kernels":
         """Return some of the rows."""
-        return Kernels(self.family, *(part[rows] for part in self[1:]))
+        weights, centres, bandwidths = (part[rows] for part in self[1:4])
+        return self._replace(weights=weights, centres=centres, bandwidths=bandwidths)
+
+    @property
+    def _walls(self) -> list[Array]:
+        """u (n, N, 1) at the lower wall, and at the upper."""
+        ends = (np.full((len(self.centres), 1), z) for z in (self.domain.low, self.domain.high))
+        return [np.clip(self.standardised(end), -FARTHEST, FARTHEST) for end in ends]
+
+    def _log_mass_up_to(self, u: Array) -> Array:
+        low, high = self._walls
+        u = np.clip(u, low, high)
+        return self.family.log_mass(low, u, u - low) - self.family.log_mass(low, high, high - low)
+
+    def cdf(self, z: Array) -> Array:
+        """Return each kernel's mass (n, N, M) below z (n, M)."""
+        u = self.standardised(z)
+        return self.family.cdf(u) if self.domain.kind == PLAIN else np.exp(self._log_mass_up_to(u))
+
+    def log_density(self, z: Array) -> Array:
+        """Return the log of each kernel's density (n, N, M) in u, for z between the walls."""
+        log_density = self.family.log_density(self.standardised(z))
+        if self.domain.kind == PLAIN:
+            return log_density
+        low, high = self._walls
+        return log_density - self.family.log_mass(low, high, high - low)
 
     def at(self, u: Array) -> Array:
-        """Return the points (n, N, len(u)) that lie u bandwidths from each centre."""
+        """Return the points (n, N, len(u)) of each kernel that have the levels of u under κ."""
+        if self.domain.kind != PLAIN:
+            u = self.family.confine(u, *self._walls)
         return self.centres[..., None] + self.bandwidths[..., None] * u
 
     def standardised(self, z: Array) -> Array:
@@ -57,18 +86,20 @@ def _linked(node: Node) -> bool:
     return node.first_link != tuple(range(len(node.first_link)))
 
 
-def _has_kernel_marginals(node: Node, family: Family) -> bool:
-    if len(node.parents) > 1:
+def _has_kernel_marginals(node: Node, layout: Layout) -> bool:
+    domains = [layout.domains[output] for output in node.outputs]
+    if len(node.parents) > 1 or any(d.has_cells or not d.ordered for d in domains):
         return False
     if node.parents and min(node.first_link[1:]) == 0:  # a centre follows the parent
         return False
     # A linked output is a sum of several draws, and only the Gaussian keeps its shape in a sum.
-    return len(node.outputs) == 1 or not _linked(node) or family.code == GAUSSIAN
+    gaussian = layout.family.code == GAUSSIAN and all(d.kind == PLAIN for d in domains)
+    return len(node.outputs) == 1 or not _linked(node) or gaussian
 
 
 def applies(layout: Layout) -> bool:
     """Return whether every output's marginal is a mixture of its own kernels."""
-    return all(_has_kernel_marginals(node, layout.family) for node in layout.nodes)
+    return all(_has_kernel_marginals(node, layout) for node in layout.nodes)
 
 
 def _average_weights(
@@ -79,7 +110,7 @@ def _average_weights(
     unit = ((np.arange(splits)[:, None] + (unit + 1) / 2) / splits).ravel()
     widths = np.diff(edges)[..., None]
     points = (edges[:, :-1, None] + widths * unit).reshape(len(edges), -1)
-    densities = np.exp(parent.family.log_density(parent.standardised(points)))
+    densities = np.exp(parent.log_density(points))
     mass = ((parent.weights / parent.bandwidths)[:, None] @ densities)[:, 0]
     mass *= (widths * np.tile(unit_weights, splits)).reshape(points.shape)
     # Only the parent's row is ever written or read, so the others take no memory.
@@ -124,17 +155,21 @@ class Marginal(NamedTuple):
     """One output's posterior for n rows: the components' kernels together, and the map to y."""
 
     parts: list[Kernels]
-    output: OutputMap
+    output: Output
 
     def _cdf(self, z: Array) -> Array:
-        return sum((k.weights[:, None] @ k.family.cdf(k.standardised(z)))[:, 0] for k in self.parts)
+        return sum((k.weights[:, None] @ k.cdf(z))[:, 0] for k in self.parts)
 
     def cdf(self, y: Array) -> Array:
         """Return the mass at or below y, which is (n,) or (n, M)."""
         low, high = self.output.support
         z, _ = self.output.forward(y)
         inside = np.clip(self._cdf(z.reshape(len(y), -1)), 0, 1).reshape(y.shape)
-        return np.where(y <= low, 0.0, np.where(y >= high, 1.0, inside))
+        return np.where(
+            y < low if self.output.domain.kind != PLAIN else y <= low,
+            0.0,
+            np.where(y >= high, 1.0, inside),
+        )
 
     def reach(self, tail: float) -> tuple[Array, Array]:
         """Return the values of y (n,) below and above which no kernel has more mass than `tail`."""
@@ -161,9 +196,9 @@ class Marginal(NamedTuple):
         means = []
         variances = []
         for kernels in self.parts:
-            if self.output.affine:
+            if self.output.map.affine and self.output.domain.kind == PLAIN:
                 means.append(self.output.inverse(kernels.centres))
-                spread = kernels.bandwidths * self.output.scale
+                spread = kernels.bandwidths * self.output.map.scale
                 variances.append(kernels.family.variance * spread**2)
                 continue
             u = np.sinh(_ASINH_GRID)
@@ -183,10 +218,10 @@ class Marginal(NamedTuple):
 
 
 def marginals(
-    backend: Backend, components: Sequence[Component], maps: Sequence[OutputMap], tol: float
+    backend: Backend, components: Sequence[Component], outputs: Sequence[Output], tol: float
 ) -> tuple[list[Marginal], bool]:
     """Return every output's marginal, and whether all the integrals converged."""
-    result = [Marginal([], output) for output in maps]
+    result = [Marginal([], output) for output in outputs]
     converged = True
     for component in components:
         layout = component.layout
@@ -200,7 +235,9 @@ def marginals(
                 weights, done = _child_weights(backend, component, node, parent, gates, tol)
                 converged &= done
             for j, output in enumerate(node.outputs, len(node.parents)):
-                found[output] = Kernels(layout.family, weights, centres[..., j], widths[..., j])
+                found[output] = Kernels(
+                    layout.family, weights, centres[..., j], widths[..., j], layout.domains[output]
+                )
                 result[output].parts.append(
                     found[output]._replace(weights=weights * component.weight)
                 )

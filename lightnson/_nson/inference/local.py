@@ -10,7 +10,7 @@ from .components import Component
 
 def joint_kernels(component: Component, index: int) -> tuple[Array, Array, Array]:
     """Return w (n, N), μ (n, N, m) and B (n, N, m, m) over a node's parents and outputs."""
-    layout, theta, _ = component
+    layout, theta, *_ = component
     node = layout.nodes[index]
     rows = layout.rows[index]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightnson._columns.outputs import Outputs
 from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend
 
 from .cloud import Cloud
@@ -23,13 +24,15 @@ Objective: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 _BEAM = 32  # paths that the beam search keeps
 # A row's search starts from the densest few of some points of its cloud, and of all its beams.
 _CLOUD_POINTS = 512
+_MORE_CLOUD_POINTS = 2_048  # where there are no beams, which know nothing of walls and cells
 _CLOUD_STARTS = 8
 _BEAM_STARTS = 24
 _MEMORY = 10  # steps that L-BFGS remembers
 _FIRST_STEP = 0.1  # at most, in typical lengths
 _BACKTRACKING = 4  # a step shrinks by this factor after a failure, and grows back after a success
 _LEAST_GAIN = 1e-9  # nats; a lane whose next step promises less has converged
-_DIFFERENCE_STEP = 1e-4  # in z, for the derivative of the maps' log slopes
+_SLOPE_STEP = 1e-4  # in z, for the derivative of the maps' log slopes
+DIFFERENCE_STEP = 5e-4  # in z, for a gradient by differences in float32
 
 
 class _Update(NamedTuple):
@@ -42,14 +45,13 @@ class _Update(NamedTuple):
 
 def log_slope(outputs: Outputs, z: Array) -> Array:
     """Return log dz/dy, (D, ...), which turns a density of z into one of y."""
-    return np.array(
-        [c.map.forward(c.map.inverse(part))[1] for c, part in zip(outputs.columns, z, strict=True)]
-    )
+    pairs = zip(outputs.columns, z, strict=True)
+    return np.array([column.forward(column.inverse(part))[1] for column, part in pairs])
 
 
 def _beam(backend: Backend, component: Component, given: Array) -> Array:
     """Return the densest points (D, paths) that a beam search finds among the kernels' centres."""
-    layout, theta, _ = component
+    layout, theta, *_ = component
     z = np.nan_to_num(given)[:, None, None]
     scores = np.zeros(1)
     for output in (output for node in layout.nodes for output in node.outputs):
@@ -72,7 +74,10 @@ def starts(
     """Return the points (D, S) from which one row's search begins."""
     each = max(2, _BEAM_STARTS // len(components))
     sources = [(cloud.thinned(_CLOUD_POINTS), _CLOUD_STARTS)]
-    sources += [(_beam(backend, component, given), each) for component in components]
+    if components[0].layout.plain and components[0].limits is None:
+        sources += [(_beam(backend, component, given), each) for component in components]
+    else:
+        sources = [(cloud.thinned(_MORE_CLOUD_POINTS), _BEAM_STARTS)]
     chosen = []
     for points, count in sources:
         density = log_density(backend, components, np.ascontiguousarray(points[:, None]))[0]
@@ -81,11 +86,31 @@ def starts(
     return np.hstack(chosen).astype(np.float64)
 
 
+def _by_differences(
+    backend: Backend, layout: Layout, theta: Theta, z: Array
+) -> tuple[Array, Array]:
+    """Serve outputs with domains, whose gradient is not that of the offsets: walls do not move."""
+    free = [
+        j
+        for j, domain in enumerate(layout.domains)
+        if not domain.pieces.steps.all() and not domain.n_classes
+    ]
+    moves = DIFFERENCE_STEP * np.eye(len(z))[:, free]
+    points = z[..., None] + np.hstack([np.zeros((len(z), 1)), moves, -moves])[:, None]
+    terms = backend.log_prob(layout, theta, np.ascontiguousarray(points, layout.dtype))
+    above, below = np.split(terms[..., 1:], 2, axis=2)
+    gradient = np.zeros_like(z)
+    gradient[free] = (above - below).sum(axis=0).T / (2 * DIFFERENCE_STEP)
+    return terms[..., 0].sum(axis=0, dtype=float), gradient
+
+
 def _value_and_gradient(
     backend: Backend, component: Component, z: Array, rows: Array
 ) -> tuple[Array, Array]:
     """Return one component's log density at z (D, lanes), and its gradient with respect to z."""
-    layout, theta, _ = component.take(rows)
+    layout, theta, *_ = component.take(rows)
+    if not layout.plain:
+        return _by_differences(backend, layout, theta, z)
     ones = np.ones(len(rows), layout.dtype)
     nodes, gradient = backend.log_prob_grad(
         layout, theta, np.ascontiguousarray(z, ones.dtype), ones
@@ -147,36 +172,54 @@ def _direction(gradient: Array, history: Sequence[_Update], scale: Array) -> Arr
     return direction
 
 
-def _limits(outputs: Outputs) -> Array:
-    """Return the lowest and the highest z, (2, D, 1).
+def _room(outputs: Outputs, z: Array) -> Array:
+    """Return how far each start (D, lanes) may move: between walls and cells, and not in a cell.
 
-    A bound itself is at infinity in z, so the point just inside it stands for it.
+    A bound in a map is at infinity in z, so the point just inside it stands for it.
     """
-    ends = []
-    for column in outputs.columns:
-        support = column.map.support
-        ends.append([column.map.forward(np.array(y))[0] if np.isfinite(y) else y for y in support])
-    return np.array(ends).T[..., None]
+    room = np.empty((2, *z.shape))
+    for j, column in enumerate(outputs.columns):
+        domain = column.domain
+        support = column.support if domain.ordered else (-np.inf, np.inf)
+        low, high = (column.forward(np.array(y))[0] if np.isfinite(y) else y for y in support)
+        starts, _, steps = domain.pieces
+        piece = np.searchsorted(starts[1:-1], z[j], side="right")
+        room[0, j] = np.maximum(low, starts[piece] + 2 * DIFFERENCE_STEP)
+        room[1, j] = np.minimum(high, starts[piece + 1] - 2 * DIFFERENCE_STEP)
+        room[:, j] = np.where((steps[piece] > 0) | (domain.n_classes > 0), z[j], room[:, j])
+    return room
 
 
 def climb(
-    objective: Objective, outputs: Outputs, z: Array, rows: Array, units: Array, max_steps: int
+    objective: Objective,
+    outputs: Outputs,
+    z: Array,
+    rows: Array,
+    units: Array,
+    limits: Array | None,
+    max_steps: int,
 ) -> tuple[Array, Array]:
     """Maximise the density of y from each start z (D, lanes). Return the points and their values.
 
     `units` (D, lanes) are typical lengths, and 0 for an output that must not move.
+    `limits` (D, 2, n) are those of the rows.
     """
-    curved = not all(column.map.affine for column in outputs.columns)
-    low, high = _limits(outputs)
+    curved = not (outputs.all_real and all(column.map.affine for column in outputs.columns))
+    low, high = _room(outputs, z)
+    if limits is not None:
+        low = np.maximum(low, limits[:, 0, rows])
+        high = np.minimum(high, limits[:, 1, rows])
+    counted = units > 0
+    units = np.where(low < high, units, 0)
 
     def evaluate(points: Array, lanes: Array) -> tuple[Array, Array]:
         value, gradient = objective(points, rows[lanes])
         if curved:
-            value += (log_slope(outputs, points) * (units[:, lanes] > 0)).sum(axis=0)
-            above = log_slope(outputs, points + _DIFFERENCE_STEP)
-            below = log_slope(outputs, points - _DIFFERENCE_STEP)
-            gradient += (above - below) / (2 * _DIFFERENCE_STEP)
-        at_limit = ((points <= low) & (gradient < 0)) | ((points >= high) & (gradient > 0))
+            value += (log_slope(outputs, points) * counted[:, lanes]).sum(axis=0)
+            above = log_slope(outputs, points + _SLOPE_STEP)
+            below = log_slope(outputs, points - _SLOPE_STEP)
+            gradient += (above - below) / (2 * _SLOPE_STEP)
+        at_limit = np.where(gradient < 0, points <= low[:, lanes], points >= high[:, lanes])
         return value, np.where(at_limit, 0, gradient) * units[:, lanes]
 
     z = np.where(units > 0, np.clip(z, low, high), z)

@@ -8,7 +8,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT
 from lightnson.backends.protocol import Backend
 
-from .components import Component, fill, random_noise
+from .components import Component, fill, random_noise, range_terms
+from .loosening import confined, loosen, settle, settle_one
 
 # The ranges of the log of the random factor on a step's length.
 _SWEEP_LOG_FACTORS = -2.5, 1.5
@@ -27,9 +28,22 @@ def redraw(
     """Propose all hidden outputs afresh from their parents. This is the move that changes mode."""
     noise = random_noise(component.layout, z.shape, rng)
     before = np.where(hidden, 0, fill(backend, component, z, noise)).sum(axis=0)
+    before += range_terms(backend, component, z, noise)
     proposal = np.where(hidden, np.nan, z)
     after = fill(backend, component, proposal, noise).sum(axis=0)
     np.copyto(z, proposal, where=_accepted(after - before, rng))
+
+
+def _confined_step(
+    component: Component, z: Array, j: int, step: Array, rng: "np.random.Generator"
+) -> tuple[Array, Array | float]:
+    """Return proposals for output j's values (n, M), and Hastings's log correction for them."""
+    domain = component.layout.domains[j]
+    if domain.n_classes:
+        return rng.integers(domain.n_classes, size=z.shape), 0.0
+    proposal, after = settle_one(component, domain.loosen(z, rng) + step, j)
+    width = domain.width(z)
+    return proposal, after + np.log(np.where(width > 0, width, 1))
 
 
 def sweep(
@@ -58,16 +72,24 @@ def sweep(
         log_scale = np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT)
         outputs = [*node.parents, *node.outputs]
         precision[outputs, :, 0] += node.frame[n_parents:].T ** 2 @ np.exp(-2 * log_scale)
-        for output in outputs:
+        for output in dict.fromkeys(outputs):
             involved[output].append(i)
 
     terms = backend.log_prob(layout, theta, z, nodes)
-    for j in np.flatnonzero(hidden.any(axis=(1, 2))):
+    moving = hidden.any(axis=(1, 2))
+    special = confined(component, moving)
+    for j in np.flatnonzero(moving).tolist():
         length = np.exp(rng.uniform(*_SWEEP_LOG_FACTORS, z.shape[1:])) / np.sqrt(precision[j])
         before = z[j].copy()
-        z[j] += hidden[j] * stretch * length * rng.standard_normal(z.shape[1:])
+        step = stretch * length * rng.standard_normal(z.shape[1:])
+        correction: Array | float = 0.0
+        if j in special:
+            proposal, correction = _confined_step(component, before, j, step, rng)
+            np.copyto(z[j], proposal, where=hidden[j], casting="same_kind")
+        else:
+            z[j] += hidden[j] * step
         changed = backend.log_prob(layout, theta, z, [nodes[i] for i in involved[j]])
-        accepted = _accepted((changed - terms[involved[j]]).sum(axis=0), rng)
+        accepted = _accepted((changed - terms[involved[j]]).sum(axis=0) + correction, rng)
         np.copyto(z[j], before, where=~accepted)
         terms[involved[j]] = np.where(accepted, changed, terms[involved[j]])
 
@@ -76,18 +98,23 @@ def leap(
     backend: Backend,
     component: Component,
     z: Array,
-    n_hidden: int,
+    hidden: Array,
     nodes: Sequence[int],
     rng: "np.random.Generator",
 ) -> None:
     """Move each particle of one row by the difference of two others (ter Braak's move).
 
-    This follows ridges, along which `sweep` crawls. Given outputs differ by zero, and stay.
+    This follows ridges, along which `sweep` crawls. Only the `hidden` outputs (D,) move.
     """
     size = z.shape[2]
-    length = np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)) * _LEAP_LENGTH / np.sqrt(n_hidden)
+    length = np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)) * _LEAP_LENGTH / np.sqrt(hidden.sum())
     difference = z[..., rng.permutation(size)] - z[..., rng.permutation(size)]
-    proposal = np.ascontiguousarray(z + length * difference, z.dtype)
+    special = confined(component, hidden)
+    u = loosen(component, z, special, rng)
+    proposal, correction = settle(
+        component, u + hidden[:, None, None] * length * difference, special
+    )
+    correction -= np.nan_to_num(settle(component, u, special)[1], neginf=0) if special else 0
     after = backend.log_prob(component.layout, component.theta, proposal, nodes)
     before = backend.log_prob(component.layout, component.theta, z, nodes)
-    np.copyto(z, proposal, where=_accepted((after - before).sum(axis=0), rng))
+    np.copyto(z, proposal, where=_accepted((after - before).sum(axis=0) + correction, rng))

@@ -11,7 +11,7 @@ from lightnson.backends.protocol import Backend, Noise
 
 from .annealing import anneal, is_surprising
 from .cloud import Cloud
-from .components import Component, ancestry, at_row, fill, log_density, mix, random_noise
+from .components import Component, at_row, depends_on_hidden, fill, log_density, mix, random_noise
 from .evidence import Particles, infer
 from .far_points import with_far_points
 from .points import PointSet
@@ -40,7 +40,7 @@ class ParticleEngine(NamedTuple):
 
     def cloud(self, components: Sequence[Component], given: Array) -> Cloud:
         """Return one row's cloud, given (D,) with NaN for the outputs that are not."""
-        if np.isnan(given).all():
+        if np.isnan(given).all() and not components[0].ranged.any():
             noises, _ = self.prior_noise(components)
             (z,) = self.backend.to_host([self.prior(components, noises)])
             return Cloud(z[:, 0], None, self.size)
@@ -77,7 +77,7 @@ class ParticleEngine(NamedTuple):
         size = sum(noise.picks.shape[2] for noise in noises)
         z = self.backend.empty((*shape, size), first.layout.dtype)
         start = 0
-        for (layout, theta, _), noise in zip(components, noises, strict=True):
+        for (layout, theta, *_), noise in zip(components, noises, strict=True):
             count = noise.picks.shape[2]
             part = self.backend.full((*shape, count), np.nan, layout.dtype)
             self.backend.sample(layout, theta, part, noise, range(len(layout.nodes)))
@@ -122,13 +122,14 @@ class ParticleEngine(NamedTuple):
         known = ~np.isnan(z)
         if known.all() and not by_output:
             return log_density(self.backend, components, z)
+        informed = known | components[0].ranged[..., None]
         parts = []
         needs_particles = np.zeros(z.shape[1:], bool)
         for component in components:
             # Where no given output depends on a missing one, any filling gives the exact answer.
             noise = random_noise(component.layout, z[:, :1].shape, np.random.default_rng(0))
             parts.append(fill(self.backend, component, z.copy(), noise).sum(axis=0, dtype=float))
-            needs_particles |= (ancestry(component.layout, known) != known).any(axis=0)
+            needs_particles |= depends_on_hidden(component.layout, known, informed)
         result = mix(parts, components)
 
         def estimate(place: Array) -> None:

@@ -56,7 +56,7 @@ def with_predicted_scales(member: Member) -> Member:
         return member
     old = member.layout
     gains = recipe.gains | {"log_scale": 1.0}
-    layout = Layout(old.nodes, old.n_kernels, recipe.kernel, gains, old.dtype.name)
+    layout = Layout(old.nodes, old.n_kernels, recipe.kernel, gains, old.dtype.name, old.domains)
     head = np.zeros((len(layout.predicted_rows), member.encoder.width))
     head[layout.tables.source[old.predicted_rows]] = member.weights["head.weight"]
     return Member(recipe, member.features, layout, {**member.weights, "head.weight": head})

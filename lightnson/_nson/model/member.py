@@ -40,14 +40,17 @@ class Member:
         self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
         own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
         self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))
-        self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups))
+        self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups) & ~layout.class_logits)
         self._expansion = features.expansion(layout.dtype)
         self._on_device = False
 
     @property
     def structure(self) -> Structure:
         """The graph."""
-        return [GraphNode(node.parents, node.outputs) for node in self.layout.nodes]
+        return [
+            GraphNode(tuple(dict.fromkeys(node.parents)), node.outputs)
+            for node in self.layout.nodes
+        ]
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Member":
         """Return the same member with other weights."""
@@ -113,6 +116,10 @@ class Member:
         """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
         features, y, row_weights = batch
         head, tape = self._head(backend, features, dropout)
+        n_outputs = len(self.layout.domains)
+        if len(y) > n_outputs:
+            head = head._replace(limits=y[n_outputs:].reshape(n_outputs, 2, -1))
+            y = y[:n_outputs]
         hidden, offset = (backend.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
         local = None if head.local is None else backend.empty(head.local.shape, head.local.dtype)
         out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset, local)

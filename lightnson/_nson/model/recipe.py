@@ -10,6 +10,7 @@ from lightnson._networks.features import Features
 from lightnson._networks.mlp import MLP
 from lightnson._networks.periodic import Periodic
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CLASSES, Domain
 from lightnson.backends.layout import GROUPS, OWN_GROUPS, Layout, Node
 
 
@@ -86,40 +87,55 @@ class Recipe:
         return {group: gain for group, gain in gains.items() if group not in self.fixed_groups}
 
 
-def first_links(node: GraphNode, bandwidth_form: str) -> tuple[int, ...]:
-    """Return, for each of a node's dimensions, the first one that its centre follows.
+def with_views(node: GraphNode, domains: Sequence[Domain]) -> GraphNode:
+    """Return a node with each parent as often as it has views."""
+    parents = (parent for parent in node.parents for _ in range(domains[parent].n_views))
+    return node._replace(parents=tuple(parents))
+
+
+def first_links(node: GraphNode, bandwidth_form: str, domains: Sequence[Domain]) -> tuple[int, ...]:
+    """Return, for each dimension of a node `with_views`, the first one that its centre follows.
 
     The parents come first. Dimension j follows those from this one up to j - 1, so j means none.
     """
     n_parents = len(node.parents)
     own = range(n_parents, n_parents + len(node.outputs))
     by_form = {"full": [0] * len(own), "block": [n_parents] * len(own), "diagonal": own}
-    return (*range(n_parents), *by_form[bandwidth_form])
+    has_centres = domains[node.outputs[0]].kind != CLASSES
+    return (*range(n_parents), *(by_form[bandwidth_form] if has_centres else own))
 
 
-def count_parameters(recipe: Recipe, structure: Structure) -> tuple[int, int, int]:
-    """Return the entries of the frames, of θ, and of its predicted part, without building them."""
-    frames = 0
-    n_kernels = recipe.n_kernels
+def count_parameters(
+    recipe: Recipe, structure: Structure, domains: Sequence[Domain]
+) -> tuple[int, int, int]:
+    """Return the entries of the frames, of θ, and at most of its predicted part, without them."""
+    frames = class_logits = 0
     counts = dict.fromkeys(GROUPS, 0)
-    for node in structure:
-        links = first_links(node, recipe.bandwidth_form)
+    for node in (with_views(node, domains) for node in structure):
+        domain = domains[node.outputs[0]]
+        n_kernels = domain.n_kernels(recipe.n_kernels)
+        links = first_links(node, recipe.bandwidth_form, domains)
         frames += len(links) ** 2
+        class_logits += n_kernels * (domain.kind == CLASSES)
         counts["logit"] += n_kernels
         counts["slope"] += n_kernels * sum(j - first for j, first in enumerate(links))
         for prefix, dims in ("parent_", node.parents), ("", node.outputs):
             for group, per_dimension in zip(OWN_GROUPS, (1, 1, n_kernels, n_kernels), strict=True):
                 counts[prefix + group] += per_dimension * len(dims)
     predicted = {group for group, gain in recipe.gains.items() if gain} - {"parent_log_scale"}
-    return frames, sum(counts.values()), sum(counts[group] for group in predicted)
+    return frames, sum(counts.values()), class_logits + sum(counts[group] for group in predicted)
 
 
 def make_layout(
-    recipe: Recipe, structure: Structure, frames: Sequence[Array], dtype: str
+    recipe: Recipe,
+    structure: Structure,
+    frames: Sequence[Array],
+    dtype: str,
+    domains: Sequence[Domain],
 ) -> Layout:
-    """Compile a graph under a recipe."""
+    """Compile a graph under a recipe, for outputs of these domains."""
     nodes = [
-        Node(*node, frame, first_links(node, recipe.bandwidth_form))
-        for node, frame in zip(structure, frames, strict=True)
+        Node(*node, frame, first_links(node, recipe.bandwidth_form, domains))
+        for node, frame in zip((with_views(n, domains) for n in structure), frames, strict=True)
     ]
-    return Layout(nodes, recipe.n_kernels, recipe.kernel, recipe.gains, dtype)
+    return Layout(nodes, recipe.n_kernels, recipe.kernel, recipe.gains, dtype, domains)

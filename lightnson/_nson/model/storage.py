@@ -1,6 +1,6 @@
 """A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,16 +12,17 @@ from lightnson._columns.numbers import N_FILLS
 from lightnson._columns.outputs import Outputs
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
-from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._graphs.graph import GraphNode, Structure, separated
 from lightnson._networks.features import Features
 from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
 from lightnson.backends.layout import GROUPS, Layout
 
 from .calibration import pack_calibration, unpack_calibration
 from .ensemble import Ensemble
 from .member import Member
-from .recipe import Recipe, count_parameters, make_layout
+from .recipe import Recipe, count_parameters, make_layout, with_views
 
 # How many numbers each kind of input is encoded as.
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
@@ -96,11 +97,13 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         require(drift.fits(len(inputs.columns), n_outputs), "a series does not fit the columns")
         require(all(outputs.columns[j].map.affine for j in drift.outputs), "a series cannot drift")
     for j, output in enumerate(outputs.columns):
-        require(output.kind == "real", f"output {j} is of an unknown kind")
         require(output.map.is_increasing, f"the map of output {j} is not increasing")
+        require(output.is_sound, f"output {j} is malformed")
+    require(len(outputs.dtypes) in (0, n_outputs), "the dtypes do not fit the outputs")
 
 
-def _check_structure(structure: Structure, n_outputs: int) -> None:
+def _check_structure(structure: Structure, domains: Sequence[Domain]) -> None:
+    n_outputs = len(domains)
     placed: set[int] = set()
     for parents, outputs in structure:
         require(placed.issuperset(parents), "a node stands before one of its parents")
@@ -108,6 +111,8 @@ def _check_structure(structure: Structure, n_outputs: int) -> None:
         placed.update(outputs)
     every = sorted(output for node in structure for output in node.outputs)
     require(every == list(range(n_outputs)), "the nodes do not hold each output once")
+    alone = [not domain.ordered for domain in domains]
+    require(separated(structure, alone) == structure, "a category or an angle shares its node")
 
 
 def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
@@ -143,20 +148,24 @@ def _check_cells(recipe: Recipe, features: Features, n_outputs: int) -> None:
 
 
 def _unpack_layout(
-    recipe: Recipe, structure: Structure, arrays: dict[str, Array], dtype: str
+    recipe: Recipe,
+    structure: Structure,
+    arrays: dict[str, Array],
+    dtype: str,
+    domains: Sequence[Domain],
 ) -> Layout:
     """Rebuild a member's layout, and take its frames out of `arrays`."""
     # Nothing is built that is larger than what the file really holds.
-    n_frames, n_constants, _ = count_parameters(recipe, structure)
+    n_frames, n_constants, _ = count_parameters(recipe, structure, domains)
     held = arrays["frames"].size, sum(arrays[f"{group}.bias"].size for group in GROUPS)
     require(held == (n_frames, n_constants), "its arrays do not fit its graph and its kernels")
-    dims = np.array([len(parents + outputs) for parents, outputs in structure])
+    dims = np.array([len(with_views(node, domains).parents + node.outputs) for node in structure])
     flat = checked_arrays({"frames": arrays.pop("frames")}, {"frames": (n_frames,)}, np.float64)
     parts = zip(np.split(flat["frames"], np.cumsum(dims**2)[:-1]), dims, strict=True)
     frames = [part.reshape(m, m) for part, m in parts]
     require(all((frame.diagonal() > 0).all() for frame in frames), "a frame is not invertible")
     with np.errstate(over="ignore"):
-        layout = make_layout(recipe, structure, frames, dtype)
+        layout = make_layout(recipe, structure, frames, dtype, domains)
     finite = np.isfinite(layout.tables.frame).all() and np.isfinite(layout.tables.gain).all()
     require(finite, "it overflows")
     return layout
@@ -177,16 +186,20 @@ def _check_magnitudes(member: Member) -> None:
 
 
 def _unpack_member(
-    entry: Mapping[str, Any], arrays: dict[str, Array], n_inputs: int, n_outputs: int, dtype: str
+    entry: Mapping[str, Any],
+    arrays: dict[str, Array],
+    n_inputs: int,
+    domains: Sequence[Domain],
+    dtype: str,
 ) -> Member:
     """Rebuild a member, checking all that compiled code relies on."""
     recipe = parse(Recipe, entry, "recipe")
     require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
     structure = parse(list[GraphNode], entry, "nodes")
-    _check_structure(structure, n_outputs)
+    _check_structure(structure, domains)
     features = _unpack_features(arrays, n_inputs)
-    _check_cells(recipe, features, n_outputs)
-    layout = _unpack_layout(recipe, structure, arrays, dtype)
+    _check_cells(recipe, features, len(domains))
+    layout = _unpack_layout(recipe, structure, arrays, dtype, domains)
 
     member = Member(recipe, features, layout, {})
     width = member.encoder.width
@@ -227,7 +240,7 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     seen = [own_arrays.pop("seen") for own_arrays in owned.values()]
     require(all(s.dtype == np.uint32 and s.ndim == 1 for s in seen), "its fingerprints are bad")
     members = [
-        _unpack_member(entry, own_arrays, len(inputs.n_levels), len(outputs), dtype)
+        _unpack_member(entry, own_arrays, len(inputs.n_levels), outputs.domains, dtype)
         for entry, own_arrays in zip(entries, owned.values(), strict=True)
     ]
     weights = [parse(float, entry, "weight") for entry in entries]

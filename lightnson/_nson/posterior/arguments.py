@@ -1,53 +1,116 @@
 """Read and check what users pass to a posterior."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightnson._base import checks
 from lightnson._columns import frames
+from lightnson._columns.between import Between, ends_of, has_ranges
+from lightnson._columns.categories import NEW
+from lightnson._columns.kinds.base import Output
+from lightnson._columns.labels import Coder
 from lightnson._columns.reading import as_array, by_name, column_labels, read_outputs
+from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
 
-def values(
-    y: Any, argument: str, names: Sequence[str], named: bool, n_rows: int, optional: bool
-) -> Array:
-    """Return outputs as float64 (..., D), whose leading axes broadcast with the rows.
+class Reader(NamedTuple):
+    """Reads values of a posterior's outputs."""
 
-    A frame is matched by name if the model's outputs are `named`. A dict may lack outputs.
-    """
-    n_outputs = len(names)
-    is_dict = isinstance(y, Mapping)
-    y = by_name(y, argument, names)
-    if frames.is_series(y) and y.name in names:
-        y = y.to_frame()
-    if is_dict:
-        result = _from_mapping(y, argument, names)
-    elif column_labels(y) is not None:
-        table = read_outputs(y, argument, names if named else None)
-        matched = named or (table.names is not None and {*table.names} <= {*names})
-        result = table.select(names if matched else None, n_outputs, optional).numbers()
-    else:
+    names: Sequence[str]
+    named: bool  # whether the names are the user's own, by which a frame is then matched
+    coder: Coder
+    n_rows: int
+
+    def _coded(self, table: Table) -> tuple[Array, Array | None]:
+        table = self.coder(table)
+        return table.exact_numbers(), table.ends()
+
+    def _from_mapping(self, given: Mapping[Any, Any], argument: str) -> tuple[Array, Array | None]:
+        """Read {output: value or values} as (1 or n, D), with NaN for the other outputs."""
+        parts = {}
+        for label, value in given.items():
+            where = f"{argument}[{label!r}]"
+            table = read_outputs(
+                value if has_ranges(value) else np.atleast_1d(as_array(value, argument)), where
+            )
+            if len(table.columns) != 1:
+                raise ValueError(f"{where} must be one value, or one for each row")
+            j = checks.position(argument, label, self.names)
+            if j in parts:
+                raise ValueError(f"{argument} gives output {self.names[j]!r} twice")
+            coder = self.coder._replace(labels=[self.coder.labels[j]])
+            parts[j] = coder(replace(table, argument=argument, names=[self.names[j]]))
+        lengths = {table.n_rows for table in parts.values()} - {1}
+        if len(lengths) > 1 or (lengths - {self.n_rows} and self.n_rows != 1):
+            raise ValueError(
+                f"the values of {argument} differ in length, or from the {self.n_rows} rows of X: "
+                f"{sorted(lengths)}. For a range, use Between(low, high)"
+            )
+        result = np.full((max(lengths, default=1), len(self.names)), np.nan)
+        ranges = np.full((2, *result.T.shape), np.nan)
+        for j, table in parts.items():
+            result[:, j] = table.exact_numbers()[:, 0]
+            ranges[:, j] = table.ranges.get(0, np.nan)
+        return result, None if np.isnan(ranges).all() else ranges
+
+    def _from_table(self, y: Any, argument: str, optional: bool) -> tuple[Array, Array | None]:
+        table = read_outputs(y, argument, self.names if self.named else None)
+        if table.flat and table.n_rows == len(self.names) > 1:  # the ends are one row
+            table = read_outputs(Between(*(np.atleast_2d(end) for end in ends_of(y))), argument)
+        matched = self.named or (table.names is not None and {*table.names} <= {*self.names})
+        return self._coded(table.select(self.names if matched else None, len(self.names), optional))
+
+    def _from_array(self, y: Any, argument: str) -> Array:
+        n_outputs = len(self.names)
         array = as_array(y, argument)
         if n_outputs == 1 and array.ndim <= 1:
             array = array.reshape(-1, 1)
-        elif n_outputs == 1 and array.shape[-1] == n_rows != 1:
+        elif n_outputs == 1 and array.shape[-1] == self.n_rows != 1:
             array = array[..., None]
         if array.shape[-1:] != (n_outputs,):
             raise ValueError(
                 f"{argument} must have the {n_outputs} outputs on its last axis, "
                 f"but its shape is {array.shape}"
             )
-        if array.dtype.kind != "f" or np.isinf(array).any():  # to convert it, or to find the fault
-            array = (
-                read_outputs(array.reshape(-1, n_outputs), argument).numbers().reshape(array.shape)
-            )
-        result = array
-    if result.ndim > 1 and n_rows != 1 and result.shape[-2] not in (1, n_rows):
-        raise ValueError(f"{argument} has {result.shape[-2]} rows, but X has {n_rows}")
-    return result
+        if array.dtype.kind == "f" and not np.isinf(array).any() and not any(self.coder.labels):
+            return array
+        table = read_outputs(
+            array.reshape(-1, n_outputs), argument
+        )  # to convert it, or to find a fault
+        return self._coded(table)[0].reshape(array.shape)
+
+    def read(self, y: Any, argument: str, optional: bool) -> tuple[Array, Array | None]:
+        """Return exact values (..., D) that broadcast with the rows, and any ranges (2, D, 1 or n).
+
+        A dict may lack outputs, and so may a frame if they are `optional`.
+        """
+        is_dict = isinstance(y, Mapping)
+        y = y if isinstance(y, Between) else by_name(y, argument, self.names)
+        if frames.is_series(y) and y.name in self.names:
+            y = y.to_frame()
+        ranges = None
+        if is_dict:
+            result, ranges = self._from_mapping(y, argument)
+        elif isinstance(y, Between) or column_labels(y) is not None:
+            result, ranges = self._from_table(y, argument, optional)
+        else:
+            result = self._from_array(y, argument)
+        if result.ndim > 1 and self.n_rows != 1 and result.shape[-2] not in (1, self.n_rows):
+            raise ValueError(f"{argument} has {result.shape[-2]} rows, but X has {self.n_rows}")
+        return result, ranges
+
+
+def refuse_ranges(ranges: Array | None) -> None:
+    """Raise if there are ranges, for a question that needs exact values."""
+    if ranges is not None:
+        raise ValueError(
+            "y has ranges, which only fit, score, log_prob, condition and impute take; "
+            "give exact values here, with NaN for the others"
+        )
 
 
 def warn_of_order(y: Any, argument: str, index: Any) -> None:
@@ -65,40 +128,29 @@ def by_row(y: Array, n_rows: int, argument: str) -> Array:
     return np.broadcast_to(y, (n_rows, y.shape[-1])).astype(np.float64)
 
 
-def _from_mapping(given: Mapping[Any, Any], argument: str, names: Sequence[str]) -> Array:
-    """Return {output: value or values} as (1 or n, D), with NaN for the other outputs."""
-    columns: list[Array] = [np.full(1, np.nan)] * len(names)
-    for label, value in given.items():
-        table = read_outputs(np.atleast_1d(as_array(value, argument)), f"{argument}[{label!r}]")
-        if len(table.columns) != 1:
-            raise ValueError(f"{argument}[{label!r}] must be one number, or one for each row")
-        j = checks.position(argument, label, names)
-        if not np.isnan(columns[j]).all():
-            raise ValueError(f"{argument} gives output {names[j]!r} twice")
-        columns[j] = table.numbers()[:, 0]
-    lengths = {len(column) for column in columns} - {1}
-    if len(lengths) > 1:
-        raise ValueError(f"the values of {argument} differ in length: {sorted(lengths)}")
-    return np.column_stack(np.broadcast_arrays(*columns))
+def first_fault(found: Array, y: Array, names: Sequence[str]) -> tuple[int, str]:
+    """Return the output of the first marked cell of y (..., n, D), and words for that cell."""
+    *_, row, j = place = np.argwhere(found)[0].tolist()
+    return j, f"{names[j]!r} = {y[*place]:g} in row {row}"
 
 
-def refuse_impossible(known: Array, before: Array, bounds: Array, names: Sequence[str]) -> None:
-    """Raise if evidence (n, D) lies outside its bounds, or contradicts what was known before."""
-    problems = {
-        "outside its bounds": (known < bounds[:, 0]) | (known > bounds[:, 1]),
-        "but it is already known to have another value": np.abs(known - before) > 0,
-    }
-    for problem, found in problems.items():
-        if found.any():
-            row, j = np.argwhere(found)[0]
-            raise ValueError(f"known has {names[j]!r} = {known[row, j]:g} in row {row}, {problem}")
+def warn_of_impossible(y: Array, outputs: Sequence[Output], names: Sequence[str]) -> None:
+    """Warn if y (..., n, D) has a value that no discrete output or category can take."""
+    found = np.zeros(y.shape, bool)
+    for j, output in enumerate(outputs):
+        if output.kind in ("discrete", "category"):  # a new label has had its warning
+            found[..., j] = ~output.possible(y[..., j]) & ((y[..., j] != NEW) | (not output.labels))
+    if found.any():
+        j, cell = first_fault(found, y, names)
+        checks.warn(f"y has {cell}, {outputs[j].objection}, so its probability is 0")
 
 
 def scales(scale: Any, names: Sequence[str], named: bool) -> Array:
     """Return a positive divisor for each output, (D,). None stands for ones."""
     if scale is None:
         return np.ones(len(names))
-    result = values(scale, "scale", names, named, 1, optional=False).astype(np.float64).ravel()
+    reader = Reader(names, named, Coder([None] * len(names)), 1)
+    result = reader.read(scale, "scale", optional=False)[0].astype(np.float64).ravel()
     if len(result) != len(names) or not (result > 0).all():
         raise ValueError(
             f"scale must be one positive number for each of {checks.listed(names)}; "

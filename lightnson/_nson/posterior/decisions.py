@@ -7,6 +7,8 @@ import numpy as np
 from lightnson._nson.inference.cloud import Cloud
 from lightnson.backends.arrays import Array
 
+from .kinds import Kinds
+
 _CANDIDATES = 64
 # The search's steps, in standard deviations. They are halved whenever no move helps.
 _FIRST_STEP = 0.5
@@ -14,8 +16,8 @@ _FINEST_STEP = 2e-3
 _MOST_PASSES = 60
 
 
-def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Array) -> Array:
-    """Return the best of many candidates, refined by a pattern search within bounds (D, 2).
+def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], kinds: Kinds) -> Array:
+    """Return the best of many candidates, refined by a pattern search among possible values.
 
     An output that does not vary in the cloud stays as it is.
     """
@@ -31,10 +33,13 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Arra
             )
         return float(cloud.average(losses))
 
+    def possible(point: Array) -> Array:
+        return np.array([o.nearest(np.array(v)) for o, v in zip(kinds.outputs, point, strict=True)])
+
     centred = cloud.centred()
     median = cloud.quantile(np.array([0.5]))[0]
     points = cloud.thinned(_CANDIDATES).T
-    best = min([cloud.mean(), median, *points], key=risk)
+    best = min([possible(cloud.mean()), possible(median), *points], key=risk)
     lowest = risk(best)
     deviations = np.sqrt(cloud.average(centred**2))
     along_axes = np.diag(deviations)[deviations > 0]
@@ -44,11 +49,16 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], bounds: Arra
     for _ in range(_MOST_PASSES):
         before = lowest
         for move in (sign * step * direction for direction in directions for sign in (1, -1)):
-            trial = np.clip(best + move, *bounds.T)
+            trial = possible(best + move)
             value = risk(trial)
             if value < lowest:
                 best = trial
                 lowest = value
+        for j in np.flatnonzero(deviations).tolist():
+            classes = kinds.outputs[j].classes
+            for value in () if classes is None else classes:
+                best = min(best, np.where(np.arange(len(best)) == j, value, best), key=risk)
+                lowest = risk(best)
         if lowest == before:
             step /= 2
         if step < _FINEST_STEP:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lightnson._nson.inference import modes
+from lightnson._columns.between import outside, overlap
+from lightnson._nson.inference import cell_modes, modes
 from lightnson._nson.inference.cloud import Cloud
-from lightnson._nson.inference.components import BATCH, ancestry, at_row
+from lightnson._nson.inference.components import BATCH, at_row, depends_on_hidden
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
@@ -30,8 +31,23 @@ def _absent(query: Query, columns: Sequence[int]) -> Array:
     return absent
 
 
-def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
-    """Return log p(y | given) as (n, M), for y (columns, n, M) in the user's units."""
+def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | None = None) -> Array:
+    """Return log p(y | given) as (n, M), for y (columns, n, M) in the user's units.
+
+    Where y is NaN, it may lie in `ranges` (2, columns, n).
+    """
+    outputs = query.model.outputs
+    both = query.ranges
+    impossible = np.zeros(y.shape[1:], bool)
+    if query.ranges is not None:
+        impossible |= outside(query.ranges[:, list(columns), :, None], y).any(axis=0)
+    if ranges is not None:
+        asked = np.full((2, len(outputs), len(query.x)), np.nan)
+        asked[:, list(columns)] = ranges
+        both = np.where(query.given_mask, np.nan, overlap(asked, query.ranges))
+        empty = outputs.are_empty(both)
+        impossible |= empty.any(axis=0)[:, None]
+        both[:, empty] = np.nan
     _, n, n_points = y.shape
     n_outputs = len(query.model.outputs)
     result = np.empty((n, n_points))
@@ -44,9 +60,12 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
             rows, components, given = chunk
             known = ~np.isnan(given[..., None])
             log_evidence = 0.0
-            conditioned = known.any()
+            conditioned = query.informed[:, rows].any()
             if conditioned:
                 log_evidence = query.engine.log_density(components, given[..., None], report, True)
+            if both is not None:
+                limits = outputs.limits(both[..., rows], query.model.dtype)
+                components = [component._replace(limits=limits) for component in components]
             step = max(_CELLS // (n_outputs * len(rows)), 1)
             for start in range(0, n_points, step):
                 threads.checkpoint()
@@ -60,8 +79,8 @@ def log_prob(query: Query, columns: Sequence[int], y: Array) -> Array:
 
         # Only the particles that integrate an output out need the parameters on the host.
         complete = query.known is None and len(columns) == n_outputs and not np.isnan(y).any()
-        query.each_chunk(run, size=size, on_device=complete)
-    return result
+        query.each_chunk(run, size=size, on_device=complete and both is None)
+    return np.where(impossible, -np.inf, result)
 
 
 def among_draws(
@@ -86,7 +105,8 @@ def among_draws(
                 scored = ~np.isnan(target) & np.isnan(given)
                 kept = scored | ~np.isnan(given)
                 cloud = query.engine.cloud(components, given)
-                if any((ancestry(c.layout, kept) != kept).any() for c in components):
+                informed = kept | query.informed[:, row]
+                if any(depends_on_hidden(c.layout, kept, informed) for c in components):
                     few = cloud.thinned(_NESTED_POINTS, scored.argmax())
                     cloud = cloud._replace(values=few, weights=None)
                 slopes = np.column_stack([log_slope, modes.log_slope(outputs, cloud.values)])
@@ -100,6 +120,8 @@ def among_draws(
                 (others,) = query.engine.log_density(components, rest, lambda size: None)
                 density = np.append(at_y, others)
                 density += slopes[scored].sum(axis=0)
+                if query.ranges is not None and outside(query.ranges[..., row], target).any():
+                    density[0] = -np.inf
                 of_draws = cloud._replace(values=density[None, 1:])
                 result[row] = compare(density[0], of_draws) if scored.any() else 0.0
                 report(cloud.effective_size)
@@ -129,26 +151,37 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
             given = chunk.given[:, i]
             cloud = query.engine.cloud(components, given)
             report(cloud.effective_size)
-            starts.append(modes.starts(query.backend, components, outputs, given, cloud))
+            points = modes.starts(query.backend, components, outputs, given, cloud)
+            free = np.isnan(given) & ~absent[:, row]
+            if absent[:, row].any():
+                points = np.hstack([points, cell_modes.commonest(outputs, cloud, free)])
+            else:
+                points = cell_modes.improved(
+                    query.backend, components, outputs, cloud, points, free
+                )
+            starts.append(points)
             spread = np.sqrt(cloud.average(cloud.centred() ** 2)) + 1e-9
-            units.append(np.where(np.isnan(given) & ~absent[:, row], spread, 0))
+            units.append(np.where(free, spread, 0))
         rows = np.repeat(np.arange(len(starts)), [part.shape[1] for part in starts])
         z = np.hstack(starts)
         lengths = np.transpose(units)
         objective = modes.joint_objective(query.backend, chunk.components)
+        limits = chunk.components[0].limits
         max_steps = _MODE_STEPS
         if absent[:, chunk.rows].any():
             objective = modes.marginal_objective(
                 query.engine, chunk.components, absent[:, chunk.rows]
             )
-            z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], _TRIAL_STEPS)
+            z, values = modes.climb(
+                objective, outputs, z, rows, lengths[:, rows], limits, _TRIAL_STEPS
+            )
             order = np.lexsort((-values, rows))
             rank_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
             best = order[rank_in_row < _KEPT_STARTS]
             z = z[:, best]
             rows = rows[best]
             max_steps = _MARGINAL_MODE_STEPS
-        z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], max_steps)
+        z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], limits, max_steps)
         lanes = [np.nanargmax(np.where(rows == i, values, np.nan)) for i in range(len(starts))]
         result[chunk.rows] = query.to_user(z[:, lanes, None], columns, chunk.rows)[..., 0]
 

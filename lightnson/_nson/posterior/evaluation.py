@@ -11,6 +11,7 @@ from lightnson._nson.inference.exact_crps import exact_crps
 from lightnson.backends.arrays import Array
 
 from . import densities
+from .kinds import Kinds
 from .query import Query
 from .scoring import cloud_energy_score
 from .summaries import from_clouds, points_for_box, points_for_tail, summarise
@@ -22,6 +23,7 @@ _N_JOINT = 2  # the energy score, and whether the box holds the row
 class _Judge(NamedTuple):
     """Measures distributions against the true outputs y (n, D), of which every row has some."""
 
+    kinds: Kinds
     y: Array
     level: float
     seed: int
@@ -40,19 +42,18 @@ class _Judge(NamedTuple):
     def by_output(self, rows: int | Array, cloud: Cloud) -> Array:
         """Return every output's measures, (rows, _N_BY_OUTPUT, D)."""
         cloud = cloud.sorted()
-        mean = cloud.mean()[:, None]
-        crps = cloud.crps(self.y[rows])[:, None]
-        return np.concatenate([mean, crps, cloud.quantile(self.ends)], axis=1)
+        mean = self.kinds.mean(cloud)[:, None]
+        crps = self.kinds.crps(cloud, self.y[rows])[:, None]
+        return np.concatenate([mean, crps, self.kinds.quantile(cloud, self.ends)], axis=1)
 
     def joint(self, rows: int | Array, cloud: Cloud) -> Array:
         """Return the measures of the outputs that are present, together: (rows, _N_JOINT)."""
         y = self.y[rows]
-        energy = cloud_energy_score(cloud, y, np.ones(y.shape[1]), self.seed)
-        # An absent output is made constant. It then takes none of the box's mass, and lies inside.
+        energy = cloud_energy_score(self.kinds, cloud, y, np.ones(y.shape[1]), self.seed)
+        # An absent output is made constant. It then takes none of the box's mass.
         absent = np.asarray(np.isnan(y)[..., None], like=cloud.values)
-        box = cloud._replace(values=np.where(absent, 0.0, cloud.values)).box(self.level)
-        truth = np.asarray(np.nan_to_num(y), like=box)
-        n_outside = ((truth < box[:, 0]) | (truth > box[:, 1])).sum(axis=1)
+        box = self.kinds.box(cloud._replace(values=np.where(absent, 0.0, cloud.values)), self.level)
+        n_outside = self.kinds.outside(box[:, 0], box[:, 1], np.asarray(y, like=box)).sum(axis=1)
         inside = (n_outside == 0).astype(np.float64)
         return np.concatenate([energy[:, None], inside[:, None]], axis=1)
 
@@ -81,7 +82,7 @@ def _measure(query: Query, judge: _Judge) -> tuple[Array, Array]:
         return by_output, joint
     # For one output, the energy score is the CRPS and the box is the interval.
     _, crps, lower, upper = np.moveaxis(by_output, 1, 0)
-    return by_output, np.hstack([crps, (lower <= judge.y) & (judge.y <= upper)])
+    return by_output, np.hstack([crps, ~judge.kinds.outside(lower, upper, judge.y)])
 
 
 def _mean(values: Array) -> float:
@@ -94,22 +95,25 @@ def _root_mean_square(values: Array) -> float:
 
 def evaluate(query: Query, y: Array, level: float) -> dict[str, Any]:
     """Return the measures' means over y (n, D), of which every row has some outputs."""
-    by_output, joint = _measure(query, _Judge(y, level, query.points.seed))
+    kinds = Kinds.of(query, range(y.shape[1]))
+    by_output, joint = _measure(query, _Judge(kinds, y, level, query.points.seed))
     mean, crps, lower, upper = np.moveaxis(by_output, 1, 0)
     energy, in_box = joint.T
     log_prob = densities.log_prob(query, range(y.shape[1]), y.T[..., None])
     report: dict[str, Any] = {
         "log_prob": _mean(log_prob),
         "energy_score": _mean(energy),
-        "joint_coverage": _mean(in_box),
+        "joint_coverage": _mean(in_box) if len(kinds.categories) < y.shape[1] else math.nan,
     }
+    errors = kinds.differences(mean.T, y.T).T
+    errors[:, kinds.unnumbered] = np.nan
     present = ~np.isnan(y)
     labels = query.model.outputs.labels
     for name, cells, average in (
-        ("rmse", mean - y, _root_mean_square),
+        ("rmse", errors, _root_mean_square),
         ("crps", crps, _mean),
-        ("coverage", (lower <= y) & (y <= upper), _mean),
-        ("width", upper - lower, _mean),
+        ("coverage", np.where(np.isnan(lower), np.nan, ~kinds.outside(lower, upper, y)), _mean),
+        ("width", kinds.widths(lower, upper), _mean),
     ):
         report[name] = {label: average(cells[present[:, j], j]) for j, label in enumerate(labels)}
     return report

@@ -1,5 +1,6 @@
 """A query as plain data with a version, for `Posterior`'s pickles, and back."""
 
+from dataclasses import replace
 from typing import Any
 
 from lightnson._files.old_pickles import as_version_1
@@ -27,7 +28,7 @@ def _state(query: Any, header: Header, arrays: Arrays, seed: int) -> dict[str, A
 
 def pack_query(query: Query) -> dict[str, Any]:
     """Return all that the query's answers depend on."""
-    return _state(query, *storage.pack(query.model), query.points.seed)
+    return _state(query, *storage.pack(query.model), query.points.seed) | {"ranges": query.ranges}
 
 
 def unpack_query(state: Any) -> Query:
@@ -38,4 +39,7 @@ def unpack_query(state: Any) -> Query:
     model = storage.unpack(*upgrade(*state["model"]))
     backend = get_backend(state["backend"], state["n_threads"])
     points = PointSet(len(model.outputs), state["seed"])
-    return Query(model, backend, state["x"], state["known"], state["tol"], points, state["verbose"])
+    query = Query(
+        model, backend, state["x"], state["known"], state["tol"], points, state["verbose"]
+    )
+    return replace(query, ranges=state.get("ranges"))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._base.limits import refuse_large
+from lightnson._columns import writing
+from lightnson._columns.between import Between, refuse_unordered_ranges
 from lightnson._columns.frames import wrap
 from lightnson._columns.reading import by_name, column_labels
 from lightnson._columns.unfamiliar import extrapolated
@@ -22,9 +23,11 @@ from lightnson._nson.model.mixture import KernelMixture
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from . import arguments, densities, sampling, scoring
+from . import arguments, classes, densities, sampling, scoring
+from .conditioning import with_evidence
 from .conformal import sets
 from .decisions import least_risk
+from .kinds import Kinds
 from .pickling import pack_query, unpack_query
 from .query import Query
 from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantiles, summarise
@@ -65,9 +68,7 @@ class Posterior:
         if isinstance(rows, tuple):
             raise IndexError("a posterior is indexed by row alone; marginal() selects outputs")
         chosen = np.arange(len(self))[rows].reshape(-1)
-        known = self._query.known
-        known = None if known is None else known[:, chosen]
-        query = replace(self._query, x=self._query.x[chosen], known=known)
+        query = self._query.take(chosen)
         return Posterior(query, self._columns, None if self._index is None else self._index[chosen])
 
     def __iter__(self) -> Iterator["Posterior"]:
@@ -97,7 +98,7 @@ class Posterior:
         """For each row, how many particles its summaries are worth; infinity if they are exact."""
         query = self._query
         sizes = np.where(query.exact_rows, np.inf, query.engine.size)
-        rows = np.flatnonzero(query.given_mask.any(axis=0))
+        rows = np.flatnonzero(query.informed.any(axis=0))
         each_cloud(query, lambda row, cloud: sizes.put(row, cloud.effective_size), [], rows)
         return sizes
 
@@ -107,9 +108,16 @@ class Posterior:
         NaN entries are integrated out; that is exact unless an output that is present depends on
         them, and else a particle estimate. After `condition`, only unknown outputs are scored.
         y may also be a frame, or a dict as for `condition`, whose absent outputs count as NaN.
-        A density can exceed 1, so positive values are normal.
+        A density can exceed 1, so positive values are normal. Discrete values, classes, point
+        masses and the ranges of a `Between` count by their probabilities.
         """
-        values = self._read_scored(y)
+        values, ranges = self._read_scored(y)
+        arguments.warn_of_impossible(np.atleast_2d(values), self._kinds.outputs, self.output_names)
+        if ranges is not None:
+            rows = self._repeated_for(values)
+            ranges = np.broadcast_to(ranges, (2, len(self._columns), len(rows)))
+            points = arguments.by_row(values, len(rows), "y").T[..., None]
+            return densities.log_prob(rows._query, self._columns, points, ranges)[:, 0]
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
         n = len(self)
         d = len(self._columns)
@@ -128,27 +136,36 @@ class Posterior:
         return sampling.sample(self._query, self._columns, n, rng)
 
     def mean(self) -> Floats:
-        """Return the mean, (n, D)."""
+        """Return the mean, (n, D).
+
+        That is a boolean's probability, another category's likeliest index, and an angle's
+        circular mean.
+        """
         means = summarise(
             self._query,
             self._empty(),
             self._columns,
             lambda marginal, *_: marginal.moments()[0],
-            lambda _, cloud: cloud.mean(),
+            lambda _, cloud: self._kinds.mean(cloud),
         )
         return np.clip(means, *self._bounds.T)
 
     def std(self) -> Floats:
         """Return the standard deviation, (n, D).
 
-        After `condition`, it comes out low where the far tails carry the variance.
+        After `condition`, it comes out low where the far tails carry the variance. An angle's is
+        along the circle. Of the categories, only a boolean has one.
         """
+
+        def of_cloud(rows: int | Array, cloud: Cloud) -> Array:
+            return np.sqrt(cloud.average(self._kinds.numbers(cloud).centred() ** 2))
+
         return summarise(
             self._query,
             self._empty(),
             self._columns,
             lambda marginal, *_: marginal.moments()[1],
-            lambda _, cloud: np.sqrt(cloud.average(cloud.centred() ** 2)),
+            of_cloud,
             far=True,
         )
 
@@ -156,14 +173,19 @@ class Posterior:
         """Return the covariance, (n, D, D). Its correlations always come from particles."""
         d = len(self._columns)
         exact = self._query.exact_rows
-        result = self._from_clouds(self._empty(d), lambda _, cloud: cloud.covariance(), far=True)
+        result = self._from_clouds(
+            self._empty(d), lambda _, cloud: self._kinds.numbers(cloud).covariance(), far=True
+        )
         # Where the deviations are known exactly, the particles' covariance is scaled to them.
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
         result[exact] *= ratio[:, :, None] * ratio[:, None, :]
         return result
 
     def quantile(self, q: ArrayLike) -> Floats:
-        """Return each output's quantiles: (len(q), n, D), or (n, D) for a single level."""
+        """Return each output's quantiles: (len(q), n, D), or (n, D) for a single level.
+
+        An angle's count from opposite its mean, and a category's are NaN.
+        """
         levels = arguments.levels(q)
         result = quantiles(self._query, self._empty(levels.size), self._columns, levels.ravel())
         by_level = np.ascontiguousarray(np.moveaxis(result, 1, 0))
@@ -177,6 +199,7 @@ class Posterior:
         With `joint`, they are a box that holds all the outputs at once with that probability.
         With `conformal`, the probability is at least `level` even if the model is wrong, on
         average over rows like those of `NSON.conformalize`. That is refused after `condition`.
+        An angle has an arc, with lower > upper where it crosses the seam. A category has NaN.
         """
         level = checks.number("level", level, 0, 1)
         joint = checks.choice("joint", joint, (False, True))
@@ -184,7 +207,9 @@ class Posterior:
             box = sets.interval(self._query, self._empty(2), self._columns, level, joint)
         elif joint and len(self._columns) > 1:
             least = points_for_box(level, len(self._columns))
-            box = self._from_clouds(self._empty(2), lambda _, cloud: cloud.box(level), least)
+            box = self._from_clouds(
+                self._empty(2), lambda _, cloud: self._kinds.box(cloud, level), least
+            )
         else:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
@@ -193,9 +218,15 @@ class Posterior:
     def marginal_cdf(self, y: Any) -> Floats:
         """Return each output's probability of being at most y, (n, D).
 
-        y may be a dict, as for `condition`. NaN, or an output that the dict lacks, gives NaN.
+        y may be a dict, as for `condition`. NaN, or an output that the dict lacks, gives NaN,
+        and so does a category. An angle counts from its lower bound.
         """
         values = self._read_rows(y, "y")
+        values[:, self._kinds.categories] = np.nan
+        for i, output in enumerate(self._kinds.outputs):
+            if output.kind == "discrete":  # 0.1 + 0.2 is the value 0.3
+                own = values[:, i]
+                values[:, i] = np.where(output.possible(own), output.nearest(own), own)
 
         def share_below(rows: int | Array, cloud: Cloud) -> Array:
             limits = np.asarray(values[rows, :, None], like=cloud.values)
@@ -210,21 +241,56 @@ class Posterior:
         )
         return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
 
+    def probabilities(self, output: Label) -> Floats:
+        """Return the probabilities (n, K) of a category's or a rating's `output_classes_`.
+
+        Where a rating has an open end, its outermost class takes all that lies beyond.
+        """
+        j = self._columns[checks.position("output", output, self.output_names)]
+        column = self._query.model.outputs.columns[j]
+        if column.classes is None:
+            raise ValueError(
+                f"output {output!r} is of the kind {column.kind!r}, and has no list of classes. "
+                "Use marginal_cdf or log_prob; or, in fit, the kind 'category', or 'discrete' "
+                "with both bounds"
+            )
+        refuse_large("the probabilities", len(self) * len(column.classes))
+        return classes.probabilities(self._query, j)
+
+    def to_frame(self, y: ArrayLike) -> Any:
+        """Return a result (..., D), such as samples, as the rows of a frame.
+
+        It has the labels and dtypes of y in `fit`, where they can hold the values. It is of the
+        same library if that was pandas, Polars or PyArrow, and else of pandas.
+        """
+        values = np.asarray(y, np.float64)
+        d = len(self._columns)
+        if values.shape[-1:] != (d,) and (d > 1 or values.ndim != 1):
+            raise ValueError(
+                f"y must have the {d} outputs on its last axis, but its shape is {values.shape}"
+            )
+        outputs = self._query.model.outputs
+        return writing.to_frame(outputs, self._columns, self.output_names, values.reshape(-1, d))
+
     def credible_level(self, y: Any, *, conformal: bool = False) -> Floats:
         """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier.
 
         With `conformal`, the y with a level of at most 0.9, say, are a region with the guarantee
-        of a conformal `interval`. That needs all the model's outputs, and no `condition`.
+        of a conformal `interval`. That needs all the model's outputs or one category, and no
+        `condition`.
         """
         values = self._read_rows(y, "y")
         if checks.choice("conformal", conformal, (False, True)):
             return sets.credible_level(self._query, self._columns, values)
+        if self._kinds.categories == [0] and len(self._columns) == 1:
+            return np.nan_to_num(classes.likelier_mass(self.probabilities(0), values[:, 0]))
         return densities.credible_level(self._query, self._columns, values.T)
 
     def crps(self, y: Any) -> Floats:
         """Return each output's continuous ranked probability score, (n, D). Lower is better.
 
         It is E|Y - y| - E|Y - Y'| / 2 for independent draws Y and Y', in the output's units.
+        Angles differ by the shorter arc, and classes by 1, which gives half the Brier score.
         y is read as by `marginal_cdf`, and NaN gives NaN.
         """
         return scoring.crps(self._query, self._columns, self._read_rows(y, "y"))
@@ -276,17 +342,22 @@ class Posterior:
         """Return the prediction with the least expected loss, (n, D).
 
         Args:
-            loss: "squared" (the mean), "absolute" (the median), or ``loss(y, candidate)``, which
-                takes two arrays (M, D) and returns M losses. A function is minimised by a search.
+            loss: "squared" (the mean), "absolute" (the median, or the likeliest class), or
+                ``loss(y, candidate)``, which takes two arrays (M, D) and returns M losses.
+                A function is minimised by a search.
         """
         if not callable(loss):
             checks.choice("loss, unless it is a function,", loss, ("squared", "absolute"))
-            return self.mean() if loss == "squared" else self.quantile(0.5)
+            if loss == "squared":
+                return self.mean()
+            medians = self.quantile(0.5)
+            for i in self._kinds.categories:
+                medians[:, i] = self.probabilities(i).argmax(axis=1)
+            return medians
         result = self._empty()
-        bounds = self._bounds
 
         def visit(row: int, cloud: Cloud) -> None:
-            result[row] = least_risk(cloud, loss, bounds)
+            result[row] = least_risk(cloud, loss, self._kinds)
 
         each_cloud(self._query, visit, self._columns, serial=True)
         return result
@@ -305,23 +376,20 @@ class Posterior:
         Args:
             known: (n, D) with NaN for unknown, a frame with some of the outputs, or
                 ``{output: value}`` with one value or n of them. Patterns may differ by row.
+                A range is a `Between`; a pair of numbers is one value for each of two rows.
         """
-        values = self._read(known, "known", optional=True)
-        if len(self) == 1 and values.ndim == 2 and len(values) != 1:
-            return self[np.zeros(len(values), int)].condition(values)
-        values = arguments.by_row(values, len(self), "known")
-        query = self._query
-        merged = np.full(query.given_mask.shape, np.nan if query.known is None else query.known)
-        before = merged[self._columns].T
-        arguments.refuse_impossible(values, before, self._bounds, self.output_names)
-        merged[self._columns] = np.where(np.isnan(values), before, values).T
-        return Posterior(replace(query, known=merged), self._columns, self._index)
+        values, ranges = self._read(known, "known", optional=True, strict=True)
+        rows = self._repeated_for(values)
+        values = arguments.by_row(values, len(rows), "known")
+        query = with_evidence(rows._query, self._columns, values, ranges)
+        return Posterior(query, self._columns, rows._index)
 
     def local_mixture(self, node: Label, *, member: int = 0) -> KernelMixture:
         """Return a node's joint mixture θ(x) for each row, in the model's own units.
 
         Its dimensions are the node's parents, in the order of their edges in `graphs_`, and then
-        its outputs. Evidence does not change it.
+        its outputs. A parent that is a category or an angle takes several. Evidence, bounds and
+        cells do not show in it.
 
         Args:
             node: A node's name, or one of its outputs by index or name.
@@ -348,7 +416,7 @@ class Posterior:
     @property
     def _bounds(self) -> Array:
         """Each output's lowest and highest value, (D, 2)."""
-        return np.array([self._query.model.outputs.columns[j].map.support for j in self._columns])
+        return np.array([self._query.model.outputs.columns[j].support for j in self._columns])
 
     @property
     def _given(self) -> Array:
@@ -370,12 +438,35 @@ class Posterior:
         rows = np.arange(len(self))
         return from_clouds(self._query, out, self._columns, summary, rows, least, far=far)
 
-    def _read(self, y: Any, argument: str, optional: bool = False) -> Array:
-        arguments.warn_of_order(y, argument, self._index)
-        return arguments.values(y, argument, self.output_names, self._named, len(self), optional)
+    @property
+    def _kinds(self) -> Kinds:
+        return Kinds.of(self._query, self._columns)
 
-    def _read_scored(self, y: Any) -> Array:
+    def _repeated_for(self, values: Array) -> "Posterior":
+        """Return the posterior, with its one row repeated if these values have several."""
+        several = len(self) == 1 and values.ndim == 2 and len(values) != 1
+        return self[np.zeros(len(values), int)] if several else self
+
+    def _read(
+        self, y: Any, argument: str, optional: bool = False, strict: bool = False
+    ) -> tuple[Array, Array | None]:
+        """Return exact values and any ranges. With `strict`, a new label is an error."""
+        arguments.warn_of_order(y.low if isinstance(y, Between) else y, argument, self._index)
+        outputs = self._kinds.outputs
+        coder = self._query.model.outputs.coder(strict=strict)
+        coder = coder._replace(labels=[output.labels for output in outputs])
+        reader = arguments.Reader(self.output_names, self._named, coder, len(self))
+        values, ranges = reader.read(y, argument, optional)
+        ranged = () if ranges is None else np.flatnonzero(~np.isnan(ranges[0]).all(axis=1)).tolist()
+        refuse_unordered_ranges(
+            {f"output {self.output_names[i]!r}": outputs[i].kind for i in ranged}
+        )
+        return values, ranges
+
+    def _read_scored(self, y: Any) -> tuple[Array, Array | None]:
         """Read y, of which a frame may lack the outputs that are given."""
+        if isinstance(y, Between):
+            return self._read(y, "y")
         y = wrap(y, "y", self.output_names)  # once, since a stream cannot be read again
         given = self._given.all(axis=1)
         needed = {name for name, known in zip(self.output_names, given, strict=True) if not known}
@@ -384,4 +475,6 @@ class Posterior:
         return self._read(y, "y", optional=partial)
 
     def _read_rows(self, y: Any, argument: str) -> Array:
-        return arguments.by_row(self._read(y, argument), len(self), argument)
+        values, ranges = self._read(y, argument)
+        arguments.refuse_ranges(ranges)
+        return arguments.by_row(values, len(self), argument)

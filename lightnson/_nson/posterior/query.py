@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from lightnson._nson.inference.predictor import Predictor
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import LINE
 from lightnson.backends.protocol import Backend
 
 MOST_POINTS = 1 << 20
@@ -57,6 +58,12 @@ class Query:
     tol: float | None
     points: PointSet
     verbose: bool | None
+    ranges: Array | None = None  # (2, D, n) in which outputs are known to lie, or NaN
+
+    def take(self, rows: Array | slice) -> "Query":
+        """Return the query about some of its rows."""
+        known, ranges = (None if a is None else a[..., rows] for a in (self.known, self.ranges))
+        return replace(self, x=self.x[rows], known=known, ranges=ranges)
 
     @cached_property
     def engine(self) -> ParticleEngine:
@@ -67,7 +74,7 @@ class Query:
             refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
             layouts = [member.layout for member in self.model.members]
-            member_terms = [layout.n_dims * layout.n_kernels for layout in layouts]
+            member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
             terms = np.dot(self.model.weights, member_terms)
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
         return ParticleEngine(self.backend, self.points, size)
@@ -89,7 +96,7 @@ class Query:
         few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
         affordable = few_kernels or (self.tol is not None and self.tol < _TIGHT_TOL)
         possible = affordable and all(exact.applies(layout) for layout in layouts)
-        return np.full(len(self.x), possible) & ~self.given_mask.any(axis=0)
+        return np.full(len(self.x), possible) & ~self.informed.any(axis=0)
 
     @property
     def given_mask(self) -> Array:
@@ -97,23 +104,37 @@ class Query:
         shape = len(self.model.outputs), len(self.x)
         return np.broadcast_to(False, shape) if self.known is None else ~np.isnan(self.known)
 
+    @property
+    def informed(self) -> Array:
+        """Which outputs are given, or known to lie in a range, (D, n)."""
+        given = self.given_mask
+        return given if self.ranges is None else given | ~np.isnan(self.ranges[0])
+
     def to_model(self, y: Array) -> tuple[Array, Array]:
         """Return z in the model's float type, and log dz/dy, for y (D, ...)."""
         with np.errstate(over="ignore"):
             z, log_slope = self.model.outputs.forward(y)
+        for j, column in enumerate(self.model.outputs.columns):
+            if column.domain.kind == LINE and column.kind != "discrete":  # a wall may overhang
+                log_slope[j] = np.where(column.possible(y[j]), log_slope[j], -np.inf)
         return np.clip(z, -_FARTHEST, _FARTHEST).astype(self.model.dtype), log_slope
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
         """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.
 
-        If none are known in these rows, z may be on the device.
+        If all are real, and none known in these rows, z may be on the device.
         """
         y = np.empty((len(rows), len(columns), z.shape[2]), np.float64, like=z)
         for i, j in enumerate(columns):
-            y[:, i] = self.model.outputs.columns[j].map.inverse(z[j])
+            y[:, i] = self.model.outputs.columns[j].inverse(z[j])
         if self.known is not None and not np.isnan(self.known[:, rows]).all():
             given = self.known[np.ix_(columns, rows)].T[..., None]
             np.copyto(y, given, where=~np.isnan(given))
+        if self.ranges is not None and not np.isnan(self.ranges[..., rows]).all():
+            low, high = self.ranges[:, list(columns)][..., rows].transpose(0, 2, 1)[..., None]
+            for i, j in enumerate(columns):  # against rounding; a cell's value is exact
+                if self.model.outputs.columns[j].kind != "discrete":
+                    y[:, i] = np.fmin(np.fmax(y[:, i], low[:, i]), high[:, i])
         return y
 
     @contextmanager
@@ -166,6 +187,9 @@ class Query:
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:
                     given = self.to_model(self.known[:, part])[0]
+                if self.ranges is not None and not np.isnan(self.ranges[..., part]).all():
+                    limits = self.model.outputs.limits(self.ranges[..., part], self.model.dtype)
+                    components = [component._replace(limits=limits) for component in components]
                 work(Chunk(part, components, given))
                 advance(len(part))
 

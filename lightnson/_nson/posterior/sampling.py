@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lightnson._columns.between import outside
 from lightnson._nson.inference.components import (
     BATCH,
     Component,
-    ancestry,
     at_row,
+    depends_on_hidden,
     fill,
     random_noise,
 )
@@ -39,7 +40,7 @@ def _ancestral(
     """
     blank = given[..., None]
     log_shares = np.log([[c.weight] for c in components])
-    if not np.isnan(given).all():
+    if not np.isnan(given).all() or components[0].limits is not None:
         given_terms = [
             fill(backend, c, blank.copy(), random_noise(c.layout, blank.shape, rng))
             for c in components
@@ -51,11 +52,11 @@ def _ancestral(
     for index, component in enumerate(components):
         owned = owners == index
         rows = np.flatnonzero(owned.any(axis=1))
-        layout, theta, _ = component if len(rows) == len(owned) else component.take(rows)
+        layout, theta, _, limits = component if len(rows) == len(owned) else component.take(rows)
         counts = owned[rows].sum(axis=1, keepdims=True)
         z = np.repeat(blank.take(rows, axis=1), counts.max(initial=1), axis=2)
         noise = random_noise(layout, z.shape, rng)
-        backend.sample(layout, theta, z, noise, range(len(layout.nodes)))
+        backend.sample(layout, theta, z, noise, range(len(layout.nodes)), None, limits)
         if owned.all():
             return z
         result[:, owned] = z[:, np.arange(z.shape[2]) < counts]
@@ -68,9 +69,9 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
     result = np.empty((n, len(query.x), len(columns)))
     known = query.given_mask
     upstream = np.zeros(len(query.x), bool)  # rows with evidence that runs against the arrows
-    if query.known is not None:
+    if query.informed.any():
         for member in query.model.members:
-            upstream |= (ancestry(member.layout, known) != known).any(axis=0)
+            upstream |= depends_on_hidden(member.layout, known, query.informed)
 
     def forward(chunk: Chunk) -> None:
         step = max(_CELLS // chunk.given.size, _LEAST_DRAWS_PER_CALL)
@@ -100,4 +101,14 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
         chunk_size = BATCH if n >= 16 else 8 * BATCH  # few draws would leave a call little to do
         query.each_chunk(forward, np.flatnonzero(~upstream), chunk_size)
         query.each_chunk(resampled, np.flatnonzero(upstream))
+    for i, j in enumerate(columns):
+        draws = result[..., i]
+        rounded = query.model.outputs.columns[j].rounded(draws)
+        if rounded is not draws:
+            kept = (
+                known[j]
+                if query.ranges is None
+                else known[j] | outside(query.ranges[:, j], rounded)
+            )
+            np.copyto(draws, rounded, where=~kept)
     return result

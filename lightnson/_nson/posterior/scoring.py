@@ -8,6 +8,7 @@ from lightnson._nson.inference.cloud import Cloud
 from lightnson._nson.inference.exact_crps import exact_crps
 from lightnson.backends.arrays import Array
 
+from .kinds import Kinds
 from .query import Query
 from .summaries import from_clouds, summarise
 
@@ -18,12 +19,13 @@ _PARTNERS = 4
 
 def crps(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return E|Y - y| - E|Y - Y'| / 2 for each cell of y (n, columns)."""
+    kinds = Kinds.of(query, columns)
     return summarise(
         query,
         np.empty(y.shape),
         columns,
         lambda marginal, rows, i: exact_crps(marginal, y[rows, i]),
-        lambda rows, cloud: cloud.crps(y[rows]),
+        lambda rows, cloud: kinds.crps(cloud, y[rows]),
         ordered=True,
     )
 
@@ -34,7 +36,9 @@ def energy_score(query: Query, columns: Sequence[int], y: Array, scale: Array) -
         return crps(query, columns, y)[:, 0] / scale
 
     def of_cloud(rows: int | Array, cloud: Cloud) -> Array:
-        return cloud_energy_score(cloud, y[rows], scale, query.points.seed)
+        return cloud_energy_score(
+            Kinds.of(query, columns), cloud, y[rows], scale, query.points.seed
+        )
 
     rows = np.flatnonzero(~np.isnan(y).all(axis=1))
     return from_clouds(query, np.full(len(y), np.nan), columns, of_cloud, rows)
@@ -45,7 +49,7 @@ def _mean_length(vectors: Array) -> Array:
     return np.sqrt(np.square(vectors).sum(axis=-2)).mean(axis=-1)
 
 
-def cloud_energy_score(cloud: Cloud, y: Array, scale: Array, seed: int) -> Array:
+def cloud_energy_score(kinds: Kinds, cloud: Cloud, y: Array, scale: Array, seed: int) -> Array:
     """Return a cloud's energy score over the outputs that y (..., D) has.
 
     Neighbours in a Sobol sequence avoid each other, so pairs of them would lie too far apart.
@@ -57,15 +61,17 @@ def cloud_energy_score(cloud: Cloud, y: Array, scale: Array, seed: int) -> Array
     if cloud.weights is not None:  # a pair's weight would be a product, and far more uneven
         points = cloud.thinned(size, int(np.argmax(np.ptp(points, axis=-1) * factors)))
     order = np.asarray(np.random.default_rng(seed).permutation(size), like=points)
-    errors = points[..., order] - np.asarray(np.nan_to_num(y)[..., None], like=points)
-    errors *= np.asarray(factors[..., None], like=points)
+    points = points[..., order]
+    errors = kinds.differences(points, np.asarray(np.nan_to_num(y)[..., None], like=points))
+    factors = np.asarray(factors[..., None], like=points)
+    errors *= factors
     # In units of the largest error, no square overflows or vanishes.
     unit = np.maximum(np.abs(errors).max(axis=(-2, -1)), np.finfo(np.float64).tiny)
     errors /= unit[..., None, None]
 
-    ring = np.concatenate([errors, errors[..., :_PARTNERS]], axis=-1)
-    shifts = range(1, _PARTNERS + 1)
-    apart = sum(_mean_length(errors - ring[..., shift : shift + size]) for shift in shifts)
+    ring = np.concatenate([points, points[..., :_PARTNERS]], axis=-1)
+    pairs = (kinds.differences(points, ring[..., s : s + size]) for s in range(1, _PARTNERS + 1))
+    apart = sum(_mean_length(pair * factors / unit[..., None, None]) for pair in pairs)
     # Of all pairs, one in `size` is a point with itself.
     spread = apart / _PARTNERS * (1 - 1 / size)
     return unit * (_mean_length(errors) - spread / 2)

@@ -14,6 +14,7 @@ from lightnson._nson.inference.components import at_row
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
+from .kinds import Kinds
 from .query import Chunk, Query
 
 _DEFAULT_EXACT_TOL = 1e-3
@@ -88,24 +89,29 @@ def from_clouds(
 
     def run(chunk: Chunk) -> None:
         noises, weights = engine.prior_noise(chunk.components, far)
-        results = backend.empty((len(chunk.rows), *out.shape[1:]), out.dtype)
+        on_device = query.model.outputs.all_real  # the other kinds' maps and summaries are not
+        if not on_device and weights is not None:
+            (weights,) = backend.to_host([weights])
+        results = (backend if on_device else np).empty((len(chunk.rows), *out.shape[1:]), out.dtype)
 
         def reduce(start: int) -> None:
             threads.checkpoint()
             places = slice(start, start + step)
             z = engine.prior([component.take(places) for component in chunk.components], noises)
+            if not on_device:
+                (z,) = backend.to_host([z])
             if ordered:
                 z.sort(axis=2)
             y = query.to_user(z, columns, chunk.rows[places])
             results[places] = summary(chunk.rows[places], Cloud(y, weights, engine.size, ordered))
 
         backend.map(reduce, range(0, len(chunk.rows), step))
-        (out[chunk.rows],) = backend.to_host([results])
+        (out[chunk.rows],) = backend.to_host([results]) if on_device else [results]
 
     def store(row: int, cloud: Cloud) -> None:
         out[row] = summary(row, cloud)
 
-    has_evidence = query.given_mask[:, rows].any(axis=0)
+    has_evidence = query.informed[:, rows].any(axis=0)
     query.each_chunk(run, rows[~has_evidence], on_device=True)
     each_cloud(query, store, columns, rows[has_evidence], least)
     return out
@@ -125,9 +131,9 @@ def summarise(
     unconverged = []
 
     def from_marginals(chunk: Chunk) -> None:
-        maps = [column.map for column in query.model.outputs.columns]
+        outputs = query.model.outputs.columns
         tol = query.tol or _DEFAULT_EXACT_TOL
-        found, converged = exact.marginals(query.backend, chunk.components, maps, tol)
+        found, converged = exact.marginals(query.backend, chunk.components, outputs, tol)
         unconverged.append(not converged)
         for i, j in enumerate(columns):
             out[chunk.rows, ..., i] = of_marginal(found[j], chunk.rows, i)
@@ -142,13 +148,14 @@ def summarise(
 
 def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -> Array:
     """Fill out (n, levels, columns) with each output's quantiles."""
+    kinds = Kinds.of(query, columns)
     smallest_tail = np.minimum(levels, 1 - levels).min(initial=0.5)
     return summarise(
         query,
         out,
         columns,
         lambda marginal, *_: marginal.quantile(levels).T,
-        lambda _, cloud: cloud.quantile(levels),
+        lambda _, cloud: kinds.quantile(cloud, levels),
         least=points_for_tail(smallest_tail),
         ordered=True,
     )

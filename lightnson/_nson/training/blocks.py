@@ -50,7 +50,8 @@ class Blocks:
         self._current: tuple[int, RowBlock] | None = None
 
         capacity = len(self._runs[0]) * rows.run
-        self.buffer = empty_rows(backend, member, capacity)
+        n_values = len(rows.outputs) * (3 if rows.censored else 1)
+        self.buffer = empty_rows(backend, member, capacity, n_values)
         # The batches are nearly equal, so that the last is not a noisy handful.
         most = member.recipe.batch_size
         even_size = capacity / math.ceil(capacity / most)
@@ -91,11 +92,11 @@ class Blocks:
 
     def _load_outputs(self, index: int, block: RowBlock) -> None:
         """Put its outputs there in the model's units, spread and completed afresh."""
-        outputs = self._rows.outputs
         n_rows = len(block.weights)
-        z, log_slope = outputs.forward(outputs.spread(block.y, self._rng))
-        self.log_jacobian = float(np.average(log_slope.sum(axis=0), weights=block.weights))
-        z = z.astype(self._rows.dtype)
-        self._completions[index].fill(self._backend, self._member, block.x, z, self._rng)
+        z, log_slope, limits = block.in_model_units(self._rows.outputs, self._rows.dtype, self._rng)
+        self.log_jacobian = float(np.average(log_slope, weights=block.weights))
+        self._completions[index].fill(self._backend, self._member, block.x, z, limits, self._rng)
+        if limits is not None:
+            z = np.vstack([z, limits.reshape(-1, n_rows)])
         unused = len(self.buffer.weights) - n_rows
         self._backend.write(np.pad(z, [(0, 0), (0, unused)]), self.buffer.y)

@@ -2,13 +2,15 @@
 
 By Fisher's identity, the gradient of the likelihood of what was observed is the mean of the
 ordinary gradient over the posterior of what was not. Each incomplete row keeps one Markov chain
-on that posterior, which moves on before every epoch.
+on that posterior, which moves on before every epoch. A range is a missing value with limits.
+Where there are any, an output on which no other depends needs no chain, since the backend takes
+its probability.
 """
 
 import numpy as np
 
 from lightnson._nson.inference import moves
-from lightnson._nson.inference.components import Component, fill, random_noise
+from lightnson._nson.inference.components import Component, fill, leaves, random_noise
 from lightnson._nson.model.member import Member
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -31,17 +33,26 @@ class Completions:
         return self._state is None or self._state.size > 0
 
     def fill(
-        self, backend: Backend, member: Member, x: Array, z: Array, rng: "np.random.Generator"
+        self,
+        backend: Backend,
+        member: Member,
+        x: Array,
+        z: Array,
+        limits: Array | None,
+        rng: "np.random.Generator",
     ) -> None:
         """Replace the NaNs of z (D, n), in place, by the chains' next values."""
         missing = np.isnan(z)
+        integrated = missing & leaves(member.layout)[:, None] & (limits is not None)
+        missing &= (missing & ~integrated).any(axis=0)
         incomplete = np.flatnonzero(missing.any(axis=0))
         if self._state is not None:
             z[missing] = self._state
         nodes = range(len(member.layout.nodes))
         for start in range(0, len(incomplete), _ROWS_AT_ONCE):
             rows = incomplete[start : start + _ROWS_AT_ONCE]
-            component = Component(member.layout, member.theta(backend, x[rows]), 1.0)
+            own_limits = None if limits is None else limits.take(rows, axis=2)
+            component = Component(member.layout, member.theta(backend, x[rows]), 1.0, own_limits)
             part = z.take(rows, axis=1)[..., None]
             hidden = missing[:, rows, None]
             if self._state is None:
@@ -52,3 +63,4 @@ class Completions:
                 moves.sweep(backend, component, part, hidden, nodes, rng)
             z[:, rows] = part[..., 0]
         self._state = z[missing]
+        z[integrated] = np.nan

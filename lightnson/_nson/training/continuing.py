@@ -8,19 +8,20 @@ import numpy as np
 
 from lightnson._base.checks import listed, warn
 from lightnson._columns.categories import NEW, distinct_keys
+from lightnson._columns.drifts import refuse_drifting_ranges
 from lightnson._columns.inputs import Input
+from lightnson._columns.kinds.base import Output
 from lightnson._columns.table import Table
+from lightnson._graphs.graph import separated
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.settings import Settings
 from lightnson.backends.arrays import Array
 
+from .declared import read_bounds, read_kinds, read_resolution, refuse_impossible
 from .examples import (
     Examples,
-    read_bounds,
     read_categorical,
     read_grids,
-    read_resolution,
-    refuse_out_of_bounds,
 )
 from .rows import Rows, with_limits, with_sample
 from .series import find_windows
@@ -45,7 +46,17 @@ def with_fitted_columns(examples: Examples, model: Ensemble) -> Examples:
     """Return the examples with the model's columns, in its order."""
     x = _as_in_fit(examples.x, model.inputs.names, len(model.inputs.columns), "X")
     y = _as_in_fit(examples.y, model.outputs.names, len(model.outputs), "y")
-    return examples._replace(x=x, y=y)
+    return examples._replace(x=x, y=model.outputs.coder(as_in_fit=True)(y))
+
+
+def _has_bounds(output: Output, low: float, high: float) -> bool:
+    """Return whether these bounds could have given this output. Some kinds find their own."""
+    if output.kind in ("real", "angle"):
+        return (low, high) == output.support
+    ends = np.array([low, high])
+    stated = np.isfinite(ends)
+    near = np.abs(ends[stated] - np.array(output.support)[stated]) <= output.step
+    return output.classes is not None or bool(near.all())
 
 
 def _changed_settings(
@@ -65,11 +76,15 @@ def _changed_settings(
         for name in fixed.keys() & {"graph", *_BUILT_IN}
     }
     if settings.structure is not None:
-        changed["graph"] = any(member.structure != settings.structure for member in members)
+        structure = separated(settings.structure, [not c.domain.ordered for c in outputs])
+        changed["graph"] = any(member.structure != structure for member in members)
+    kinds = zip(read_kinds(params["output_kinds"], names), outputs, strict=True)
+    bounds = zip(read_bounds(params["bounds"], names), outputs, strict=True)
     changed |= {
         "n_members": settings.n_members not in (None, len(members)),
         "dtype": settings.dtype != model.dtype,
-        "bounds": read_bounds(params["bounds"], names) != [c.map.support for c in outputs],
+        "output_kinds": any(kind not in ("auto", "infer", column.kind) for kind, column in kinds),
+        "bounds": not all(_has_bounds(column, *pair) for pair, column in bounds),
         "resolution": any(step not in (None, column.step) for step, column in steps),
         "categorical": any(column.numbers for column in declared),
         "input_grid": cells != model.inputs.grid,
@@ -105,8 +120,8 @@ def prepare_again(
             f"restore that, or {_AFRESH}"
         )
     outputs = model.outputs.with_maps(taper=[None] * len(model.outputs))  # as in training
-    intervals = [column.map.support for column in outputs.columns]
-    refuse_out_of_bounds(examples.y, intervals)
+    refuse_impossible(examples.y, outputs)
+    refuse_drifting_ranges(model.inputs.drifts, examples.y.ranges)
     overlap = find_windows(examples, [], []).overlap
     examples, sample = with_sample(examples)
     inputs = model.inputs

@@ -91,8 +91,17 @@ def _telling_columns(table: Table, rows: Array) -> list[Array]:
     return [c for c in columns if c.dtype.kind != "O" or _others_alike([c]).any()]
 
 
+def _outputs(examples: Examples, rows: Array) -> list[Array]:
+    """Return some rows' outputs, such that a range differs from its typical value."""
+    y = examples.y
+    return [
+        hashes([column[rows], *y.ranges[j][:, rows]], len(rows)) if j in y.ranges else column[rows]
+        for j, column in enumerate(y.columns)
+    ]
+
+
 def _originals_among(examples: Examples, rows: Array) -> Array:
-    y = [column[rows] for column in examples.y.columns]
+    y = _outputs(examples, rows)
     return rows[originals(_telling_columns(examples.x, rows), y)]
 
 
@@ -111,7 +120,7 @@ def _partial_originals(examples: Examples, rows: Array) -> Array:
 
     All rows with those outputs must agree so, which they do not where outputs recur by chance.
     """
-    y = [column[rows] for column in examples.y.columns]
+    y = _outputs(examples, rows)
     _, first, kinds, counts = np.unique(
         hashes(y, len(rows)), return_index=True, return_inverse=True, return_counts=True
     )
@@ -174,10 +183,10 @@ def is_tally(examples: Examples, rows: Array) -> bool:
     if uniform or examples.groups is not None or len(rows) > _MOST_TALLIED_ROWS:
         return False
     x = [column[rows] for column in examples.x.columns]
-    y = [column[rows] for column in examples.y.columns]
+    y = _outputs(examples, rows)
     if _others_alike([*x, *y]).any():
         return False
-    if len(x) + len(y) == 1:
+    if len(x) + len(y) == 1 and not examples.y.ranges:
         return _fill_a_lattice(y[0], weights)
     return bool(np.average(_expected_twins(x, y) > _LEAST_TALLIED_TWINS, weights=weights) > 0.5)
 

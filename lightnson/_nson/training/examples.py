@@ -1,6 +1,5 @@
 """Read and check the rows that `fit` is given, and the settings that name their columns."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from lightnson._columns.grid import Cells, find_grids
 from lightnson._columns.reading import read, read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
-
-_AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, is an open end
 
 
 class Examples(NamedTuple):
@@ -114,48 +111,6 @@ def read_examples(
     return Examples(inputs, outputs, weights, codes)
 
 
-def _by_output(argument: str, value: Any, names: list[str]) -> dict[int, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{argument} must be a dict with outputs as its keys, got {value!r}")
-    return {checks.position(argument, label, names): entry for label, entry in value.items()}
-
-
-def _read_end(end: Any, open_end: float) -> float:
-    value = open_end if end is None else float(end)
-    return value * math.inf if abs(value) > _AS_GOOD_AS_INFINITE else value
-
-
-def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
-    """Return (low, high) for each output, with infinity for an open end."""
-    result = [(-math.inf, math.inf)] * len(names)
-    for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
-        try:
-            low, high = pair
-            low = _read_end(low, -math.inf)
-            high = _read_end(high, math.inf)
-        except (TypeError, ValueError):
-            low = high = math.nan
-        if not low < high:
-            raise ValueError(
-                f"bounds of output {names[j]!r} must be (low, high) with low < high, "
-                f"or None for an open end; got {pair!r}"
-            )
-        result[j] = (low, high)
-    return result
-
-
-def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
-    """Return each output's rounding step: 0 for none, and None where it is to be looked for."""
-    if resolution is None or isinstance(resolution, str):
-        checks.choice("resolution, unless it is a dict,", resolution, ("auto", None))
-        return [None if resolution else 0.0] * len(names)
-    steps: list[float | None] = [None] * len(names)
-    for j, step in _by_output("resolution", resolution, names).items():
-        name = f"resolution of output {names[j]!r}"
-        steps[j] = 0.0 if step is None or step == 0 else checks.number(name, step, 0)
-    return steps
-
-
 def read_categorical(categorical: Any, x: Table) -> list[int]:
     """Return the indices of the inputs that the user has declared to be categories."""
     if isinstance(categorical, str) or not isinstance(categorical, Iterable):
@@ -184,18 +139,3 @@ def read_grids(params: Mapping[str, Any], examples: Examples) -> tuple[Cells | N
                 "grid's cells are numbers; say which columns those are with Grid(columns=)"
             )
     return cells, output_cells
-
-
-def refuse_out_of_bounds(y: Table, bounds: Iterable[tuple[float, float]]) -> None:
-    """Raise if an output lies outside its bounds."""
-    for j, (low, high) in enumerate(bounds):
-        if math.isinf(low) and math.isinf(high):
-            continue
-        for rows in y.blocks():
-            values = y.columns[j][rows]  # compared in their own precision
-            outside = (values < low) | (values > high)
-            if outside.any():
-                raise ValueError(
-                    f"{y.column_label(j)} is {float(values[outside][0])!r} in row "
-                    f"{rows.start + outside.argmax()}, outside its bounds ({low:g}, {high:g})"
-                )

@@ -56,7 +56,8 @@ def _initialise(job: Job, rng: "np.random.Generator") -> Member:
         return job.start
     structure, sample = job.start
     features = sample.features(job.rows, job.recipe.bins, on_grid=job.recipe.channels > 0)
-    return start_member(job.recipe, structure, features, sample, job.rows.dtype, rng)
+    domains = job.rows.outputs.domains
+    return start_member(job.recipe, structure, features, sample, job.rows.dtype, rng, domains)
 
 
 def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outcome:

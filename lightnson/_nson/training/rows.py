@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._columns.drifts import at_central_levels
+from lightnson._columns.drifts import at_central_levels, refuse_drifting_ranges
 from lightnson._columns.inputs import Inputs
+from lightnson._columns.labels import Coder
 from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
 from lightnson._columns.outputs import Outputs
 from lightnson.backends.arrays import Array
 
 from . import copies
+from .declared import read_declared, refuse_impossible, refuse_out_of_bounds
 from .examples import (
     Examples,
     mean_one,
-    read_bounds,
     read_categorical,
     read_examples,
     read_grids,
-    read_resolution,
-    refuse_out_of_bounds,
 )
 from .series import find_windows
 
@@ -43,10 +42,24 @@ class RowBlock(NamedTuple):
     x: Array  # (n, C) compact inputs
     y: Array  # (D, n) float64, in the user's units
     weights: Array  # (n,) with a mean of 1 over the whole table
+    ranges: Array | None = None  # (2, D, n) or NaN; where there is one, y is only typical of it
 
     def take(self, rows: Array | slice) -> "RowBlock":
         """Return some of the rows."""
-        return RowBlock(self.x[rows], self.y[:, rows], self.weights[rows])
+        ranges = None if self.ranges is None else self.ranges[..., rows]
+        return RowBlock(self.x[rows], self.y[:, rows], self.weights[rows], ranges)
+
+    def in_model_units(
+        self, outputs: Outputs, dtype: str, rng: "np.random.Generator"
+    ) -> tuple[Array, Array, Array | None]:
+        """Return z (D, n) with rounded values spread, the rows' log dz/dy, and any limits."""
+        y = outputs.spread(self.y, rng)
+        limits = None
+        if self.ranges is not None:
+            y[~np.isnan(self.ranges[0])] = np.nan
+            limits = outputs.limits(self.ranges, dtype)
+        z, log_slope = outputs.forward(y)
+        return z.astype(dtype), log_slope.sum(axis=0), limits
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,7 @@ class Rows:
     run: int = 1  # the number of rows in a run
     groups: Array | None = None  # a code for each run, where the user has given groups
     overlap: int = 0  # the following rows with which a row shares outputs, as windows do
+    censored: tuple[int, ...] = ()  # the outputs that have ranges
 
     @property
     def n_runs(self) -> int:
@@ -101,13 +115,13 @@ class Rows:
     def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:
         """Return those of these rows that can be learned from, and which they are."""
         rows = rows[examples.usable(rows)]
-        low, high = np.transpose([column.map.support for column in self.outputs.columns])
+        low, high = np.transpose([column.support for column in self.outputs.columns])
         y = np.clip(examples.y.numbers(rows), low, high)
         outlying = ((y < self.limits[:, 0]) | (y > self.limits[:, 1])).any(axis=1)
         rows = rows[~outlying]
         x = self.inputs.encode(examples.x, self.dtype, rows)
         x, y = at_central_levels(self.inputs.drifts, x, np.ascontiguousarray(y[~outlying].T))
-        block = RowBlock(x, y, examples.weights[rows])
+        block = RowBlock(x, y, examples.weights[rows], examples.y.ends(rows))
         known = ~np.isnan(y).all(axis=0)
         return (block, rows) if known.all() else (block.take(known), rows[known])
 
@@ -181,20 +195,22 @@ def with_sample(examples: Examples) -> tuple[Examples, Array]:
 
 def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     """Check the settings that concern columns, and measure the columns."""
-    names = examples.y.names_or("y")
-    intervals = read_bounds(params["bounds"], names)
-    steps = read_resolution(params["resolution"], names)
-    declared = read_categorical(params["categorical"], examples.x)
+    declared = read_declared(params, examples.y)
+    categorical = read_categorical(params["categorical"], examples.x)
     cells, output_cells = read_grids(params, examples)
-    refuse_out_of_bounds(examples.y, intervals)
-    bounded = np.flatnonzero(np.isfinite(intervals).any(axis=1)).tolist()
-    overlap, drifts = find_windows(examples, declared, bounded)
+    y = Coder([entry.labels for entry in declared], True, True)(examples.y)
+    examples = examples._replace(y=y)
+    refuse_out_of_bounds(y, [entry.interval for entry in declared])
+    fixed = [
+        j
+        for j, entry in enumerate(declared)
+        if np.isfinite(entry.interval).any() or entry.kind not in ("auto", "real") or j in y.ranges
+    ]
+    overlap, drifts = find_windows(examples, categorical, fixed)
 
     examples, sample = with_sample(examples)
-    y = examples.y
-    values = np.clip(y.numbers(sample), *np.transpose(intervals))
-    inputs = Inputs.fit(examples.x, sample, declared, cells, drifts)
-    outputs = replace(fit_outputs(values, y.names, y.flat, intervals, steps), grid=output_cells)
+    inputs = Inputs.fit(examples.x, sample, categorical, cells, drifts)
+    outputs = replace(fit_outputs(examples.y.take(sample), declared), grid=output_cells)
     return replace(with_limits(examples, sample, inputs, outputs, dtype), overlap=overlap)
 
 
@@ -212,7 +228,9 @@ def with_limits(
                 f"{y.column_label(j)} has wild values, such as {y.columns[j][wild[0]]:g} in row "
                 f"{wild[0]}. Training leaves out the rows beyond ({low:g}, {high:g})"
             )
-    return Rows(inputs, outputs, examples, limits, dtype, y.n_rows).like(examples)
+    refuse_impossible(y, outputs)
+    rows = Rows(inputs, outputs, examples, limits, dtype, y.n_rows, censored=tuple(y.ranges))
+    return rows.like(examples)
 
 
 def read_validation(pair: Any, rows: Rows) -> Rows:
@@ -224,8 +242,9 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
             pair[0], pair[1], x_names=rows.inputs.names, y_names=rows.outputs.names
         )
         x = x.select(rows.inputs.names, len(rows.inputs.columns))
-        y = y.select(rows.outputs.names, len(rows.outputs))
-        refuse_out_of_bounds(y, [column.map.support for column in rows.outputs.columns])
+        y = rows.outputs.coder(as_in_fit=True)(y.select(rows.outputs.names, len(rows.outputs)))
+        refuse_impossible(y, rows.outputs)
+        refuse_drifting_ranges(rows.inputs.drifts, y.ranges)
         held = rows.like(Examples(x, y, weights))
     except ValueError as error:
         raise ValueError(f"in validation_data, {error}") from None

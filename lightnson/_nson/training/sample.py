@@ -53,7 +53,10 @@ class Sample(NamedTuple):
 def draw_sample(
     rows: Rows, runs: Array, rng: "np.random.Generator", most: int = _MOST_ROWS
 ) -> Sample:
-    """Return some of these runs, with rounded outputs spread and missing ones imputed."""
+    """Return some of these runs, with rounded outputs spread and missing ones imputed.
+
+    A range gives its typical value.
+    """
     n_levels = rows.inputs.n_levels
     width = sum(max(levels, 1) for levels in n_levels) + len(rows.outputs)
     count = min(most, max(_LEAST_ROWS, _MOST_CELLS // width))
@@ -63,5 +66,11 @@ def draw_sample(
     z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
     sample = Sample(block.x, z.T, np.full(len(order), len(np.unique(order)) / len(order)))
     if np.isnan(z).any():
-        return sample._replace(z=impute(sample.design(n_levels), sample.z, rng))
+        domains = rows.outputs.domains
+        loose = np.array(
+            [domain.loosen(part, rng) for domain, part in zip(domains, z, strict=True)]
+        )
+        filled = impute(sample.design(n_levels), loose.T, rng).T
+        snapped = [domain.snap(part) for domain, part in zip(domains, filled, strict=True)]
+        return sample._replace(z=np.where(np.isnan(z), snapped, z).T)
     return sample

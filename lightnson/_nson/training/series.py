@@ -96,8 +96,8 @@ def _drifting_columns(values: Array, chains: list[list[int]], n_inputs: int) -> 
     return found
 
 
-def find_windows(examples: Examples, categorical: list[int], bounded: list[int]) -> Windows:
-    """Look at the rows in their order. Series with `bounded` outputs cannot be shifted."""
+def find_windows(examples: Examples, categorical: list[int], fixed: list[int]) -> Windows:
+    """Look at the rows in their order. Series with `fixed` outputs must not be shifted."""
     x = examples.x
     labels = {*categorical, *x.categorical}
     inputs = [j for j, column in enumerate(x.columns) if j not in labels and holds_numbers(column)]
@@ -118,7 +118,7 @@ def find_windows(examples: Examples, categorical: list[int], bounded: list[int])
         history = sorted(column for column in columns if column < n_inputs)
         outputs = sorted(column - n_inputs for column in columns if column >= n_inputs)
         level = level_of(values[:, history])
-        if not {*outputs} & {*bounded}:
+        if not {*outputs} & {*fixed}:
             moments = float(np.nanmean(level)), float(np.nanstd(level))
             drifts.append(Drift([inputs[column] for column in history], outputs, *moments))
     return Windows(overlap, drifts)

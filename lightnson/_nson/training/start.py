@@ -12,12 +12,14 @@ import numpy as np
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Features
 from lightnson._nson.model.member import Member
-from lightnson._nson.model.recipe import Recipe, first_links, make_layout
+from lightnson._nson.model.recipe import Recipe, first_links, make_layout, with_views
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CLASSES, REAL_LINE, Domain
 from lightnson.backends.families import FAMILIES
 from lightnson.backends.layout import NodeRows
 
+from .latent import latent
 from .linear import LinearFit, deviation, feature_groups, robust_ridge, whitening
 from .sample import Sample
 
@@ -25,6 +27,7 @@ from .sample import Sample
 _FARTHEST_CENTRE = 3
 _NARROWEST_KERNEL = 0.2
 _WIDEST_KERNEL = 1.3
+_PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
 
 
 def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
@@ -46,14 +49,25 @@ class _Frame(NamedTuple):
 def _fit_frame(
     recipe: Recipe,
     node: GraphNode,
+    domains: Sequence[Domain],
     sample: Sample,
+    loose: Array,
     design: Array,
     groups: Array,
     output_fits: Sequence[LinearFit],
+    rng: "np.random.Generator",
 ) -> _Frame:
-    """Whiten a node's parents, and regress each of its outputs on x and the dimensions before."""
+    """Whiten a node's parents, and regress each of its outputs on x and the dimensions before.
+
+    The node is one `with_views`. `loose` holds the `latent` outputs, which have no ties.
+    """
     n_parents = len(node.parents)
     y = sample.z[:, node.parents + node.outputs]
+    targets = loose[:, node.parents + node.outputs]
+    for i, parent in enumerate(node.parents):
+        if not domains[parent].ordered:
+            y[:, i] = domains[parent].view(y[:, i], i - node.parents.index(parent))
+            targets[:, i] = y[:, i] + rng.uniform(-0.5, 0.5, len(y))
     n_dims = y.shape[1]
     n_features = design.shape[1]
     matrix = np.zeros((n_dims, n_dims))
@@ -61,8 +75,8 @@ def _fit_frame(
     shift = np.zeros(n_dims)
     if n_parents:
         if recipe.residual_parents:
-            path[:n_parents] = [output_fits[parent].slopes for parent in node.parents]
-        centred = y[:, :n_parents] - design @ path[:n_parents].T
+            path[:n_parents] = [output_fits[j].slopes * domains[j].ordered for j in node.parents]
+        centred = targets[:, :n_parents] - design @ path[:n_parents].T
         shift[:n_parents] = np.median(centred, axis=0)
         centred -= shift[:n_parents]
         diagonal = recipe.bandwidth_form == "diagonal"
@@ -70,15 +84,20 @@ def _fit_frame(
         matrix[:n_parents, :n_parents] = white
         path[:n_parents] = white @ path[:n_parents]
         shift[:n_parents] = white @ shift[:n_parents]
-    links = first_links(node, recipe.bandwidth_form)
-    for j in range(n_parents, n_dims):
+    links = first_links(node, recipe.bandwidth_form, domains)
+    for j, output in enumerate(node.outputs, n_parents):
+        if domains[output].kind == CLASSES:
+            matrix[j, j] = 1
+            continue
         first = links[j]
         regressors = np.hstack([design, y[:, first:j]])
         regressor_groups = np.concatenate([groups, np.zeros(j - first, int)])
-        fit = robust_ridge(regressors, y[:, j], regressor_groups, sample.weights)
+        fit = robust_ridge(regressors, targets[:, j], regressor_groups, sample.weights)
         matrix[j, first : j + 1] = np.append(-fit.slopes[n_features:], 1) / fit.scale
         path[j] = fit.slopes[:n_features] / fit.scale
         shift[j] = fit.intercept / fit.scale
+    if domains[node.outputs[-1]].kind != CLASSES:
+        y[:, -1] = targets[:, -1]
     return _Frame(matrix, path, shift, y @ matrix.T - design @ path.T - shift)
 
 
@@ -112,6 +131,26 @@ def _place_kernels(
         bias[rows.log_bandwidth] = -0.5 * np.log(n_kernels)
 
 
+def _place_classes(
+    recipe: Recipe,
+    rows: NodeRows,
+    n_classes: int,
+    values: Array,
+    bias: Array,
+    rng: "np.random.Generator",
+) -> None:
+    """Give each class its share of the rows, and put its kernels round its parents' mean."""
+    classes = values[:, -1].astype(int)
+    counts = np.bincount(classes, minlength=n_classes) + _PRIOR_ROWS
+    each = len(rows.logit) // n_classes
+    bias[rows.logit] = np.log(counts / counts.max()).repeat(each)
+    for own, kernels in enumerate(np.arange(len(rows.logit)).reshape(n_classes, each)):
+        parents = np.clip(values[classes == own, :-1], -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
+        mean = parents.sum(axis=0) / (counts[own] + 1)
+        chosen = rng.choice(parents, each) if each > 1 and len(parents) else mean[None]
+        bias[rows.centre[:-1, kernels]] = (mean + recipe.spread * (chosen - mean)).T
+
+
 def start_member(
     recipe: Recipe,
     structure: Structure,
@@ -119,23 +158,34 @@ def start_member(
     sample: Sample,
     dtype: str,
     rng: "np.random.Generator",
+    domains: Sequence[Domain] = (),
 ) -> Member:
-    """Return an untrained member."""
-    largest_node = max(len(node.parents + node.outputs) for node in structure)
+    """Return an untrained member, for outputs of these domains or else real ones."""
+    domains = domains or [REAL_LINE] * sample.z.shape[1]
+    nodes = [with_views(node, domains) for node in structure]
+    largest_node = max(len(node.parents + node.outputs) for node in nodes)
     sample = sample.first(features.size + largest_node)
     design = features.expand(sample.x, np.float64)
     groups = feature_groups(features)
-    output_fits = fit_each_output(sample, features) if recipe.residual_parents else []
+    loose = latent(sample.z, domains, design, rng)
+    output_fits = (
+        fit_each_output(sample._replace(z=loose), features) if recipe.residual_parents else []
+    )
     frames = []
-    for node in structure:
+    for node in nodes:
         threads.checkpoint()
-        frames.append(_fit_frame(recipe, node, sample, design, groups, output_fits))
-    layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype)
+        frames.append(
+            _fit_frame(recipe, node, domains, sample, loose, design, groups, output_fits, rng)
+        )
+    layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype, domains)
 
     bias = np.zeros(layout.n_parameters)
-    for node, frame, rows in zip(structure, frames, layout.rows, strict=True):
+    for node, frame, rows in zip(nodes, frames, layout.rows, strict=True):
         bias[rows.shift] = frame.shift
-        _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
+        if n_classes := domains[node.outputs[0]].n_classes:
+            _place_classes(recipe, rows, n_classes, frame.values, bias, rng)
+        else:
+            _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
     encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))

@@ -9,9 +9,9 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Batch, Draw, Feed, Step, StepInputs
 
 
-def empty_rows(backend: Backend, member: Member, n: int) -> Batch:
-    """Return room on the device for n of a member's training rows."""
-    shapes = (n, member.features.size), (len(member.layout.node_of), n), (n,)
+def empty_rows(backend: Backend, member: Member, n: int, n_values: int) -> Batch:
+    """Return room on the device for n training rows, with so many outputs and limits in each."""
+    shapes = (n, member.features.size), (n_values, n), (n,)
     return Batch(*(backend.empty(shape, member.layout.dtype) for shape in shapes))
 
 
@@ -61,7 +61,7 @@ class Steps:
             cursor=backend.empty((1,), np.int64),
         )
         inputs = StepInputs(
-            batch=empty_rows(backend, member, batch_size),
+            batch=empty_rows(backend, member, batch_size, len(block.y)),
             masks=backend.empty((n_masks,), dtype),
             step=backend.empty((len(Step._fields),), np.float64),
         )

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from lightnson._columns.unfamiliar import needs_stand_ins
-from lightnson._nson.inference.components import Component
+from lightnson._nson.inference.components import Component, ranged
 from lightnson._nson.inference.particles import ParticleEngine
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.member import Member
@@ -25,16 +26,17 @@ _MOST_KEPT_CELLS = 1 << 22  # of features; more are expanded anew each time
 _MOST_RECORDED_CELLS = 1 << 26  # of activations and parameters, which a recording holds on to
 _PARTICLES = 256
 
+Chunk: TypeAlias = tuple[Array, Array, Array | None]  # inputs, outputs and their limits
+
 
 class Validation:
     """Rows in the model's units, with one fixed spreading of rounded values."""
 
     def __init__(self, rows: Rows, block: RowBlock, rng: "np.random.Generator") -> None:
-        z, log_slope = rows.outputs.forward(rows.outputs.spread(block.y, rng))
         self.x = block.x
-        self.z = z.astype(rows.dtype)
+        self.z, log_slope, self.limits = block.in_model_units(rows.outputs, rows.dtype, rng)
         self.weights = block.weights / block.weights.sum()
-        self.log_jacobian = float(log_slope.sum(axis=0) @ self.weights)
+        self.log_jacobian = float(log_slope @ self.weights)
         self._inputs = rows.inputs
 
     @property
@@ -50,29 +52,36 @@ class Validation:
         rows = copy.copy(self)
         rows.x = self.x[kept]
         rows.z = self.z[:, kept]
+        rows.limits = None if self.limits is None else self.limits[..., kept]
         rows.weights = self.weights[kept] / self.weights[kept].sum()
         return rows
 
-    def chunks(self) -> Iterator[tuple[Array, Array]]:
-        """Yield x (n, C) and z (D, n, 1) for a few rows at a time."""
+    def chunks(self) -> Iterator[Chunk]:
+        """Yield x (n, C), z (D, n, 1) and any limits, for a few rows at a time."""
         for start in range(0, len(self.x), ROWS_AT_ONCE):
             threads.checkpoint()
             rows = slice(start, start + ROWS_AT_ONCE)
-            yield self.x[rows], np.ascontiguousarray(self.z[:, rows, None])
+            limits = None if self.limits is None else np.ascontiguousarray(self.limits[..., rows])
+            yield self.x[rows], np.ascontiguousarray(self.z[:, rows, None]), limits
 
     def seen(self, member: Member) -> Array:
-        """Return (nodes, n): where a node was observed together with its parents."""
+        """Return (nodes, n): where a node was observed together with its parents.
+
+        Its last output may be a range.
+        """
         missing = np.isnan(self.z)
         if not missing.any():
             return np.ones((len(member.layout.nodes), len(self.x)), bool)
-        return np.array([~missing[[*a, *b]].any(axis=0) for a, b in member.structure])
+        unknown = missing & ~ranged(self.limits, missing.shape)
+        nodes = member.structure
+        return np.array([~missing[[*a, *b[:-1]]].any(axis=0) & ~unknown[b[-1]] for a, b in nodes])
 
     def log_density(self, backend: Backend, member: Member) -> Array:
         """Return each row's log density, with missing outputs integrated out."""
         engine = ParticleEngine(backend, PointSet(len(self.z), 0), _PARTICLES)
         parts = []
-        for x, z in self.chunks():
-            component = Component(member.layout, member.theta(backend, x), 1.0)
+        for x, z, limits in self.chunks():
+            component = Component(member.layout, member.theta(backend, x), 1.0, limits)
             parts.append(engine.log_density([component], z, lambda size: None)[:, 0])
         return np.concatenate(parts)
 
@@ -92,14 +101,13 @@ def given_rows(rows: Rows, held: Rows, rng: "np.random.Generator") -> Validation
     return Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
 
 
-def _node_terms(
-    member: Member, chunks: Iterable[tuple[Array, Array]], backend: Backend
-) -> list[Array]:
+def _node_terms(member: Member, chunks: Iterable[Chunk], backend: Backend) -> list[Array]:
     """Return the nodes' log densities for each pair of features and outputs."""
     parts = []
-    for features, z in chunks:
+    for features, z, limits in chunks:
         threads.checkpoint()
-        parts.append(backend.log_prob(member.layout, member.forward(backend, features), z))
+        theta = member.forward(backend, features)
+        parts.append(backend.log_prob(member.layout, theta, z, limits=limits))
     return parts
 
 
@@ -121,10 +129,11 @@ class Scorer:
             if often and len(rows.x) * width <= _MOST_RECORDED_CELLS:
                 self._recorded = backend.record(partial(_node_terms, member, kept), [])
 
-    def _upload(self) -> Iterator[tuple[Array, Array]]:
+    def _upload(self) -> Iterator[Chunk]:
         place = self._backend.to_device
-        for x, z in self._rows.chunks():
-            yield place(self._member.features.expand(x, z.dtype)), place(z)
+        for x, z, limits in self._rows.chunks():
+            features = self._member.features.expand(x, z.dtype)
+            yield place(features), place(z), None if limits is None else place(limits)
 
     def terms(self) -> list[Array]:
         """Return the nodes' log densities in pieces, on the device."""

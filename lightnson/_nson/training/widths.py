@@ -58,7 +58,7 @@ def fit_width(
     rows = validation.familiar(max(_MOST_CELLS // len(validation.z), _LEAST_ROWS))
     if rows is None or not members[0].recipe.learn_bandwidths:
         return 0.0
-    complete = ~np.isnan(rows.z).any(axis=0)
+    complete = np.all([rows.seen(member).all(axis=0) for member in members], axis=0)
 
     def log_likelihood(log_factor: float) -> float:
         placed = Member.together_on(backend, [with_width(m, log_factor) for m in members])

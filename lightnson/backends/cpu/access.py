@@ -90,6 +90,27 @@ def flat(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def gather(_: Any, array: Any, first: Any, places: Any) -> Any:
+    """Read array[first + place] for each lane's place, a whole number, from a flat C array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        whole = builder.fptosi(values[2], ir.VectorType(I32, places.width))
+        result = values[2]
+        for lane in map(I32, range(places.width)):
+            place = builder.sext(builder.extract_element(whole, lane), values[1].type)
+            index = builder.add(values[1], place)
+            if context.enable_boundscheck:
+                cgutils.do_boundscheck(context, builder, index, view.nitems)
+            value = builder.load(builder.gep(view.data, [index]))
+            result = builder.insert_element(result, value, lane)
+        return result
+
+    fits = array.layout == "C" and array.dtype == places.dtype
+    return (places(array, types.intp, places), emit) if fits else None
+
+
+@intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """Read lanes along the last axis of a C array, from `index` on. Past its end they are 0."""
     return (LanesType(array.dtype)(array, index), _access) if array.layout == "C" else None

@@ -88,40 +88,59 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def _density(
-        self, layout: Layout, theta: Theta, y: Array, nodes: Array, row_weights: Array, out: Theta
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        nodes: Array,
+        row_weights: Array,
+        out: Theta,
+        limits: Array | None,
     ) -> Array:
         shared = y.shape[2] != 1
         result = np.empty((len(nodes), *y.shape[1:]), y.dtype)
         points = _as_groups(y, shared)
         grouped = _as_groups(result, shared)
+        tables = layout.tables_within(limits)
 
         def run(part: slice) -> None:
             work = density.DensityTask(nodes[part], shared, 0, row_weights)
-            density.density(layout.tables, theta, points, work, grouped[part], out)
+            density.density(tables, theta, points, work, grouped[part], out)
 
         size = layout.n_parameters * len(nodes) // len(layout.nodes) * y[0].size
         self.map(run, _shards(len(nodes), size))
         return result
 
     def log_prob(
-        self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        nodes: Sequence[int] | None = None,
+        limits: Array | None = None,
     ) -> Array:
         nothing = np.empty((0, 0), y.dtype)
         no_gradient = Theta(nothing.ravel(), nothing, nothing)
         chosen = np.arange(len(layout.nodes)) if nodes is None else np.array(nodes)
-        return self._density(layout, theta, y, chosen, nothing.ravel(), no_gradient)
+        return self._density(layout, theta, y, chosen, nothing.ravel(), no_gradient, limits)
 
     def log_prob_grad(
-        self, layout: Layout, theta: Theta, y: Array, row_weights: Array
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        row_weights: Array,
+        limits: Array | None = None,
     ) -> tuple[Array, Theta]:
         nodes = np.arange(len(layout.nodes))
         out = Theta(*map(np.empty_like, theta))
-        return self._density(layout, theta, y[..., None], nodes, row_weights, out)[..., 0], out
+        result = self._density(layout, theta, y[..., None], nodes, row_weights, out, limits)
+        return result[..., 0], out
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
         index, j = layout.locate(output)
         shared = y.shape[2] != 1
-        out = np.empty((3, layout.n_kernels, *y.shape[1:]), y.dtype)
+        out = np.empty((3, len(layout.rows[index].logit), *y.shape[1:]), y.dtype)
         grouped = Conditional(*_as_groups(out, shared))
         conditional.condition(
             layout.tables, theta, _as_groups(y, shared), shared, index, j, grouped
@@ -136,12 +155,14 @@ class CpuBackend(Backend):
         noise: Noise,
         nodes: range,
         log_prob: Array | None = None,
+        limits: Array | None = None,
     ) -> None:
         shared = y.shape[2] != 1
         if not shared:
             noise = Noise(*(_as_groups(np.broadcast_to(a, y.shape).copy(), shared) for a in noise))
         y, terms = (_as_groups(a, shared) for a in (y, y[:0] if log_prob is None else log_prob))
-        conditional.sample(layout.tables, theta, y, shared, (nodes.start, nodes.stop), noise, terms)
+        tables = layout.tables_within(limits)
+        conditional.sample(tables, theta, y, shared, (nodes.start, nodes.stop), noise, terms)
 
     def product(self, a: Array, b: Array, out: Array | None = None, add: bool = False) -> Array:
         out = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
@@ -151,7 +172,8 @@ class CpuBackend(Backend):
     def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
         shards = _tiles(layout, y.shape[1])
         points = y[:, None]
-        head = head._replace(hidden=np.ascontiguousarray(head.hidden))
+        tables = layout.tables_within(head.limits)
+        head = head._replace(hidden=np.ascontiguousarray(head.hidden), limits=None)
         if head.local is None:
             head, out = (part._replace(local=head.offset[:0]) for part in (head, out))
         operands = products.both_operands(head.hidden)
@@ -159,7 +181,7 @@ class CpuBackend(Backend):
         def run(tiles: Array) -> tuple[float, Array]:
             own = out if tiles is shards[0] else out._replace(hidden=np.empty_like(out.hidden))
             shard = Shard(tiles, *operands)
-            return head_kernel(layout.tables, shard, head, points, row_weights, own), own.hidden
+            return head_kernel(tables, shard, head, points, row_weights, own), own.hidden
 
         values, hidden_gradients = zip(*self.map(run, shards), strict=True)
         for gradient in hidden_gradients[1:]:

@@ -7,7 +7,6 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import (
     FIRST_DIM,
     FIRST_LINK,
-    FIRST_OWN,
     FIRST_ROW,
     LOG_LIMIT,
     ROW,
@@ -25,6 +24,7 @@ from .node import (
     absorb,
     allocate,
     begin,
+    confined,
     diagonal,
     make_scratch,
     normalize,
@@ -70,22 +70,25 @@ def _dimension_gradient(
     own: bool,
     weight: Lanes,
 ) -> None:
-    n = tables.n_kernels
+    n = at.n_kernels
+    special = confined(tables, at, j)
     dim = at.first_dim + j
     first_row = tables.dims[dim, ROW]
-    v_gradient = zero = splat(tables.gain.dtype.type(0))
+    v_gradient = c_total = zero = splat(tables.gain.dtype.type(0))
     for k in range(n):
         jk = j * n + k
         row = first_row + 2 + k
         share = weight * (work.weights[k] if own else work.weights[k] - back.q[k])
-        u_gradient = share * score(tables.family, work.u[jk])
+        u_gradient = share * (work.by_u[jk] if special else score(tables.family, work.u[jk]))
+        c_gradient = share * work.by_log_c[jk] if special else share
+        c_total += c_gradient
         residual_gradient = u_gradient * work.inverse_bandwidth[jk]
         d_gradient = residual_gradient + back.d[jk]
         back.d[jk] = zero
         v_gradient += d_gradient
         _record(tables, out, at, back, row, -d_gradient)  # Eq. 26
         free = abs(work.log_bandwidth[jk]) < LOG_LIMIT
-        gradient = where(free, -share - u_gradient * work.u[jk], 0.0)  # Eq. 30
+        gradient = where(free, -c_gradient - u_gradient * work.u[jk], 0.0)  # Eq. 30
         _record(tables, out, at, back, row + n, gradient)
         row += 2 * n
         for i in range(tables.dims[dim, FIRST_LINK] - at.first_dim, j):
@@ -95,7 +98,9 @@ def _dimension_gradient(
     shift_gradient = -v_gradient * exp_clamped(-work.log_scale[j])
     store(out.offset, (dim, at.lane), shift_gradient)
     _record(tables, out, at, back, first_row, shift_gradient)
-    scale_gradient = -v_gradient * work.v[j] - (weight if own else zero)
+    if not special:
+        c_total = weight if own else zero  # which is what the shares sum to
+    scale_gradient = -v_gradient * work.v[j] - c_total
     free = abs(work.log_scale[j]) < LOG_LIMIT
     scale_gradient = where(free, scale_gradient, 0.0)
     source = tables.source[first_row + 1]
@@ -112,8 +117,8 @@ def _dimension_gradient(
 def make_passes(tables: Tables, differentiate: bool) -> tuple[Scratch, Backward]:
     """Allocate for `walk`."""
     back = Backward(
-        allocate(tables, tables.n_kernels),
-        allocate(tables, tables.most_dims * tables.n_kernels * differentiate),
+        allocate(tables, tables.most_kernels),
+        allocate(tables, tables.most_dims * tables.most_kernels * differentiate),
         allocate(tables, tables.most_rows * differentiate),
     )
     return make_scratch(tables, tables.most_dims), back
@@ -135,13 +140,13 @@ def walk(
     """
     nodes, shared, tile, row_weights = job
     work, back = passes
-    n = tables.n_kernels
     differentiate = len(row_weights) > 0
     zero = splat(tables.gain.dtype.type(0))
     for index in range(len(nodes)):
         node = nodes[index]
         at = place(tables, node, 0, 0, shared, tile)
-        n_parents = tables.nodes[node, FIRST_OWN] - at.first_dim
+        n = at.n_kernels
+        n_parents = at.n_parents
         m = tables.nodes[node + 1, FIRST_DIM] - at.first_dim
         jacobian = 0.0
         for j in range(n_parents, m):
@@ -149,14 +154,14 @@ def walk(
         for group in range(y.shape[1]):
             for lane in range(0, y.shape[2], WIDTH):
                 at = place(tables, node, group, lane, shared, tile)
-                begin(tables, theta, at, work)
+                begin(tables, theta, y, at, work)
                 value = zero + jacobian
                 for j in range(m):
                     if j == n_parents:
                         normalize(work, n)
                         for k in range(n):
                             back.q[k] = work.weights[k]
-                    absorb(tables, theta, y, at, work, j, n_parents)
+                    absorb(tables, theta, y, at, work, j)
                     if j >= n_parents:
                         value -= work.log_scale[j]
                 store(result, (index, group, lane), value + normalize(work, n))

@@ -19,14 +19,18 @@ _LOG2_HIGH = 0.693359375
 _LOG2_LOW = -2.121944400546905827679e-4
 
 
-def _by_precision(single: Any, double: Any) -> Callable[[Lanes], Any]:
-    """Return a compiled function that gives one of two constants, by its argument's type."""
+def by_precision(single: Any, double: Any) -> Callable[[Lanes], Any]:
+    """Return a compiled function that gives one of two constants, by its argument's type.
+
+    A constant that is a function is called when it is first compiled.
+    """
 
     def choose(x: Lanes) -> Any:
         raise NotImplementedError("for compiled code only")
 
     def implement(x: Any) -> Any:
         constant = single if x.dtype.bitwidth == 32 else double
+        constant = constant() if callable(constant) else constant
         return lambda x: constant
 
     overload(choose, jit_options={"forceinline": True}, strict=False)(implement)
@@ -34,10 +38,10 @@ def _by_precision(single: Any, double: Any) -> Callable[[Lanes], Any]:
 
 
 # Taylor coefficients, highest first, to the float type's last digit.
-_exp_series = _by_precision(
+_exp_series = by_precision(
     *(tuple(1 / math.factorial(i) for i in range(degree, -1, -1)) for degree in (6, 12))
 )
-_atanh_series = _by_precision(*(tuple(2 / i for i in range(last, 0, -2)) for last in (7, 21)))
+_atanh_series = by_precision(*(tuple(2 / i for i in range(last, 0, -2)) for last in (7, 21)))
 
 
 def _alternating(degree: int) -> tuple[float, ...]:
@@ -45,14 +49,15 @@ def _alternating(degree: int) -> tuple[float, ...]:
     return tuple((-1) ** (i // 2) / math.factorial(i) for i in range(degree, -1, -2))
 
 
-_sine_series = _by_precision(_alternating(11), _alternating(21))
-_cosine_series = _by_precision(_alternating(12), _alternating(22))
+_sine_series = by_precision(_alternating(11), _alternating(21))
+_cosine_series = by_precision(_alternating(12), _alternating(22))
 # Below this `exp` is 0, which keeps slow subnormal numbers out of the gradients.
-_exp_limit = _by_precision(60.0, 600.0)
+_exp_limit = by_precision(60.0, 600.0)
 
 
 @inline
-def _polynomial(coefficients: Any, x: Lanes) -> Lanes:
+def polynomial(coefficients: Any, x: Lanes) -> Lanes:
+    """Return its value, for coefficients that begin with the highest."""
     value = coefficients[0] * x + coefficients[1]
     for i in range(2, len(coefficients)):
         value = value * x + coefficients[i]
@@ -71,7 +76,7 @@ def exp_clamped(x: Lanes) -> Lanes:
     """Return exp(x) for x that is known to be within ± 60."""
     n = round(x * (1 / math.log(2)))
     rest = x - n * _LOG2_HIGH - n * _LOG2_LOW
-    return _polynomial(_exp_series(x), rest) * power_of_two(n)
+    return polynomial(_exp_series(x), rest) * power_of_two(n)
 
 
 @inline
@@ -86,15 +91,15 @@ def log(x: Lanes) -> Lanes:
     n = exponent(x * math.sqrt(2))
     power = power_of_two(n)
     ratio = (x - power) / (x + power)
-    return ratio * _polynomial(_atanh_series(x), ratio * ratio) + n * math.log(2)
+    return ratio * polynomial(_atanh_series(x), ratio * ratio) + n * math.log(2)
 
 
 @inline
 def cosine_and_sine(turns: Lanes) -> tuple[Lanes, Lanes]:
     """Return those of 2π · turns, by way of half the angle, for which the series are short."""
     half = math.pi * (turns - round(turns))
-    sine = half * _polynomial(_sine_series(half), half * half)
-    cosine = _polynomial(_cosine_series(half), half * half)
+    sine = half * polynomial(_sine_series(half), half * half)
+    cosine = polynomial(_cosine_series(half), half * half)
     return 1.0 - 2.0 * sine * sine, 2.0 * sine * cosine
 
 

@@ -35,10 +35,10 @@ _MOST_STREAMS = 8  # more members than a round has
 
 
 def _tables_of(layout: Layout) -> list[Array]:
-    """Return a layout's five tables, and each dimension's node."""
+    """Return a layout's tables, and each dimension's node."""
     tables = layout.tables
     node_of_dim = np.arange(len(layout.nodes)).repeat(np.diff(tables.nodes[:, FIRST_DIM]))
-    return [tables.nodes, tables.dims, tables.frame, tables.source, tables.gain, node_of_dim]
+    return [*tables[:5], *layout.domain_tables[:2], node_of_dim]
 
 
 class GpuBackend(Backend):
@@ -120,44 +120,65 @@ class GpuBackend(Backend):
         self.prepare([layout])
         return self._tables[layout][self.xp.cuda.runtime.getDevice()]
 
-    def _problem(self, layout: Layout, theta: Theta, y: Array, n_scratch: int) -> list[Any]:
+    def _problem(
+        self, layout: Layout, theta: Theta, y: Array, limits: Array | None, n_scratch: int
+    ) -> list[Any]:
         """Return the arguments for PROBLEM_PARAMETERS in node.cu."""
         *tables, _ = self._placed_tables(layout)
-        sizes = layout.n_kernels, layout.family.code, layout.tables.most_dims
+        placed = None if limits is None else self._reals(layout, limits)[0]
+        sizes = placed, layout.family.code, layout.tables.most_kernels, layout.tables.most_dims
         _, n_rows, per_row = y.shape
         scratch = self.empty((n_scratch,), layout.dtype)
         return [*tables, *sizes, *self._reals(layout, *theta, y), n_rows, per_row, scratch]
 
     def _walk(
-        self, name: str, layout: Layout, theta: Theta, y: Array, n_nodes: int, *arguments: Any
+        self,
+        name: str,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        limits: Array | None,
+        n_nodes: int,
+        *arguments: Any,
     ) -> None:
         """Launch a kernel with a thread for each of so many nodes at each point."""
-        slots = layout.n_kernels + layout.tables.most_dims  # for each thread
+        slots = layout.tables.most_kernels + layout.tables.most_dims  # for each thread
         n_threads = min(n_nodes * y.shape[1] * y.shape[2], max(_MOST_SCRATCH // slots, 1))
-        problem = self._problem(layout, theta, y, slots * runtime.thread_count(n_threads))
+        problem = self._problem(layout, theta, y, limits, slots * runtime.thread_count(n_threads))
         self._launch(name, layout.dtype, n_threads, *problem, *arguments)
 
     def log_prob(
-        self, layout: Layout, theta: Theta, y: Array, nodes: Sequence[int] | None = None
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        nodes: Sequence[int] | None = None,
+        limits: Array | None = None,
     ) -> Array:
         chosen = None if nodes is None else self.to_device(np.array(nodes, np.int64))
         count = len(layout.nodes if nodes is None else nodes)
         result = self.empty((count, *y.shape[1:]), layout.dtype)
-        self._walk("log_prob", layout, theta, y, count, chosen, count, result)
+        self._walk("log_prob", layout, theta, y, limits, count, chosen, count, result)
         return self._beside(y, [result])[0]
 
     def _differentiate(
-        self, layout: Layout, theta: Theta, y: Array, row_weights: Array, out: Theta
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        row_weights: Array,
+        limits: Array | None,
+        out: Theta,
     ) -> Array:
         """Run the stages of gradient.cu, and return the log densities (nodes, n)."""
         n = y.shape[1]
         n_nodes = len(layout.nodes)
-        n_kernels = n_nodes * layout.n_kernels
+        n_kernels = n_nodes * layout.tables.most_kernels
         result = self.empty((n_nodes, n), layout.dtype)
         by_row = self.empty((layout.n_parameters, n), layout.dtype)
         n_scratch = (layout.n_dims + 2 * n_kernels) * n
         arguments = [
-            *self._problem(layout, theta, y.reshape(*y.shape, 1), n_scratch),
+            *self._problem(layout, theta, y.reshape(*y.shape, 1), limits, n_scratch),
             *(n_nodes, self._placed_tables(layout)[-1], *self._reals(layout, row_weights)),
             *(result, by_row, out.predicted, out.offset),
         ]
@@ -174,16 +195,22 @@ class GpuBackend(Backend):
         return result
 
     def log_prob_grad(
-        self, layout: Layout, theta: Theta, y: Array, row_weights: Array
+        self,
+        layout: Layout,
+        theta: Theta,
+        y: Array,
+        row_weights: Array,
+        limits: Array | None = None,
     ) -> tuple[Array, Theta]:
         out = Theta(*(self.empty(array.shape, layout.dtype) for array in theta))
-        result = self._differentiate(layout, theta, y, row_weights, out)
+        result = self._differentiate(layout, theta, y, row_weights, limits, out)
         result, *gradient = self._beside(y, [result, *out])
         return result, Theta(*gradient)
 
     def condition(self, layout: Layout, theta: Theta, y: Array, output: int) -> Conditional:
-        out = self.empty((3, layout.n_kernels, *y.shape[1:]), layout.dtype)
-        self._walk("condition", layout, theta, y, 1, *layout.locate(output), out)
+        index, j = layout.locate(output)
+        out = self.empty((3, len(layout.rows[index].logit), *y.shape[1:]), layout.dtype)
+        self._walk("condition", layout, theta, y, None, 1, index, j, out)
         return Conditional(*self._beside(y, [out])[0])
 
     def sample(
@@ -194,13 +221,14 @@ class GpuBackend(Backend):
         noise: Noise,
         nodes: range,
         log_prob: Array | None = None,
+        limits: Array | None = None,
     ) -> None:
         changed = [y] if log_prob is None else [y, log_prob]
         placed = self._reals(layout, *changed)
         terms = None if log_prob is None else placed[1]
         noise_points = noise.picks.shape[1] * noise.picks.shape[2]
         arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), noise_points, terms
-        self._walk("sample", layout, theta, placed[0], 1, *arguments)
+        self._walk("sample", layout, theta, placed[0], limits, 1, *arguments)
         for target, result in zip(changed, self._beside(y, placed), strict=True):
             if result is not target:
                 target[...] = result
@@ -222,7 +250,7 @@ class GpuBackend(Backend):
         else:
             self.add(head.local, theta.predicted)
         gradient = Theta(out.bias, by_predicted, out.offset)
-        log_prob = self._differentiate(layout, theta, y, row_weights, gradient)
+        log_prob = self._differentiate(layout, theta, y, row_weights, head.limits, gradient)
         self.product(head.weights.T, gradient.predicted, out.hidden)
         self.product(gradient.predicted, head.hidden.T, out.weights)
         by_node = self.product(log_prob, row_weights.reshape(-1, 1))

@@ -15,12 +15,12 @@ struct Units {
 // Writes the log weights, centres and bandwidths (3, N, n, M) of a node's dimension j: Eq. 23.
 KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
     const Problem problem = PROBLEM;
-    const Index field = n_kernels * problem.n_points();
+    const Index field = problem.node(index, N_KERNELS) * problem.n_points();
     FOR_EACH(point, problem.n_points()) {
         const Walk node(problem, index, point);
         node.absorb(0, j);
         const Units units(node, j);
-        for (Index k = 0; k < n_kernels; k++) {
+        for (Index k = 0; k < node.n_kernels; k++) {
             const Kernel at = node.kernel(j, k);
             real *entry = out + k * problem.n_points() + point;
             entry[0] = node.log_weights[k];
@@ -30,12 +30,27 @@ KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
     }
 }
 
+// Kernel k's log weight, times its share within the limits of own dimension j, which is NaN.
+HELPER real log_weight_within(const Walk &node, Index j, Index k) {
+    if (!node.p.limits) return node.log_weights[k];
+    return node.log_weights[k] + node.term(j, k).value + node.log_jacobian(j, j + 1);
+}
+
+// The log probability of those limits.
+HELPER real log_mass_within(const Walk &node, Index j) {
+    if (!node.p.limits) return 0;
+    node.v[j] = node.value(j);
+    real sum = log_weight_within(node, j, 0);
+    for (Index k = 1; k < node.n_kernels; k++) sum = log_sum(sum, log_weight_within(node, j, k));
+    return sum;
+}
+
 // The last kernel with weight whose stretch begins at or before `pick`.
-HELPER Index choose(const Walk &node, real pick) {
+HELPER Index choose(const Walk &node, Index j, real log_mass, real pick) {
     Index chosen = 0;
     real below = 0;
-    for (Index k = 0; k < node.p.n_kernels && below <= pick; k++) {
-        real weight = exp(node.log_weights[k]);
+    for (Index k = 0; k < node.n_kernels && below <= pick; k++) {
+        real weight = exp(log_weight_within(node, j, k) - log_mass);
         if (weight > 0) chosen = k;
         below += weight;
     }
@@ -55,15 +70,20 @@ KERNEL sample(
             for (Index j = node.n_parents; j < node.n_dims; j++) {
                 real &value = y[node.place(j)];
                 const bool given = value == value;
+                const real log_mass = given ? 0 : log_mass_within(node, j);
                 if (!given) {
                     Index noise = node.dim(j, OUTPUT) * noise_points + point % noise_points;
-                    const Kernel at = node.kernel(j, choose(node, picks[noise]));
+                    const Index k = choose(node, j, log_mass, picks[noise]);
+                    const Kernel at = node.kernel(j, k);
                     const Units units(node, j);
-                    value = units.centre(at) + units.bandwidth(at) * draws[noise];
+                    const real centre = units.centre(at), width = units.bandwidth(at);
+                    value = node.confined(j)
+                                ? node.domain(j).draw(family, k, node.n_kernels, centre, width, draws[noise])
+                                : centre + width * draws[noise];
                 }
                 const bool needed = j + 1 < node.n_dims || (given && terms);
                 real term = needed ? node.log_prob(j, j + 1) : 0;
-                if (terms) terms[node.place(j)] = given ? term : 0;
+                if (terms) terms[node.place(j)] = given ? term : log_mass;
             }
         }
     }

@@ -11,7 +11,7 @@
         PROBLEM, node, row, n_nodes, parameters_gradient, predicted_gradient                  \
     )
 
-// One node in one row. The scratch memory is (V + 2 nodes N, n).
+// One node in one row. The scratch memory is (V + 2 nodes N, n), for the largest N.
 struct Stage : Node {
     const Slots q, r;  // the kernels' log weights given the parents, and given the outputs too
     const Slots parameters, predicted;  // this row's gradients, (R) and (S)
@@ -20,9 +20,9 @@ struct Stage : Node {
         const Problem &problem, Index node, Index at, Index n_nodes, real *parameters_gradient,
         real *predicted_gradient
     )
-        : Node(problem, node, at, scratch_from(problem, at, problem.nodes[3 * node + FIRST_DIM])),
-          q(scratch_from(p, at, p.nodes[3 * n_nodes + FIRST_DIM] + 2 * node * p.n_kernels)),
-          r(q.after(p.n_kernels)), parameters{parameters_gradient + at, p.n_rows},
+        : Node(problem, node, at, scratch_from(problem, at, problem.node(node, FIRST_DIM))),
+          q(scratch_from(p, at, p.node(n_nodes, FIRST_DIM) + 2 * node * p.most_kernels)),
+          r(q.after(n_kernels)), parameters{parameters_gradient + at, p.n_rows},
           predicted{predicted_gradient + at, p.n_rows} {}
 
     static HELPER Slots scratch_from(const Problem &p, Index row, Index first) {
@@ -37,19 +37,22 @@ struct Stage : Node {
     // The gradient of v[j]. It is minus that of the centres, which the fourth stage has written.
     HELPER real value_gradient(Index j) const {
         real sum = 0;
-        for (Index k = 0; k < p.n_kernels; k++) sum -= parameters[centre_row(j, k)];
+        for (Index k = 0; k < n_kernels; k++) sum -= parameters[centre_row(j, k)];
         return sum;
     }
 
     HELPER real scale_gradient(Index j, real of_value, real row_weight) const {
         if (!(fabs(log_scale(j)) < real(LOG_LIMIT))) return 0;
-        return -of_value * v[j] - (j < n_parents ? 0 : row_weight);
+        if (!confined(j)) return -of_value * v[j] - (j < n_parents ? 0 : row_weight);
+        real by_log_c = 0;
+        for (Index k = 0; k < n_kernels; k++) by_log_c += exp(r[k]) * term(j, k).by_log_c;
+        return -of_value * v[j] - row_weight * by_log_c;
     }
 };
 
 // 1. A thread for each dimension and row.
 KERNEL stage_values(STAGE_PARAMETERS) {
-    FOR_EACH(i, nodes[3 * n_nodes + FIRST_DIM] * n_rows) {
+    FOR_EACH(i, PROBLEM.node(n_nodes, FIRST_DIM) * n_rows) {
         const Stage node = STAGE(node_of_dim[i / n_rows], i % n_rows);
         const Index j = i / n_rows - node.first_dim;
         node.v[j] = node.value(j);
@@ -58,12 +61,13 @@ KERNEL stage_values(STAGE_PARAMETERS) {
 
 // 2. A thread for each kernel and row: its terms for the parents, and for the own outputs.
 KERNEL stage_terms(STAGE_PARAMETERS) {
-    FOR_EACH(i, n_nodes * n_kernels * n_rows) {
-        const Stage node = STAGE(i / n_rows / n_kernels, i % n_rows);
-        const Index k = i / n_rows % n_kernels;
+    FOR_EACH(i, n_nodes * most_kernels * n_rows) {
+        const Stage node = STAGE(i / n_rows / most_kernels, i % n_rows);
+        const Index k = i / n_rows % most_kernels;
+        if (k >= node.n_kernels) continue;
         real gate = node.parameter(node.first_row + k), own = 0;
-        for (Index j = 0; j < node.n_parents; j++) gate += node.term(j, k);
-        for (Index j = node.n_parents; j < node.n_dims; j++) own += node.term(j, k);
+        for (Index j = 0; j < node.n_parents; j++) gate += node.term(j, k).value;
+        for (Index j = node.n_parents; j < node.n_dims; j++) own += node.term(j, k).value;
         node.q[k] = gate;
         node.r[k] = own;
     }
@@ -73,17 +77,18 @@ KERNEL stage_terms(STAGE_PARAMETERS) {
 KERNEL stage_sums(STAGE_PARAMETERS) {
     FOR_EACH(i, n_nodes * n_rows) {
         const Stage node = STAGE(i / n_rows, i % n_rows);
-        node.q.normalize(n_kernels);
-        for (Index k = 0; k < n_kernels; k++) node.r[k] += node.q[k];
-        result[i] = node.r.normalize(n_kernels) + node.log_jacobian(node.n_parents, node.n_dims);
+        node.q.normalize(node.n_kernels);
+        for (Index k = 0; k < node.n_kernels; k++) node.r[k] += node.q[k];
+        result[i] = node.r.normalize(node.n_kernels) + node.log_jacobian(node.n_parents, node.n_dims);
     }
 }
 
 // 4. A thread for each kernel and row: the gradients of its parameters.
 KERNEL stage_kernels(STAGE_PARAMETERS) {
-    FOR_EACH(i, n_nodes * n_kernels * n_rows) {
-        const Stage node = STAGE(i / n_rows / n_kernels, i % n_rows);
-        const Index k = i / n_rows % n_kernels;
+    FOR_EACH(i, n_nodes * most_kernels * n_rows) {
+        const Stage node = STAGE(i / n_rows / most_kernels, i % n_rows);
+        const Index k = i / n_rows % most_kernels;
+        if (k >= node.n_kernels) continue;
         const real q = row_weights[node.row] * exp(node.q[k]);
         const real r = row_weights[node.row] * exp(node.r[k]);
         node.record(node.first_row + k, r - q);  // Eq. 31
@@ -92,12 +97,13 @@ KERNEL stage_kernels(STAGE_PARAMETERS) {
         for (Index j = node.n_dims - 1; j >= 0; j--) {
             const Kernel at = node.kernel(j, k);
             const real share = j < node.n_parents ? r - q : r, u = at.standardised(node.v[j]);
-            const real u_gradient = share * score(family, u);
+            const Term term = node.term(j, k);
+            const real u_gradient = share * term.by_u;
             const real residual_gradient = u_gradient * exp(-at.log_bandwidth);
             const Index centre = node.centre_row(j, k);
             node.record(centre, node.parameters[centre] - residual_gradient);  // Eq. 26
             const bool free = fabs(at.log_bandwidth) < real(LOG_LIMIT);
-            node.record(centre + n_kernels, free ? -share - u_gradient * u : 0);  // Eq. 30
+            node.record(centre + node.n_kernels, free ? -share * term.by_log_c - u_gradient * u : 0);  // Eq. 30
             for (Index link = node.first_link(j); link < j; link++) {
                 const Index slope = node.slope_row(j, k, link);
                 node.parameters[node.centre_row(link, k)] += residual_gradient * node.parameter(slope);
@@ -109,7 +115,7 @@ KERNEL stage_kernels(STAGE_PARAMETERS) {
 
 // 5. A thread for each dimension and row: the gradients of its shift and its scale.
 KERNEL stage_dimensions(STAGE_PARAMETERS) {
-    FOR_EACH(i, nodes[3 * n_nodes + FIRST_DIM] * n_rows) {
+    FOR_EACH(i, PROBLEM.node(n_nodes, FIRST_DIM) * n_rows) {
         const Stage node = STAGE(node_of_dim[i / n_rows], i % n_rows);
         const Index j = i / n_rows - node.first_dim, shift = node.dim(j, ROW), scale = shift + 1;
         const real of_value = node.value_gradient(j);

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lightnson.backends import families, layout, protocol
+from lightnson.backends import domains, families, layout, protocol
 
 OPTIONS = ("--std=c++17",)
 BLOCK = 128
@@ -15,6 +15,7 @@ MOST_THREADS = 1 << 18  # enough to fill the largest cards; beyond it, threads l
 
 _FILES = (
     "functions.cu",
+    "domains.cu",
     "node.cu",
     "density.cu",
     "gradient.cu",
@@ -25,8 +26,10 @@ _FILES = (
     "feed.cu",
 )
 _CONSTANTS = {
-    families: "GAUSSIAN STUDENT_T LAPLACE",
-    layout: "LOG_LIMIT FARTHEST FIRST_DIM FIRST_OWN FIRST_ROW OUTPUT FIRST_LINK FRAME ROW",
+    families: "GAUSSIAN STUDENT_T LAPLACE NARROW_SINGLE NARROW_DOUBLE",
+    domains: "PLAIN CIRCLE CLASSES KIND FIRST_NUMBER COUNT WHOLE OTHER_CLASS INSET",
+    layout: "LOG_LIMIT FARTHEST FIRST_DIM FIRST_OWN FIRST_ROW N_KERNELS "
+    "OUTPUT FIRST_LINK FRAME ROW VIEW",
     protocol: "BETA1 BETA2 EPSILON N_WAVES N_MIXED",
 }
 _RECORDS = protocol.Step, protocol.Draw  # kernels read these from arrays, as in STEP_RATE

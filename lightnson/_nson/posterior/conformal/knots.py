@@ -26,6 +26,11 @@ class Knots(NamedTuple):
     unit: Array | float  # the numbers' order of magnitude; it broadcasts against (...)
 
     @property
+    def median(self) -> Array:
+        """The value (...) of the score 0."""
+        return self.quantiles[..., len(LEVELS) // 2]
+
+    @property
     def _outer_slope(self) -> Array:
         """dy/ds outside the knots. It is the mean slope, since the last piece's is noisy."""
         spread = self.quantiles[..., -1] - self.quantiles[..., 0]
@@ -37,13 +42,19 @@ class Knots(NamedTuple):
         return ends[..., 0], ends[..., 1] - ends[..., 0]
 
     def score(self, y: Array) -> Array:
-        """Return a score (...) whose `value` is y (...). NaN gives NaN."""
+        """Return the score (...) nearest to 0 whose `value` is y (...). NaN gives NaN."""
         inside = np.clip(y, self.quantiles[..., 0], self.quantiles[..., -1])
         index = (self.quantiles[..., 1:-1] < inside[..., None]).sum(axis=-1)
         start, rise = self._piece(index)
-        share = (inside - start) / np.where(rise > 0, rise, 1)
+        least = _SCORES[index] + _STEP * (inside - start) / np.where(rise > 0, rise, 1)
+        # A value with a probability of its own is that of several knots.
+        n_reached = (self.quantiles <= inside[..., None]).sum(axis=-1)
+        greatest = np.maximum(least, _SCORES[n_reached - 1])
+        score = np.where(
+            y < inside, least, np.where(y > inside, greatest, np.clip(0, least, greatest))
+        )
         with np.errstate(over="ignore"):
-            return _SCORES[index] + _STEP * share + (y - inside) / self._outer_slope
+            return score + (y - inside) / self._outer_slope
 
     def value(self, score: Array) -> Array:
         """Return the values (...) that have these scores, which broadcast against them."""

@@ -12,28 +12,29 @@ from lightnson._nson.posterior.query import Query
 from lightnson.backends.arrays import Array
 
 from . import ranks
-from .scores import density_scores, output_scores, output_values
+from .scores import class_scores, density_scores, output_scores, output_values
 
 
 def _bounds(model: Ensemble, columns: Sequence[int]) -> Array:
     """Return the lowest and the highest values, (2, columns)."""
-    return np.array([model.outputs.columns[j].map.support for j in columns]).T
+    return np.array([model.outputs.columns[j].support for j in columns]).T
 
 
-def _outside_bounds(model: Ensemble, columns: Sequence[int], y: Array) -> Array:
-    low, high = _bounds(model, columns)
-    return (y < low) | (y > high)
+def _impossible(model: Ensemble, columns: Sequence[int], y: Array) -> Array:
+    return ~np.transpose(
+        [model.outputs.columns[j].possible(y[:, i]) for i, j in enumerate(columns)]
+    )
 
 
 def calibrated(query: Query, y: Array) -> Ensemble:
     """Return the query's model with the scores of its rows, whose outputs are y (n, D)."""
     model = query.model
     columns = range(y.shape[1])
-    for row, j in np.argwhere(_outside_bounds(model, columns, y))[:1]:
+    for row, j in np.argwhere(_impossible(model, columns, y))[:1]:
         raise ValueError(
-            f"y has {model.output_names[j]!r} = {y[row, j]:g}, outside its bounds "
-            f"{model.outputs.columns[j].map.support}, where no interval could cover it. "
-            "Correct the value, or fit again with wider bounds"
+            f"y has {model.output_names[j]!r} = {y[row, j]:g}, "
+            f"{model.outputs.columns[j].objection}, so no set could cover it. "
+            "Correct the value, or fit again with room for it"
         )
     complete = ~np.isnan(y).any(axis=1)
     density = np.full(len(y), np.nan)
@@ -48,7 +49,7 @@ def _calibration(query: Query) -> Calibration:
             "conformal=True needs model.conformalize(X, y), on rows that fit never saw. Call it "
             "after each fit, and before model.posterior"
         )
-    if query.given_mask.any():
+    if query.informed.any():
         raise ValueError(
             "conformal=True has no guarantee after condition, since the rows of conformalize were "
             "scored without evidence. Fit a model that has the known outputs among its inputs"
@@ -72,10 +73,15 @@ def _complete_scores(query: Query, columns: Sequence[int], level: float) -> Arra
 
 def interval(query: Query, out: Array, columns: Sequence[int], level: float, joint: bool) -> Array:
     """Fill out (n, 2, columns) with the ends of marginal intervals, or the corners of a box."""
-    ordered = sorted(columns)  # so that a box does not depend on the order of its outputs
+    _calibration(query)
+    # In order, so that a box does not depend on that of its outputs. Categories have no ends.
+    ordered = sorted(j for j in columns if query.model.outputs.columns[j].kind != "category")
+    if not ordered:
+        out[:] = np.nan
+        return out
     groups = [ordered] if joint else [[j] for j in ordered]
     boxes = [ranks.box(_complete_scores(query, group, level), level) for group in groups]
-    corners = np.hstack(boxes)[:, np.searchsorted(ordered, columns)]
+    corners = np.hstack(boxes).take(np.searchsorted(ordered, columns), axis=1, mode="clip")
     output_values(query, columns, corners, out)
     return np.clip(out, *_bounds(query.model, columns), out=out)
 
@@ -83,11 +89,16 @@ def interval(query: Query, out: Array, columns: Sequence[int], level: float, joi
 def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the least level (n,) whose conformal region holds each row of y (n, columns)."""
     every = _calibration(query).density
+    if [query.model.outputs.columns[j].kind for j in columns] == ["category"] and not np.isnan(
+        y
+    ).any():
+        scores = _complete_scores(query, columns, 0.5)[:, 0]
+        return ranks.levels(scores, class_scores(query, columns[0], y[:, 0]))
     if len(columns) < len(query.model.outputs) or np.isnan(y).any():
         raise ValueError(
             "credible_level with conformal=True needs all of the model's outputs, with no NaN and "
             "no marginal, since conformalize scored their joint density. For some of them, use "
-            "marginal(...).interval(joint=True, conformal=True)"
+            "marginal(...).interval(joint=True, conformal=True), or the marginal of one category"
         )
     scores = every[~np.isnan(every)]
     if not len(scores):
@@ -96,4 +107,4 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
             f"the outputs, and a region of level 0.9 needs at least {ranks.rows_needed(0.9)}"
         )
     levels = ranks.levels(scores, density_scores(query, columns, y))
-    return np.where(_outside_bounds(query.model, columns, y).any(axis=1), 1.0, levels)
+    return np.where(_impossible(query.model, columns, y).any(axis=1), 1.0, levels)

@@ -1,0 +1,93 @@
+"""What every kind of output offers."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from lightnson._columns.labels import Labels
+from lightnson._columns.output_map import OutputMap
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
+
+
+def open_ends(low: float | None, high: float | None) -> tuple[float, float]:
+    """Return two ends with infinity for None, which stands for it in a file."""
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+class Output(ABC):
+    """One column of y. Values are float64, NaN is missing, and a label is its code."""
+
+    kind: str  # its name in `output_kinds`, and in a file
+    map: OutputMap  # the smooth part of the way from y to z
+    step: float = 0.0  # the rounding; 0 for none
+    spread_width: float = 0.0  # over which training spreads a value: its step, or else a floor
+    labels: Labels | None = None
+
+    @property
+    @abstractmethod
+    def support(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
+
+    @property
+    @abstractmethod
+    def domain(self) -> Domain:
+        """The values of z."""
+
+    @property
+    @abstractmethod
+    def is_sound(self) -> bool:
+        """Whether the fields are valid. Those of a damaged file may not be."""
+
+    @abstractmethod
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        """Return z, and what to add to its log density: -inf for an impossible y, 0 for NaN."""
+
+    @abstractmethod
+    def inverse(self, z: Array) -> Array:
+        """Return y."""
+
+    def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """Return the range of z that holds just the values from low to high."""
+        raise NotImplementedError("only outputs on a line have ranges")
+
+    @property
+    def floored(self) -> bool:
+        """Whether it has a peak that only the floor keeps finite."""
+        return self.spread_width > self.step
+
+    @property
+    def classes(self) -> Array | None:
+        """Its values, if they are few."""
+        return None
+
+    @property
+    def objection(self) -> str:
+        """Why a value is not `possible`, to end a message."""
+        return "outside its bounds ({:g}, {:g})".format(*self.support)
+
+    def possible(self, y: Array) -> Array:
+        """Return which values it can take. NaN counts as possible."""
+        low, high = self.support
+        with np.errstate(over="ignore"):
+            return ~((y < low) | (y > high) | np.isneginf(self.forward(y)[1]))
+
+    def nearest(self, y: Array) -> Array:
+        """Return the nearest values that it can take."""
+        return np.clip(y, *self.support)
+
+    def rounded(self, y: Array) -> Array:
+        """Return draws as the data would record them."""
+        return y
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        """Return y (n,) as training sees it."""
+        return y
+
+    def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
+        """Return the values by which to choose a skew, with NaN for those that do not count.
+
+        This serves the kinds whose z is more than their `map`. None means that it takes no skew.
+        """
+        return None

@@ -1,0 +1,142 @@
+"""An output with a density, and a probability on each of a few exact values."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from lightnson._columns.lattice import Lattice
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
+
+from .real import RealOutput
+
+Z_RANGE = 3.0  # about the stretch of z that the values fill; a mass gets its share of it
+_LEAST_SLOPE = 0.05
+_CLEARANCE = 1e-5  # times 1 + |z|: other values stay so far from a mass's cell, even in float32
+_SAME = 1e-7  # float32's rounding, as a share of a value
+_MOST_SAME = 1e-5  # as a share of the scale
+
+
+@dataclass(frozen=True)
+class PointMassOutput(RealOutput):
+    """z = slope · map(y), with a cell put in at each mass. One on a bound reaches to infinity."""
+
+    masses: list[float] = field(default_factory=list)  # sorted
+    gaps: list[float] = field(default_factory=list)  # the widths of their cells
+    lattice: Lattice | None = None  # on which all the other values lie
+    kind: str = "point_mass"
+
+    @cached_property
+    def _slope(self) -> float:
+        """The factor that makes room for the cells between the bounds."""
+        pairs = zip(self.masses, self.gaps, strict=True)
+        inner = sum(gap for mass, gap in pairs if mass not in self.support)
+        return max(1 - inner / Z_RANGE, _LEAST_SLOPE)
+
+    @cached_property
+    def _offsets(self) -> Array:
+        """What is added to the values with 0, 1, ... masses below them."""
+        offsets = np.cumsum([0, *self.gaps])
+        return offsets - offsets[np.searchsorted(self.masses, self.map.centre)]
+
+    @cached_property
+    def _edges(self) -> Array:
+        """Each cell's lower and upper edge (masses, 2), before any is opened."""
+        smooth = self._slope * self.map.forward(np.array(self.masses))[0]
+        return smooth[:, None] + np.column_stack([self._offsets[:-1], self._offsets[1:]])
+
+    @cached_property
+    def domain(self) -> Domain:
+        starts = np.concatenate([[-math.inf], self._edges.ravel(), [math.inf]])
+        origins = np.append(
+            np.column_stack([np.zeros(len(self.masses)), self._edges.mean(axis=1)]), 0
+        )
+        steps = WHOLE * (np.arange(len(origins)) % 2)
+        walls = [y if math.isinf(y) else float(self._smooth(np.array(y))[0]) for y in self.walls]
+        if self.masses[0] == self.low:
+            starts, origins, steps = np.delete(starts, 1), origins[1:], steps[1:]
+            walls[0] = -math.inf
+        if self.masses[-1] == self.high:
+            starts, origins, steps = np.delete(starts, -2), origins[:-1], steps[:-1]
+            walls[1] = math.inf
+        return Domain(LINE, walls[0], walls[1], Pieces(starts, origins, steps))
+
+    @property
+    def is_sound(self) -> bool:
+        low, high = self.support
+        counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0
+        ordered = counted and (np.diff(self.masses) > 0).all()
+        inside = ordered and low <= self.masses[0] and self.masses[-1] <= high
+        return bool(inside) and (not self.lattice or self.lattice.step > 0) and super().is_sound
+
+    def _mass_at(self, y: Array) -> tuple[Array, Array]:
+        """Return the index of the nearest mass, and whether y is that mass."""
+        masses = np.array(self.masses)
+        index = np.searchsorted((masses[:-1] + masses[1:]) / 2, y)
+        tolerance = np.minimum(_SAME * np.abs(masses[index]), _MOST_SAME * self.map.scale)
+        return index, np.abs(y - masses[index]) <= tolerance
+
+    def _smooth(self, y: Array) -> tuple[Array, Array]:
+        """Return z and log dz/dy for values that are no masses."""
+        w, log_slope = self.map.forward(y)
+        z = self._slope * w + self._offsets[np.searchsorted(self.masses, y)]
+        return z, log_slope + math.log(self._slope)
+
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        low, high = self.walls
+        index, on_mass = self._mass_at(y)
+        inside = np.clip(y, low, high)
+        z, log_slope = self._smooth(inside)
+        edges = self._edges[index]
+        clearance = _CLEARANCE * (1 + np.abs(z))
+        above = np.maximum(z, edges[..., 1] + clearance)
+        z = np.where(
+            y > np.take(self.masses, index), above, np.minimum(z, edges[..., 0] - clearance)
+        )
+        log_slope = np.where((y < low) | (y > high), -np.inf, log_slope)
+        return np.where(on_mass, edges.mean(axis=-1), z), np.where(
+            on_mass | np.isnan(y), 0, log_slope
+        )
+
+    def inverse(self, z: Array) -> Array:
+        n_edges_below = np.searchsorted(self._edges.ravel(), z, side="right")
+        n_masses_below = n_edges_below // 2
+        y = self.map.inverse((z - self._offsets[n_masses_below]) / self._slope)
+        y = np.where(n_edges_below % 2, np.take(self.masses, n_masses_below, mode="clip"), y)
+        return np.clip(y, *self.support)
+
+    def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        least, most = self.support
+        found = []
+        for side, end in enumerate([low, high]):
+            index, on_mass = self._mass_at(end)
+            with np.errstate(invalid="ignore"):
+                found.append(np.where(on_mass, self._edges[index, side], self._smooth(end)[0]))
+        below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, found[0]))
+        above = np.where(
+            high < least, -math.inf, np.where(high >= most, self.domain.high, found[1])
+        )
+        return np.maximum(below, self.domain.low), np.minimum(above, self.domain.high)
+
+    def possible(self, y: Array) -> Array:
+        return super().possible(y) | self._mass_at(y)[1]
+
+    def rounded(self, y: Array) -> Array:
+        if self.lattice is None:
+            return y
+        index, on_mass = self._mass_at(y)
+        mass = np.take(self.masses, index)
+        nearest = self.lattice.nearest(y)
+        beside = self.lattice.nearest(mass + np.sign(y - mass) * self.lattice.step)
+        nearest = np.where(self._mass_at(nearest)[1], beside, nearest)
+        return np.where(on_mass | ~self.possible(nearest), y, nearest)
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        return np.where(self._mass_at(y)[1], y, super().spread(y, rng))
+
+    def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
+        if self.floored:
+            return None
+        return np.where(self._mass_at(y)[1], np.nan, self.map.forward(y)[0])

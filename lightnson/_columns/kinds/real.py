@@ -1,0 +1,84 @@
+"""An output that is a real number, perhaps bounded or rounded."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lightnson._columns.output_map import OutputMap
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import LINE, REAL_LINE, Domain
+
+from .base import Output, open_ends
+
+
+@dataclass(frozen=True)
+class RealOutput(Output):
+    """Its kernels are truncated at walls, which are its bounds as a rule.
+
+    A value on a bound is spread both ways, like any other. The wall then stands farther out, and
+    what is drawn beyond the bound is moved onto it.
+    """
+
+    map: OutputMap
+    step: float = 0.0
+    spread_width: float = 0.0
+    low: float | None = None
+    high: float | None = None
+    overhangs: tuple[float, ...] = (0.0, 0.0)  # how far each wall lies beyond its bound
+    kind: str = "real"
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.map.support if self.map.bounds else open_ends(self.low, self.high)
+
+    @property
+    def walls(self) -> tuple[float, float]:
+        """The lowest and the highest value that training sees."""
+        low, high = self.support
+        return low - self.overhangs[0], high + self.overhangs[1]
+
+    @cached_property
+    def domain(self) -> Domain:
+        if self.low is None and self.high is None:
+            return REAL_LINE
+        low, high = (
+            float(self.map.forward(np.array(y))[0]) if math.isfinite(y) else y for y in self.walls
+        )
+        return Domain(LINE, low, high)
+
+    @property
+    def is_sound(self) -> bool:
+        low, high = self.support
+        sound = len(self.overhangs) == 2 and min(*self.overhangs, self.step, self.spread_width) >= 0
+        return (
+            sound and low < high and self.map.is_increasing and self.domain.low < self.domain.high
+        )
+
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        if self.low is None and self.high is None:
+            return self.map.forward(y)
+        low, high = self.walls
+        z, log_slope = self.map.forward(np.clip(y, low, high))
+        return z, np.where((y < low) | (y > high), -np.inf, log_slope)
+
+    def inverse(self, z: Array) -> Array:
+        y = self.map.inverse(z)
+        return y if self.low is None and self.high is None else np.clip(y, *self.support)
+
+    def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        least, most = self.support
+        with np.errstate(invalid="ignore"):
+            below, above = (self.map.forward(np.clip(end, least, most))[0] for end in (low, high))
+        below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, below))
+        above = np.where(high < least, -math.inf, np.where(high >= most, self.domain.high, above))
+        return below, above
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        if not self.spread_width:
+            return y
+        low, high = self.walls
+        below = np.maximum(y - self.spread_width / 2, low)
+        above = np.minimum(y + self.spread_width / 2, high)
+        return below + (above - below) * rng.random(len(y))

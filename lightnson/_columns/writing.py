@@ -1,0 +1,155 @@
+"""Give results back as the user's kind of data: with its labels, dtypes and library."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+
+from . import frames
+from .cells import Dtype
+from .kinds.base import Output
+from .outputs import Outputs
+
+LIBRARIES = "pandas", "polars", "pyarrow"
+_CATEGORICAL = "categor", "enum", "dictionary"
+_DURATIONS = "timedelta", "duration"
+_INTEGERS = "int", "uint"
+
+
+def _are_whole(values: Array) -> bool:
+    return np.array_equal(values, np.round(values), equal_nan=True)
+
+
+def is_integer(dtype: str) -> bool:
+    """Return whether a dtype of this name holds integers."""
+    return dtype.lower().startswith(_INTEGERS)
+
+
+def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) -> list[Any]:
+    """Return values as labels, durations, integers or floats, as far as a dtype asks for those.
+
+    A gap is None. Values that are no labels or integers, such as means, stay floats.
+    """
+    name = dtype.lower()
+    if output.labels and as_labels and output.possible(values).all():
+        labels = output.labels.values
+        return [None if value != value else labels[round(value)] for value in values.tolist()]
+    if name.startswith(_DURATIONS):
+        return list((np.round(values * 1e6).astype("timedelta64[us]")).tolist())
+    convert = int if name.startswith(_INTEGERS) and _are_whole(values) else float
+    return [None if value != value else convert(value) for value in values.tolist()]
+
+
+def _fits(cells: Sequence[Any], dtype: str) -> bool:
+    """Return whether a dtype can hold these cells."""
+    name = dtype.lower()
+    kinds = {type(cell) for cell in cells} - {type(None)}
+    if name.startswith(_INTEGERS):
+        limits = np.iinfo(name.partition("[")[0].replace("128", "64"))
+        inside = kinds <= {int} and all(limits.min <= c <= limits.max for c in cells if c)
+        return inside and not (dtype.isalnum() and dtype.islower() and None in cells)
+    if name.startswith("bool"):
+        return kinds <= {bool} and not (dtype == "bool" and None in cells)
+    if name.startswith(("float", "double")):
+        return kinds <= {int, float}
+    return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
+
+
+def _series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
+    """Return a series of Narwhals, of this dtype if that can hold the cells."""
+    import narwhals.stable.v2 as nw
+
+    levels = list(dict.fromkeys([*dtype.levels, *(cell for cell in cells if cell is not None)]))
+    categorical = dtype.name.lower().startswith(_CATEGORICAL) and len(levels) == len(dtype.levels)
+    if library == "pandas":
+        import pandas as pd
+
+        wanted: Any = dtype.name if _fits(cells, dtype.name) else None
+        wanted = pd.CategoricalDtype(levels, dtype.ordered) if categorical else wanted
+        return nw.from_native(pd.Series(cells, dtype=wanted, name=name), series_only=True)
+    series = nw.new_series(name, cells, backend=library)  # type: ignore[arg-type]
+    if categorical and all(isinstance(level, str) for level in levels):
+        return series.cast(nw.String).cast(
+            nw.Enum(levels) if dtype.name == "Enum" else nw.Categorical
+        )
+    castable = _fits(cells, dtype.name) and dtype.name in vars(nw) and dtype.name != "Object"
+    return series.cast(getattr(nw, dtype.name)()) if castable else series
+
+
+def to_frame(outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array) -> Any:
+    """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas."""
+    import narwhals.stable.v2 as nw
+
+    library = outputs.library if outputs.library in LIBRARIES else "pandas"
+    known = outputs.dtypes and outputs.library in ("", *LIBRARIES)
+    parts = {}
+    for j, name, values in zip(columns, names, y.T, strict=True):
+        output = outputs.columns[j]
+        dtype = Dtype(outputs.dtypes[j] if known else "")
+        if output.labels:
+            dtype = dtype._replace(
+                levels=tuple(output.labels.values), ordered=output.labels.ordered
+            )
+        parts[name] = _series(library, name, cells_of(output, values, dtype.name), dtype)
+    return nw.from_dict(parts).to_native()
+
+
+def _merged(cells: list[Any], fills: Mapping[int, Any]) -> list[Any]:
+    return [fills.get(row, cell) for row, cell in enumerate(cells)]
+
+
+def _filled_series(series: Any, fills: Mapping[int, Any]) -> Any:
+    """Return a series of Narwhals with new cells in some rows."""
+    import narwhals.stable.v2 as nw
+
+    dtype = frames.read_series(series, "y").dtype
+    cells = _merged(series.to_list(), fills)
+    if dtype.name.lower().startswith(_CATEGORICAL):
+        dtype = dtype._replace(levels=tuple(dict.fromkeys([*dtype.levels, *cells])))
+    filled = _series(frames.library_of(series), series.name, cells, dtype)
+    index = frames.row_index(series)
+    return (
+        filled
+        if index is None
+        else nw.from_native(filled.to_native().set_axis(index), series_only=True)
+    )
+
+
+def filled(data: Any, names: Sequence[str] | None, fills: Mapping[int, Mapping[int, Any]]) -> Any:
+    """Return a copy of data with some new cells, by column and by row.
+
+    The columns count among `names` if those are given, and else among the data's own.
+    """
+    found = frames.wrap(data, "y", names)
+    if frames.is_series(found):
+        return _filled_series(found, fills.get(0, {})).to_native()
+    if frames.is_frame(found):
+        own = {str(label): label for label in found.columns}
+        labels = [own[name] for name in names] if names else found.columns
+        result = found.clone()
+        for j, cells in fills.items():
+            result = result.with_columns(_filled_series(found.get_column(labels[j]), cells))
+        return result.to_native()
+    if isinstance(data, Mapping):
+        own = {str(label): label for label in data}
+        labels = [own[name] for name in names] if names else list(data)
+        return {
+            **data,
+            **{labels[j]: filled(data[labels[j]], None, {0: cells}) for j, cells in fills.items()},
+        }
+    array = np.array(
+        np.ma.getdata(data) if isinstance(data, np.ndarray) else data,
+        None if isinstance(data, np.ndarray) else object,
+    )
+    if any(isinstance(cell, str) for cells in fills.values() for cell in cells.values()):
+        array = array.astype(object)
+    rows = array.reshape(len(array), -1) if array.ndim else array.reshape(1, 1)
+    for j, cells in fills.items():
+        for row, cell in cells.items():
+            if isinstance(rows[row, 0], Mapping):
+                rows[row, 0] = {**rows[row, 0], (names or list(rows[row, 0]))[j]: cell}
+            else:
+                rows[row, j] = cell
+    return array if isinstance(data, np.ndarray) else array.tolist()

@@ -1,0 +1,55 @@
+"""Fill the gaps in a user's table from the posterior given its other cells."""
+
+from typing import Any
+
+import numpy as np
+
+from lightnson._columns import writing
+from lightnson._columns.between import ends_of, has_ranges
+from lightnson._columns.cells import Dtype
+from lightnson._columns.labels import Coder
+from lightnson._columns.table import Table
+from lightnson._nson.inference.cloud import Cloud
+from lightnson.backends.arrays import Array
+
+from .kinds import Kinds
+from .query import Query
+from .sampling import sample
+from .summaries import from_clouds
+
+
+def _likeliest(query: Query) -> Array:
+    """Return each output's median or likeliest class, (n, D), from one cloud for each row."""
+    columns = range(len(query.model.outputs))
+    kinds = Kinds.of(query, columns)
+
+    def summary(rows: int | Array, cloud: Cloud) -> Array:
+        medians = kinds.quantile(cloud, np.array([0.5]))[..., 0, :]
+        if kinds.categories:
+            medians[..., kinds.categories] = np.round(kinds.mean(cloud)[..., kinds.categories])
+        return medians
+
+    out = np.empty((len(query.x), len(columns)))
+    return from_clouds(query, out, columns, summary, np.arange(len(out)))
+
+
+def impute(
+    query: Query, y: Any, table: Table, coder: Coder, draw: bool, rng: "np.random.Generator"
+) -> Any:
+    """Return y with its gaps and ranges filled. `table` is y as it was read, without codes."""
+    outputs = query.model.outputs
+    gaps = ~query.given_mask.T
+    rows = np.flatnonzero(gaps.any(axis=1))
+    query = query.take(rows)
+    values = sample(query, range(len(outputs)), 1, rng)[0] if draw else _likeliest(query)
+    fills = {}
+    for j in np.flatnonzero(gaps.any(axis=0)).tolist():
+        own = gaps[rows, j]
+        dtype = table.dtypes.get(j, Dtype()).name
+        found = np.round(values[own, j]) if writing.is_integer(dtype) else values[own, j]
+        as_labels = bool(table.library or table.names) or coder.holds_labels(table, j)
+        cells = writing.cells_of(outputs.columns[j], found, dtype, as_labels)
+        fills[j] = dict(zip(rows[own].tolist(), cells, strict=True))
+    if has_ranges(y):
+        y = max(ends_of(y), key=lambda end: np.iterable(end))
+    return writing.filled(y, table.names, fills)

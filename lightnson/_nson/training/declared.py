@@ -1,0 +1,151 @@
+"""Read what the arguments say about each output, and hold the outputs' values to it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._columns.between import refuse_unordered_ranges
+from lightnson._columns.cells import Dtype, holds_numbers
+from lightnson._columns.labels import find_labels
+from lightnson._columns.measuring_outputs import Declared
+from lightnson._columns.outputs import KINDS, Outputs
+from lightnson._columns.table import Table
+
+_AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, is an open end
+
+
+def _by_output(argument: str, value: Any, names: list[str]) -> dict[int, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{argument} must be a dict with outputs as its keys, got {value!r}")
+    return {checks.position(argument, label, names): entry for label, entry in value.items()}
+
+
+def _read_end(end: Any, open_end: float) -> float:
+    value = open_end if end is None else float(end)
+    return value * math.inf if abs(value) > _AS_GOOD_AS_INFINITE else value
+
+
+def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
+    """Return (low, high) for each output, with infinity for an open end."""
+    result = [(-math.inf, math.inf)] * len(names)
+    for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
+        try:
+            low, high = pair
+            low = _read_end(low, -math.inf)
+            high = _read_end(high, math.inf)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not low < high:
+            raise ValueError(
+                f"bounds of output {names[j]!r} must be (low, high) with low < high, "
+                f"or None for an open end; got {pair!r}"
+            )
+        result[j] = (low, high)
+    return result
+
+
+def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
+    """Return each output's rounding step: 0 for none, and None where it is to be looked for."""
+    if resolution is None or isinstance(resolution, str):
+        checks.choice("resolution, unless it is a dict,", resolution, ("auto", None))
+        return [None if resolution else 0.0] * len(names)
+    steps: list[float | None] = [None] * len(names)
+    for j, step in _by_output("resolution", resolution, names).items():
+        name = f"resolution of output {names[j]!r}"
+        steps[j] = 0.0 if step is None or step == 0 else checks.number(name, step, 0)
+    return steps
+
+
+def read_kinds(kinds: Any, names: list[str]) -> list[str]:
+    """Return each output's kind, or "auto" or "infer"."""
+    if not isinstance(kinds, Mapping):
+        return [
+            checks.choice("output_kinds, unless it is a dict,", kinds, ("auto", "infer"))
+        ] * len(names)
+    result = ["auto"] * len(names)
+    for j, kind in _by_output("output_kinds", kinds, names).items():
+        result[j] = checks.choice(
+            f"the kind of output {names[j]!r}", kind, (*KINDS, "auto", "infer")
+        )
+    return result
+
+
+def _with_labels(y: Table, j: int, declared: Declared) -> Declared:
+    """Return what is declared of a column together with what its type says."""
+    kind, bounds, step, _ = declared
+    label = y.column_label(j)
+    numeric = holds_numbers(y.columns[j])
+    if kind == "discrete" and not numeric:
+        if not y.dtypes.get(j, Dtype()).ordered:
+            raise ValueError(
+                f"{label} is of the kind 'discrete', but holds labels with no order; give it an "
+                "ordered categorical dtype, or the kind 'category'"
+            )
+    elif kind != "category" and (kind in KINDS or (numeric and (bounds or step))):
+        return declared
+    labels = find_labels(y, j, declared=kind in KINDS)
+    if labels is None:
+        return declared
+    if bounds or step:
+        raise ValueError(f"{label} holds labels, so it takes no bounds and no resolution")
+    return Declared("discrete" if kind == "discrete" else "category", None, None, labels)
+
+
+def read_declared(params: Mapping[str, Any], y: Table) -> list[Declared]:
+    """Check `output_kinds`, `bounds` and `resolution` against the outputs."""
+    names = y.names_or("y")
+    kinds = read_kinds(params["output_kinds"], names)
+    intervals = read_bounds(params["bounds"], names)
+    bounded = _by_output("bounds", params["bounds"] or {}, names)
+    steps = read_resolution(params["resolution"], names)
+    result = []
+    for j, (kind, interval, step) in enumerate(zip(kinds, intervals, steps, strict=True)):
+        if kind == "angle" and not np.isfinite(interval).all():
+            raise ValueError(
+                f"output {names[j]!r} is an angle, so it needs the two ends of its circle, as in "
+                f"bounds={{{y.labels[j]!r}: (0, 360)}}"
+            )
+        result.append(_with_labels(y, j, Declared(kind, interval if j in bounded else None, step)))
+    refuse_unordered_ranges({y.column_label(j): result[j].kind for j in y.ranges})
+    return result
+
+
+def refuse_out_of_bounds(y: Table, bounds: Sequence[tuple[float, float]]) -> None:
+    """Raise if an exact value lies outside its bounds."""
+    for j, (low, high) in enumerate(bounds):
+        if math.isinf(low) and math.isinf(high):
+            continue
+        for rows in y.blocks():
+            values = y.columns[j][rows]  # compared in their own precision
+            outside = (values < low) | (values > high)
+            if j in y.ranges:
+                outside &= np.isnan(y.ranges[j][0, rows])
+            if outside.any():
+                raise ValueError(
+                    f"{y.column_label(j)} is {float(values[outside][0])!r} in row "
+                    f"{rows.start + outside.argmax()}, outside its bounds ({low:g}, {high:g})"
+                )
+
+
+def refuse_impossible(y: Table, outputs: Outputs) -> None:
+    """Raise if a value or a range is one that these outputs cannot take."""
+    columns = outputs.columns
+    refuse_unordered_ranges({y.column_label(j): columns[j].kind for j in y.ranges})
+    refuse_out_of_bounds(y, [column.support for column in columns])
+    for rows in () if outputs.all_real and not y.ranges else y.blocks():
+        for j, (column, values) in enumerate(zip(columns, y.exact_numbers(rows).T, strict=True)):
+            for row in np.flatnonzero(~column.possible(np.clip(values, *column.support)))[:1]:
+                raise ValueError(
+                    f"{y.column_label(j)} is {float(values[row])!r} in row {rows.start + row}, "
+                    f"{column.objection}"
+                )
+        ranges = y.ends(rows)
+        for j, row in () if ranges is None else np.argwhere(outputs.are_empty(ranges))[:1]:
+            low, high = y.ranges[j][:, rows.start + row]
+            raise ValueError(
+                f"the range ({low:g}, {high:g}) in row {rows.start + row} of "
+                f"{y.column_label(j)} holds no value that this output can take"
+            )
