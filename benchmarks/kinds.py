@@ -27,19 +27,29 @@ COUNTS = ["mdvis", "notmdvis", "totadm"]
 DEFAULTS = {"random_state": 0, "verbose": False}
 
 
-def split(data: Path, name: str, seed: int) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series | None]:
-    """Return training rows, test rows and the training rows' groups, without times and names.
+def split(data: Path, name: str, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return training and test rows without their times. The index is the person, or else the row.
 
     A seed other than 0 splits the training rows again, for development.
     """
-    table = pd.read_csv(data / "tables" / f"{name}.csv")
-    units = table["zper"] if "zper" in table else pd.Series(table.index)
-    table = table.drop(columns=["zper", "time_hour"], errors="ignore")
+    table = pd.read_csv(data / "tables" / f"{name}.csv").drop(columns="time_hour", errors="ignore")
+    table = table.set_index("zper") if "zper" in table else table
     for turn in [0, seed] if seed else [0]:
-        distinct = units.unique()
-        held = units.isin(distinct[np.random.default_rng(turn).random(len(distinct)) < TEST_SHARE])
-        table, test, units = table[~held], table[held], units[~held]
-    return table, test, units if name == "randhie" else None
+        units = table.index.unique()
+        held = table.index.isin(units[np.random.default_rng(turn).random(len(units)) < TEST_SHARE])
+        table, test = table[~held], table[held]
+    return table, test
+
+
+def groups_of(table: pd.DataFrame) -> np.ndarray | None:
+    """Return the rows' persons, where one can have several."""
+    return None if table.index.is_unique else table.index.to_numpy()
+
+
+def one_each(table: pd.DataFrame) -> pd.DataFrame:
+    """Return one random row of each person. The trees would else recognise persons."""
+    shuffled = table.sample(frac=1, random_state=0)
+    return shuffled[~shuffled.index.duplicated()].reset_index(drop=True)
 
 
 def as_numbers(table: pd.DataFrame) -> np.ndarray:
@@ -69,7 +79,7 @@ def imputation_errors(
     """Return each column's mean absolute and root mean squared error. A wrong label counts 1."""
     errors = {}
     for name, column in truth.items():
-        rows = hidden[name] & column.notna()
+        rows = hidden[name]
         is_number = pd.api.types.is_numeric_dtype(column)
         off = (filled[name] - column)[rows] if is_number else (filled[name] != column)[rows] * 1.0
         errors[name] = off.abs().mean(), np.sqrt(np.mean(off**2))
@@ -93,24 +103,19 @@ def by_trees(train: pd.DataFrame, gappy: pd.DataFrame) -> pd.DataFrame:
 
 
 def whole_table(data: Path, name: str, seed: int, impute: bool) -> list[str]:
-    """Fit all of a table's columns as outputs, and judge its synthetic rows and its imputations."""
-    train, test, groups = split(data, name, seed)
+    """Fit the complete rows with all columns as outputs. Judge synthetic rows and imputations."""
+    train, test = (part.dropna() for part in split(data, name, seed))
+    test = one_each(test)
     start = time.perf_counter()
-    model = ln.NSON(output_kinds="infer", **DEFAULTS).fit(None, train, groups=groups)
+    model = ln.NSON(output_kinds="infer", **DEFAULTS).fit(None, train, groups=groups_of(train))
     seconds = time.perf_counter() - start
     posterior = model.posterior()
     synthetic = posterior.to_frame(posterior.sample(len(test), random_state=0))
-    # The model has no gaps to draw, so the synthetic rows get the real rows' patterns.
-    complete = test.dropna()
     cells = [f"`{name}`", str(train.shape[1]), f"{seconds:.0f}"]
-    gaps = test.isna().to_numpy()
-    cells += [
-        f"{auc(test, synthetic.mask(gaps)):.3f}",
-        f"{auc(complete, synthetic[: len(complete)]):.3f}",
-    ]
+    cells += [f"{auc(test, rows):.3f}" for rows in (synthetic, one_each(train)[: len(test)])]
     if not impute:
         return cells
-    truth = test.sample(min(IMPUTED_ROWS, len(test)), random_state=0)
+    truth = test[:IMPUTED_ROWS]
     hidden = pd.DataFrame(
         np.random.default_rng(0).random(truth.shape) < HIDDEN_SHARE, truth.index, truth.columns
     )
@@ -144,17 +149,20 @@ def each_alone(model: ln.NSON, x: pd.DataFrame, y: pd.DataFrame) -> float:
 
 def counts(data: Path, seed: int) -> list[str]:
     """Compare with a negative binomial regression for each of `randhie`'s counts."""
-    train, test, groups = split(data, "randhie", seed)
+    train, test = split(data, "randhie", seed)
     inputs = list(train.columns[:-6])
     model = ln.NSON(output_kinds=dict.fromkeys(COUNTS, "discrete"), **DEFAULTS)
-    model.fit(train[inputs], train[COUNTS], groups=groups)
+    model.fit(train[inputs], train[COUNTS], groups=groups_of(train))
     both = pd.get_dummies(
         pd.concat([train, test])[inputs], columns=["site", "plan"], drop_first=True, dtype=float
     )
     x, x_test = map(sm.add_constant, standardised(both[: len(train)], both[len(train) :]))
     peer = 0.0
     for name in COUNTS:
-        fit = sm.NegativeBinomial(train[name].to_numpy(), x).fit(maxiter=1000, disp=False)
+        # From its own start, the fit can end at Poisson's law, with no overdispersion.
+        y = train[name].to_numpy()
+        slopes = sm.GLM(y, x, sm.families.NegativeBinomial(alpha=2)).fit().params
+        fit = sm.NegativeBinomial(y, x).fit(np.append(slopes, 2), maxiter=1000, disp=False)
         peer += sm.NegativeBinomial(test[name].to_numpy(), x_test).loglikeobs(fit.params).mean()
     ours = model.score(test[inputs], test[COUNTS]), each_alone(model, test[inputs], test[COUNTS])
     return ["`randhie`", *(f"{value:.3f}" for value in ours), f"{peer:.3f} negative binomial"]
@@ -162,7 +170,7 @@ def counts(data: Path, seed: int) -> list[str]:
 
 def ratings(data: Path, seed: int) -> list[str]:
     """Compare with an ordinal and a penalised logistic regression for each of `wq`'s ratings."""
-    train, test, _ = split(data, "wq", seed)
+    train, test = split(data, "wq", seed)
     inputs, outputs = train.columns[:-14], train.columns[-14:]
     model = ln.NSON(output_kinds="infer", **DEFAULTS).fit(train[inputs], train[outputs])
     x, x_test = standardised(train[inputs], test[inputs])
@@ -190,7 +198,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    header = ["table", "columns", "seconds", "AUC", "AUC, complete rows"]
+    header = ["table", "columns", "seconds", "AUC", "AUC of real rows"]
     header += [] if args.no_impute else ["absolute error", "squared error"]
     report.print_table(
         header,

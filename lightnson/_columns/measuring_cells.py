@@ -23,7 +23,7 @@ _LEAST_LEVEL_ROWS = 5
 _LEAST_EXPECTED_ROWS = 3
 _MOST_KNOTTED = 4_096  # values that get a cell width of their own
 _WINDOW = 0.15  # in deviations, on each side: a value is compared with its neighbours so near
-_PSEUDO_COUNTS = 4.0 ** np.arange(-3, 6)
+_PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
 _LEAST_GAIN = 5.0  # nats over all the rows, from which the data are taken to favour some values
 _MOST_STEPS = 2.0**50  # beyond this, floats cannot count them
 
@@ -98,16 +98,22 @@ def _found_ends(tally: Tally, lattice: Lattice) -> tuple[int | None, int | None]
     return first, last
 
 
-def _expected_counts(indices: Array, counts: Array, at: Array, reach: int, ends: Array) -> Array:
-    """Return the mean count of the points within `reach` of each index, and between the ends."""
-    low = np.maximum(at - reach, ends[0])
-    high = np.minimum(at + reach, ends[1])
+def _expected_counts(indices: Array, counts: Array, at: Array, reach: int) -> tuple[Array, Array]:
+    """Return the mean count of the points near each index, and their number.
+
+    The window takes in at least the next value that was seen on each side.
+    """
+    before = indices.take(np.searchsorted(indices, at) - 1, mode="clip")
+    after = indices.take(np.searchsorted(indices, at, "right"), mode="clip")
+    low = np.maximum(np.minimum(at - reach, before), indices[0])
+    high = np.minimum(np.maximum(at + reach, after), indices[-1])
     cumulative = np.cumsum([0, *counts])
     within = (
         cumulative[np.searchsorted(indices, high, "right")]
         - cumulative[np.searchsorted(indices, low)]
     )
-    return within / np.maximum(high - low + 1, 1)
+    sizes = np.maximum(high - low + 1, 1)
+    return within / sizes, sizes
 
 
 def _factors(indices: Array, counts: Array, knots: Array, reach: int) -> Array:
@@ -120,9 +126,9 @@ def _factors(indices: Array, counts: Array, knots: Array, reach: int) -> Array:
         return np.ones(len(knots) - 1)
     ordinary = np.interp(indices, indices[~piled], counts[~piled])
     ends = indices[[0, -1]]
-    around = _expected_counts(indices, ordinary, indices, reach, ends)[~piled, None]
+    around, sizes = _expected_counts(indices, ordinary, indices[~piled], reach)
     own = counts[~piled, None]
-    others_around = around - 1 / (2 * reach + 1)
+    others_around = (around - 1 / sizes)[:, None]
     gains = (own * np.log((own - 1 + _PSEUDO_COUNTS) / (others_around + _PSEUDO_COUNTS))).sum(
         axis=0
     )
@@ -130,7 +136,7 @@ def _factors(indices: Array, counts: Array, knots: Array, reach: int) -> Array:
 
     held = np.diff(np.cumsum([0, *counts])[np.searchsorted(indices, knots)]) / np.diff(knots)
     middles = np.round((knots[:-1] + knots[1:]) / 2)
-    expected = _expected_counts(indices, ordinary, middles, reach, ends)
+    expected, _ = _expected_counts(indices, ordinary, middles, reach)
     pseudo_counts = np.where(held > PILE * counts.sum(), 1, pseudo_count)
     factors = 1 + (held - expected) / (expected + pseudo_counts)
     return np.where((middles < ends[0]) | (middles > ends[1]), 1, factors)

@@ -36,12 +36,12 @@ _POINT_MASS_RATIO = 10
 _FEW_ROUNDED = 5
 _LEAST_PLAIN_ROWS = 200
 
-# A value is modelled as a mass if it has this share of the rows, and stands out from so many
-# neighbours on each side by this ratio.
-_LEAST_MASS_SHARE = 0.005
+# A value is modelled as a mass if it has this share of the rows. In an output that is declared to
+# have masses, it must also stand out from so many neighbours on each side by this ratio.
+_LEAST_MASS_SHARE = 0.003
 _MASS_NEIGHBOURS = 5
 _MASS_RATIO = 5
-_MOST_MASSES = 64
+_MOST_MASSES = 128
 
 # The search for outputs that follow from others, in standardised units.
 _MOST_RELATED_ROWS = 5_000
@@ -108,8 +108,9 @@ def _masses(tally: Tally, declared: Declared) -> Array:
     padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
     near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
     frequent = counts >= max(_LEAST_TIED_ROWS, _LEAST_MASS_SHARE * counts.sum())
-    found = frequent & (counts >= _MASS_RATIO * np.quantile(near, 0.25, axis=1))
+    found = frequent  # where a kind is inferred, no lattice holds them all
     if declared.kind == "point_mass":
+        found &= counts >= _MASS_RATIO * np.quantile(near, 0.25, axis=1)
         found |= np.isin(values, declared.interval)
         found[counts.argmax()] |= not found.any() and counts.max() > 1
     found[np.argsort(-counts * found, kind="stable")[_MOST_MASSES:]] = False
@@ -124,8 +125,8 @@ def _point_mass(values: Array, exact: Tally, declared: Declared) -> PointMassOut
     masses = exact.values[found]
     low, high = declared.interval
     if values.min() < values.max():
-        low = masses[0] if masses[0] == values.min() and not declared.bounds else low
-        high = masses[-1] if masses[-1] == values.max() and not declared.bounds else high
+        low = float(masses[0]) if masses[0] == values.min() and not declared.bounds else low
+        high = float(masses[-1]) if masses[-1] == values.max() and not declared.bounds else high
     rest = Tally(exact.values[~found], exact.counts[~found])
     others = values[~np.isin(values, masses)]
     real = _real(others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high)))

@@ -152,7 +152,7 @@ def test_given_graphs_and_missing_values_work_on_every_backend(graph, backend):
 def test_plots_draw_masses_as_masses(model):
     x, y = penguins(400, 8)
     species, _, _, _, _, rain, _ = ln.plot.marginals(model.posterior(x[:1]), y[:1])
-    assert [tick.get_text() for tick in species.get_xticklabels()][0] == "Adelie"
+    assert next(tick.get_text() for tick in species.get_xticklabels()) == "Adelie"
     assert species.lines[0].get_ydata().sum() == pytest.approx(1)
     assert rain.lines[0].get_xydata().ravel() == pytest.approx([0, 0.69], abs=0.08)
     assert ln.plot.pairs(model.posterior(x[:1])).shape == (7, 7)
@@ -192,7 +192,9 @@ def test_an_ordered_dtype_can_be_a_rating():
     codes = np.random.default_rng(0).choice(3, 500, p=[0.2, 0.5, 0.3])
     y = pd.DataFrame({"grade": pd.Categorical.from_codes(codes, levels, ordered=True)})
     posterior = quick(output_kinds={"grade": "discrete"}).fit(None, y).posterior()
-    assert posterior.marginal_cdf({"grade": "middle"}).item() == pytest.approx(0.7, abs=0.05)
+    assert posterior.marginal_cdf({"grade": "middle"}).item() == pytest.approx(
+        np.mean(codes <= 1), abs=0.05
+    )
     median = posterior.to_frame(posterior.quantile(0.5))
     assert (median["grade"].item(), median["grade"].dtype) == ("middle", y["grade"].dtype)
 

@@ -35,6 +35,7 @@ _MANY_ROWS_POWER = 0.3
 _MANY_VALUES = 200_000  # rows × outputs
 _MANY_VALUES_POWER = 0.64
 _PLACED_FACTOR = 0.5  # convolutions learn from every place at once, and so need fewer passes
+_WHOLE_TABLE_FACTOR = 2.0  # many kernels take long to settle, and cost most of the step
 
 _LEAST_EPOCHS = 2
 _MOST_EPOCHS = 4_000
@@ -64,9 +65,13 @@ class Shape(NamedTuple):
     domains: Sequence[Domain] = ()  # the outputs'
 
     @property
-    def mixed(self) -> bool:
-        """Whether some outputs have probabilities, and not densities."""
-        return any(domain.has_cells for domain in self.domains)
+    def whole_table(self) -> bool:
+        """Whether there are no inputs, and several outputs of which some have probabilities."""
+        return (
+            not self.inputs
+            and self.outputs > 1
+            and any(domain.has_cells for domain in self.domains)
+        )
 
     @property
     def placed(self) -> bool:
@@ -118,6 +123,8 @@ def budget(shape: Shape) -> float:
     if shape.placed:
         for_values *= _PLACED_FACTOR
     for_recipes = _SMALL_TABLE_FACTOR if shape.small else 1
+    if shape.whole_table:
+        for_values = _WHOLE_TABLE_FACTOR * max(for_values, 1)
     return min(max(small, _LEAST_BUDGET), _USUAL_BUDGET) * max(for_recipes, for_rows, for_values)
 
 

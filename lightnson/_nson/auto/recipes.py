@@ -94,6 +94,27 @@ _PLACED = _WIDE | {
 }
 _PLACED_CANDIDATES = _PLACED | _SHALLOW, _PLACED
 
+# A whole table of mixed kinds, with no inputs. There is no network to help, so the nodes must
+# hold all the structure, with many kernels and parents.
+_TABLE: dict[str, Any] = {
+    "kernel": "logistic",
+    "weight_gain": 0.0,
+    "own_gain": 0.0,
+    "slope_gain": 0.0,
+    "residual_parents": False,
+    "tie_scales": False,
+    "spread": 1.0,
+    "learning_rate": 0.01,
+    "bias_rate": 6.0,
+}
+_TABLE_CANDIDATES = (
+    _TABLE | {"n_kernels": 32, "max_parents": 7},
+    _TABLE | {"n_kernels": 48, "max_parents": 5, "kernel": "gaussian"},
+    _TABLE | {"n_kernels": 4, "max_parents": 8, "spread": 0.5, "graph": "coarse_to_fine"},
+)
+_ROWS_PER_KERNEL = 100  # in those nodes
+_LEAST_KERNELS = 3
+
 _CHANNELS = 16
 # Outputs with places need maps that mix several neighbours. Along a series that costs less.
 _IMAGE_DILATIONS = (1, 1, 1)
@@ -129,6 +150,9 @@ def _affordable_bins(bins: int, shape: Shape) -> int:
 
 def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     """Adapt a recipe to the numbers of rows, inputs and outputs."""
+    if shape.whole_table:
+        affordable = max(shape.rows // _ROWS_PER_KERNEL, _LEAST_KERNELS)
+        recipe = replace(recipe, n_kernels=min(recipe.n_kernels, affordable))
     batch_factor = 2 if shape.rows >= _LARGE_TABLE else 1
     return replace(
         recipe,
@@ -163,6 +187,8 @@ def _tiling(recipe: Recipe) -> Recipe:
 
 
 def _table_of(shape: Shape) -> tuple[dict[str, Any], ...]:
+    if shape.whole_table:
+        return _TABLE_CANDIDATES
     if shape.wide:
         return _PLACED_CANDIDATES if shape.placed else _WIDE_CANDIDATES
     return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.small else _CANDIDATES
@@ -175,7 +201,7 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
         recipe = Recipe(**changes)
         if shape.skewed and recipe.kernel == "student_t":
             recipe = _for_skews(recipe)
-        if shape.peaked and i % 3 == 0:
+        if shape.peaked and i % 3 == 0 and not shape.whole_table:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)
         if shape.grid and (shape.placed or i not in _WITHOUT_CONVOLUTIONS):

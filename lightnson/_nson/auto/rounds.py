@@ -34,6 +34,7 @@ from .tails import with_tapers
 _CANDIDATE_SHARE = 0.075  # for each recipe of the first round
 _WIDE_CANDIDATE_SHARE = 0.11  # of which there are fewer
 _PLACED_CANDIDATE_SHARE = 0.25  # of which there are two
+_TABLE_CANDIDATE_SHARE = 0.15  # of which there are three
 _SMALL_CANDIDATE_SHARE = 0.06  # of which there are more
 _BLIND_ROUND_SHARE = 0.5
 _MEMBER_SHARE = 0.25  # for each member, where the user has set their number
@@ -43,6 +44,8 @@ _LEAST_USEFUL_WEIGHT = 0.02  # a lighter member would slow every query, and chan
 
 
 def _candidate_share(shape: costs.Shape) -> float:
+    if shape.whole_table:
+        return _TABLE_CANDIDATE_SHARE
     if shape.wide:
         return _PLACED_CANDIDATE_SHARE if shape.placed else _WIDE_CANDIDATE_SHARE
     return _SMALL_CANDIDATE_SHARE if shape.small else _CANDIDATE_SHARE
