@@ -1,7 +1,7 @@
 """Check a backend against the reference, on the machine where it is to run."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ._nson.training.start import start_member
 from ._nson.training.steps import Steps
 from .backends import get_backend
 from .backends.arrays import Array
+from .backends.domains import CIRCLE, CLASSES, LINE, REAL_LINE, Domain, Pieces
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
 
@@ -24,6 +25,12 @@ TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's large
 SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their rounding
 
 _STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1,))]
+_MIXED = [
+    Domain(LINE, pieces=Pieces(np.array([-np.inf, np.inf]), np.zeros(1), np.full(1, 0.5))),
+    Domain(CIRCLE, -np.pi, np.pi),
+    Domain(CLASSES, codes=np.eye(3)[1:]),
+    Domain(LINE, -2.0, 3.0),
+]
 
 
 def _table(n: int) -> tuple[Array, Array]:
@@ -34,8 +41,14 @@ def _table(n: int) -> tuple[Array, Array]:
     return x, y
 
 
-def _random_member(kernel: str, dtype: str, on_grid: bool) -> Member:
+def _in_domains(y: Array, domains: Sequence[Domain]) -> Array:
+    """Return values (D, ...) that outputs of these domains can take."""
+    return np.array([domain.snap(part) for domain, part in zip(domains, y, strict=True)], y.dtype)
+
+
+def _random_member(kernel: str, dtype: str, on_grid: bool, domains: Sequence[Domain]) -> Member:
     x, y = _table(200)
+    y = _in_domains(y.T, domains).T
     rng = np.random.default_rng(1)
     recipe = Recipe(
         kernel=kernel,
@@ -51,7 +64,7 @@ def _random_member(kernel: str, dtype: str, on_grid: bool) -> Member:
     cells = np.array([[[0, 1]]]) if on_grid else NO_CELLS
     features = plan_features(x, [0] * 4, 0, cells, output_cells=cells)
     sample = Sample(x, y, np.ones(len(x)))
-    member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng)
+    member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng, domains)
     for weights in member.weights.values():
         if not weights.any():  # the output layers
             weights[:] = rng.normal(0, 0.05, weights.shape)
@@ -64,10 +77,10 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     dtype = member.layout.dtype
     rng = np.random.default_rng(2)
     x, y = _table(150)
-    y = np.ascontiguousarray(y.T, dtype)
+    y = _in_domains(y.T.astype(dtype), layout.domains)
     weights = rng.random(len(x)).astype(dtype)
     theta = member.theta(backend, x)
-    points = np.stack([y, y + 0.5, y - 1], axis=-1)
+    points = _in_domains(np.stack([y, y + 0.5, y - 1], axis=-1), layout.domains)
     drawn = np.where(rng.random(points.shape) < 0.5, np.nan, points)
     terms = np.zeros_like(points)
     backend.sample(layout, theta, drawn, random_noise(layout, points.shape, rng), range(3), terms)
@@ -96,10 +109,12 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
 
 
 def errors(backend: Backend, dtype: str) -> dict[str, float]:
-    """Return each operation's largest error, over all the kernel families and both encoders."""
+    """Return each operation's largest error, over all the kernel families, encoders and domains."""
     found: dict[str, list[float]] = {}
     for i, kernel in enumerate(FAMILIES):
-        member = _random_member(kernel, dtype, on_grid=i % 2 == 1)
+        member = _random_member(
+            kernel, dtype, i % 2 == 1, _MIXED if i % 3 == 0 else [REAL_LINE] * 4
+        )
         ours = _results(backend, member)
         truth = _results(get_backend("numpy"), member)
         for name, arrays in ours.items():

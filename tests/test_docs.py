@@ -24,6 +24,8 @@ CLAIMS = {
     "and 0 < risk.max() < 1",
     "judging": "max(report['coverage'].values()) < 0.7 and abs(inside - 0.9).max() < 0.05 "
     "and abs(in_region.mean() - 0.9) < 0.05",
+    "kinds": "abs(dry - 0.14 / 0.44) < 0.07 and quiet[0, 1] > 0.95 "
+    "and synthetic.dtypes.equals(days.dtypes) and (filled['sky'] == days['sky'][:20]).mean() > 0.7",
     "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
     "01_image_patches": "neighbours.mean() > 0.9 "
     "and np.diff([m.score(X_test, y_test) for m in models.values()]).min() > 10 "

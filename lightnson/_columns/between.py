@@ -8,13 +8,32 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+from . import frames
+
+
+def _n_rows(end: Any) -> int:
+    if isinstance(end, Mapping):
+        return max(map(_n_rows, end.values()))
+    return 1 if np.isscalar(end) or end is None else len(end)
+
+
+def _take(end: Any, rows: Any) -> Any:
+    """Return some rows of an end, by position. A single value holds for all of them."""
+    if isinstance(end, Mapping):
+        return {name: _take(part, rows) for name, part in end.items()}
+    if np.isscalar(end) or end is None:
+        return end
+    if frames.is_tabular(end):
+        return frames.wrap(end, "y")[np.arange(len(end))[rows].reshape(-1)].to_native()
+    return np.asanyarray(end)[rows]
+
 
 class Between:
     """Outputs that are known to lie in ranges, such as censored survival times.
 
     It stands in place of y in `fit`, `score`, `log_prob` and `condition`, or of one value in a
     dict of outputs. A range includes its ends, and counts by its probability. Equal ends are an
-    exact value, and NaN is a missing one. Categories and angles can only be exact or missing.
+    exact value, and NaN is a missing one. Categories and angles can only be exact or missing. Indexing it selects rows.
 
     Args:
         low: The lower ends, shaped like y, or one number. None or -inf is an open end.
@@ -37,6 +56,18 @@ class Between:
 
     def __repr__(self) -> str:
         return f"Between({self.low!r}, {self.high!r})"
+
+    __iter__ = None  # or single values would give rows without end
+
+    @property
+    def shape(self) -> tuple[int]:
+        """The number of rows, as a tuple. With it, scikit-learn can cross-validate."""
+        return (max(map(_n_rows, (self.low, self.high))),)
+
+    def __getitem__(self, rows: Any) -> "Between":
+        if isinstance(rows, tuple):
+            rows, _ = rows  # scikit-learn adds an ellipsis
+        return Between(_take(self.low, rows), _take(self.high, rows))
 
 
 def has_ranges(data: Any) -> bool:

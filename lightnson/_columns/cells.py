@@ -118,7 +118,7 @@ def read_cells(cells: Array | list[Any], label: str) -> Column:
     if cells.ndim != 1 or kind == "V":
         raise ValueError(f"{label} holds several values in each row; give each its own column")
     if kind == "m":
-        return Column(_seconds(cells), timed=True)
+        return Column(_seconds(cells), timed=True, dtype=Dtype(cells.dtype.name))
     if kind in "biufM":
         return Column(cells, dtype=Dtype(cells.dtype.name, boolean=kind == "b"))
     return _from_objects(cells.tolist(), label)

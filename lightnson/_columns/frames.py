@@ -117,8 +117,10 @@ def read_series(series: Any, label: str) -> Column:
     zoned = column.zoned or getattr(dtype, "time_zone", None) is not None
     in_pandas = row_index(series) is not None
     name = str(series.to_native().dtype) if in_pandas else type(dtype).__name__
-    ordered = categorical and nw.is_ordered_categorical(series)
-    levels = series.cat.get_categories().to_list() if ordered or (categorical and in_pandas) else []
+    # The other categorical dtypes list their levels as they happened to come.
+    has_levels = name in ("category", "Enum")
+    ordered = has_levels and nw.is_ordered_categorical(series)
+    levels = series.cat.get_categories().to_list() if has_levels else []
     described = Dtype(name, column.dtype.boolean, tuple(levels), ordered)
     return column._replace(categorical=categorical, zoned=zoned, dtype=described)
 

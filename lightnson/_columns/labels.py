@@ -67,6 +67,11 @@ def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
                 "a date of your choice from it"
             )
     names = {name for name in categories.distinct_keys(values)[0] if name is not None}
+    unused = [
+        level for level in dtype.levels if not {text.key(level), text.key(level, True)} & names
+    ]
+    if names and len(names) + len(unused) <= MOST_CLASSES:
+        names.update(map(text.key, unused))
     is_identifier = not declared and len(names) > max(_FEW_CLASSES, len(values) / 2)
     if len(names) > MOST_CLASSES or is_identifier:
         raise ValueError(
@@ -99,8 +104,8 @@ def _refuse_text(y: Table, j: int) -> None:
 class Coder(NamedTuple):
     """Turns tables of outputs into numbers.
 
-    Frames and dicts hold labels, and arrays hold codes. But a model that was fitted on an array
-    of numeric labels must take that array again.
+    Frames and dicts hold labels, and results hold codes. An array is read as whichever more of its
+    values can be, so that both the user's own y and samples can be scored.
     """
 
     labels: Sequence[Labels | None]
@@ -119,10 +124,18 @@ class Coder(NamedTuple):
         if y.library or y.names or not all(map(holds_numbers, y.columns)):
             return True
         numbers = values.astype(np.float64)
-        could_be_codes = (np.isin(numbers, range(len(labels.names))) | np.isnan(numbers)).all()
-        could_be_labels = not (labels.encode(values) < 0).any()
-        prefers_labels = self.as_in_fit and could_be_labels
-        return self.fitted_on_array and (prefers_labels or not could_be_codes)
+        codes = labels.encode(values)
+        n_labels = np.count_nonzero(codes >= 0)
+        n_codes = np.count_nonzero(np.isin(numbers, range(len(labels.names))))
+        if n_labels != n_codes or np.array_equal(codes, numbers, equal_nan=True):
+            return bool(n_labels > n_codes)
+        if n_labels and not (self.as_in_fit and self.fitted_on_array):
+            warn(
+                f"{y.column_label(j)} could hold the labels {listed(labels.values)} or their "
+                f"indices, and is read as {'labels' if self.as_in_fit else 'indices'}. In a frame "
+                "or a dict they are always labels"
+            )
+        return self.as_in_fit
 
     def _codes(self, y: Table, j: int, labels: Labels) -> Array:
         codes = labels.encode(y.columns[j])

@@ -19,8 +19,9 @@ _COUNTING = Lattice(0.0, 1.0, 0, [])
 # Unevenly spaced values are a rating if they are so few, and each was seen so often.
 _MOST_LEVELS = 64
 _LEAST_LEVEL_ROWS = 5
+_LEAST_ROWS_BESIDE_HOLE = 10
 # An end is closed if the next value would have been expected in so many rows.
-_LEAST_EXPECTED_ROWS = 3
+_LEAST_EXPECTED_ROWS = 5
 _MOST_KNOTTED = 4_096  # values that get a cell width of their own
 _WINDOW = 0.15  # in deviations, on each side: a value is compared with its neighbours so near
 _PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
@@ -64,7 +65,7 @@ def _is_rating(tally: Tally, lattice: Lattice | None) -> bool:
     if lattice is None or (len(values) == 2 and lattice.step != 1):
         return True
     holes = np.round(np.diff(lattice.position(values))) > 1
-    return bool(holes.any())
+    return bool((holes & (np.minimum(counts[:-1], counts[1:]) >= _LEAST_ROWS_BESIDE_HOLE)).any())
 
 
 def _is_closed(indices: Array, counts: Array) -> bool:
@@ -78,11 +79,11 @@ def _is_closed(indices: Array, counts: Array) -> bool:
     )
 
 
-def _found_ends(tally: Tally, lattice: Lattice) -> tuple[int | None, int | None]:
+def _found_ends(tally: Tally, lattice: Lattice, declared: bool) -> tuple[int | None, int | None]:
     """Return the least and the greatest index, as far as the values show them."""
     values, counts = tally
     indices = np.round(lattice.position(values)).astype(int)
-    if values.tolist() == [0, 1]:
+    if values.tolist() == [0, 1] and not declared:  # a flag, far more often than a rare count
         return int(indices[0]), int(indices[1])
     few = len(values) <= FEW_VALUES
     scale_of_ratings = few and values[0] == 1 and lattice.step == 1
@@ -183,7 +184,8 @@ def measure_discrete(
         declared: Whether the user has named the kind.
     """
     lattice = find_lattice(tally, step)
-    if not step and _is_rating(tally, lattice):
+    leaves_room = bounds is not None and bounds != (tally.values[0], tally.values[-1])
+    if not step and not (leaves_room and lattice) and _is_rating(tally, lattice):
         return rating(tally)
     if lattice is None and declared and not step:
         lattice = _decimal_lattice(tally)
@@ -191,7 +193,7 @@ def measure_discrete(
             return rating(tally)
     if lattice is None or np.ptp(tally.values) > _MOST_STEPS * lattice.step:
         return None
-    first, last = _found_ends(tally, lattice)
+    first, last = _found_ends(tally, lattice, declared)
     if bounds:
         low, high = lattice.position(np.array(bounds))
         first = math.ceil(low - TOLERANCE) if low > -_MOST_STEPS else None

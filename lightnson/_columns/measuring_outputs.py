@@ -17,7 +17,7 @@ from .kinds.point_mass import Z_RANGE, PointMassOutput
 from .kinds.real import RealOutput
 from .labels import Labels
 from .measuring_cells import Tally, find_lattice, measure_discrete, rating
-from .output_map import TOUCHING, OutputMap
+from .output_map import OutputMap
 from .outputs import AnyOutput, Outputs
 from .rounding import find_step
 from .scaling import bulk_reach, location_and_scale
@@ -93,8 +93,7 @@ def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
     if constant:
         scale = step or min(abs(centre) or 1.0, high - low)
     room = np.array([exact.values.min(initial=high) - low, high - exact.values.max(initial=low)])
-    on_bound = room.min() <= 10 * TOUCHING * scale
-    spread_width = step or FLOOR * scale * (constant or on_bound or _is_tied(exact))
+    spread_width = step or FLOOR * scale * (constant or _is_tied(exact))
     overhangs = np.fmax(spread_width / 2 - room, 0).tolist()
     ends = [end if math.isfinite(end) else None for end in (low, high)]
     return RealOutput(
@@ -117,9 +116,10 @@ def _masses(tally: Tally, declared: Declared) -> Array:
     return found
 
 
-def _point_mass(values: Array, exact: Tally, declared: Declared) -> PointMassOutput | None:
-    """Measure an output with masses, if it has any. An outermost one is a bound."""
-    found = _masses(exact, declared)
+def _point_mass(
+    values: Array, exact: Tally, found: Array, declared: Declared
+) -> PointMassOutput | None:
+    """Measure an output with masses at the values `found`, if any. An outermost one is a bound."""
     if not found.any():
         return None
     masses = exact.values[found]
@@ -140,6 +140,19 @@ def _point_mass(values: Array, exact: Tally, declared: Declared) -> PointMassOut
     return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist(), lattice=lattice)
 
 
+def _discrete(values: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
+    """Measure a discrete output. An end that it finds is opened if a range lies beyond it."""
+    found = measure_discrete(exact, declared.bounds, declared.step, declared.kind == "discrete")
+    if found is None or declared.bounds:
+        return found
+    low, high = found.support
+    beyond = found.spelt(values) < low, found.spelt(values) > high
+    if not np.any(beyond):
+        return found
+    bounds = -math.inf if beyond[0].any() else low, math.inf if beyond[1].any() else high
+    return measure_discrete(exact, bounds, found.step or None, declared=True)
+
+
 def _angle(exact: Tally, declared: Declared) -> AngleOutput:
     low, high = declared.interval
     step = find_step(exact.rows) if declared.step is None else declared.step
@@ -156,25 +169,24 @@ def _measure(label: str, values: Array, exact: Tally, declared: Declared) -> Any
         return rating(exact, declared.labels)
     found: AnyOutput | None = None
     if kind in ("discrete", "infer") and len(exact.values):
-        found = measure_discrete(exact, declared.bounds, declared.step, kind == "discrete")
-        if isinstance(found, DiscreteOutput) and len(exact.rows) < len(values):
-            found = found if declared.bounds or found.levels else _opened(exact, values, found)
+        found = _discrete(values, exact, declared)
     if found is None and kind in ("point_mass", "infer") and len(exact.values):
-        found = _point_mass(values, exact, declared)
+        found = _point_mass(values, exact, _masses(exact, declared), declared)
     if found is None and kind == "discrete":
         _refuse_as_discrete(label, exact, declared.step)
     if found is None and kind == "point_mass":
         raise ValueError(
             f"{label} is of the kind 'point_mass', but no value repeats or lies on a bound"
         )
-    return found or _real(values, exact, declared)
-
-
-def _opened(exact: Tally, values: Array, found: DiscreteOutput) -> DiscreteOutput | None:
-    """Return the output with room for the values of ranges, which may lie beyond the exact ones."""
-    low, _ = found.support
-    bounds = low if values.min() >= low else -math.inf, math.inf
-    return measure_discrete(exact, bounds, found.step, True)
+    if found:
+        return found
+    real = _real(values, exact, declared)
+    if kind != "real":
+        _warn_of_peak(label, real, exact)
+    # A kernel would hardly settle on a narrow peak at its wall.
+    piled = np.isin(exact.values, declared.interval) & (exact.counts > 1) & (len(exact.values) > 1)
+    peaked = None if real.step else _point_mass(values, exact, piled, declared._replace(step=0.0))
+    return replace(peaked, peak_width=FLOOR * real.map.scale) if peaked else real
 
 
 def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> None:
@@ -267,11 +279,11 @@ def fit_outputs(y: Table, declared: Sequence[Declared]) -> Outputs:
         if entry.labels and j in categories:
             columns.append(measure_category(entry.labels, values, j, categories))
             continue
+        known = values[~np.isnan(values[:, j]), j]
         tally = _tally(exact[:, j])
-        output = _measure(y.column_label(j), values[~np.isnan(values[:, j]), j], tally, entry)
-        if type(output) is RealOutput and entry.kind != "real":
-            _warn_of_peak(y.column_label(j), output, tally)
-        columns.append(output)
+        if not len(tally.values) and entry.kind == "discrete":  # all of its values are ranges
+            tally = _tally(np.where(np.isinf(y.ranges[j]), np.nan, y.ranges[j]))
+        columns.append(_measure(y.column_label(j), known, tally, entry))
     dtypes = [y.dtypes[j].name if j in y.dtypes else "" for j in range(len(columns))]
     return Outputs(_with_floors(columns, y, values), y.names, y.flat, None, y.library, dtypes)
 

@@ -29,7 +29,7 @@ def as_array(data: Any, argument: str) -> Array:
         if data.dtype.kind in "mM":
             return data.filled(data.dtype.type("NaT", np.datetime_data(data.dtype)))
         has_long_integers = data.dtype.kind in "iu" and exceeds_floats(data.data)
-        gap: Any = None if has_long_integers or data.dtype.kind in "US" else np.nan
+        gap: Any = None if has_long_integers or data.dtype.kind in "USb" else np.nan
         return np.where(np.ma.getmaskarray(data), gap, data.data)
     data = frames.wrap(data, argument)
     if frames.is_series(data):
@@ -217,6 +217,8 @@ def _read_ranges(data: Any, argument: str, names: Sequence[str] | None) -> Table
             raise ValueError(f"the ends of {argument} have {low.n_rows} and {high.n_rows} rows")
         if end.n_rows * len(end.columns) == 1:
             sides.append(end.columns * len(main.columns))
+        elif end.flat and main.flat:  # two series need not share a name
+            sides.append(end.columns)
         else:
             sides.append(end.select(main.names, len(main.columns)).columns)
     columns = []

@@ -1,19 +1,18 @@
 """Give results back as the user's kind of data: with its labels, dtypes and library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
 
-from . import frames
 from .cells import Dtype
 from .kinds.base import Output
 from .outputs import Outputs
 
 LIBRARIES = "pandas", "polars", "pyarrow"
-_CATEGORICAL = "categor", "enum", "dictionary"
+CATEGORICAL = "categor", "enum", "dictionary"
 _DURATIONS = "timedelta", "duration"
 _INTEGERS = "int", "uint"
 
@@ -42,7 +41,7 @@ def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) 
     return [None if value != value else convert(value) for value in values.tolist()]
 
 
-def _fits(cells: Sequence[Any], dtype: str) -> bool:
+def fits(cells: Sequence[Any], dtype: str) -> bool:
     """Return whether a dtype can hold these cells."""
     name = dtype.lower()
     kinds = {type(cell) for cell in cells} - {type(None)}
@@ -57,16 +56,16 @@ def _fits(cells: Sequence[Any], dtype: str) -> bool:
     return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
 
 
-def _series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
+def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
     """Return a series of Narwhals, of this dtype if that can hold the cells."""
     import narwhals.stable.v2 as nw
 
     levels = list(dict.fromkeys([*dtype.levels, *(cell for cell in cells if cell is not None)]))
-    categorical = dtype.name.lower().startswith(_CATEGORICAL) and len(levels) == len(dtype.levels)
+    categorical = dtype.name.lower().startswith(CATEGORICAL) and len(levels) == len(dtype.levels)
     if library == "pandas":
         import pandas as pd
 
-        wanted: Any = dtype.name if _fits(cells, dtype.name) else None
+        wanted: Any = dtype.name if fits(cells, dtype.name) else None
         wanted = pd.CategoricalDtype(levels, dtype.ordered) if categorical else wanted
         return nw.from_native(pd.Series(cells, dtype=wanted, name=name), series_only=True)
     series = nw.new_series(name, cells, backend=library)  # type: ignore[arg-type]
@@ -74,7 +73,7 @@ def _series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
         return series.cast(nw.String).cast(
             nw.Enum(levels) if dtype.name == "Enum" else nw.Categorical
         )
-    castable = _fits(cells, dtype.name) and dtype.name in vars(nw) and dtype.name != "Object"
+    castable = fits(cells, dtype.name) and dtype.name in vars(nw) and dtype.name != "Object"
     return series.cast(getattr(nw, dtype.name)()) if castable else series
 
 
@@ -92,64 +91,5 @@ def to_frame(outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: 
             dtype = dtype._replace(
                 levels=tuple(output.labels.values), ordered=output.labels.ordered
             )
-        parts[name] = _series(library, name, cells_of(output, values, dtype.name), dtype)
+        parts[name] = new_series(library, name, cells_of(output, values, dtype.name), dtype)
     return nw.from_dict(parts).to_native()
-
-
-def _merged(cells: list[Any], fills: Mapping[int, Any]) -> list[Any]:
-    return [fills.get(row, cell) for row, cell in enumerate(cells)]
-
-
-def _filled_series(series: Any, fills: Mapping[int, Any]) -> Any:
-    """Return a series of Narwhals with new cells in some rows."""
-    import narwhals.stable.v2 as nw
-
-    dtype = frames.read_series(series, "y").dtype
-    cells = _merged(series.to_list(), fills)
-    if dtype.name.lower().startswith(_CATEGORICAL):
-        dtype = dtype._replace(levels=tuple(dict.fromkeys([*dtype.levels, *cells])))
-    filled = _series(frames.library_of(series), series.name, cells, dtype)
-    index = frames.row_index(series)
-    return (
-        filled
-        if index is None
-        else nw.from_native(filled.to_native().set_axis(index), series_only=True)
-    )
-
-
-def filled(data: Any, names: Sequence[str] | None, fills: Mapping[int, Mapping[int, Any]]) -> Any:
-    """Return a copy of data with some new cells, by column and by row.
-
-    The columns count among `names` if those are given, and else among the data's own.
-    """
-    found = frames.wrap(data, "y", names)
-    if frames.is_series(found):
-        return _filled_series(found, fills.get(0, {})).to_native()
-    if frames.is_frame(found):
-        own = {str(label): label for label in found.columns}
-        labels = [own[name] for name in names] if names else found.columns
-        result = found.clone()
-        for j, cells in fills.items():
-            result = result.with_columns(_filled_series(found.get_column(labels[j]), cells))
-        return result.to_native()
-    if isinstance(data, Mapping):
-        own = {str(label): label for label in data}
-        labels = [own[name] for name in names] if names else list(data)
-        return {
-            **data,
-            **{labels[j]: filled(data[labels[j]], None, {0: cells}) for j, cells in fills.items()},
-        }
-    array = np.array(
-        np.ma.getdata(data) if isinstance(data, np.ndarray) else data,
-        None if isinstance(data, np.ndarray) else object,
-    )
-    if any(isinstance(cell, str) for cells in fills.values() for cell in cells.values()):
-        array = array.astype(object)
-    rows = array.reshape(len(array), -1) if array.ndim else array.reshape(1, 1)
-    for j, cells in fills.items():
-        for row, cell in cells.items():
-            if isinstance(rows[row, 0], Mapping):
-                rows[row, 0] = {**rows[row, 0], (names or list(rows[row, 0]))[j]: cell}
-            else:
-                rows[row, j] = cell
-    return array if isinstance(data, np.ndarray) else array.tolist()

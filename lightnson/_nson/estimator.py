@@ -325,7 +325,7 @@ class NSON(Saved):
             X: Inputs, as for `score`. A level of 0.9 needs 9 rows, and 0.99 needs 99.
             y: Their true outputs. A row with NaN counts only for sets over the outputs it has.
         """
-        query, values = self._observed(X, y)
+        query, values = self._observed(X, y, strict=True)
         as_in_training = at_central_levels(self._model.inputs.drifts, query.x, values.T)
         warn_of_training_rows(*as_in_training, self._model.seen)
         self._model = calibrated(query, values)
@@ -370,10 +370,10 @@ class NSON(Saved):
         )
         return table
 
-    def _read_rows(self, X: Any, y: Any) -> tuple[Array, Table]:
-        """Return compact inputs, and the outputs as numbers."""
+    def _read_rows(self, X: Any, y: Any, strict: bool = False) -> tuple[Array, Table]:
+        """Return compact inputs, and the outputs as numbers. `strict` refuses a new label."""
         inputs, x = self._encode(X)
-        coder = self._model.outputs.coder(as_in_fit=True, strict=False)
+        coder = self._model.outputs.coder(as_in_fit=True, strict=strict)
         table = coder(self._read_outputs(X, y, inputs))
         if X is not None:
             scored = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
@@ -391,9 +391,9 @@ class NSON(Saved):
         query = self._query(np.broadcast_to(x, (len(rows), x.shape[1])))
         return densities.log_prob(query, columns, values[rows].T[..., None], y.ends(rows))[:, 0]
 
-    def _observed(self, X: Any, y: Any) -> tuple[Query, Floats]:
+    def _observed(self, X: Any, y: Any, strict: bool = False) -> tuple[Query, Floats]:
         """Return a query about the rows that have some outputs, and those outputs."""
-        x, table = self._read_rows(X, y)
+        x, table = self._read_rows(X, y, strict)
         refuse_ranges(table.ends())
         values = table.numbers()
         rows = np.flatnonzero(~np.isnan(values).all(axis=1))
@@ -435,7 +435,7 @@ class NSON(Saved):
         self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
         self.output_names_ = list(model.output_names)
         outputs = dict(zip(labels, model.outputs.columns, strict=True))
-        self.output_kinds_ = {label: column.kind for label, column in outputs.items()}
+        self.output_kinds_ = {label: column.shown_kind for label, column in outputs.items()}
         self.output_classes_ = {
             label: np.array(column.labels.values) if column.labels else column.classes
             for label, column in outputs.items()

@@ -12,7 +12,8 @@ from lightnson._columns.reading import read
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
-from .steps import Clock, index_times, warn_of_holes
+from .steps import Clock
+from .times import Times, find_times, on_one_clock, warn_of_holes
 
 _GAPS = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
 
@@ -30,16 +31,12 @@ def _typed(table: Table, j: int) -> Array:
     return values.astype(np.float64)
 
 
-def _read(data: Any, argument: str) -> tuple[Table, Array | None]:
-    """Return a table, and its rows' times: those in its index, or else its only column of them."""
+def _read(data: Any, argument: str, needs_times: bool) -> tuple[Table, Times | None]:
+    """Return a table, and its rows' times."""
     table = read(data, argument)
     table.refuse_infinity()
-    columns = [_typed(table, j) for j in range(len(table.columns))]
-    dated = [column for column in columns if column.dtype.kind == "M"]
-    times = index_times(table.index)
-    if times is None and len(dated) == 1:
-        times = dated[0].astype("datetime64[us]")
-    return replace(table, columns=columns), times
+    table = replace(table, columns=[_typed(table, j) for j in range(len(table.columns))])
+    return table, find_times(data, table, needs_times)
 
 
 def _by_step(table: Table, prefix: str, steps: Array, length: int) -> dict[str, Array]:
@@ -93,14 +90,20 @@ def _covariates_by_step(
     return _by_step(table, "x", own_steps, length if horizon else reached)
 
 
+def _are_same(covariate: Array, series: Array) -> bool:
+    """Return whether two columns vary, and agree up to float32's rounding where both are known."""
+    if covariate.dtype.kind != "f":
+        return False
+    both = ~np.isnan(covariate + series)
+    varies = len(np.unique(series[both])) > 1
+    return varies and np.allclose(covariate[both], series[both], rtol=2e-7, atol=0)
+
+
 def _refuse_copies(known: dict[str, Array], values: dict[str, Array]) -> None:
     """Raise if a covariate is one of the series or has its name."""
     for name, covariate in known.items():
         for own_name, series in values.items():
-            varies = np.ptp(np.nan_to_num(series)) > 0
-            numeric = covariate.dtype.kind == "f"
-            same = varies and numeric and np.array_equal(covariate[: len(series)], series, True)
-            if same or name == own_name:
+            if _are_same(covariate[: len(series)], series) or name == own_name:
                 raise ValueError(
                     f"column {name!r} of covariates is also in series, so X would hold the "
                     "very future that y does; leave it out of covariates"
@@ -152,7 +155,8 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
 
     Returns:
         X and y. If either argument is a frame or a series, they are frames of its library, with
-        columns such as "load[t-1]", "load[t]" and "load[t+1]". pandas' index labels the step t.
+        columns such as "load[t-1]", "load[t]" and "load[t+1]". pandas' index labels the step t,
+        or the last row before it where that was skipped.
 
     >>> import lightnson as ln
     >>> X, y = ln.windows([1, 2, 3, 4, 5], history=2, horizon=2)
@@ -161,12 +165,20 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     """
     history = checks.integer("history", history, 1)
     horizon = checks.integer("horizon", horizon, 0)
-    table, times = _read(series, "series")
-    clock = None
+    table, own_times = _read(series, "series", needs_times=False)
+    given = other_times = given_times = clock = None
+    if covariates is not None:
+        given, other_times = _read(covariates, "covariates", needs_times=own_times is not None)
     steps = np.arange(table.n_rows)
-    if times is None:
+    if own_times is None:
         warn_of_holes(table.index)
+        if given and other_times and horizon and given.n_rows != table.n_rows:
+            checks.warn(
+                f"covariates has times and {given.n_rows} rows, but series has no times and "
+                f"{table.n_rows} rows, so they are paired by position from the first row on"
+            )
     elif table.n_rows:
+        times, given_times = on_one_clock(own_times, other_times)
         clock = Clock.of(times)
         steps = clock.steps(times, "series")
     length = steps.max(initial=-1) + 1
@@ -178,8 +190,7 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     values = _series_by_step(table, steps)
     known = {}
     categories = []
-    if covariates is not None:
-        given, given_times = _read(covariates, "covariates")
+    if given:
         known = _covariates_by_step(given, given_times, steps, clock, horizon)
         categories = [given.names_or("x")[j] for j in given.categorical]
     _refuse_copies(known, values)

@@ -72,7 +72,8 @@ class Tables(NamedTuple):
     most_kernels: int  # of any one node
     most_dims: int
     most_rows: int
-    domains: Domains | None  # None where all are plain, for which less code is compiled
+    # None where all are plain, for which less code is compiled. Pickles of 0.1.0 lack this field.
+    domains: Domains | None = None
 
 
 class Theta(NamedTuple):

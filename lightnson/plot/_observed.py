@@ -9,6 +9,8 @@ from lightnson._nson.posterior.classes import likelier_mass
 from lightnson._nson.posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
+_BESIDE_MASS = 1e-4  # in the output's deviations
+
 
 def read_observed(posterior: Posterior, y: Any) -> Array:
     """Return y as (n, D); or as (m, D) for a posterior of one row."""
@@ -35,7 +37,10 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     kinds = posterior._kinds
     at_most = posterior.marginal_cdf(y)
     before = np.nextafter(y, -np.inf)
+    before[:, kinds.categories] = np.nan
     for i, output in enumerate(kinds.outputs):
+        if output.kind == "point_mass":  # far enough not to be taken for the mass
+            before[:, i] -= _BESIDE_MASS * output.map.scale
         if output.kind == "discrete":
             classes = output.classes
             before[:, i] -= (

@@ -105,7 +105,10 @@ def with_value(array, value, dtype=float):
     [
         ((with_value(X, np.inf), Y), "column 1 of X is infinite in row 4"),
         ((X, with_value(Y, -np.inf)), "column 1 of y is infinite in row 4"),
-        ((X, with_value(Y, "tall", object)), "column 1 of y holds text.*'tall' in row 4"),
+        (
+            (X, with_value(Y, "tall", object)),
+            "column 1 of y holds numbers that were read as text.*'tall'",
+        ),
         ((X, Y * [1, np.nan]), "no values in the columns 1"),
         ((X, Y[:-1]), "X has 600 rows, but y has 599"),
         ((X[:0], Y[:0]), "no rows"),

@@ -214,7 +214,7 @@ def test_rounding_errors_beside_a_bound_count_as_on_it():
 
 def test_counts_on_a_bound_give_a_warning_whose_remedy_works():
     counts = np.random.default_rng(0).poisson(0.5, 2000)
-    with pytest.warns(UserWarning, match="half a step farther out"):
+    with pytest.warns(UserWarning, match="the kind .discrete."):
         quick(bounds={0: (0, None)}, max_epochs=1).fit(None, counts)
-    model = quick(bounds={0: (-0.5, None)}).fit(None, counts)
+    model = quick(bounds={0: (0, None)}, output_kinds={0: "discrete"}).fit(None, counts)
     assert model.predict(None).item() == pytest.approx(counts.mean(), abs=0.05)

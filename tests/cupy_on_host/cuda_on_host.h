@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-using std::cos, std::exp, std::fabs, std::fmax, std::fmin, std::log, std::log1p, std::rint, std::sin;
+using std::exp, std::fabs, std::fmax, std::fmin, std::log, std::log1p, std::rint;
 using std::sqrt, std::tanh;
 
 template <class T> T erfcx(T x) {
@@ -19,6 +19,7 @@ template <class T> T erfcx(T x) {
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__ inline
 
 static thread_local struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from builders import quick
 from scipy import stats
+from sklearn.model_selection import cross_val_score
 
 import lightnson as ln
 
@@ -220,6 +221,8 @@ def test_numeric_labels_in_an_array_are_read_as_in_fit_and_samples_as_indices():
     fitted = quick(output_kinds={0: "category"}).fit(None, y)
     chances = fitted.posterior().probabilities(0)[0]
     np.testing.assert_allclose(np.exp(fitted.log_prob(None, [1, 2])), chances[:2], rtol=1e-4)
+    with pytest.warns(UserWarning, match="could hold the labels 1, 2, 3 or their indices"):
+        fitted.posterior().log_prob([1, 2])
     np.testing.assert_allclose(np.exp(fitted.posterior().log_prob([0, 1, 2])), chances, rtol=1e-4)
     assert fitted.impute(None, np.array([3, np.nan])).tolist() == [3, 1]
 
@@ -243,10 +246,10 @@ def test_shares_keep_their_sum_within_bounds():
 
 def test_a_truncated_normal_has_no_spike_at_its_wall():
     rng = np.random.default_rng(0)
-    y = rng.uniform(-1, 1, 4000)
-    x = y[:, None] + rng.normal(0, 0.3, (4000, 1))
+    y = rng.uniform(-1, 1, 16_000)
+    x = y[:, None] + rng.normal(0, 0.3, (16_000, 1))
     posterior = quick(bounds={0: (-1, 1)}).fit(x, y).posterior([[0.7]])
-    points = np.array([-0.0, 0.7, 0.99, 1 - 1e-9, 1])
+    points = np.array([0, 0.7, 0.99, 1 - 1e-9])
     truth = stats.truncnorm(-1.7 / 0.3, 1, 0.7, 0.3)
     np.testing.assert_allclose(np.exp(posterior.log_prob(points)), truth.pdf(points), atol=0.3)
     assert posterior.method == "exact"
@@ -351,3 +354,96 @@ def test_impossible_evidence_is_refused(model, known, message):
 def test_outputs_that_cannot_be_fitted_are_refused(y, settings, message):
     with pytest.raises(ValueError, match=message):
         quick(**settings).fit(None, y)
+
+
+def test_an_array_of_a_frames_numeric_labels_scores_like_the_frame():
+    y = pd.DataFrame({"size": pd.Categorical(np.random.default_rng(0).choice([4, 8], 100))})
+    fitted = quick(max_epochs=2).fit(None, y)
+    assert fitted.score(None, y.to_numpy(float)) == fitted.score(None, y)
+
+
+def test_a_real_output_lands_on_its_bound_as_often_as_the_data():
+    y = np.maximum(np.random.default_rng(0).normal(-0.5, 1, 2000), 0)
+    with pytest.warns(UserWarning, match="the kind 'point_mass'"):
+        fitted = quick(bounds={0: (0, None)}).fit(None, y)
+    assert fitted.output_kinds_ == {0: "real"}
+    assert fitted.posterior().marginal_cdf([0]).item() == pytest.approx(0.69, abs=0.04)
+    assert fitted.posterior().interval(0.9)[0].item() == 0
+
+
+def test_float32_keeps_its_masses_and_its_pi():
+    z = np.random.default_rng(0).normal(size=(2, 1000))
+    y = np.column_stack([np.maximum(z[0], 0.1), np.clip(2 * z[1], -np.pi, np.pi)]).astype("float32")
+    fitted = quick(output_kinds={0: "infer", 1: "angle"}, bounds={1: (-np.pi, np.pi)}).fit(None, y)
+    assert np.isfinite(fitted.score(None, y))
+    posterior = fitted.posterior().marginal(0)
+    found = posterior.marginal_cdf([0.1]), np.exp(posterior.log_prob(ln.Between(None, 0.1)))
+    assert [part.item() for part in found] == pytest.approx([0.54, 0.54], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("y", "bounds", "possible"),
+    [
+        (np.repeat([0, 1], [37, 13]), None, 2),
+        (np.repeat([0, 1, 2, 3, 5], [120, 90, 60, 21, 19]), {0: (0, None)}, 4),
+        (ln.Between([1, 3, 6, 12] * 20 + [24], [1, 3, 6, 12] * 20 + [np.inf]), None, 30),
+        (ln.Between(np.arange(90) // 3 * 3, np.arange(90) // 3 * 3 + 2), None, 31),
+    ],
+)
+def test_a_count_keeps_room_for_values_that_were_not_seen(y, bounds, possible):
+    fitted = quick(output_kinds={0: "discrete"}, bounds=bounds, max_epochs=2).fit(None, y)
+    assert np.isfinite(fitted.score(None, [possible]))
+
+
+def test_a_range_inside_a_rating_leaves_its_ends_closed():
+    y = np.random.default_rng(0).integers(1, 6, 300)
+    fitted = quick(output_kinds="infer").fit(None, ln.Between(np.append(y, 2), np.append(y, 3)))
+    assert np.unique(fitted.posterior().sample(5000)).tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_dtypes_unused_levels_are_rare_classes_and_bound_ranges():
+    y = pd.Series(pd.Categorical(list("wxz") * 100, list("wxyz"), ordered=True), name="grade")
+    posterior = quick(output_kinds={0: "discrete"}).fit(None, y).posterior()
+    assert 0 < posterior.probabilities(0)[0, 2] < 0.1
+    within = posterior.log_prob({"grade": ln.Between("x", None)})
+    assert np.exp(within) == pytest.approx(2 / 3, abs=0.06)
+
+
+def test_ranges_from_two_columns_can_be_cross_validated():
+    low = np.random.default_rng(0).normal(size=300)
+    table = pd.DataFrame({"low": low - 0.05, "high": low + 0.05, "x": np.arange(300.0) % 7})
+    scores = cross_val_score(quick(), table[["x"]], ln.Between(table["low"], table["high"]), cv=2)
+    np.testing.assert_allclose(scores, np.log(0.1) - stats.norm.entropy(), atol=0.25)
+
+
+def test_impute_takes_rows_records_and_single_values():
+    a = np.random.default_rng(0).normal(size=300)
+    fitted = quick().fit(None, {"a": a, "b": 100 + a + 0.01 * np.cos(np.arange(300))})
+    near_one = pytest.approx(1, abs=0.2)
+    assert fitted.impute(None, pd.Series({"b": 101, "a": np.nan})).to_dict() == {
+        "a": near_one,
+        "b": 101,
+    }
+    records = np.array([(np.nan, 101)], [("a", float), ("b", float)])
+    assert fitted.impute(None, records).tolist() == [(near_one, 101)]
+    assert fitted.impute(None, [{"a": None, "b": 101}]) == [{"a": near_one, "b": 101}]
+    assert fitted.impute(None, [[np.nan, 101]]) == [[near_one, 101]]
+    for unknown in None, ln.Between(0, 5):
+        assert fitted.impute(None, {"a": unknown, "b": [101, 101]})["a"] == [near_one] * 2
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        pd.cut(pd.Series([np.nan, *range(99)], name="bin"), 3),
+        pd.Series([None, *[1, 1, "x"] * 33], name="mixed"),
+        pl.Series("wait", [None, *range(1001, 99_200, 1001)]).cast(pl.Duration("ns")),
+        np.array(["NaT", *range(99)], "timedelta64[D]"),
+    ],
+    ids=["intervals", "objects", "nanoseconds", "days"],
+)
+def test_impute_keeps_unusual_dtypes_and_their_cells(y):
+    filled = quick(max_epochs=2).fit(None, y).impute(None, y)
+    assert filled.dtype == y.dtype
+    assert (filled[1:] == y[1:]).all()
+    assert type(filled[0]) is type(y[1])

@@ -35,7 +35,7 @@ def eager(**settings):
 
 
 def rows_of(x, y, weights=None, groups=None):
-    return prepare(read_examples(x, y, weights, groups), None, "auto", "auto", "float64")
+    return prepare(read_examples(x, y, weights, groups), ln.NSON().get_params(), "float64")
 
 
 @pytest.mark.parametrize("rows", [np.tile(np.arange(300), 2), np.arange(300).repeat(3)])

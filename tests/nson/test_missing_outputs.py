@@ -26,7 +26,7 @@ def test_the_gradient_with_a_missing_output_matches_quadrature(graph, hidden):
     n, y[hidden] = 40_000, np.nan
     rows, chains, rng = np.repeat(x, n, axis=0), Completions(), np.random.default_rng(0)
     for _epoch in range(20):
-        chains.fill(backend, member, rows, z := np.repeat(y[:, None], n, axis=1), rng)
+        chains.fill(backend, member, rows, z := np.repeat(y[:, None], n, axis=1), None, rng)
     estimates = []
     for part in np.split(np.arange(n), 50):
         estimates.append({name: np.empty_like(w) for name, w in member.weights.items()})

@@ -104,7 +104,7 @@ def test_deviations_and_covariances_of_log_normals(backend):
 def test_the_width_is_that_of_the_held_out_rows(deviation, may_narrow, factor):
     rng = np.random.default_rng(0)
     examples = read_examples(rng.normal(size=(4000, 2)), rng.normal(size=4000))
-    rows = prepare(examples, None, None, "auto", "float64")
+    rows = prepare(examples, ln.NSON(resolution=None).get_params(), "float64")
     validation = hold_out(rows, np.arange(4000), rng)
     validation.z *= deviation / validation.z.std()
     member = blank_member(CHAIN[:1], n_kernels=1, kernel="gaussian")

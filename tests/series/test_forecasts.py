@@ -129,3 +129,19 @@ def test_overlapping_rows_held_out_at_random_get_a_warning():
 def test_too_short_a_series_to_hold_any_out_is_refused():
     with pytest.raises(ValueError, match="all share outputs with the held-out ones"):
         quick(validation_split="last").fit(*ln.windows(walk(50), 4, 30))
+
+
+def test_series_at_a_similar_level_keep_their_own():
+    assert [d.outputs for d in found(*ln.windows(walk(channels=2), 12, 2)).drifts] == [
+        [0, 2],
+        [1, 3],
+    ]
+
+
+def test_a_drift_is_found_despite_float32_a_spike_or_dropped_rows():
+    X, y = ln.windows(walk(), 12, 3)
+    kept = np.random.default_rng(0).random(len(X)) < 0.7
+    spiked = ln.windows(np.where(np.arange(1200) == 300, -999, walk()[:, 0]), 12, 3)
+    for pair in (X.astype("float32"), y), spiked, (X[kept], y[kept]):
+        overlap, (drift,) = found(*pair)
+        assert (overlap, drift.outputs) == (2, [0, 1, 2])

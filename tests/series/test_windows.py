@@ -126,3 +126,33 @@ VALUES = np.arange(10.0)
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         ln.windows(**{"series": VALUES, "history": 2, "horizon": 1} | arguments)
+
+
+def test_an_index_of_text_or_of_dates_holds_times():
+    days = ["2020-01-05", "2020-01-04", "2020-01-02", "2020-01-01"]
+    for index in days, pd.to_datetime(days).date:
+        with pytest.raises(ValueError, match="must rise from row to row"):
+            ln.windows(pd.Series([5.0, 4, 2, 1], index), 2, 1)
+    with pytest.warns(UserWarning, match="does not rise evenly"):
+        ln.windows(pd.Series([5.0, 4, 2], [2022, 2021, 2020]), 2, 1)
+
+
+@pytest.mark.parametrize("step", ["D", "h", "BME", "BMS"])
+def test_a_column_of_zoned_times_is_regular_across_a_change_of_the_clocks(step):
+    times = pd.date_range("2020-03-28", periods=60, freq=step, tz="Europe/Berlin")
+    _, y = ln.windows(pd.DataFrame({"t": times, "v": np.arange(60.0)}), 1, 1)
+    assert y["v[t+1]"].tolist() == list(range(1, 60))
+
+
+def test_what_cannot_be_matched_or_would_leak_is_refused():
+    hours = pd.date_range("2020-01-01", periods=9, freq="h")
+    series = pd.Series(np.arange(9) / 7, hours, name="v")
+    refused = {
+        "times with a zone": (series.tz_localize("America/New_York"), (series * 2).rename("c")),
+        "several columns of times": (series, pd.DataFrame({"a": hours, "b": hours})),
+        "also in series": (series.mask(series == 1), series.astype("float32").rename("c")),
+        "index of several levels": (pd.concat({"a": series, "b": series}), None),
+    }
+    for message, (values, covariates) in refused.items():
+        with pytest.raises(ValueError, match=message):
+            ln.windows(values, 2, 1, covariates=covariates)

@@ -13,6 +13,8 @@ from lightnson.backends.domains import CIRCLE, Domain
 
 from .base import Output
 
+_SLACK = 1e-6  # of the circle, since float32's π lies beyond π
+
 
 @dataclass(frozen=True)
 class AngleOutput(Output):
@@ -46,7 +48,10 @@ class AngleOutput(Output):
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         z, log_slope = self.map.forward(self.nearest(y))
-        return z, np.where((y < self.low) | (y > self.high), -np.inf, log_slope)
+        return z, np.where(self.possible(y), log_slope, -np.inf)
+
+    def possible(self, y: Array) -> Array:
+        return ~(np.abs(y - self.map.centre) > self.period * (0.5 + _SLACK))
 
     def inverse(self, z: Array) -> Array:
         return self.nearest(self.map.inverse(z))

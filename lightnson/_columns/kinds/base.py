@@ -53,6 +53,11 @@ class Output(ABC):
         raise NotImplementedError("only outputs on a line have ranges")
 
     @property
+    def shown_kind(self) -> str:
+        """Its kind in `output_kinds_`."""
+        return self.kind
+
+    @property
     def floored(self) -> bool:
         """Whether it has a peak that only the floor keeps finite."""
         return self.spread_width > self.step
@@ -76,6 +81,10 @@ class Output(ABC):
     def nearest(self, y: Array) -> Array:
         """Return the nearest values that it can take."""
         return np.clip(y, *self.support)
+
+    def spelt(self, y: Array) -> Array:
+        """Return y with each value that has a probability exactly as draws would have it."""
+        return y
 
     def rounded(self, y: Array) -> Array:
         """Return draws as the data would record them."""

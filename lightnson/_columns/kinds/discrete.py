@@ -151,13 +151,20 @@ class DiscreteOutput(Output):
     def objection(self) -> str:
         if self.levels:
             return f"which is none of its values, {listed(self.levels)}"
-        return f"which is off its step of {self.step:g} or {super().objection}"
+        low, high = self.support
+        return (
+            f"which is off its step of {self.step:g} or beyond its ends ({low:g}, {high:g}), "
+            "as resolution and bounds can set them"
+        )
 
     def possible(self, y: Array) -> Array:
         return ~np.isneginf(self.forward(y)[1])
 
     def nearest(self, y: Array) -> Array:
         return self._value(self._index(self._position(y)))
+
+    def spelt(self, y: Array) -> Array:
+        return np.where(self.possible(y), self.nearest(y), y)
 
     def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
         if self.levels or len(self.factors) <= FEW_VALUES:

@@ -26,7 +26,13 @@ class PointMassOutput(RealOutput):
     masses: list[float] = field(default_factory=list)  # sorted
     gaps: list[float] = field(default_factory=list)  # the widths of their cells
     lattice: Lattice | None = None  # on which all the other values lie
+    # Not 0 for a real output with many values on a bound, which count as a peak of this width.
+    peak_width: float = 0.0
     kind: str = "point_mass"
+
+    @property
+    def shown_kind(self) -> str:
+        return "real" if self.peak_width else self.kind
 
     @cached_property
     def _slope(self) -> float:
@@ -66,7 +72,7 @@ class PointMassOutput(RealOutput):
     @property
     def is_sound(self) -> bool:
         low, high = self.support
-        counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0
+        counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0 <= self.peak_width
         ordered = counted and (np.diff(self.masses) > 0).all()
         inside = ordered and low <= self.masses[0] and self.masses[-1] <= high
         return bool(inside) and (not self.lattice or self.lattice.step > 0) and super().is_sound
@@ -96,9 +102,9 @@ class PointMassOutput(RealOutput):
             y > np.take(self.masses, index), above, np.minimum(z, edges[..., 0] - clearance)
         )
         log_slope = np.where((y < low) | (y > high), -np.inf, log_slope)
-        return np.where(on_mass, edges.mean(axis=-1), z), np.where(
-            on_mass | np.isnan(y), 0, log_slope
-        )
+        at_mass = -math.log(self.peak_width or 1)
+        log_slope = np.where(on_mass, at_mass, np.where(np.isnan(y), 0, log_slope))
+        return np.where(on_mass, edges.mean(axis=-1), z), log_slope
 
     def inverse(self, z: Array) -> Array:
         n_edges_below = np.searchsorted(self._edges.ravel(), z, side="right")
@@ -108,6 +114,8 @@ class PointMassOutput(RealOutput):
         return np.clip(y, *self.support)
 
     def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        low = self.spelt(low)
+        high = self.spelt(high)
         least, most = self.support
         found = []
         for side, end in enumerate([low, high]):
@@ -122,6 +130,10 @@ class PointMassOutput(RealOutput):
 
     def possible(self, y: Array) -> Array:
         return super().possible(y) | self._mass_at(y)[1]
+
+    def spelt(self, y: Array) -> Array:
+        index, on_mass = self._mass_at(y)
+        return np.where(on_mass, np.take(self.masses, index), y)
 
     def rounded(self, y: Array) -> Array:
         if self.lattice is None:

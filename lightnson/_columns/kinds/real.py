@@ -17,8 +17,8 @@ from .base import Output, open_ends
 class RealOutput(Output):
     """Its kernels are truncated at walls, which are its bounds as a rule.
 
-    A value on a bound is spread both ways, like any other. The wall then stands farther out, and
-    what is drawn beyond the bound is moved onto it.
+    A rounded value on a bound is spread both ways, like any other. The wall then stands farther
+    out, and what is drawn beyond the bound is moved onto it.
     """
 
     map: OutputMap

@@ -11,10 +11,15 @@ from lightnson._columns import frames
 from lightnson._columns.between import Between, ends_of, has_ranges
 from lightnson._columns.categories import NEW
 from lightnson._columns.kinds.base import Output
-from lightnson._columns.labels import Coder
-from lightnson._columns.reading import as_array, by_name, column_labels, read_outputs
+from lightnson._columns.labels import Coder, Labels
+from lightnson._columns.reading import as_array, by_name, column_labels, read, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
+
+
+def _coded_end(end: Any, labels: Labels, argument: str) -> Array:
+    """Return one side of a `Between` with codes in place of labels."""
+    return Coder([labels])(read(np.atleast_1d(as_array(end, argument)), argument)).columns[0]
 
 
 class Reader(NamedTuple):
@@ -34,6 +39,9 @@ class Reader(NamedTuple):
         parts = {}
         for label, value in given.items():
             where = f"{argument}[{label!r}]"
+            labels = self.coder.labels[checks.position(argument, label, self.names)]
+            if isinstance(value, Between) and labels and labels.type == "text":
+                value = Between(*(_coded_end(end, labels, where) for end in ends_of(value)))
             table = read_outputs(
                 value if has_ranges(value) else np.atleast_1d(as_array(value, argument)), where
             )
@@ -45,11 +53,8 @@ class Reader(NamedTuple):
             coder = self.coder._replace(labels=[self.coder.labels[j]])
             parts[j] = coder(replace(table, argument=argument, names=[self.names[j]]))
         lengths = {table.n_rows for table in parts.values()} - {1}
-        if len(lengths) > 1 or (lengths - {self.n_rows} and self.n_rows != 1):
-            raise ValueError(
-                f"the values of {argument} differ in length, or from the {self.n_rows} rows of X: "
-                f"{sorted(lengths)}. For a range, use Between(low, high)"
-            )
+        if len(lengths) > 1:
+            raise ValueError(f"the values of {argument} differ in length: {sorted(lengths)}")
         result = np.full((max(lengths, default=1), len(self.names)), np.nan)
         ranges = np.full((2, *result.T.shape), np.nan)
         for j, table in parts.items():
@@ -100,7 +105,10 @@ class Reader(NamedTuple):
         else:
             result = self._from_array(y, argument)
         if result.ndim > 1 and self.n_rows != 1 and result.shape[-2] not in (1, self.n_rows):
-            raise ValueError(f"{argument} has {result.shape[-2]} rows, but X has {self.n_rows}")
+            hint = ". For a range, use Between(low, high)" * (is_dict and len(result) == 2)
+            raise ValueError(
+                f"{argument} has {result.shape[-2]} rows, but X has {self.n_rows}{hint}"
+            )
         return result, ranges
 
 

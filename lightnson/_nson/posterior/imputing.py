@@ -1,10 +1,11 @@
 """Fill the gaps in a user's table from the posterior given its other cells."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lightnson._columns import writing
+from lightnson._columns import filling, writing
 from lightnson._columns.between import ends_of, has_ranges
 from lightnson._columns.cells import Dtype
 from lightnson._columns.labels import Coder
@@ -47,9 +48,13 @@ def impute(
         own = gaps[rows, j]
         dtype = table.dtypes.get(j, Dtype()).name
         found = np.round(values[own, j]) if writing.is_integer(dtype) else values[own, j]
-        as_labels = bool(table.library or table.names) or coder.holds_labels(table, j)
+        is_empty = gaps[:, j].all() and bool(table.library or table.names)
+        as_labels = is_empty or coder.holds_labels(table, j)
         cells = writing.cells_of(outputs.columns[j], found, dtype, as_labels)
         fills[j] = dict(zip(rows[own].tolist(), cells, strict=True))
     if has_ranges(y):
-        y = max(ends_of(y), key=lambda end: np.iterable(end))
-    return writing.filled(y, table.names, fills)
+        low, high = ends_of(y)
+        y = low if np.iterable(low) else high
+        if isinstance(y, Mapping):
+            y = {name: end if np.iterable(end) else high[name] for name, end in low.items()}
+    return filling.filled(y, table.names, fills, table.n_rows)

@@ -224,9 +224,7 @@ class Posterior:
         values = self._read_rows(y, "y")
         values[:, self._kinds.categories] = np.nan
         for i, output in enumerate(self._kinds.outputs):
-            if output.kind == "discrete":  # 0.1 + 0.2 is the value 0.3
-                own = values[:, i]
-                values[:, i] = np.where(output.possible(own), output.nearest(own), own)
+            values[:, i] = output.spelt(values[:, i])  # 0.1 + 0.2 is the value 0.3
 
         def share_below(rows: int | Array, cloud: Cloud) -> Array:
             limits = np.asarray(values[rows, :, None], like=cloud.values)

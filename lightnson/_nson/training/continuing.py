@@ -51,7 +51,7 @@ def with_fitted_columns(examples: Examples, model: Ensemble) -> Examples:
 
 def _has_bounds(output: Output, low: float, high: float) -> bool:
     """Return whether these bounds could have given this output. Some kinds find their own."""
-    if output.kind in ("real", "angle"):
+    if output.shown_kind in ("real", "angle"):
         return (low, high) == output.support
     ends = np.array([low, high])
     stated = np.isfinite(ends)
@@ -83,7 +83,9 @@ def _changed_settings(
     changed |= {
         "n_members": settings.n_members not in (None, len(members)),
         "dtype": settings.dtype != model.dtype,
-        "output_kinds": any(kind not in ("auto", "infer", column.kind) for kind, column in kinds),
+        "output_kinds": any(
+            kind not in ("auto", "infer", column.shown_kind) for kind, column in kinds
+        ),
         "bounds": not all(_has_bounds(column, *pair) for pair, column in bounds),
         "resolution": any(step not in (None, column.step) for step, column in steps),
         "categorical": any(column.numbers for column in declared),

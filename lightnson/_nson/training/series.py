@@ -16,12 +16,17 @@ from .examples import Examples
 _PAIRS = 256  # of neighbouring rows that are compared
 _LEAST_CHANGES = 6  # values that stay the same from row to row show nothing
 _LEAST_AGREEMENT = 0.8  # rows may have been dropped, and one series may follow another
+_LEAST_AGREEMENT_IF_DISTINCT = 0.3  # such values hardly agree by chance
 _MOST_ROWS = 4_000  # on which levels are measured
 # A series drifts if so many stretches of the rows differ in level by enough to explain
 _STRETCHES = 8
 _SHARE_OF_LEVEL = 0.5  # this share of the level's variance,
 _SHARE_OF_FORECAST = 0.5  # and this share of the outputs' variance round it.
-_NEAR = 0.7  # in the level's deviations: a column so near to it moves with it
+# A column moves with a level if it typically lies so near: in the level's deviations, and as a
+# multiple of the distance of the series' own columns.
+_NEAR = 0.5
+_AS_OWN = 2.0
+_WILD = 3.0  # in interquartile ranges
 
 
 class Windows(NamedTuple):
@@ -39,6 +44,7 @@ def _values(examples: Examples, inputs: list[int], rows: Array) -> Array:
 
 def _next_column(column: int, rows: Array, following: Array) -> int | None:
     """Return the column in which this one's values stand in the following rows, if any."""
+    rows, following = (part.astype(np.float32) for part in (rows, following))  # X or y may be
     known = ~np.isnan(rows[:, column])
     values = rows[known, column]
     changed = values != following[known, column]
@@ -46,7 +52,9 @@ def _next_column(column: int, rows: Array, following: Array) -> int | None:
         return None
     same = following[known] == values[:, None]
     agreement = np.minimum(same.mean(axis=0), same[changed].mean(axis=0))
-    return int(agreement.argmax()) if agreement.max() >= _LEAST_AGREEMENT else None
+    distinct = len(np.unique(values)) > len(values) / 2
+    least = _LEAST_AGREEMENT_IF_DISTINCT if distinct else _LEAST_AGREEMENT
+    return int(agreement.argmax()) if agreement.max() >= least else None
 
 
 def _chains(rows: Array, following: Array, n_inputs: int) -> list[list[int]]:
@@ -64,12 +72,21 @@ def _chains(rows: Array, following: Array, n_inputs: int) -> list[list[int]]:
     return chains
 
 
+def _tamed(values: Array) -> Array:
+    """Return the known values without those that a spike has thrown far out."""
+    known = values[~np.isnan(values)]
+    low, high = np.quantile(known, [0.25, 0.75])
+    return known[np.abs(known - (low + high) / 2) <= _WILD * (high - low)]
+
+
 def _drifts(level: Array, future: Array) -> bool:
     """Return whether a level wanders slowly and far, beside its outputs (n, outputs)."""
     stretches = np.array_split(level, min(_STRETCHES, len(level)))
-    wandering = np.var([stretch.mean() for stretch in stretches])
-    forecast = np.nanvar(future - level[:, None])
-    return bool(wandering > max(_SHARE_OF_LEVEL * level.var(), _SHARE_OF_FORECAST * forecast))
+    wandering = np.var([_tamed(stretch).mean() for stretch in stretches])
+    forecast = _tamed(future - level[:, None]).var()
+    return bool(
+        wandering > max(_SHARE_OF_LEVEL * _tamed(level).var(), _SHARE_OF_FORECAST * forecast)
+    )
 
 
 def _drifting_columns(values: Array, chains: list[list[int]], n_inputs: int) -> list[set[int]]:
@@ -89,8 +106,12 @@ def _drifting_columns(values: Array, chains: list[list[int]], n_inputs: int) -> 
         known = ~np.isnan(level + level_of(future))
         if known.sum() < _STRETCHES or not _drifts(level[known], future[known]):
             continue
-        distances = np.sqrt(level_of(np.square(values[known].T - level[known])))
-        near = {*chain, *np.flatnonzero(distances < _NEAR * level[known].std()).tolist()}
+        offsets = np.abs(values[known].T - level[known])
+        distances = np.array(
+            [np.nanmedian(row) if np.isfinite(row).any() else np.inf for row in offsets]
+        )
+        reach = min(_NEAR * _tamed(level).std(), _AS_OWN * distances[chain].max())
+        near = {*chain, *np.flatnonzero(distances < reach).tolist()}
         near = near.union(*(other for other in chains if near.intersection(other)))
         found.append(near - taken)
     return found

@@ -6,7 +6,7 @@ constexpr real PI = 3.141592653589793, LOG_2 = 0.6931471805599453;
 constexpr int NEWTON_STEPS = sizeof(real) == 4 ? 3 : 5;
 
 // The log of the mass above u >= 0.
-HELPER real log_tail(Index family, real u) {
+SUBROUTINE real log_tail(Index family, real u) {
     if (family == GAUSSIAN) return log(erfcx(u * real(0.7071067811865476)) / 2) - u * u / 2;
     if (family == STUDENT_T) {
         const real root = sqrt(4 + u * u), gap = 4 / (root * (root + u));
@@ -55,7 +55,7 @@ HELPER real at_end(Index family, real end, real log_mass) {
 }
 
 // The mass between u + c below and u + c above.
-HELPER Term mass(Index family, real u, real c, real below, real above) {
+SUBROUTINE Term mass(Index family, real u, real c, real below, real above) {
     const real low = clamp(u + c * below, real(FARTHEST)), high = clamp(u + c * above, real(FARTHEST));
     const bool upper = low + high > 0;  // the difference is taken in the nearer tail
     const real nearer = log_above(family, upper ? low : -high);
@@ -73,7 +73,7 @@ HELPER Term mass(Index family, real u, real c, real below, real above) {
 HELPER real log_sum(real a, real b) { return fmax(a, b) + log1p(exp(-fabs(a - b))); }
 
 // Turns a draw from the family into one between two ends, at the same level.
-HELPER real confine(Index family, real draw, real low, real high) {
+SUBROUTINE real confine(Index family, real draw, real low, real high) {
     low = clamp(low, real(FARTHEST)), high = clamp(high, real(FARTHEST));
     const real inside = mass(family, 0, 1, low, high).value;
     const real above = log_sum(log_above(family, high), log_above(family, draw) + inside);
@@ -94,7 +94,7 @@ struct Domain {
     real low, high;  // what the walls and the limits allow
 
     HELPER real view(real z, Index index) const {
-        if (kind == CIRCLE) return index ? sin(z) : cos(z);
+        if (kind == CIRCLE) return index ? sinpi(z / PI) : cospi(z / PI);
         if (kind != CLASSES) return z;
         return numbers[2 + index * count + Index(fmin(fmax(z, real(0)), real(count - 1)))];
     }
@@ -114,7 +114,7 @@ struct Domain {
     HELPER static bool open(real low, real high) { return fmin(-low, high) > real(WHOLE); }
 
     // The term of kernel k. Where y is NaN, u is that of 0.
-    HELPER Term term(Index family, real y, Index k, Index n_kernels, real u, real c) const {
+    SUBROUTINE Term term(Index family, real y, Index k, Index n_kernels, real u, real c) const {
         if (kind == CLASSES)
             return Term{fabs(y - k * count / n_kernels) > real(0.5) ? real(OTHER_CLASS) : 0, 0, 0};
         if (kind == CIRCLE) {

@@ -7,6 +7,7 @@ typedef long long Index;
 
 #define KERNEL extern "C" __global__ void
 #define HELPER __device__ __forceinline__
+#define SUBROUTINE __device__ __noinline__  // too large to repeat in each caller
 
 HELPER Index thread_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 HELPER Index thread_count() { return Index(gridDim.x) * blockDim.x; }

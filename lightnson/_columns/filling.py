@@ -1,0 +1,117 @@
+"""Put new cells into the gaps of the user's data, and leave its other cells as they are."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+
+from . import frames, text
+from .reading import by_name
+from .writing import CATEGORICAL, fits, new_series
+
+Cells: TypeAlias = Mapping[int, Any]  # by row
+
+
+def _as_spelt_in(cells: Cells, present: Sequence[Any]) -> Cells:
+    """Return labels as the objects that a column has for them, such as intervals."""
+    own = {text.key(cell): cell for cell in present if cell is not None}
+    return {
+        row: own.get(cell, cell) if isinstance(cell, str) else cell for row, cell in cells.items()
+    }
+
+
+def _filled_series(series: Any, cells: Cells) -> Any:
+    """Fill a series of Narwhals."""
+    import narwhals.stable.v2 as nw
+
+    dtype = frames.read_series(series, "y").dtype
+    library = frames.library_of(series)
+    index = frames.row_index(series)
+    present = series.to_list()
+    cells = _as_spelt_in(cells, [*present, *dtype.levels])
+    categorical = dtype.name.lower().startswith(CATEGORICAL)
+    new = list(cells.values())
+    if not categorical and (len(cells) < len(series) or fits(new, dtype.name)):
+        if index is None:
+            return series.scatter(
+                list(cells),
+                nw.new_series("", new, backend=series.implementation).cast(series.dtype),
+            )
+        native = series.to_native().copy()
+        native.iloc[list(cells)] = type(native)(new, dtype=native.dtype).array
+        return nw.from_native(native, series_only=True)
+    merged = [cells.get(row, cell) for row, cell in enumerate(present)]
+    levels = tuple(dict.fromkeys([*dtype.levels, *merged]))
+    result = new_series(library, series.name, merged, dtype._replace(levels=levels))
+    return (
+        result
+        if index is None
+        else nw.from_native(result.to_native().set_axis(index), series_only=True)
+    )
+
+
+def _filled_array(array: Array, cells: Cells) -> Array:
+    """Fill a copy of a column that is an array."""
+    new = list(_as_spelt_in(cells, array.tolist()).values())
+    if any(isinstance(cell, str) for cell in new) or (
+        array.dtype.kind == "b" and not fits(new, "bool")
+    ):
+        array = array.astype(object)
+    result = np.array(np.ma.getdata(array))
+    result[list(cells)] = np.array(new, "timedelta64[us]") if array.dtype.kind == "m" else new
+    return result
+
+
+def _filled_column(data: Any, cells: Cells, n_rows: int) -> Any:
+    """Fill a series, an array, a list, or a single value that holds for all rows."""
+    found = frames.wrap(data, "y")
+    if frames.is_series(found):
+        return _filled_series(found, cells).to_native()
+    if isinstance(data, np.ndarray) and data.ndim:
+        return _filled_array(data, cells)
+    single = np.isscalar(data) or data is None or isinstance(data, np.ndarray)
+    result = _filled_array(
+        np.full(n_rows, data, object) if single else np.fromiter(data, object), cells
+    )
+    return result[0] if single and n_rows == 1 else result.tolist()
+
+
+def _filled_rows(data: Any, fills: Mapping[int, Cells], n_rows: int) -> Any:
+    """Fill an array or a list of rows, whose columns have no names."""
+    is_array = isinstance(data, np.ndarray)
+    array = data if is_array else np.array(data, object)
+    if array.ndim < 2:
+        return _filled_column(data, fills.get(0, {}), n_rows)
+    columns = [_filled_array(column, fills.get(j, {})) for j, column in enumerate(array.T)]
+    return np.column_stack(columns) if is_array else np.column_stack(columns).tolist()
+
+
+def filled(data: Any, names: Sequence[str] | None, fills: Mapping[int, Cells], n_rows: int) -> Any:
+    """Return a copy of data with some new cells, by column and by row.
+
+    The columns count among `names` if those are given, and else among the data's own.
+    """
+    found = by_name(data, "y", names)
+    if frames.is_series(found):
+        return _filled_column(data, fills.get(0, {}), n_rows)
+    is_frame = frames.is_frame(found)
+    if not is_frame and not isinstance(found, Mapping):
+        return _filled_rows(data, fills, n_rows)
+    own = {str(label): label for label in (found.columns if is_frame else found)}
+    labels = [own[name] for name in names or own]
+    if is_frame:
+        columns = [_filled_series(found.get_column(labels[j]), cells) for j, cells in fills.items()]
+        return (found.with_columns(*columns) if columns else found.clone()).to_native()
+    new = {labels[j]: _filled_column(found[labels[j]], cells, n_rows) for j, cells in fills.items()}
+    if isinstance(data, Mapping):
+        return {**data, **new}
+    if isinstance(data, list | tuple):  # of rows
+        return [dict(row) | {label: new[label][i] for label in new} for i, row in enumerate(data)]
+    result = data.copy()  # one row as a series, or a structured array
+    if frames.row_index(data) is not None and any(isinstance(cell, str) for cell in new.values()):
+        result = result.astype(object)
+    for label, cells in new.items():
+        result[label] = cells
+    return result
