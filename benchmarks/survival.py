@@ -32,7 +32,7 @@ def by_cox(x: np.ndarray, train: pd.DataFrame, x_test: np.ndarray, at: np.ndarra
 
 
 def scores(curves: np.ndarray, test: pd.DataFrame, at: np.ndarray) -> list[float]:
-    """Return Antolini's concordance, the integrated Brier score, and the gap to Kaplan-Meier."""
+    """Return Antolini's concordance and the integrated Brier score."""
     times, events = test["time"].to_numpy(), test["event"].to_numpy() == 1
     then = curves[
         :, np.clip(np.searchsorted(at, times), 1, len(at) - 1)
@@ -44,7 +44,12 @@ def scores(curves: np.ndarray, test: pd.DataFrame, at: np.ndarray) -> list[float
     uncensored_then = kaplan_meier(times, ~events, np.nextafter(times, 0))
     weights = np.where(alive, 1 / uncensored, (events / uncensored_then)[:, None])
     brier = np.mean(weights * (alive - curves) ** 2)
-    return [concordance, brier, np.abs(curves.mean(axis=0) - kaplan_meier(times, events, at)).max()]
+    return [concordance, brier]
+
+
+def gap(curves: np.ndarray, rows: pd.DataFrame, at: np.ndarray) -> float:
+    """Return the largest distance of the mean curve from these rows' Kaplan-Meier curve."""
+    return np.abs(curves.mean(axis=0) - kaplan_meier(rows["time"], rows["event"], at)).max()
 
 
 def compare(data: Path, name: str, seed: int) -> Iterator[list[str]]:
@@ -63,17 +68,24 @@ def compare(data: Path, name: str, seed: int) -> Iterator[list[str]]:
         train[inputs], known
     )
     seconds = time.perf_counter() - start
-    posterior = model.posterior(test[inputs])
-    ours = 1 - np.hstack([posterior.marginal_cdf({"time": t}) for t in at])
-    scaled = (table[inputs] - train[inputs].mean()) / train[inputs].std()
-    cox = by_cox(scaled[~held].to_numpy(), train, scaled[held].to_numpy(), at)
-    yield [
-        f"`{name}`",
-        "lightnson",
-        *(f"{s:.3f}" for s in scores(ours, test, at)),
-        f"{seconds:.0f}",
-    ]
-    yield [f"`{name}`", "Cox", *(f"{s:.3f}" for s in scores(cox, test, at)), ""]
+    posterior = model.posterior(table[inputs], tol=0.03)
+    scaled = ((table[inputs] - train[inputs].mean()) / train[inputs].std()).to_numpy()
+    methods = {
+        "lightnson": 1 - np.hstack([posterior.marginal_cdf({"time": t}) for t in at]),
+        "Cox": by_cox(scaled[~held], train, scaled, at),
+    }
+    for method, curves in methods.items():
+        found = (
+            *scores(curves[held], test, at),
+            gap(curves[held], test, at),
+            gap(curves[~held], train, at),
+        )
+        yield [
+            f"`{name}`",
+            method,
+            *(f"{s:.3f}" for s in found),
+            f"{seconds:.0f}" * (method != "Cox"),
+        ]
 
 
 def main() -> None:
@@ -84,7 +96,15 @@ def main() -> None:
     )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    header = "table", "method", "concordance", "Brier score", "gap to Kaplan-Meier", "seconds"
+    header = (
+        "table",
+        "method",
+        "concordance",
+        "Brier score",
+        "gap, test rows",
+        "gap, training rows",
+        "seconds",
+    )
     names = "metabric", "support"
     report.print_table(
         header, (row for name in names for row in compare(args.data, name, args.split))

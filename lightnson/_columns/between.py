@@ -33,7 +33,8 @@ class Between:
 
     It stands in place of y in `fit`, `score`, `log_prob` and `condition`, or of one value in a
     dict of outputs. A range includes its ends, and counts by its probability. Equal ends are an
-    exact value, and NaN is a missing one. Categories and angles can only be exact or missing. Indexing it selects rows.
+    exact value, and NaN is a missing one. Categories and angles can only be exact or missing.
+    Indexing it selects rows.
 
     Args:
         low: The lower ends, shaped like y, or one number. None or -inf is an open end.

@@ -147,7 +147,7 @@ class Coder(NamedTuple):
             )
             if self.strict:
                 raise ValueError(problem)
-            warn(f"{problem}, so those rows have a probability of 0")
+            warn(f"{problem}, and others have a probability of 0")
         return codes
 
     def __call__(self, y: Table) -> Table:

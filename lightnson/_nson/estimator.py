@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -26,6 +25,7 @@ from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior import densities, evaluation, imputing
 from lightnson._nson.posterior.arguments import refuse_ranges, warn_of_impossible
+from lightnson._nson.posterior.conditioning import with_evidence
 from lightnson._nson.posterior.conformal.sets import calibrated
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
@@ -37,7 +37,6 @@ from lightnson.backends.protocol import Backend
 from .model import storage
 from .settings import read_settings
 from .training.continuing import prepare_again, with_fitted_columns
-from .training.declared import refuse_impossible
 from .training.fingerprints import warn_of_training_rows
 from .training.rows import prepare, read_validation
 
@@ -287,12 +286,12 @@ class NSON(Saved):
         inputs, x = self._encode(X)
         raw = self._read_outputs(X, y, inputs)
         warn_of_unfamiliar(self._model.inputs, inputs, x)
-        coder = self._model.outputs.coder(as_in_fit=True)
+        coder = self._model.outputs.coder(as_in_fit=True, strict=False)
         table = coder(raw)
-        refuse_impossible(table, self._model.outputs)
         query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
-        query = replace(query, known=table.exact_numbers().T, ranges=table.ends())
-        return imputing.impute(query, y, raw, coder, draw, rng)
+        known = imputing.evidence_in(table, self._model.outputs)
+        query = with_evidence(query, range(len(known)), known.T, table.ends())
+        return imputing.impute(query, np.isnan(table.exact_numbers()), y, raw, coder, draw, rng)
 
     def evaluate(self, X: Any, y: Any, *, level: float = 0.9) -> dict[str, Any]:
         """Return measures of the model on rows that `fit` never saw, as means over those rows.

@@ -447,3 +447,12 @@ def test_impute_keeps_unusual_dtypes_and_their_cells(y):
     assert filled.dtype == y.dtype
     assert (filled[1:] == y[1:]).all()
     assert type(filled[0]) is type(y[1])
+
+
+def test_impute_keeps_a_value_that_the_model_cannot_take(model):
+    x, y = penguins(1)
+    odd = y.assign(species="Emperor", eggs=-1, mass=np.nan, cylinders=8, heading=180)
+    with pytest.warns(UserWarning, match="cannot take|never saw"):
+        filled = model.impute(x, odd)
+    assert filled.drop(columns="mass").equals(odd.drop(columns="mass"))
+    assert filled["mass"].item() == pytest.approx(5, abs=0.3)

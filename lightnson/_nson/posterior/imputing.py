@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from lightnson._base.checks import warn
 from lightnson._columns import filling, writing
 from lightnson._columns.between import ends_of, has_ranges
 from lightnson._columns.cells import Dtype
 from lightnson._columns.labels import Coder
+from lightnson._columns.outputs import Outputs
 from lightnson._columns.table import Table
 from lightnson._nson.inference.cloud import Cloud
 from lightnson.backends.arrays import Array
@@ -34,12 +36,35 @@ def _likeliest(query: Query) -> Array:
     return from_clouds(query, out, columns, summary, np.arange(len(out)))
 
 
+def evidence_in(table: Table, outputs: Outputs) -> Array:
+    """Return a coded table's exact values (D, n), with the nearest in place of impossible ones.
+
+    A new label has no nearest, and is taken for unknown.
+    """
+    known = table.exact_numbers().T.copy()
+    for j, (output, values) in enumerate(zip(outputs.columns, known, strict=True)):
+        impossible = ~output.possible(values)
+        if impossible.any():
+            row = impossible.argmax()
+            warn(
+                f"{table.column_label(j)} has values that the model cannot take, as in row {row}. "
+                "They are kept, and count as " + ("unknown" if output.labels else "the nearest one")
+            )
+            values[impossible] = np.nan if output.labels else output.nearest(values[impossible])
+    return known
+
+
 def impute(
-    query: Query, y: Any, table: Table, coder: Coder, draw: bool, rng: "np.random.Generator"
+    query: Query,
+    gaps: Array,
+    y: Any,
+    table: Table,
+    coder: Coder,
+    draw: bool,
+    rng: "np.random.Generator",
 ) -> Any:
-    """Return y with its gaps and ranges filled. `table` is y as it was read, without codes."""
+    """Return y with its `gaps` (n, D) filled. `table` is y as it was read, without codes."""
     outputs = query.model.outputs
-    gaps = ~query.given_mask.T
     rows = np.flatnonzero(gaps.any(axis=1))
     query = query.take(rows)
     values = sample(query, range(len(outputs)), 1, rng)[0] if draw else _likeliest(query)
