@@ -104,6 +104,7 @@ def _name_classes(axis: "Axis", output: _Output) -> None:
     labels = output.column.labels
     if labels and len(labels.names) <= _MOST_TICKS:
         axis.set_ticks(range(len(labels.names)), [literal(str(label)) for label in labels.values])
+        axis.set_tick_params(labelrotation=30)
 
 
 def _masses(ax: "Axes", output: _Output, color: str, style: dict[str, Any]) -> None:

@@ -162,3 +162,33 @@ def test_a_mangled_uai_file(seed, path):
             assert found.energy(np.zeros(len(found.n_states), int)) > -np.inf
         elif found is not None:
             assert all(type(n) is int and n >= 0 for pair in found.items() for n in pair)
+
+
+@pytest.fixture(scope="module")
+def every_kind(path):
+    rng = np.random.default_rng(0)
+    y = {
+        "class": rng.choice(["a", "b", "c"], 200),
+        "count": rng.poisson(2, 200),
+        "rating": rng.choice([0, 1, 5], 200),
+        "rain": np.maximum(rng.normal(size=200), 0),
+        "wind": rng.integers(36, size=200) * 10,
+    }
+    kinds = dict.fromkeys(y, "infer") | {"wind": "angle"}
+    model = ln.NSON(
+        output_kinds=kinds, bounds={"wind": (0, 360)}, n_members=1, max_epochs=1, random_state=0
+    )
+    model.fit(None, y).save(path.with_name("kinds.npz"))
+    return path.with_name("kinds.npz")
+
+
+@settings(max_examples=300)
+@given(seed=seeds)
+def test_a_mangled_output_of_any_kind(seed, every_kind, path):
+    rng = np.random.default_rng(seed)
+    shutil.copy(every_kind, path)
+    rewrite(path, lambda header, arrays: alter_header(rng, header["outputs"], arrays))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if model := read_carefully(ln.load, path):
+            assert np.isfinite(model.posterior().sample(5, random_state=0)).all()
