@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import report
 import statsmodels.api as sm
+from scipy import stats
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingClassifier
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
@@ -161,9 +162,12 @@ def counts(data: Path, seed: int) -> list[str]:
     for name in COUNTS:
         # From its own start, the fit can end at Poisson's law, with no overdispersion.
         y = train[name].to_numpy()
-        slopes = sm.GLM(y, x, sm.families.NegativeBinomial(alpha=2)).fit().params
-        fit = sm.NegativeBinomial(y, x).fit(np.append(slopes, 2), maxiter=1000, disp=False)
-        peer += sm.NegativeBinomial(test[name].to_numpy(), x_test).loglikeobs(fit.params).mean()
+        start = np.concatenate([[np.log(y.mean())], np.zeros(x.shape[1] - 1), [2]])
+        fit = sm.NegativeBinomial(y, x).fit(start, maxiter=1000, disp=False)
+        assert fit.mle_retvals["converged"]
+        assert fit.params[-1] > 0.1
+        size = 1 / fit.params[-1]
+        peer += stats.nbinom.logpmf(test[name], size, size / (size + fit.predict(x_test))).mean()
     ours = model.score(test[inputs], test[COUNTS]), each_alone(model, test[inputs], test[COUNTS])
     return ["`randhie`", *(f"{value:.3f}" for value in ours), f"{peer:.3f} negative binomial"]
 
