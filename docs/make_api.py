@@ -11,8 +11,8 @@ import lightnson as ln
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "Continuous outputs": "NSON Posterior Graph learn_graph Grid windows KernelMixture "
-    "MixtureGradient load",
+    "Continuous outputs": "NSON Posterior Between Graph learn_graph Grid windows "
+    "KernelMixture MixtureGradient load",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "
     "Spring read_uai read_uai_evidence write_uai CRF",
     "Plots": "plot " + " ".join(f"plot.{name}" for name in ln.plot.__all__),
