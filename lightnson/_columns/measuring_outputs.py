@@ -104,11 +104,10 @@ def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
 def _masses(tally: Tally, declared: Declared) -> Array:
     """Return which values are masses."""
     values, counts = tally
-    padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
-    near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
-    frequent = counts >= max(_LEAST_TIED_ROWS, _LEAST_MASS_SHARE * counts.sum())
-    found = frequent  # where a kind is inferred, no lattice holds them all
+    found = counts >= max(_LEAST_TIED_ROWS, _LEAST_MASS_SHARE * counts.sum())
     if declared.kind == "point_mass":
+        padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
+        near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
         found &= counts >= _MASS_RATIO * np.quantile(near, 0.25, axis=1)
         found |= np.isin(values, declared.interval)
         found[counts.argmax()] |= not found.any() and counts.max() > 1

@@ -22,7 +22,7 @@ from .output_map import Skew, Taper
 
 AnyOutput: TypeAlias = RealOutput | DiscreteOutput | PointMassOutput | CategoryOutput | AngleOutput
 KINDS = "real", "discrete", "point_mass", "category", "angle"
-_FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
+FARTHEST_Z = 1e20  # in the model's units; it keeps float32 from overflowing
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Outputs:
             if rows.any():
                 with np.errstate(over="ignore", invalid="ignore"):
                     limits[j][:, rows] = column.ends(ranges[0, j, rows], ranges[1, j, rows])
-        limits = np.where(np.isinf(limits), limits, np.clip(limits, -_FARTHEST, _FARTHEST))
+        limits = np.where(np.isinf(limits), limits, np.clip(limits, -FARTHEST_Z, FARTHEST_Z))
         # A range that is narrower than the float type can tell keeps a width.
         low, high = np.moveaxis(limits.astype(dtype), 1, 0)
         collapsed = (low == high) & (limits[:, 0] < limits[:, 1])

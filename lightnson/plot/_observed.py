@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._nson.posterior import arguments
-from lightnson._nson.posterior.classes import likelier_mass
+from lightnson._nson.posterior.classes import likelier_mass, own_chance
 from lightnson._nson.posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
@@ -55,10 +55,9 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
             means[:, i] = angle.nearest(means[:, i] + angle.period / 2)
         seams = posterior.marginal_cdf(means)
         found[:, list(kinds.angles)] = ((found - seams) % 1)[:, list(kinds.angles)]
-    for (
-        i
-    ) in kinds.categories:  # the likeliest classes come first, as the middle of an interval does
+    # The likeliest classes come first, as the middle of an interval does.
+    for i in kinds.categories:
         chances = posterior.probabilities(i)
-        own = (chances * (y[:, i, None] == np.arange(chances.shape[1]))).sum(axis=1)
+        own = own_chance(chances, y[:, i])
         found[:, i] = (1 + likelier_mass(chances, y[:, i]) + own * rng.random(len(y))) / 2
     return found

@@ -9,20 +9,12 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .cloud import Cloud
-from .components import Component, log_density
-from .modes import log_slope
+from .components import Component
+from .modes import user_density
 
 _ROUNDS = 4
 _CANDIDATES = 64  # values of one output that are tried
 _PATTERNS = 8
-
-
-def _density(
-    backend: Backend, components: Sequence[Component], outputs: Outputs, z: Array
-) -> Array:
-    """Return the log density of y at one row's points (D, M)."""
-    points = np.ascontiguousarray(z[:, None], components[0].layout.dtype)
-    return log_density(backend, components, points)[0] + log_slope(outputs, z).sum(axis=0)
 
 
 def improved(
@@ -45,7 +37,7 @@ def improved(
         for j in movable:
             points = np.repeat(z[..., None], 1 + len(options[j]), axis=2)
             points[j, :, 1:] = options[j]
-            density = _density(backend, components, outputs, points.reshape(len(z), -1))
+            density = user_density(backend, components, outputs, points.reshape(len(z), -1))
             z = points[:, lanes, density.reshape(len(lanes), -1).argmax(axis=1)]
         if np.array_equal(z, before):
             break

@@ -32,7 +32,7 @@ _FIRST_STEP = 0.1  # at most, in typical lengths
 _BACKTRACKING = 4  # a step shrinks by this factor after a failure, and grows back after a success
 _LEAST_GAIN = 1e-9  # nats; a lane whose next step promises less has converged
 _SLOPE_STEP = 1e-4  # in z, for the derivative of the maps' log slopes
-DIFFERENCE_STEP = 5e-4  # in z, for a gradient by differences in float32
+_DIFFERENCE_STEP = 5e-4  # in z, for a gradient by differences in float32
 
 
 class _Update(NamedTuple):
@@ -47,6 +47,14 @@ def log_slope(outputs: Outputs, z: Array) -> Array:
     """Return log dz/dy, (D, ...), which turns a density of z into one of y."""
     pairs = zip(outputs.columns, z, strict=True)
     return np.array([column.forward(column.inverse(part))[1] for column, part in pairs])
+
+
+def user_density(
+    backend: Backend, components: Sequence[Component], outputs: Outputs, z: Array
+) -> Array:
+    """Return the log density of y at one row's points (D, M)."""
+    points = np.ascontiguousarray(z[:, None], components[0].layout.dtype)
+    return log_density(backend, components, points)[0] + log_slope(outputs, z).sum(axis=0)
 
 
 def _beam(backend: Backend, component: Component, given: Array) -> Array:
@@ -80,8 +88,7 @@ def starts(
         sources = [(cloud.thinned(_MORE_CLOUD_POINTS), _BEAM_STARTS)]
     chosen = []
     for points, count in sources:
-        density = log_density(backend, components, np.ascontiguousarray(points[:, None]))[0]
-        density += log_slope(outputs, points).sum(axis=0)
+        density = user_density(backend, components, outputs, points)
         chosen.append(points[:, np.argsort(-density, kind="stable")[:count]])
     return np.hstack(chosen).astype(np.float64)
 
@@ -95,12 +102,12 @@ def _by_differences(
         for j, domain in enumerate(layout.domains)
         if not domain.pieces.steps.all() and not domain.n_classes
     ]
-    moves = DIFFERENCE_STEP * np.eye(len(z))[:, free]
+    moves = _DIFFERENCE_STEP * np.eye(len(z))[:, free]
     points = z[..., None] + np.hstack([np.zeros((len(z), 1)), moves, -moves])[:, None]
     terms = backend.log_prob(layout, theta, np.ascontiguousarray(points, layout.dtype))
     above, below = np.split(terms[..., 1:], 2, axis=2)
     gradient = np.zeros_like(z)
-    gradient[free] = (above - below).sum(axis=0).T / (2 * DIFFERENCE_STEP)
+    gradient[free] = (above - below).sum(axis=0).T / (2 * _DIFFERENCE_STEP)
     return terms[..., 0].sum(axis=0, dtype=float), gradient
 
 
@@ -184,8 +191,8 @@ def _room(outputs: Outputs, z: Array) -> Array:
         low, high = (column.forward(np.array(y))[0] if np.isfinite(y) else y for y in support)
         starts, _, steps = domain.pieces
         piece = np.searchsorted(starts[1:-1], z[j], side="right")
-        room[0, j] = np.maximum(low, starts[piece] + 2 * DIFFERENCE_STEP)
-        room[1, j] = np.minimum(high, starts[piece + 1] - 2 * DIFFERENCE_STEP)
+        room[0, j] = np.maximum(low, starts[piece] + 2 * _DIFFERENCE_STEP)
+        room[1, j] = np.minimum(high, starts[piece + 1] - 2 * _DIFFERENCE_STEP)
         room[:, j] = np.where((steps[piece] > 0) | (domain.n_classes > 0), z[j], room[:, j])
     return room
 

@@ -19,9 +19,8 @@ from .points import PointSet
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
 _ANNEALED_ONE_IN = 4  # of the particles, since each is then evaluated some hundred times
 _LEAST_ANNEALED = 2048  # particles, so that hundreds of lines of descent survive the resampling
-_FEW_HIDDEN = (
-    16  # outputs; with more, each costs a move in every step, so there are fewer particles
-)
+# With more hidden outputs there are fewer particles, as each output costs a move in every step.
+_FEW_HIDDEN = 16
 
 
 def _shares(components: Sequence[Component], found: Sequence[Particles]) -> tuple[Array, float]:

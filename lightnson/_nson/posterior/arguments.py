@@ -39,7 +39,8 @@ class Reader(NamedTuple):
         parts = {}
         for label, value in given.items():
             where = f"{argument}[{label!r}]"
-            labels = self.coder.labels[checks.position(argument, label, self.names)]
+            j = checks.position(argument, label, self.names)
+            labels = self.coder.labels[j]
             if isinstance(value, Between) and labels and labels.type == "text":
                 value = Between(*(_coded_end(end, labels, where) for end in ends_of(value)))
             table = read_outputs(
@@ -47,10 +48,9 @@ class Reader(NamedTuple):
             )
             if len(table.columns) != 1:
                 raise ValueError(f"{where} must be one value, or one for each row")
-            j = checks.position(argument, label, self.names)
             if j in parts:
                 raise ValueError(f"{argument} gives output {self.names[j]!r} twice")
-            coder = self.coder._replace(labels=[self.coder.labels[j]])
+            coder = self.coder._replace(labels=[labels])
             parts[j] = coder(replace(table, argument=argument, names=[self.names[j]]))
         lengths = {table.n_rows for table in parts.values()} - {1}
         if len(lengths) > 1:

@@ -83,7 +83,12 @@ def probabilities(query: Query, output: int) -> Array:
     return result
 
 
+def own_chance(chances: Array, codes: Array) -> Array:
+    """Return the probability (n,) of each row's class. It is 0 for NaN and for a new label."""
+    return (chances * (codes[:, None] == np.arange(chances.shape[1]))).sum(axis=1)
+
+
 def likelier_mass(chances: Array, codes: Array) -> Array:
     """Return the mass (n,) of the classes that are likelier than each row's. NaN gives NaN."""
-    own = (chances * (codes[:, None] == np.arange(chances.shape[1]))).sum(axis=1, keepdims=True)
+    own = own_chance(chances, codes)[:, None]
     return np.where(np.isnan(codes), np.nan, (chances * (chances > own)).sum(axis=1))

@@ -12,6 +12,7 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson._base.limits import refuse_large
 from lightnson._base.progress import progress
+from lightnson._columns.outputs import FARTHEST_Z
 from lightnson._columns.unfamiliar import needs_stand_ins
 from lightnson._nson.inference import exact
 from lightnson._nson.inference.components import BATCH, Component, to_host
@@ -30,7 +31,6 @@ _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
-_FARTHEST = 1e20  # in the model's units; it keeps float32 from overflowing
 _WEAK = 30  # fewer effective particles earn a warning
 
 
@@ -117,7 +117,7 @@ class Query:
         for j, column in enumerate(self.model.outputs.columns):
             if column.domain.kind == LINE and column.kind != "discrete":  # a wall may overhang
                 log_slope[j] = np.where(column.possible(y[j]), log_slope[j], -np.inf)
-        return np.clip(z, -_FARTHEST, _FARTHEST).astype(self.model.dtype), log_slope
+        return np.clip(z, -FARTHEST_Z, FARTHEST_Z).astype(self.model.dtype), log_slope
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
         """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.

@@ -13,7 +13,7 @@ import numpy as np
 from lightnson._nson.inference.cloud import Cloud
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.posterior import densities
-from lightnson._nson.posterior.classes import probabilities
+from lightnson._nson.posterior.classes import own_chance, probabilities
 from lightnson._nson.posterior.kinds import Kinds
 from lightnson._nson.posterior.query import Query
 from lightnson._nson.posterior.summaries import quantiles
@@ -71,8 +71,7 @@ def output_scores(query: Query, y: Array) -> Array:
 def class_scores(query: Query, output: int, codes: Array) -> Array:
     """Return a score (n,) that rises as a row's class gets less likely: 1 less its probability."""
     chances = probabilities(_fixed(query), output)
-    own = (chances * (codes[:, None] == np.arange(chances.shape[1]))).sum(axis=1)
-    return np.where(np.isnan(codes), np.nan, 1 - own)
+    return np.where(np.isnan(codes), np.nan, 1 - own_chance(chances, codes))
 
 
 def output_values(query: Query, columns: Sequence[int], scores: Array, out: Array) -> Array:
