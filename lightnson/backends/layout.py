@@ -39,7 +39,7 @@ class Node(NamedTuple):
     parents: tuple[int, ...]  # each as often in a row as it has views
     outputs: tuple[int, ...]
     frame: Array  # (m, m); an own output's row has nothing right of the diagonal
-    first_link: tuple[int, ...]  # dimension j has links from first_link[j] <= i < j
+    first_link: tuple[int, ...]  # dimension j has links from first_link[j] <= i < j; a parent none
 
     @property
     def views(self) -> list[int]:

@@ -1,7 +1,7 @@
 """The one owner of threads: a fork-aware pool, and a limit on the BLAS's own threads.
 
 Numba's threading layers abort under fork or concurrent calls, and stall beside other pools.
-So kernels are serial and release the GIL, and all parallel work goes through `run`.
+So kernels are serial and release the GIL, and all parallel work goes through `together`.
 """
 
 import os
@@ -49,33 +49,54 @@ def available_cores() -> int:
     return min(int(outermost), cores) if outermost.isdecimal() and int(outermost) else cores
 
 
-def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
-    """Map `work` over `items` on up to `n_threads` threads, the caller's among them.
+class _Team:
+    """The threads of an outermost call. Those that have run out of work help the others."""
 
-    A call from inside `work` gets that thread's share of the threads. After an exception,
-    Ctrl-C included, no further item starts, and `checkpoint` ends the running ones.
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._spare = size - 1
+        self._leaders = 0  # the threads that are still in the outermost work
+        self._lock = threading.Lock()
+
+    def hire(self, wanted: int) -> int:
+        """Take up to so many spare threads, but no more than a fair share, and count them."""
+        with self._lock:
+            share = -(-self._size // max(self._leaders, 1))
+            hired = min(wanted, self._spare, share - 1)
+            self._spare -= hired
+            self._leaders = self._leaders or hired + 1
+            return hired
+
+    def dismiss(self, leader: bool) -> None:
+        """Make a thread spare."""
+        with self._lock:
+            self._spare += 1
+            self._leaders -= leader
+
+
+def together(work: Callable[[int, int], object], most: int, n_threads: int) -> None:
+    """Call work(i, n) once on each of n threads, of which the caller's is the first.
+
+    n is at most `most`, and all the calls from inside `work` share `n_threads` with it. After an
+    exception, Ctrl-C included, `checkpoint` ends the other threads' work.
     """
     local = _process.local
-    n_threads = min(n_threads, getattr(local, "share", n_threads))
-    n_workers = min(n_threads, len(items))
-    if n_workers <= 1:
-        return [work(item) for item in items]
-
-    results: dict[int, R] = {}
-    pending = iter(range(len(items)))
+    outermost = not hasattr(local, "team")
+    team = _Team(n_threads) if outermost else local.team
+    n_helpers = team.hire(max(min(most, n_threads) - 1, 0))
+    if not n_helpers:
+        work(0, 1)
+        return
     stops = (*getattr(local, "stops", ()), threading.Event())
 
-    def drain() -> None:
+    def take_part(index: int) -> None:
         outer = dict(vars(local))
-        local.share = n_threads // n_workers
+        local.team = team
         local.stops = stops
         try:
-            for i in pending:
-                if stops[-1].is_set():
-                    break
-                results[i] = work(items[i])
+            work(index, n_helpers + 1)
         except CancelledError:
-            if not stops[-1].is_set():  # an outer run has failed, and holds the cause
+            if not stops[-1].is_set():  # an outer call has failed, and holds the cause
                 raise
         except BaseException:
             stops[-1].set()
@@ -83,24 +104,41 @@ def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
         finally:
             vars(local).clear()
             vars(local).update(outer)
+            if index or outermost:
+                team.dismiss(outermost)
 
-    def help_out() -> None:
+    def help_out(index: int) -> None:
         with serial_blas() if is_held() else nullcontext():  # for a limit that is per thread
-            drain()
+            take_part(index)
 
-    helpers = [_process.pool.submit(help_out) for _ in range(n_workers - 1)]
+    helpers = [_process.pool.submit(help_out, i + 1) for i in range(n_helpers)]
     try:
-        drain()
+        take_part(0)
         for helper in helpers:
             helper.result()
     except BaseException:
         stops[-1].set()
         wait(helpers)
         raise
+
+
+def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
+    """Map `work` over `items` on up to `n_threads` threads, as `together` shares them out."""
+    if n_threads == 1 or len(items) <= 1:
+        return [work(item) for item in items]
+    results: dict[int, R] = {}
+    pending = iter(range(len(items)))
+
+    def drain(index: int, count: int) -> None:
+        for i in pending:
+            checkpoint()
+            results[i] = work(items[i])
+
+    together(drain, len(items), n_threads)
     return [results[i] for i in range(len(items))]
 
 
 def checkpoint() -> None:
-    """End long work early if another item of its `run` has failed."""
+    """End long work early if another thread of its call has failed."""
     if any(stop.is_set() for stop in getattr(_process.local, "stops", ())):
         raise CancelledError

@@ -17,7 +17,7 @@ from lightnson._graphs.graph import GraphNode
 from lightnson._networks.noise import Masks, dropout_pool
 from lightnson._networks.optimizer import AdamW
 from lightnson.backends import get_backend
-from lightnson.backends.cpu import density
+from lightnson.backends.cpu import conditional
 from lightnson.backends.protocol import Noise
 
 
@@ -238,8 +238,8 @@ def test_update_is_adamw_with_clipping_and_averaging(backend):
 def test_the_density_kernel_is_made_of_vector_instructions():
     member = random_member(0, "gaussian", "full", dtype="float32")
     as_estimator([member], backend="cpu").log_prob(inputs(0, 2), np.zeros((2, 4)))
-    signature = next(s for s in density.density.signatures if s[2].dtype == numba.float32)
-    fresh = numba.njit(signature, error_model="numpy")(density.density.py_func)
+    signature = next(s for s in conditional.visit.signatures if s[3].dtype == numba.float32)
+    fresh = numba.njit(signature, error_model="numpy")(conditional.visit.py_func)
     assembly = fresh.inspect_asm(signature)
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     patterns = (

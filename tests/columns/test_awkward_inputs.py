@@ -13,7 +13,7 @@ import pytest
 from builders import quick, regression
 
 from lightnson._nson.training import trainer
-from lightnson.backends.cpu import conditional, density, network
+from lightnson.backends.cpu import conditional, head, network
 
 X, Y = regression(600)
 X_TEST, Y_TEST = regression(1000, seed=1)
@@ -148,7 +148,7 @@ def test_memory_layouts_give_the_same_model_without_compiling(tmp_path):
     def frozen(array):
         return np.broadcast_to(array, array.shape)
 
-    kernels = density.density, conditional.sample, network.activate, network.update
+    kernels = head.head, conditional.visit, network.activate, network.update
     expected = quick(max_epochs=3).fit(x, y).predict(x[:3])
     compiled = [len(kernel.signatures) for kernel in kernels]
     strided = lambda a: np.repeat(a, 2, axis=1)[:, ::2]  # noqa: E731

@@ -143,7 +143,7 @@ def test_a_memory_map_is_streamed(tmp_path, monkeypatch):
 ONE_KERNEL = """
 import numpy as np
 from lightnson.backends.cpu.network import activate_backward as kernel
-kernel(np.ones((1, 3)), np.ones((1, 3)), total := np.zeros(1))
+kernel((0, 1), np.ones((1, 3)), np.ones((1, 3)), total := np.zeros(1))
 print(total[0], len(kernel.stats.cache_hits))
 """
 

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from .lanes import I32, LanesType, call, first_lanes, intrinsic, suffix
+from .lanes import I32, WIDTH, LanesType, call, first_lanes, intrinsic, suffix
 
 # Narrow lanes fill two vector registers, or four of NEON's. Numba's cache follows these features.
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -136,6 +136,37 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     return (types.void(array, index, value), _access) if fits else None
 
 
+BLOCK = 8
+
+
+@intrinsic
+def transpose_block(_: Any, source: Any, index: Any, out: Any) -> Any:
+    """Write the BLOCK × BLOCK square of a C matrix that begins at `index` to its mirror image."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        i, j = _indices(context, builder, index, values[1])
+        vector = ir.VectorType(context.get_value_type(source.dtype), BLOCK)
+        align = source.dtype.bitwidth // 8
+
+        def rows(array: Any, value: Any, first: Any, column: Any) -> list[Any]:
+            places = ([builder.add(first, first.type(k)), column] for k in range(BLOCK))
+            pointers = (_locate(context, builder, array, value, place)[0] for place in places)
+            return [builder.bitcast(pointer, vector.as_pointer()) for pointer in pointers]
+
+        block = [builder.load(row, align=align) for row in rows(source, values[0], i, j)]
+        woven = [k // 2 + k % 2 * BLOCK for k in range(2 * BLOCK)]
+        halves = [ir.VectorType(I32, BLOCK)(half) for half in (woven[:BLOCK], woven[BLOCK:])]
+        for _ in range(BLOCK.bit_length() - 1):  # so many perfect shuffles make a transpose
+            pairs = zip(block[: BLOCK // 2], block[BLOCK // 2 :], strict=True)
+            block = [builder.shuffle_vector(a, b, half) for a, b in pairs for half in halves]
+        for column, row in zip(block, rows(out, values[2], j, i), strict=True):
+            builder.store(column, row, align=align)
+        return context.get_dummy_value()
+
+    fits = source.layout == out.layout == "C" and source.dtype == out.dtype
+    return (types.void(source, index, out), emit) if fits else None
+
+
 class _StackType(types.Type):  # type: ignore[misc]
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -159,6 +190,19 @@ def stack(_: Any, array: Any) -> Any:
         return view._getvalue()
 
     return _StackType(array)(array), emit
+
+
+@intrinsic
+def lane_of(_: Any, stack: Any, index: Any, lane: Any) -> Any:
+    """Read one lane of a stack's element."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = builder.extract_value(values[0], 0)
+        data = context.make_array(stack.array)(context, builder, array).data
+        place = builder.add(builder.mul(values[1], values[1].type(WIDTH)), values[2])
+        return builder.load(builder.gep(data, [place]))
+
+    return stack.array.dtype(stack, types.intp, types.intp), emit
 
 
 def _type_getitem(stack: Any, index: Any) -> Any:

@@ -1,40 +1,61 @@
-"""Conditioning and ancestral sampling. Plain twins: `ReferenceBackend.condition` and `.sample`."""
+"""Conditioning, densities and ancestral sampling. Plain twins: `ReferenceBackend`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import Domains
-from lightnson.backends.layout import FIRST_DIM, OUTPUT, Tables, Theta
+from lightnson.backends.layout import Tables, Theta
 from lightnson.backends.protocol import Conditional, Noise
 
 from .access import load, store
-from .domains import draw_within, observe, own_term
-from .functions import exp_clamped, log
-from .jit import inline, kernel
-from .lanes import WIDTH, Lanes, every, splat, where
+from .domains import draw_within, is_confined, observe, own_term
+from .functions import log
+from .jit import NO, ZERO, inline, kernel
+from .lanes import WIDTH, Lanes, every, filled, where
 from .node import (
+    Dimension,
     Place,
     Scratch,
     absorb,
-    begin,
-    confined,
+    count_constant,
     diagonal,
+    dimension,
+    exponentiate,
     framed,
+    gate,
     kernel_at,
-    log_scale,
     make_scratch,
-    normalize,
     place,
+    prepare,
+    spread_row,
 )
+from .parts import Part, Span, span
+
+
+class Visit(NamedTuple):
+    """What one call of `visit` is to do. An array with no rows is not wanted."""
+
+    nodes: Array
+    shared: int  # as in `Place`
+    noise: Noise  # for the NaNs; without it they are scored by their limits
+    by_output: Array  # the terms, shaped like y
+    by_node: Array  # their sums
 
 
 @inline
-def _units(tables: Tables, theta: Theta, at: Place, work: Scratch, j: int) -> Any:
-    """Return the origin and the unit, in y, of own dimension j."""
-    inverse = 1 / diagonal(tables, at, j)
-    unit = inverse * exp_clamped(log_scale(tables, theta, at, j))
-    return -inverse * framed(tables, theta, at, work, j, j), unit
+def _points_of(first: int, y: Array, shared: bool) -> tuple[Span, Span]:
+    """Return the groups and the lanes of y that belong to 32 rows of θ from `first` on."""
+    if shared:
+        return (first, min(first + WIDTH, y.shape[1])), (ZERO, y.shape[2])
+    return (ZERO, ZERO + 1), (first, first + 1)
+
+
+@inline
+def _units(tables: Tables, at: Place, work: Scratch, dim: Dimension) -> tuple[Lanes, Lanes]:
+    """Return the origin and the unit, in y, of an own dimension."""
+    inverse = 1 / diagonal(tables, at, dim.number)
+    return -inverse * framed(tables, at, work, dim, dim.number), inverse / work.ready[dim.row + 1]
 
 
 @kernel
@@ -42,115 +63,127 @@ def condition(
     tables: Tables, theta: Theta, y: Array, shared: bool, node: int, j: int, out: Conditional
 ) -> None:
     """Write the mixture of a node's dimension j, given those before it, to `out`."""
-    work = make_scratch(tables, j)
-    for group in range(y.shape[1]):
-        for lane in range(0, y.shape[2], WIDTH):
-            at = place(tables, node, group, lane, shared, 0)
-            begin(tables, theta, y, at, work)
-            for i in range(j):
-                absorb(tables, theta, y, at, work, i)
-            normalize(work, at.n_kernels)
-            origin, unit = _units(tables, theta, at, work, j)
-            for k in range(at.n_kernels):
-                centre, followed, log_bandwidth = kernel_at(tables, theta, at, work, j, k)
-                store(out.log_weights, (k, group, lane), work.log_weights[k])
-                store(out.centres, (k, group, lane), origin + unit * (centre + followed))
-                store(out.bandwidths, (k, group, lane), unit * exp_clamped(log_bandwidth))
+    rows = make_scratch(tables)
+    work = make_scratch(tables) if shared else rows
+    for first in range(0, theta.offset.shape[1], WIDTH):
+        at = place(tables, node, ZERO, first, NO)
+        dim = dimension(tables.dims, at, j)
+        prepare(tables, theta, ZERO, at, rows, ZERO)
+        groups, lanes = _points_of(first, y, shared)
+        for group in range(groups[0], groups[1]):
+            if shared:
+                spread_row(tables, place(tables, node, group, ZERO, shared), rows, work)
+            for lane in range(lanes[0], lanes[1], WIDTH):
+                at = place(tables, node, group, lane, shared)
+                gate(tables, y, at, work)
+                for i in range(at.n_parents, j):
+                    absorb(tables, y, at, work, i)
+                log_mass = log(exponentiate(work, at.n_kernels)[1])
+                origin, unit = _units(tables, at, work, dim)
+                for k in range(at.n_kernels):
+                    centre, inverse = kernel_at(work, dim, k, at.n_kernels)
+                    store(out.log_weights, (k, group, lane), work.log_weights[k] - log_mass)
+                    store(out.centres, (k, group, lane), origin + unit * centre)
+                    store(out.bandwidths, (k, group, lane), unit / inverse)
 
 
 @inline
 def _weigh_by_limits(
-    domains: Domains | None, tables: Tables, theta: Theta, at: Place, work: Scratch, j: int
-) -> Lanes:
-    """Give `work.weights` the kernels' shares within the limits, and return their log mass."""
-    zero = splat(tables.gain.dtype.type(0))
+    domains: Domains | None, tables: Tables, at: Place, work: Scratch, dim: Dimension, mass: Lanes
+) -> tuple[Lanes, Lanes]:
+    """Give `work.weights` the kernels' shares within the limits.
+
+    Return their new sum, and the log probability of the limits.
+    """
+    zero = filled(mass, 0.0)
     if domains is None:
-        return zero
+        return mass, zero
     if not len(domains.limits):
-        return zero
-    seen = observe(domains, tables.dims[at.first_dim + j, OUTPUT], at, zero + math.nan)
-    origin, unit = _units(tables, theta, at, work, j)
+        return mass, zero
+    seen = observe(domains, dim.output, at, zero + math.nan)
+    origin, unit = _units(tables, at, work, dim)
     n = at.n_kernels
     for k in range(n):
-        centre, followed, log_bandwidth = kernel_at(tables, theta, at, work, j, k)
-        c = exp_clamped(-log_bandwidth) / unit
-        u = -c * (origin + unit * (centre + followed))
-        work.u[j * n + k] = work.log_weights[k]  # kept here, for the value that will be drawn
+        centre, inverse = kernel_at(work, dim, k, at.n_kernels)
+        c = inverse / unit
+        u = -c * (origin + unit * centre)
+        work.by_u[k] = work.log_weights[k]  # kept here, for the value that will be drawn
         work.log_weights[k] += own_term(tables.family, seen, k, n, u, c, log(c))[0]
-    log_mass = normalize(work, n)
+    peak, within = exponentiate(work, n)
     for k in range(n):
-        work.log_weights[k] = work.u[j * n + k]
-    return log_mass
+        work.log_weights[k] = work.by_u[k]
+    return within, peak + log(within / mass)
 
 
 @inline
 def _draw(
-    tables: Tables, theta: Theta, at: Place, work: Scratch, j: int, pick: Lanes, draw: Lanes
+    tables: Tables, at: Place, work: Scratch, dim: Dimension, pick: Lanes, draw: Lanes
 ) -> Lanes:
-    """Return a draw of own dimension j, from the kernel that `pick` chooses by `work.weights`."""
-    below = middle = spread = chosen = zero = splat(tables.gain.dtype.type(0))
+    """Return a draw of an own dimension, from the kernel that `pick` chooses by `work.weights`."""
+    below = middle = sharpness = chosen = filled(pick, 0.0)
     for k in range(at.n_kernels):
-        centre, followed, width = kernel_at(tables, theta, at, work, j, k)
+        centre, inverse = kernel_at(work, dim, k, at.n_kernels)
         # The last kernel with weight whose stretch begins at or before pick.
-        passed = where(work.weights[k] > 0.0, below, 2.0) > pick
-        middle = where(passed, middle, centre + followed)
-        spread = where(passed, spread, width)
-        chosen = where(passed, chosen, zero + k)
+        passed = where(work.weights[k] > 0.0, below, math.inf) > pick
+        middle = where(passed, middle, centre)
+        sharpness = where(passed, sharpness, inverse)
+        chosen = where(passed, chosen, filled(pick, k))
         below += work.weights[k]
-    origin, unit = _units(tables, theta, at, work, j)
-    if not confined(tables, at, j):
-        return origin + unit * (middle + exp_clamped(spread) * draw)
-    output = tables.dims[at.first_dim + j, OUTPUT]
-    picked = chosen, origin + unit * middle, unit * exp_clamped(spread)
-    return draw_within(tables.domains, tables.family, output, at, picked, draw)
+    origin, unit = _units(tables, at, work, dim)
+    if not is_confined(tables.domains, dim.output):
+        return origin + unit * (middle + draw / sharpness)
+    picked: Any = chosen, origin + unit * middle, unit / sharpness
+    return draw_within(tables.domains, tables.family, dim.output, at, picked, draw)
+
+
+@inline
+def _visit_points(tables: Tables, y: Array, job: Visit, at: Place, work: Scratch) -> Lanes:
+    """Draw and score a node's outputs at 32 points, and return the sum of their terms."""
+    picks, draws = job.noise
+    mass = gate(tables, y, at, work)
+    node_term = zero = filled(mass, 0.0)
+    for j in range(at.n_parents, at.n_dims):
+        dim = dimension(tables.dims, at, j)
+        here = dim.output, at.group, at.lane
+        value = load(y, here)
+        given = where(value == value, 1.0, zero) if len(picks) else zero + 1.0
+        term = zero
+        if not every(given > 0.0):
+            within, term = _weigh_by_limits(tables.domains, tables, at, work, dim, mass)
+            noise = dim.output, at.group if picks.shape[1] > 1 else ZERO, at.lane
+            drawn = _draw(tables, at, work, dim, load(picks, noise) * within, load(draws, noise))
+            store(y, here, where(given > 0.0, value, drawn))
+        scored = len(job.by_output) + len(job.by_node) > 0 and not every(given == 0.0)
+        if scored or j + 1 < at.n_dims:
+            log_jacobian = absorb(tables, y, at, work, j)
+            peak, after = exponentiate(work, at.n_kernels)
+            term = where(given > 0.0, log_jacobian + peak + log(after / mass), term)
+            mass = after
+        if len(job.by_output):
+            store(job.by_output, here, term)
+        node_term += term
+    return node_term
 
 
 @kernel
-def sample(
-    tables: Tables,
-    theta: Theta,
-    y: Array,
-    shared: bool,
-    span: tuple[int, int],
-    noise: Noise,
-    log_prob: Array,
-) -> None:
-    """Fill the NaNs of nodes span[0] up to span[1], and score the rest if `log_prob` has rows."""
-    first, last = span
-    picks, draws = noise
-    work = make_scratch(tables, tables.most_dims)
-    zero = splat(tables.gain.dtype.type(0))
-    for group in range(y.shape[1]):
-        noise_group = group if picks.shape[1] > 1 else 0
-        for node in range(first, last):
-            m = tables.nodes[node + 1, FIRST_DIM] - tables.nodes[node, FIRST_DIM]
-            for lane in range(0, y.shape[2], WIDTH):
-                at = place(tables, node, group, lane, shared, 0)
-                begin(tables, theta, y, at, work)
-                for j in range(m):
-                    output = tables.dims[at.first_dim + j, OUTPUT]
-                    own = j >= at.n_parents
-                    given = log_mass = zero
-                    if own:
-                        if j == at.n_parents:
-                            normalize(work, at.n_kernels)
-                        value = load(y, (output, group, lane))
-                        given = where(value == value, 1.0, zero)
-                    if own and not every(given > 0.0):
-                        log_mass = _weigh_by_limits(tables.domains, tables, theta, at, work, j)
-                        pick = load(picks, (output, noise_group, lane))
-                        draw = load(draws, (output, noise_group, lane))
-                        drawn = _draw(tables, theta, at, work, j, pick, draw)
-                        store(y, (output, group, lane), where(given > 0.0, value, drawn))
-                    if j == m - 1 and (every(given == 0.0) or not len(log_prob)):
-                        if len(log_prob):
-                            store(log_prob, (output, group, lane), log_mass)
-                        break  # nothing more depends on this node's weights
-                    absorb(tables, theta, y, at, work, j)
-                    if own:
-                        term = normalize(work, at.n_kernels) - work.log_scale[j]
-                        term += math.log(diagonal(tables, at, j))
-                        if len(log_prob):
-                            store(
-                                log_prob, (output, group, lane), where(given > 0.0, term, log_mass)
-                            )
+def visit(part: Part, tables: Tables, theta: Theta, y: Array, job: Visit) -> None:
+    """Visit a part of the nodes in turn. Only scores can be split, since draws need the parents."""
+    shared = job.shared > 0
+    rows = make_scratch(tables)
+    work = make_scratch(tables) if shared else rows
+    start, stop = span(part, len(job.nodes), 1)
+    for index in range(start, stop):
+        node = job.nodes[index]
+        n_constant = count_constant(tables, place(tables, node, ZERO, ZERO, NO))
+        for first in range(0, theta.offset.shape[1], WIDTH):
+            at = place(tables, node, ZERO, first, NO)
+            prepare(tables, theta, ZERO, at, rows, n_constant if first else ZERO)
+            groups, lanes = _points_of(first, y, shared)
+            for group in range(groups[0], groups[1]):
+                if shared:
+                    spread_row(tables, place(tables, node, group, ZERO, shared), rows, work)
+                for lane in range(lanes[0], lanes[1], WIDTH):
+                    at = place(tables, node, group, lane, shared)
+                    term = _visit_points(tables, y, job, at, work)
+                    if len(job.by_node):
+                        store(job.by_node, (index, group, lane), term)

@@ -3,24 +3,26 @@
 Only one place's neighbourhood is copied together at a time, so it stays in the cache.
 """
 
+import numpy as np
+
 from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Connection
 
 from .access import load, store
-from .jit import NO, YES, kernel, subroutine
+from .jit import NO, YES, ZERO, kernel, subroutine
 from .lanes import WIDTH, splat
-from .products import multiply, padded, transpose
+from .memory import padded
+from .parts import Part, span
+from .products import copy_columns, multiply, transpose
 
 
 @subroutine
-def _gather(maps: Array, places: Array, out: Array) -> None:
-    """Write all the channels of each of these places as rows of `out`. A place of -1 has zeros."""
+def _gather(maps: Array, place: int, out: Array) -> None:
+    """Write the channels of one place as the first rows of `out`. A place of -1 has zeros."""
     zero = splat(maps.dtype.type(0))
-    for k in range(len(places)):
-        for channel in range(len(maps)):
-            row = k * len(maps) + channel
-            for lane in range(0, maps.shape[2], WIDTH):
-                value = zero if places[k] < 0 else load(maps, (channel, places[k], lane))
-                store(out, (row, lane), value)
+    for channel in range(len(maps)):
+        for lane in range(0, maps.shape[2], WIDTH):
+            store(out, (channel, lane), zero if place < 0 else load(maps, (channel, place, lane)))
 
 
 @subroutine
@@ -35,72 +37,99 @@ def _scatter(rows: Array, place: int, maps: Array, add: bool) -> None:
 
 
 @kernel
-def convolve(maps: Array, weights: Array, taps: Array, span: tuple[int, int], out: Array) -> None:
-    """Write the places from span[0] up to span[1]. `weights` is (O, K · C)."""
+def convolve(part: Part, maps: Array, weights: Array, taps: Array, out: Array) -> None:
+    """Write a part of the places. `weights` is (O, K · C)."""
     n = maps.shape[2]
     neighbourhood = padded(maps, weights.shape[1], n)
     sums = padded(maps, len(out), n)
-    for place in range(span[0], span[1]):
-        _gather(maps, taps[place], neighbourhood)
-        multiply(weights, NO, neighbourhood, sums, NO)
+    start, stop = span(part, len(taps), 1)
+    for place in range(start, stop):
+        for k in range(taps.shape[1]):
+            _gather(maps, taps[place, k], neighbourhood[k * len(maps) :])
+        multiply(weights, NO, neighbourhood, sums, (ZERO, n), NO)
         _scatter(sums, place, out, NO)
 
 
 @kernel
 def convolve_backward(
+    part: Part,
     maps: Array,
     weights: Array,
     readers: Array,
     upstream: Array,
-    span: tuple[int, int],
     gradients: tuple[Array, Array],
-    add: bool,
+    add: int,
 ) -> None:
-    """Write the gradients that pass through the maps' places from span[0] up to span[1].
+    """Write the gradients that pass through a part of the maps' places.
 
-    `weights` is (K, O, C). `gradients` are the weights', in that shape and zero at first, and the
-    maps', which has no channels where it is not wanted.
+    `weights` is (O, K, C). `gradients` are each part's share of the weights', and the maps',
+    which has no channels where it is not wanted.
     """
-    by_weight, by_maps = gradients
-    n = maps.shape[2]
+    shares, by_maps = gradients
+    n_channels, n_places, n = maps.shape
+    n_taps = weights.shape[1]
     above = padded(maps, len(upstream), n)
-    sums = padded(maps, len(maps), n)
-    by_row = padded(maps, n, len(maps))
-    for place in range(span[0], span[1]):
-        transpose(maps[:, place], by_row)
-        sums[:] = 0
-        for k in range(len(weights)):
+    below = padded(maps, n_channels, n)
+    by_row = padded(maps, n, n_channels)
+    by_tap = np.zeros((n_taps, len(weights), n_channels), maps.dtype)
+    share = np.zeros((n_taps, len(weights), n_channels), maps.dtype)
+    for k in range(n_taps):
+        _gather(weights, k, by_tap[k])
+    start, stop = span(part, n_places, 1)
+    for place in range(start, stop):
+        _gather(maps, place, below)
+        transpose(below, n, by_row)
+        _gather(maps, ZERO - 1, below)
+        for k in range(n_taps):
             if readers[place, k] < 0:  # as for most taps of a layer with a stride
                 continue
-            _gather(upstream, readers[place, k : k + 1], above)
-            multiply(above, NO, by_row, by_weight[k], YES)
+            _gather(upstream, readers[place, k], above)
+            multiply(above, NO, by_row, share[k], (ZERO, n_channels), YES)
             if len(by_maps):
-                multiply(weights[k], YES, above, sums, YES)
+                multiply(by_tap[k], YES, above, below, (ZERO, n), YES)
         if len(by_maps):
-            _scatter(sums, place, by_maps, add)
+            _scatter(below, place, by_maps, add > 0)
+    for k in range(n_taps):
+        _scatter(share[k], k, shares[part[0]], NO)
+
+
+@subroutine
+def _matrix_at(weights: Connection, place: int, out: Array) -> None:
+    for row in range(len(out)):
+        for lane in range(0, out.shape[1], WIDTH):
+            own = load(weights.own, (place, row, lane))
+            store(out, (row, lane), load(weights.shared, (row, lane)) + own)
 
 
 @kernel
-def connect(maps: Array, weights: Array, places: Array, out: Array) -> None:
-    """Multiply each place's channels by its own matrix. `places` is (P, 1), and counts up."""
-    channels = padded(maps, len(maps), maps.shape[2])
-    for place in range(len(places)):
-        _gather(maps, places[place], channels)
-        multiply(weights[place], NO, channels, out[place], NO)
+def connect(part: Part, maps: Array, weights: Connection, out: Array) -> None:
+    """Multiply each place's channels by its own matrix."""
+    n = maps.shape[2]
+    channels = padded(maps, len(maps), n)
+    matrix = np.zeros(weights.shared.shape, maps.dtype)
+    start, stop = span(part, len(out), 1)
+    for place in range(start, stop):
+        _gather(maps, place, channels)
+        _matrix_at(weights, place, matrix)
+        multiply(matrix, NO, channels, out[place], (ZERO, n), NO)
 
 
 @kernel
 def connect_backward(
-    maps: Array, weights: Array, places: Array, upstream: Array, by_weight: Array, by_maps: Array
+    part: Part, maps: Array, weights: Connection, upstream: Array, by_own: Array, by_maps: Array
 ) -> None:
-    """Write the gradients of `connect`'s weights and maps."""
+    """Write the gradients of `connect`'s own weights and of its maps."""
     n = maps.shape[2]
     above = padded(maps, upstream.shape[1], n)
-    sums = padded(maps, len(maps), n)
+    below = padded(maps, len(maps), n)
     by_row = padded(maps, n, len(maps))
-    for place in range(len(places)):
-        _gather(upstream[place].reshape(-1, 1, n), places[0], above)
-        transpose(maps[:, place], by_row)
-        multiply(above, NO, by_row, by_weight[place], NO)
-        multiply(weights[place], YES, above, sums, NO)
-        _scatter(sums, place, by_maps, NO)
+    matrix = np.zeros(weights.shared.shape, maps.dtype)
+    start, stop = span(part, len(upstream), 1)
+    for place in range(start, stop):
+        copy_columns(upstream[place], (ZERO, n), above)
+        _gather(maps, place, below)
+        transpose(below, n, by_row)
+        multiply(above, NO, by_row, by_own[place], (ZERO, len(maps)), NO)
+        _matrix_at(weights, place, matrix)
+        multiply(matrix, YES, above, below, (ZERO, n), NO)
+        _scatter(below, place, by_maps, NO)

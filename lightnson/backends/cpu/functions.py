@@ -11,8 +11,8 @@ from numba.extending import overload
 
 from lightnson.backends.families import GAUSSIAN, LAPLACE, STUDENT_T
 
-from .jit import inline
-from .lanes import Lanes, exponent, power_of_two, where
+from .jit import HELPER_OPTIONS, inline
+from .lanes import Lanes, exponent, filled, power_of_two, where
 
 # log 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG2_HIGH = 0.693359375
@@ -33,7 +33,7 @@ def by_precision(single: Any, double: Any) -> Callable[[Lanes], Any]:
         constant = constant() if callable(constant) else constant
         return lambda x: constant
 
-    overload(choose, jit_options={"forceinline": True}, strict=False)(implement)
+    overload(choose, jit_options={"forceinline": True, **HELPER_OPTIONS}, strict=False)(implement)
     return choose
 
 
@@ -104,15 +104,31 @@ def cosine_and_sine(turns: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @inline
+def factored_density(family: int, u: Lanes) -> tuple[Lanes, Lanes]:
+    """Return a term and a factor for `join_factors`. Many factors can share one logarithm."""
+    one = filled(u, 1.0)
+    if family == GAUSSIAN:
+        return -0.5 * u * u - 0.5 * math.log(2 * math.pi), one
+    if family == STUDENT_T:
+        return math.log(3 / 8) * one, 1.0 + 0.25 * u * u
+    if family == LAPLACE:
+        return -abs(u) - math.log(2), one
+    return -abs(u), 1.0 + exp_negative(-abs(u))
+
+
+@inline
+def join_factors(family: int, terms: Lanes, factors: Lanes) -> Lanes:
+    """Return Σ log κ(u), from the sum of the terms and the product of the factors."""
+    if family == GAUSSIAN or family == LAPLACE:  # noqa: SIM109 (a tuple would compile to a loop)
+        return terms
+    return terms - (2.5 if family == STUDENT_T else 2.0) * log(factors)
+
+
+@inline
 def log_density(family: int, u: Lanes) -> Lanes:
     """Return log κ(u)."""
-    if family == GAUSSIAN:
-        return -0.5 * u * u - 0.5 * math.log(2 * math.pi)
-    if family == STUDENT_T:
-        return math.log(3 / 8) - 2.5 * log(1.0 + 0.25 * u * u)
-    if family == LAPLACE:
-        return -abs(u) - math.log(2)
-    return -abs(u) - 2.0 * log(1.0 + exp_negative(-abs(u)))
+    term, factor = factored_density(family, u)
+    return join_factors(family, term, factor)
 
 
 @inline

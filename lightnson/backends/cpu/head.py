@@ -6,74 +6,68 @@ in the cache, so the whole (parameters × batch) array never exists.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Tables, Theta
 from lightnson.backends.protocol import Head
 
-from .access import load, store
-from .density import DensityTask, make_passes, walk
-from .jit import NO, YES, kernel, subroutine
-from .lanes import WIDTH
-from .products import multiply, padded
+from .access import load
+from .density import make_passes, walk
+from .jit import NO, YES, ZERO, kernel
+from .lanes import WIDTH, splat, total
+from .memory import padded
+from .parts import Part
+from .products import copy_columns, multiply
 
 
-class Shard(NamedTuple):
-    """One thread's piece of work."""
+class Shards(NamedTuple):
+    """The parts of the work. Each has its share of the value and of the activations' gradient."""
 
     tiles: Array  # (tiles + 1, 2) the node and the predicted row with which each begins
-    hidden: Array  # the activations as an `operand`
+    first_tiles: Array  # (parts + 1,)
+    most_nodes: int  # of any tile
+    most_rows: int
+    hidden: Array  # the activations, from `both_operands`
     hidden_transposed: Array
-
-
-@subroutine
-def _copy(source: Array, target: Array, n: int) -> None:
-    for row in range(len(source)):
-        for lane in range(0, n, WIDTH):
-            store(target, (row, lane), load(source, (row, lane)))
+    values: Array  # (parts,)
+    by_hidden: Array  # (parts, H, n)
 
 
 @kernel
 def head(
-    tables: Tables, shard: Shard, inputs: Head, y: Array, row_weights: Array, out: Head
-) -> float:
-    """Return these tiles' share of the weighted log density, and write its gradient to `out`.
+    part: Part, tables: Tables, shards: Shards, inputs: Head, points: tuple[Array, Array], out: Head
+) -> None:
+    """Write a part's share of the weighted log density, and its gradient.
 
     Where nothing is added to the product, `local` has no rows.
     """
     local: Array = inputs.local
     by_local: Array = out.local
-    tiles = shard.tiles
-    n = len(row_weights)
-    value = 0.0
-    most_nodes = most_rows = 0
-    for i in range(len(tiles) - 1):
-        most_nodes = max(most_nodes, tiles[i + 1, 0] - tiles[i, 0])
-        most_rows = max(most_rows, tiles[i + 1, 1] - tiles[i, 1])
-    room = padded(y, most_rows, n)
-    passes = make_passes(tables, YES)
-    nodes = np.empty(most_nodes, np.intp)
-    log_prob = np.empty((most_nodes, 1, n), y.dtype)
-    for i in range(len(tiles) - 1):
-        count = tiles[i + 1, 0] - tiles[i, 0]
+    row_weights = points[1]
+    tiles = shards.tiles
+    batch = ZERO, len(row_weights)
+    units = ZERO, inputs.weights.shape[1]
+    room = padded(row_weights, shards.most_rows, len(row_weights))
+    log_prob = padded(row_weights, shards.most_nodes, len(row_weights))
+    passes = make_passes(tables)
+    value = splat(row_weights.dtype.type(0))
+    first_tile = shards.first_tiles[part[0]]
+    for i in range(first_tile, shards.first_tiles[part[0] + 1]):
+        nodes = tiles[i, 0], tiles[i + 1, 0]
         first = tiles[i, 1]
         last = tiles[i + 1, 1]
-        for j in range(count):
-            nodes[j] = tiles[i, 0] + j
         weights = inputs.weights[first:last]
         tile = room[: last - first]
-        _copy(local[first:last], tile, n)
-        multiply(weights, NO, shard.hidden, tile, len(local) > 0)
+        copy_columns(local[first:last], batch, tile)
+        multiply(weights, NO, shards.hidden, tile, batch, len(local) > 0)
         theta = Theta(inputs.bias, tile, inputs.offset)
-        gradient = Theta(out.bias, tile, out.offset)
-        job = DensityTask(nodes[:count], NO, first, row_weights)
-        walk(tables, theta, y, job, passes, log_prob, gradient)
+        walk(
+            tables, theta, first, nodes, points, passes, log_prob, Theta(out.bias, tile, out.offset)
+        )
         if len(local):
-            _copy(tile, by_local[first:last], n)
-        multiply(tile, NO, shard.hidden_transposed, out.weights[first:last], NO)
-        multiply(weights, YES, tile, out.hidden, i > 0)
-        for j in range(count):
-            for row in range(n):
-                value += log_prob[j, 0, row] * row_weights[row]
-    return value
+            copy_columns(tile, batch, by_local[first:last])
+        multiply(tile, NO, shards.hidden_transposed, out.weights[first:last], units, NO)
+        multiply(weights, YES, tile, shards.by_hidden[part[0]], batch, i > first_tile)
+        for j in range(nodes[1] - nodes[0]):
+            for lane in range(0, len(row_weights), WIDTH):
+                value += load(log_prob, (j, lane)) * load(row_weights, lane)
+    shards.values[part[0]] = total(value)

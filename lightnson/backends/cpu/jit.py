@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,7 +32,8 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()[:12]
 
 
-# Numba would compile a helper anew for the literal True, for False, and for a variable.
+# Numba would compile a helper anew for the literal True, for False, for 0, and for a variable.
+ZERO = cast(int, np.int64(0))
 YES = cast(bool, np.True_)
 NO = cast(bool, np.False_)
 
@@ -47,6 +50,33 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
+class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Code that only other compiled code calls.
+
+    Numba would optimise it and make machine code of it, and do so again in every caller up to the
+    kernel. Here that is left to the kernel alone, which halves the time to compile.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()  # what callers link
+        for module, linkage in (
+            (self._shared_module, "linkonce_odr"),
+            (self._final_module, "available_externally"),  # which yields no machine code
+        ):
+            for function in module.functions:
+                if not function.is_declaration and function.linkage.name != "internal":
+                    function.linkage = linkage
+
+
+class _HelperCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
+HELPER_OPTIONS = {"no_cpython_wrapper": True, "pipeline_class": _HelperCompiler, **_OPTIONS}
+
+
 def kernel(function: F) -> F:
     """Compile an entry point on first use. It releases the GIL, and is cached if it can be."""
     digest = _digest(Path(inspect.getfile(function)).parent)
@@ -59,15 +89,14 @@ def kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper of kernels. It counts no references, so it must not allocate."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False, **_OPTIONS}
-    return cast(F, numba.njit(**options)(function))
+    return cast(F, numba.njit(forceinline=True, _nrt=False, **HELPER_OPTIONS)(function))
 
 
 def subroutine(function: F) -> F:
     """Compile a helper that is too large to repeat in each caller. It must not allocate."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
+    return cast(F, numba.njit(_nrt=False, **HELPER_OPTIONS)(function))
 
 
 def allocating(function: F) -> F:
     """Compile a helper of kernels that returns new memory."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, numba.njit(**HELPER_OPTIONS)(function))

@@ -123,6 +123,16 @@ def splat(_: Any, scalar: Any) -> Any:
 
 
 @intrinsic
+def filled(_: Any, like: Any, scalar: Any) -> Any:
+    """Return a number in lanes of another's type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _widen(context, builder, signature.args, values)[1]
+
+    return like(like, scalar), emit
+
+
+@intrinsic
 def where(_: Any, mask: Any, yes: Any, no: Any) -> Any:
     """Choose lane by lane. One of the two choices may be a scalar."""
 

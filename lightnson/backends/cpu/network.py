@@ -1,6 +1,6 @@
 """The activation and the update, each in one pass. Plain twins: `ReferenceBackend`."""
 
-from typing import Any
+import math
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import BETA1, BETA2, EPSILON, Buffers, Step
@@ -9,6 +9,7 @@ from .access import load, store
 from .functions import exp_negative
 from .jit import kernel
 from .lanes import WIDTH, splat, sqrt, total, where
+from .parts import Part, span
 
 # Added to Adam's moments, which would else decay into slow subnormal numbers where the
 # gradient stays zero.
@@ -16,9 +17,10 @@ _TINY = 1e-30
 
 
 @kernel
-def activate(z: Array, bias: Array, keep: Array, residual: Array, out: Array) -> None:
+def activate(part: Part, z: Array, bias: Array, keep: Array, residual: Array, out: Array) -> None:
     """Apply SiLU. `keep` and `residual` have no rows where they are not wanted."""
-    for row in range(z.shape[0]):
+    start, stop = span(part, len(z), 1)
+    for row in range(start, stop):
         for lane in range(0, z.shape[1], WIDTH):
             x = load(z, (row, lane)) + bias[row]
             tail = exp_negative(-abs(x))
@@ -30,9 +32,10 @@ def activate(z: Array, bias: Array, keep: Array, residual: Array, out: Array) ->
 
 
 @kernel
-def activate_backward(slope: Array, upstream: Array, bias_gradient: Array) -> None:
+def activate_backward(part: Part, slope: Array, upstream: Array, bias_gradient: Array) -> None:
     """Multiply `slope` by `upstream`, and sum its rows."""
-    for row in range(slope.shape[0]):
+    start, stop = span(part, len(slope), 1)
+    for row in range(start, stop):
         row_sum = splat(slope.dtype.type(0))
         for lane in range(0, slope.shape[1], WIDTH):
             gradient = load(slope, (row, lane)) * load(upstream, (row, lane))
@@ -42,20 +45,27 @@ def activate_backward(slope: Array, upstream: Array, bias_gradient: Array) -> No
 
 
 @kernel
-def sum_of_squares(values: Array) -> float:
-    """Return it in a fixed order of summation."""
+def sum_of_squares(part: Part, values: Array, out: Array) -> None:
+    """Write this part's to its place in `out`, in a fixed order of summation."""
+    start, stop = span(part, len(values), WIDTH)
     squares = splat(values.dtype.type(0))
-    for i in range(0, len(values), WIDTH):
+    for i in range(start, stop, WIDTH):
         squares += load(values, i) * load(values, i)
-    return total(squares)
+    out[part[0]] = total(squares)
 
 
 @kernel
-def update(buffers: Buffers, segments: Array, step: Step, clip: float, span: Any) -> None:
-    """Step and average the entries from span[0] up to span[1], with the gradient times `clip`."""
+def update(part: Part, buffers: Buffers, segments: Array, scalars: Array, squares: Array) -> None:
+    """Clip, step and average, unless the gradient's squared length is not finite."""
+    if not math.isfinite(squares[0]):
+        return
+    step = Step(scalars[0], scalars[1], scalars[2], scalars[3], scalars[4])
+    norm = math.sqrt(squares[0])
+    clip = step.max_norm / norm if norm > step.max_norm else 1.0
+    low, high = span(part, len(buffers.values), WIDTH)
     for segment in range(len(segments)):
-        start = max(int(segments[segment, 0]), span[0])
-        stop = min(int(segments[segment, 1]), span[1])
+        start = max(int(segments[segment, 0]), low)
+        stop = min(int(segments[segment, 1]), high)
         rate = step.rate * segments[segment, 2]
         decay = segments[segment, 3]
         values = buffers.values[:stop]

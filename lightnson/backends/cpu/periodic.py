@@ -9,14 +9,16 @@ from .access import load, store
 from .functions import cosine_and_sine
 from .jit import kernel
 from .lanes import WIDTH, splat, total
+from .parts import Part, span
 
 assert N_MIXED == 4  # the kernels keep each mixed feature in a variable of its own
 
 
 @kernel
-def embed(x: Array, waves: Waves, out: Array) -> None:
+def embed(part: Part, x: Array, waves: Waves, out: Array) -> None:
     """Write the embeddings of x (P, n)."""
-    for i in range(len(x)):
+    start, stop = span(part, len(x), 1)
+    for i in range(start, stop):
         row = N_MIXED * i
         for lane in range(0, x.shape[1], WIDTH):
             values = load(x, (i, lane))
@@ -34,9 +36,10 @@ def embed(x: Array, waves: Waves, out: Array) -> None:
 
 
 @kernel
-def embed_backward(x: Array, waves: Waves, upstream: Array, out: Waves) -> None:
+def embed_backward(part: Part, x: Array, waves: Waves, upstream: Array, out: Waves) -> None:
     """Write the gradient. Lanes past the last row load an upstream gradient of zero."""
-    for i in range(len(x)):
+    start, stop = span(part, len(x), 1)
+    for i in range(start, stop):
         row = N_MIXED * i
         out.gain[i] = 0
         for k in range(N_WAVES):

@@ -8,46 +8,44 @@ from typing import Any
 
 from lightnson.backends.arrays import Array
 
-from .access import NARROW_BYTES, flat, item, load, load_narrow, narrow_zeros, store
-from .jit import NO, YES, allocating, inline, kernel, subroutine
+from .access import (
+    BLOCK,
+    NARROW_BYTES,
+    flat,
+    item,
+    load,
+    load_narrow,
+    narrow_zeros,
+    store,
+    transpose_block,
+)
+from .jit import ZERO, inline, kernel, subroutine
 from .lanes import WIDTH
-from .memory import LINE, aligned_zeros
+from .memory import padded
+from .parts import Part, Span, span
 
 _DEPTH = 192  # terms at a time, so that their lanes of b stay in the nearest cache
 
 
-@allocating
-def padded(like: Array, rows: int, columns: int) -> Array:
-    """Return zeros with at least this shape, and an odd number of cache lines in each row.
-
-    With a power of two, the rows would compete for the same few places in the cache.
-    """
-    per_line = LINE // like.itemsize
-    length = (-(-columns // WIDTH) * WIDTH // per_line | 1) * per_line
-    return aligned_zeros(like, rows * length).reshape(rows, length)
-
-
-@inline
-def transpose(source: Array, out: Array) -> None:
-    """Write a matrix's transpose to the first rows and columns of `out`."""
-    for first in range(0, len(source), 8):
-        for j in range(source.shape[1]):
-            for i in range(first, min(first + 8, len(source))):
-                out[j, i] = item(source, (i, j))
+@subroutine
+def transpose(source: Array, n_columns: int, out: Array) -> None:
+    """Write the transpose of a matrix's first columns to the first rows and columns of `out`."""
+    whole_rows = len(source) - len(source) % BLOCK
+    whole_columns = n_columns - n_columns % BLOCK
+    for i in range(0, whole_rows, BLOCK):
+        for j in range(0, whole_columns, BLOCK):
+            transpose_block(source, (i, j), out)
+    for i in range(len(source)):
+        for j in range(whole_columns if i < whole_rows else 0, n_columns):
+            out[j, i] = item(source, (i, j))
 
 
-@allocating
-def operand(b: Array, transposed: bool) -> Array:
-    """Return a `padded` copy of b or of its transpose."""
-    if transposed:
-        out = padded(b, b.shape[1], len(b))
-        transpose(b, out)
-        return out
-    out = padded(b, len(b), b.shape[1])
-    for row in range(len(b)):
-        for lane in range(0, b.shape[1], WIDTH):
-            store(out, (row, lane), load(b, (row, lane)))
-    return out
+@subroutine
+def copy_columns(source: Array, columns: Span, out: Array) -> None:
+    """Write some columns of a matrix, in whole lanes, to the first columns of `out`."""
+    for row in range(len(source)):
+        for lane in range(columns[0], columns[1], WIDTH):
+            store(out, (row, lane - columns[0]), load(source, (row, lane)))
 
 
 @inline
@@ -66,17 +64,19 @@ def _add_terms(a: Array, at: Any, step: int, b: Array, lane: int, terms: Any, su
 
 
 @subroutine
-def multiply(a: Array, transposed: bool, b: Array, out: Array, add: bool) -> None:
-    """Write a @ b, or a.T @ b, to `out`, or add it. b is `padded`, and says how many terms count.
+def multiply(a: Array, transposed: bool, b: Array, out: Array, columns: Span, add: bool) -> None:
+    """Write a @ b, or a.T @ b, to some columns of `out`, or add it.
 
-    Six rows of narrow lanes fill the registers. Past the last row, that row is repeated.
+    b is `padded`, holds only those columns, and says how many terms count. Six rows of narrow
+    lanes fill the registers. Past the last row, that row is repeated.
     """
     n, last, zero = a.shape[1], len(out) - 1, narrow_zeros(out)
     width = NARROW_BYTES // out.itemsize
     for first in range(0, max(len(b), 1), _DEPTH):
         terms = first, min(first + _DEPTH, len(b))
-        for lane in range(0, out.shape[1], width):
-            if b.shape[1] - lane < width:  # which also spares the loads their own test
+        for lane in range(columns[0], columns[1], width):
+            own = lane - columns[0]
+            if b.shape[1] - own < width:  # never; but it spares the loads their own test
                 break
             for i in range(0, len(out), 6):
                 i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
@@ -90,12 +90,12 @@ def multiply(a: Array, transposed: bool, b: Array, out: Array, add: bool) -> Non
                 # Each case gets its own loop, in which the addresses cost next to nothing.
                 if not transposed:
                     at = i * n, i1 * n, i2 * n, i3 * n, i4 * n, i5 * n
-                    sums = _add_terms(a, at, 1, b, lane, terms, sums)
+                    sums = _add_terms(a, at, 1, b, own, terms, sums)
                 elif i + 5 <= last:
                     at = i, i + 1, i + 2, i + 3, i + 4, i + 5
-                    sums = _add_terms(a, at, n, b, lane, terms, sums)
+                    sums = _add_terms(a, at, n, b, own, terms, sums)
                 else:
-                    sums = _add_terms(a, (i, i1, i2, i3, i4, i5), n, b, lane, terms, sums)
+                    sums = _add_terms(a, (i, i1, i2, i3, i4, i5), n, b, own, terms, sums)
                 store(out, (i, lane), sums[0])
                 store(out, (i1, lane), sums[1])
                 store(out, (i2, lane), sums[2])
@@ -106,13 +106,22 @@ def multiply(a: Array, transposed: bool, b: Array, out: Array, add: bool) -> Non
 
 @kernel
 def product(
-    a: Array, a_transposed: bool, b: Array, b_transposed: bool, out: Array, add: bool
+    part: Part, a: Array, a_transposed: int, b: Array, b_transposed: int, out: Array, add: int
 ) -> None:
-    """Write the product to `out`, or add it."""
-    multiply(a, a_transposed, operand(b, b_transposed), out, add)
+    """Write a part of the product's columns to `out`, or add it."""
+    columns = start, stop = span(part, out.shape[1], WIDTH)
+    operand = padded(b, b.shape[1] if b_transposed else len(b), stop - start)
+    if b_transposed:
+        transpose(b[start:stop], b.shape[1], operand)
+    else:
+        copy_columns(b, columns, operand)
+    multiply(a, a_transposed > 0, operand, out, columns, add > 0)
 
 
 @kernel
-def both_operands(b: Array) -> tuple[Array, Array]:
-    """Return b and its transpose, ready for `multiply`."""
-    return operand(b, NO), operand(b, YES)
+def both_operands(part: Part, b: Array, plain: Array, transposed: Array) -> None:
+    """Write b and its transpose to `padded` arrays, ready for `multiply`. It has two parts."""
+    if part[0]:
+        transpose(b, b.shape[1], transposed)
+    else:
+        copy_columns(b, (ZERO, b.shape[1]), plain)
