@@ -22,7 +22,6 @@ from tasks import Task
 
 import lightnson as ln
 
-ROOT = Path(__file__).parents[1]
 TASKS = "air", "patches", "rows200k"
 CPU_THREADS = 2
 QUERY_ROWS = {"gpu": 10_000, "cpu": 256}  # about a second's work or less
@@ -43,7 +42,7 @@ errors(get_backend("gpu"), "float32")
 def passes(name: str, *command: str) -> bool:
     """Run one check from the project's root, and say how it ended."""
     start = time.perf_counter()
-    passed = subprocess.run(command, cwd=ROOT).returncode == 0
+    passed = subprocess.run(command, cwd=report.ROOT).returncode == 0
     verdict = "passed" if passed else "FAILED"
     print(f"{name}: {verdict} in {time.perf_counter() - start:.0f} s", flush=True)
     return passed

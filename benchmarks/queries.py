@@ -1,9 +1,9 @@
-"""What the posterior's queries are worth on real data, and how fast they are."""
+"""What the posterior's queries are worth on real data, and what each engine costs."""
 
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import report
@@ -12,7 +12,7 @@ from tasks import Task, load_task
 import lightnson as ln
 
 parser = report.parser(__doc__)
-parser.add_argument("--parts", nargs="+", default=["pose", "patches", "speed", "engines"])
+parser.add_argument("--parts", nargs="+", default=["pose", "patches", "engines"])
 args = parser.parse_args()
 
 
@@ -62,27 +62,6 @@ def patches() -> None:
     report.print_table(["`patches`", "without", "with"], [["error, given the other half", *errors]])
 
 
-def speed() -> None:
-    """Print the rows answered in a second."""
-    model, (_, _, x, y) = fitted("sarcos")
-    known = np.where(np.random.default_rng(0).random(y.shape) < 0.5, y, np.nan)
-    queries = {
-        "log_prob": lambda n: model.log_prob(x[:n], y[:n]),
-        "predict": lambda n: model.predict(x[:n]),
-        "interval": lambda n: model.posterior(x[:n]).interval(0.9),
-        "condition(...).mean()": lambda n: model.posterior(x[:n]).condition(known[:n]).mean(),
-        "mode": lambda n: model.posterior(x[:n]).mode(),
-    }
-    rows = []
-    for name, query in queries.items():
-        query(4)
-        seconds = np.median(
-            [timed(partial(query, len(x)))[1] for _ in range(1 if name == "mode" else 5)]
-        )
-        rows.append([f"`{name}`", f"{len(x) / seconds:,.0f}"])
-    report.print_table([f"`sarcos`, {len(model.members_)} members", "rows a second"], rows)
-
-
 def engines() -> None:
     """Print both engines' error and speed, on a model that both can answer for."""
     task = load_task("sarcos", args.data)
@@ -106,4 +85,4 @@ if __name__ == "__main__":
     warnings.simplefilter("once", UserWarning)
     print(report.machine())
     for part in args.parts:
-        {f.__name__: f for f in (pose, patches, speed, engines)}[part]()
+        {f.__name__: f for f in (pose, patches, engines)}[part]()

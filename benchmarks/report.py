@@ -4,14 +4,18 @@ Run as a script, this prints the stored results as the docs and the README show 
 """
 
 import argparse
+import os
 import platform
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import comparison
 import results
+
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def add_data_argument(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +45,17 @@ def machine() -> str:
         name = next(lines, f": {name}").partition(": ")[2]
     blas = threadpool_info()[0]
     return f"{name}; {blas['internal_api']} {blas['version']}, kernel {blas.get('architecture')}"
+
+
+def releases(beside: Path | None) -> dict[str, Path]:
+    """Return the folders that are to be compared, by name: this one, and any other."""
+    return {"this": ROOT} | ({beside.name: beside.resolve()} if beside else {})
+
+
+def output_with(folder: Path, command: Sequence[str]) -> str:
+    """Run a command that imports lightnson from this folder, and return what it prints."""
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
 def median_seconds(work: Callable[[], object], seconds: float = 1.0) -> float:

@@ -1,7 +1,6 @@
 """Start-up time, and how a fit's time and memory grow."""
 
 import compileall
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,32 +17,20 @@ import report
 import lightnson as ln
 from lightnson._nson.training.trainer import Trainer
 
-FIRST_FIT = """
-import numpy as np, lightnson as ln
-rng = np.random.default_rng(0)
-x = rng.normal(size=(1000, 8))
-y = np.cumsum(np.sin(x[:, :4]) + 0.3 * rng.normal(size=(1000, 4)), axis=1)
-ln.NSON(random_state=0).fit(x, y)
-"""
 
-
-def process_seconds(code: str, **environment: str) -> float:
+def process_seconds(code: str) -> float:
     """Time a new Python process."""
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | environment)
+    subprocess.run([sys.executable, "-c", code], check=True)
     return time.perf_counter() - start
 
 
 def start_up() -> Iterator[tuple[str, str]]:
-    """Time the import and a first fit."""
+    """Time the import."""
     # pip writes the bytecode on installing, but a checkout may not have it.
     compileall.compile_dir(Path(ln.__file__).parent, quiet=1)
     seconds = np.median([process_seconds("import lightnson") for _ in range(7)])
     yield "a process that imports lightnson", f"{seconds:.2f} s"
-    with tempfile.TemporaryDirectory() as cache:
-        for state in "empty", "warm":
-            seconds = process_seconds(FIRST_FIT, NUMBA_CACHE_DIR=cache)
-            yield f"a process that fits 1,000 rows, cache {state}", f"{seconds:.1f} s"
 
 
 def table(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from ._nson.training.start import start_member
 from ._nson.training.steps import Steps
 from .backends import get_backend
 from .backends.arrays import Array
+from .backends.curves import Curve, Curves, Skew, Taper
 from .backends.domains import CIRCLE, CLASSES, LINE, REAL_LINE, Domain, Pieces
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
@@ -31,6 +32,10 @@ _MIXED = [
     Domain(CLASSES, codes=np.eye(3)[1:]),
     Domain(LINE, -2.0, 3.0),
 ]
+_SKEW = Skew(-1.0, 0.3, -1.0, 4.0)
+_CURVES = Curves(
+    [Curve(2.0, 3.0), Curve(support=(-1, 1)), Curve(skew=_SKEW), Curve(taper=Taper(0.0, 1.0, 0.5))]
+)
 
 
 def _table(n: int) -> tuple[Array, Array]:
@@ -102,6 +107,9 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
         "density with gradient": [value, *gradient],
         "conditioning": list(backend.condition(layout, theta, points, 3)),
         "sampling": [drawn, terms],
+        "maps back": backend.to_host(
+            [backend.unmap(_CURVES, backend.to_device(y[:, None].copy()))]
+        ),
         "training gradient": gradients,
         "update": backend.to_host([optimizer.named(optimizer.average)["head.weight"]]),
         "repeated steps": list(log.T),

@@ -16,6 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Curve
+from lightnson.backends.curves import Skew as Skew
+from lightnson.backends.curves import Taper as Taper
 
 _POWER = 4  # `inverse` raises to this power by squaring twice
 TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
@@ -27,66 +30,6 @@ class Bound(NamedTuple):
     value: float
     reach: float  # the distance within which the map bends; negative for an upper bound
     margin: float  # a value on the bound is read as lying this far inside
-
-
-class Skew(NamedTuple):
-    """asinh((w - centre) / width) for low <= w <= high, standardised again."""
-
-    centre: float
-    width: float
-    low: float
-    high: float
-    shift: float = 0.0
-    scale: float = 1.0
-
-    def forward(self, w: Array) -> tuple[Array, Array]:
-        """Return the new values and the log of the derivative."""
-        inside = np.clip(w, self.low, self.high)
-        slope = 1 / np.hypot(inside - self.centre, self.width)
-        bent = np.arcsinh((inside - self.centre) / self.width) + slope * (w - inside)
-        return (bent - self.shift) / self.scale, np.log(slope / self.scale)
-
-    def inverse(self, z: Array) -> Array:
-        """Undo `forward`."""
-        bent = z * self.scale + self.shift
-        low, high = (math.asinh((end - self.centre) / self.width) for end in (self.low, self.high))
-        inside = np.clip(bent, low, high)
-        return self.centre + self.width * (np.sinh(inside) + np.cosh(inside) * (bent - inside))
-
-
-class Taper(NamedTuple):
-    """The identity up to `start`. Its slope then grows evenly until `end`, and falls back likewise.
-
-    So far beyond the data it only shifts, and an answer that extrapolates keeps its width.
-    The tail is the lower one if `end` lies below `start`.
-    """
-
-    start: float
-    end: float
-    growth: float  # what the slope has gained at the end; above 0, the tail gets lighter
-
-    def forward(self, z: Array) -> tuple[Array, Array]:
-        """Return the new values and the log of the derivative."""
-        length = self.end - self.start
-        way = (z - self.start) / length
-        risen = np.clip(way, 0, 1)
-        to_fall = np.clip(2 - way, 0, 1)
-        gained = self.growth * (risen**2 + 1 - to_fall**2) / 2
-        return z + length * gained, np.log1p(self.growth * (risen + to_fall - 1))
-
-    def inverse(self, u: Array) -> Array:
-        """Undo `forward`."""
-        length = self.end - self.start
-        stretched = (u - self.start) / length
-        half = 1 + self.growth / 2  # what the way from the start to the end is stretched to
-
-        def unstretched(part: Array) -> Array:
-            part = np.clip(part, 0, half)
-            return 2 * part / (1 + np.sqrt(1 + 2 * self.growth * part))
-
-        risen = unstretched(stretched)
-        to_fall = unstretched(2 * half - stretched)
-        return u - length * self.growth * (risen * risen + 1 - to_fall * to_fall) / 2
 
 
 @dataclass(frozen=True)
@@ -110,6 +53,11 @@ class OutputMap:
         low = max((bound.value for bound in self.bounds if bound.reach > 0), default=-math.inf)
         high = min((bound.value for bound in self.bounds if bound.reach < 0), default=math.inf)
         return low, high
+
+    @property
+    def curve(self) -> Curve:
+        """The inverse, but for the bounds."""
+        return Curve(self.centre, self.scale, skew=self.skew, taper=self.taper)
 
     @property
     def is_increasing(self) -> bool:
@@ -146,12 +94,8 @@ class OutputMap:
         return z, np.where(np.isnan(y), 0.0, log_slope)
 
     def inverse(self, z: Array) -> Array:
-        """Undo `forward`: return y in the user's units, in float64. z may be on a device."""
-        w = z.astype(np.float64, copy=False)
-        for step in self.taper, self.skew:
-            if step:
-                w = step.inverse(w)
-        offset = w * self.scale
+        """Undo `forward`: return y in the user's units, in float64."""
+        offset = self.curve.unbent(z) * self.scale
         y = self.centre + offset
         for bound, reach, _ in self.bounds:
             depth = 1 - (offset - (bound - self.centre)) / reach  # into the bend, in reaches

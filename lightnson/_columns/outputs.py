@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lightnson._base.checks import Label
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Curve, Curves
 from lightnson.backends.domains import Domain
 
 from .grid import Cells
@@ -58,6 +60,19 @@ class Outputs:
     def all_real(self) -> bool:
         """Whether every output is of the kind "real"."""
         return all(column.kind == "real" for column in self.columns)
+
+    @cached_property
+    def irregular(self) -> list[int]:
+        """The outputs whose `inverse` is no `Curve`."""
+        return [j for j, c in enumerate(self.columns) if type(c) is not RealOutput or c.map.bounds]
+
+    @cached_property
+    def curves(self) -> Curves:
+        """The other outputs' `inverse`, for a backend. The irregular ones stay as they are."""
+        each = [column.map.curve._replace(support=column.support) for column in self.columns]
+        for j in self.irregular:
+            each[j] = Curve()
+        return Curves(each)
 
     def coder(self, as_in_fit: bool = False, strict: bool = True) -> Coder:
         """Return what turns tables of these outputs into numbers."""

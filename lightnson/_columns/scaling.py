@@ -9,16 +9,25 @@ _ROUNDING_ULPS = 4  # a value this few floats from the median counts as equal to
 _NEVER_OUTLYING = 2.0  # in deviations; a gap nearer to the centre than this marks no outlier
 
 
+def quantile(values: Array, level: Array | float) -> Array:
+    """Return `np.quantile` along the last axis, which has no NaN, in a tenth of its Python time."""
+    ordered = np.sort(values, axis=-1)
+    place = level * (ordered.shape[-1] - 1)
+    below = ordered[..., np.floor(place).astype(int)]
+    above = ordered[..., np.ceil(place).astype(int)]
+    return below + (above - below) * (place % 1)
+
+
 def location_and_scale(values: Array) -> tuple[float, float]:
     """Return the median and a robust deviation. That is 0 only for a constant, up to rounding."""
-    low, centre, high = np.quantile(values, [0.1, 0.5, 0.9])
+    low, centre, high = quantile(values, np.array([0.1, 0.5, 0.9]))
     distances = np.abs(values - centre)
     distances = distances[distances > _ROUNDING_ULPS * np.spacing(abs(centre))]
     if not len(distances):
         return float(centre), 0.0
     # The typical distance of the values that differ: it stands in where ties empty the
     # range between the deciles, and caps it where a few rows are enough to stretch it.
-    typical = float(np.median(distances))
+    typical = float(quantile(distances, 0.5))
     deviation = float(high - low) / _GAUSSIAN_DECILE_RANGE
     return float(centre), min(max(deviation, 0.5 * typical), 8 * typical)
 

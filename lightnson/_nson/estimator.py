@@ -403,7 +403,9 @@ class NSON(Saved):
     def _query(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Query:
         model = self._model
         seed = int(checks.generator(random_state).integers(2**32))
-        points = PointSet(len(model.outputs), seed)
+        points = model.cache.get("points")
+        if points is None or points.seed != seed:
+            points = model.cache["points"] = PointSet(len(model.outputs), seed)
         return Query(model, self._backend(), x, None, tol, points, self.verbose)
 
     def _posterior(

@@ -87,9 +87,10 @@ class Theta(NamedTuple):
     offset: Array  # (V, n)
 
     def take(self, rows: Array | slice) -> "Theta":
-        """Return the parameters of some of the rows. On a device, these must be a slice."""
+        """Return the parameters of some of the rows."""
         if isinstance(rows, slice):
             return Theta(self.bias, self.predicted[:, rows].copy(), self.offset[:, rows].copy())
+        rows = np.asarray(rows, like=self.offset)
         return Theta(self.bias, self.predicted.take(rows, axis=1), self.offset.take(rows, axis=1))
 
 

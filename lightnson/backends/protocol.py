@@ -18,6 +18,7 @@ import numpy as np
 
 from . import threads
 from .arrays import Array
+from .curves import Curves
 from .layout import Layout, Theta
 
 T = TypeVar("T")
@@ -153,7 +154,9 @@ class Backend(ABC):
     # A summary evaluates the networks on so many rows at once, and draws so many coordinates of
     # particles. A CPU wants them to stay in its cache.
     summary_rows = 32
+    rounds_by_batch = True  # whether `product` may round a column differently among more columns
     summary_cells = 1 << 17
+    evidence_cells = 1 << 22  # the same under evidence, where each component has a share
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads or threads.available_cores()
@@ -260,6 +263,13 @@ class Backend(ABC):
             out += self.xp.dot(a, b)
             return out
         return self.xp.dot(a, b, out=out)
+
+    def unmap(self, curves: Curves, z: Array) -> Array:
+        """Return points z (D, n, M) in the user's units, (n, D, M) in float64, where z is."""
+        y = np.empty((z.shape[1], len(z), z.shape[2]))
+        for j, curve in enumerate(curves.each):
+            y[:, j] = np.clip(curve.centre + curve.scale * curve.unbent(z[j]), *curve.support)
+        return y
 
     @abstractmethod
     def log_prob(

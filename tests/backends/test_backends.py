@@ -13,11 +13,13 @@ from builders import N_INPUTS, as_estimator, random_member, seeds
 from hypothesis import given, settings
 from scipy import stats
 
+from lightnson._columns.output_map import OutputMap
 from lightnson._graphs.graph import GraphNode
 from lightnson._networks.noise import Masks, dropout_pool
 from lightnson._networks.optimizer import AdamW
 from lightnson.backends import get_backend
 from lightnson.backends.cpu import conditional
+from lightnson.backends.curves import Curves, Skew, Taper
 from lightnson.backends.protocol import Noise
 
 
@@ -208,6 +210,23 @@ def test_products_match_numpy_in_every_orientation(shape, dtype, tolerance, back
             plain, added = ops.to_host([plain, total])
             np.testing.assert_allclose(plain, a @ b, atol=tolerance)
             np.testing.assert_allclose(added, start + a @ b, atol=tolerance)
+
+
+@pytest.mark.parametrize("n_points", [3, 77])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-10)])
+def test_unmap_undoes_each_outputs_map(n_points, dtype, tolerance, backend):
+    skew = Skew(-0.5, 0.1, -0.5, 6.0, 1.5, 1.2)
+    maps = [
+        OutputMap(1e6, 2.0),
+        OutputMap(-3.0, 0.5, skew=skew),
+        OutputMap(0.0, 4.0, skew=skew, taper=Taper(0.5, 2.5, 1.5)),
+        OutputMap(0.0, 1.0, taper=Taper(-0.2, -1.0, -0.2)),
+    ]
+    z = 4 * np.random.default_rng(0).normal(size=(4, 2, n_points)).astype(dtype)
+    ops = get_backend(backend)
+    (y,) = ops.to_host([ops.unmap(Curves([each.curve for each in maps]), ops.to_device(z))])
+    found = [each.forward(y[:, j])[0] for j, each in enumerate(maps)]
+    np.testing.assert_allclose(found, z, rtol=tolerance, atol=tolerance)
 
 
 def test_update_is_adamw_with_clipping_and_averaging(backend):

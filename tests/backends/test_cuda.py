@@ -59,7 +59,9 @@ def test_every_kernel_compiles_with_nvrtc(require):
         assert set(re.findall(r"\.entry (\w+)", ptx)) == written
         assert machine_code > 10_000
         assert not re.search(r"\.shared|atom\.", ptx)
-        assert bool(re.search(r"(mul|fma|add)[.\w]*\.f64", ptx)) == (dtype == "float64")
+        # The user's units are in double precision, whatever the model's are.
+        others = "".join(part for part in ptx.split(".entry ") if not part.startswith("unmap("))
+        assert bool(re.search(r"(mul|fma|add)[.\w]*\.f64", others)) == (dtype == "float64")
 
 
 COMPARE = """
@@ -210,7 +212,7 @@ def test_the_command_checks_the_backend_and_can_fail(gpu, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["lightnson", "--backend", gpu])
     main()
     report = capsys.readouterr().out
-    assert report.count(" ok\n") == 16
+    assert report.count(" ok\n") == 18
     assert "fit on 'cpu'" in report
     assert "fit on 'gpu'" in report
     monkeypatch.setattr(GpuBackend, "sample", lambda *arguments: None)

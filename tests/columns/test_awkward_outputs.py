@@ -14,7 +14,7 @@ from scipy import integrate
 import lightnson as ln
 from lightnson._columns.output_map import Bound, OutputMap, Skew
 from lightnson._columns.rounding import find_step
-from lightnson._nson.training import trainer
+from lightnson.backends.cpu import program
 
 X, Y = regression(600)
 RNG = np.random.default_rng(0)
@@ -113,11 +113,13 @@ def test_every_seed_finds_three_separate_modes(seed):
 
 @pytest.mark.skipif(os.name == "nt", reason="there os.kill ends the process")
 @pytest.mark.parametrize("n_threads", [1, 2])
-def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, monkeypatch, request):
+def test_ctrl_c_stops_within_a_few_stretches_of_steps_and_leaves_the_old_model(
+    n_threads, monkeypatch, request
+):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = quick(n_members=4, n_threads=n_threads).fit(X, Y)
-    before, steps, step, lock = model.score(X, Y), [], trainer.AdamW.apply, threading.Lock()
+    before, steps, step, lock = model.score(X, Y), [], program.Program._repeat, threading.Lock()
 
     def counted(*arguments):
         with lock:
@@ -127,7 +129,7 @@ def test_ctrl_c_stops_within_a_few_steps_and_leaves_the_old_model(n_threads, mon
         time.sleep(0.005)
         return step(*arguments)
 
-    monkeypatch.setattr(trainer.AdamW, "apply", counted)
+    monkeypatch.setattr(program.Program, "_repeat", counted)
     with pytest.raises(KeyboardInterrupt):
         model.set_params(max_epochs=200, validation_fraction=0).fit(X, 2 * Y)
     assert len(steps) < 60

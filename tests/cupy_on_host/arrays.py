@@ -10,7 +10,7 @@ from .device import Memory, count, get_current_stream, queue, refuse_in_capture
 
 FUNCTIONS = {
     *("arange", "argsort", "broadcast_to", "clip", "concatenate", "sort", "swapaxes"),
-    *("take_along_axis", "where"),
+    *("cumsum", "searchsorted", "take_along_axis", "where"),
 }
 POINTED_TO = {}  # for cuBLAS: by address, the memory that it lies in
 
@@ -110,9 +110,12 @@ class ndarray(NDArrayOperatorsMixin):
         count("uploads")
         queue(lambda: np.copyto(self._values, arr), writes=[self._memory])
 
-    def astype(self, dtype, *, copy=True):
+    def astype(self, dtype, *, order="K", copy=True):
         same = dtype == self.dtype and not copy
-        return self if same else _compute(lambda values: values.astype(dtype), self)
+        return self if same else _compute(lambda values: values.astype(dtype, order), self)
+
+    def take(self, indices, axis=None):
+        return _compute(np.take, self, indices, axis=axis)
 
     def copy(self):
         return _compute(np.ndarray.copy, self)

@@ -209,10 +209,12 @@ def test_every_move_keeps_the_posterior(seed, kinds):
     component = Component(layout, member.theta(ops, X), 1.0, limits)
     z = np.full((3, 1, 20_000), np.nan)
     fill(ops, component, z, random_noise(layout, z.shape, rng))
-    moved, nodes, hidden = z.copy(), range(len(layout.nodes)), np.ones(3, bool)
+    moved, hidden = z.copy(), np.ones((3, 1), bool)
+    chains = moves.Chains(ops, component, ~hidden, hidden)
+    terms = chains.terms(moved)
     for _ in range(8):
-        moves.sweep(ops, component, moved, hidden[:, None, None], nodes, rng)
-        moves.leap(ops, component, moved, hidden, nodes, rng)
+        chains.sweep(moved, terms, rng)
+        chains.leap(moved, terms, rng)
     assert (moved != z).mean() > 0.1
     for level in 0.2, 0.5, 0.8:
         cut = np.quantile(z, level, axis=2, keepdims=True)

@@ -10,6 +10,7 @@ from scipy import stats
 
 from lightnson._columns.output_map import OutputMap, Skew
 from lightnson._graphs.graph import GraphNode, fixed_structure
+from lightnson._nson.inference.evidence import Evidence
 
 X = np.array([[0.3, -0.5]])
 LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -329,3 +330,50 @@ def test_a_smaller_tol_gives_a_smaller_error(two_outputs):
         errors.append(np.abs((means - grid.mean()) / grid.std()).max())
         assert errors[-1] < tol
     assert errors[1] < errors[0] / 5
+
+
+def scattered_evidence(n=12, d=7):
+    """An ensemble, and rows with patterns of evidence that need each of the methods."""
+    members = [random_member(seed, "student_t", "full", n_outputs=d) for seed in (1, 2)]
+    for rows in members[0].layout.rows[1:]:
+        members[0].weights["head.bias"][rows.log_bandwidth[-1]] -= 1.5
+    x = np.random.default_rng(0).normal(size=(n, 2))
+    y = as_estimator(members[:1]).posterior(x).sample(1, random_state=0)[0]
+    y[0] += 40 * (np.arange(d) == members[0].structure[-1].outputs[0])
+    hidden = np.random.default_rng(1).random(y.shape) < np.linspace(0.2, 0.8, n)[:, None]
+    return members, x, np.where(hidden, np.nan, y)
+
+
+@pytest.mark.filterwarnings("ignore:the importance weights are weak")
+def test_a_row_under_evidence_has_the_same_answer_in_any_batch(monkeypatch):
+    used = set()
+    for name in "with_gaussian", "sequential", "moved":
+        method = getattr(Evidence, name)
+        monkeypatch.setattr(Evidence, name, lambda *a, f=method: used.add(f.__name__) or f(*a))
+    members, x, known = scattered_evidence()
+    posterior = as_estimator(members).posterior(x, tol=0.06).condition(known)
+    for ask in lambda p: p.mean(), lambda p: p.quantile(0.2):
+        np.testing.assert_allclose(ask(posterior), np.vstack([ask(p) for p in posterior]), 1e-9)
+    assert len(used) == 3
+
+
+@pytest.mark.filterwarnings("ignore:the importance weights are weak")
+def test_evidence_gives_the_same_answers_on_the_device(gpu):
+    members, x, known = scattered_evidence()
+    found = []
+    for backend in "cpu", gpu:
+        model = as_estimator(members, maps=[PLAIN, SKEWED] * 3 + [PLAIN], backend=backend)
+        p = model.posterior(x, tol=0.06).condition(known)
+        y = np.nan_to_num(known)
+        answers = p.mean(), p.std(), *p.interval(0.8, joint=True), p.crps(y), p.marginal_cdf(y)
+        found.append(np.column_stack([*answers, p.covariance()[:, 0], p.energy_score(y)]))
+    np.testing.assert_allclose(found[1], found[0], rtol=1e-6, atol=1e-6)
+
+
+def test_particles_under_evidence_stay_on_the_device(stand_in):
+    members, x, known = scattered_evidence()
+    posterior = as_estimator(members, backend="gpu").posterior(x[1:]).condition(known[1:])
+    stand_in.counts.clear()
+    posterior.mean()
+    one_cloud = 8 * known.shape[1] * posterior._query.engine.size
+    assert stand_in.counts["downloaded bytes"] < one_cloud

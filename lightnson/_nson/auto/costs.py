@@ -17,7 +17,7 @@ from lightnson.backends.domains import Domain
 # backend. They only share out the work, so their ratios matter and their unit does not.
 _PER_WEIGHT_AND_ROW = 1e-10  # the matrix products, forward and backward
 _PER_TERM_AND_ROW = 3e-9  # a kernel in one dimension, or a predicted parameter
-_PER_STEP = 1e-4  # the calls from Python
+_PER_STEP = 1e-4  # what does not shrink with the batch or the network
 _PER_WEIGHT_AND_STEP = 1e-9  # the optimizer's update
 _PER_EPOCH = 1e-3  # planning the steps, spreading rounded outputs, and scoring
 _VALIDATION_OVERHEAD = 1.05  # a factor on the rows' work

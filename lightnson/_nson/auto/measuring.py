@@ -10,10 +10,10 @@ from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
 from lightnson._nson.settings import Settings
 from lightnson._nson.training.latent import latent
+from lightnson._nson.training.linear import Regression, feature_groups, robust_ridge
 from lightnson._nson.training.rows import Rows
 from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.split import Split, default_fraction, split_rows
-from lightnson._nson.training.start import fit_each_output
 from lightnson._nson.training.validation import Validation, given_rows, hold_out
 
 from .costs import Shape
@@ -37,7 +37,7 @@ class Measured:
     dependence: Dependence | None  # None where the user has fixed the graph
 
 
-def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
+def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads: int) -> Rows:
     """Return the rows with a transform for each output that gains from one."""
     sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
     # A point mass would always favour the transform that is steepest there.
@@ -49,7 +49,7 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator") -> Rows:
     design = sample.design(rows.inputs.n_levels)
     skews: list[Skew | None] = [None] * len(columns)
     if real.any():
-        found = choose_skews(design, sample.z[:, real], eligible[real].tolist())
+        found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), n_threads)
         for j, skew in zip(np.flatnonzero(real), found, strict=True):
             skews[j] = skew
     for j in np.flatnonzero(~real):
@@ -79,6 +79,7 @@ def measure(
     rows: Rows,
     held: Rows | None,
     rng: "np.random.Generator",
+    n_threads: int,
 ) -> Measured:
     """Split the rows, and measure those that train. `held` are the user's validation rows."""
     fraction = settings.validation_fraction if held is None else 0.0
@@ -93,7 +94,7 @@ def measure(
         )
     rows = with_familiarity(rows, split.train)
     if settings.transform:
-        rows = _with_skews(rows, split, rng)
+        rows = _with_skews(rows, split, rng, n_threads)
     sample = draw_sample(rows, split.train, rng)
     validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
 
@@ -102,8 +103,10 @@ def measure(
         # The graph is learned on what a linear function of x leaves unexplained.
         features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
         first = sample.first(features.size)
-        loose = latent(first.z, rows.outputs.domains, features.expand(first.x, np.float64), rng)
-        fits = fit_each_output(first._replace(z=loose), features)
+        design = features.expand(first.x, np.float64)
+        loose = latent(first.z, rows.outputs.domains, design, rng)
+        regressions = [Regression.plain(column) for column in loose.T]
+        fits = robust_ridge(design, feature_groups(features), first.weights, regressions, n_threads)
         residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
         # With no children, the probability of a range needs no draws.
         dependence = Dependence(residuals, last=rows.censored)

@@ -145,7 +145,7 @@ def fit_ensemble(
 ) -> Ensemble:
     """Fit the members. `held` are the user's validation rows, if there are any."""
     with progress(verbose, 100, "fit") as advance:
-        measured = measure(settings, rows, held, rng)
+        measured = measure(settings, rows, held, rng, backend.n_threads)
         rows = measured.rows
         validation = measured.validation
         planner = _Planner(settings, measured, rng)

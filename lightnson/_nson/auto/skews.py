@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lightnson._columns.output_map import Skew
-from lightnson._columns.scaling import location_and_scale
+from lightnson._columns.scaling import location_and_scale, quantile
 from lightnson._nson.training.linear import ridge_solver, whitening
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
 
@@ -50,7 +51,7 @@ def _best_skew(column: Array, residuals_of: Callable[[Array], Array]) -> Skew | 
     options = list(_candidates(column))
     z, log_slopes = _transformed([None, *options], [column] * (1 + len(options)))
     residuals = residuals_of(z)
-    scales = np.maximum(np.median(np.abs(residuals), axis=0) / _MEDIAN_PER_DEVIATION, 1e-6)
+    scales = np.maximum(quantile(np.abs(residuals.T), 0.5) / _MEDIAN_PER_DEVIATION, 1e-6)
     scores = _log_likelihood(residuals / scales) - np.log(scales) + log_slopes
     gains = scores[:, 1:] - scores[:, :1]
     best = int(np.argmax(gains.mean(axis=0)))
@@ -70,7 +71,9 @@ def _joint_score(
     return float(terms.sum() / len(w))
 
 
-def choose_skews(design: Array, w: Array, eligible: Sequence[bool]) -> list[Skew | None]:
+def choose_skews(
+    design: Array, w: Array, eligible: Sequence[bool], n_threads: int = 1
+) -> list[Skew | None]:
     """Return a skew or None for each standardised output in w (n, D), given features (n, F)."""
     n_rows, n_outputs = w.shape
     design = np.column_stack([design - design.mean(axis=0), np.full(n_rows, _INTERCEPT)])
@@ -78,12 +81,12 @@ def choose_skews(design: Array, w: Array, eligible: Sequence[bool]) -> list[Skew
 
     def residuals_of(z: Array) -> Array:
         residuals = z - design @ (solver @ z)
-        return residuals - np.median(residuals, axis=0)
+        return residuals - quantile(residuals.T, 0.5)
 
-    skews = [
-        _best_skew(column, residuals_of) if allowed else None
-        for column, allowed in zip(w.T, eligible, strict=True)
-    ]
+    def choose(j: int) -> Skew | None:
+        return _best_skew(w[:, j], residuals_of) if eligible[j] else None
+
+    skews = threads.run(choose, range(n_outputs), n_threads)
     # A transform bends the straight lines between outputs, which may cost more than it gains.
     plain: list[Skew | None] = [None] * n_outputs
     if any(skews) and _joint_score(skews, w, residuals_of) > _joint_score(plain, w, residuals_of):

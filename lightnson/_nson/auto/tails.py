@@ -156,10 +156,12 @@ def with_tapers(
 
     tapers = {}
     effects = {}
-    for j, column in enumerate(columns):
+
+    def taper_output(j: int) -> None:
+        column = columns[j]
         known = ~np.isnan(z[j])
         if not _may_taper(column) or j in rows.censored or known.mean() < 1 - _MOST_MISSING:
-            continue
+            return
         drawn = draws[j]
         values = z[j]
         if column.kind == "point_mass":  # its z has a cell for the mass, which its map has not
@@ -170,9 +172,10 @@ def with_tapers(
             tapers[j] = taper
             effects[j] = _effect(column.map, taper, drawn)
 
+    backend.map(taper_output, range(len(columns)))
     checked = block.take(slice(_CHECKED_CELLS // len(columns)))
     least_score = _score(backend, model, rows, checked) - _MOST_LOSS
-    kept = sorted(effects, key=lambda j: -effects[j])
+    kept = sorted(effects, key=lambda j: (-effects[j], j))
     while kept:
         chosen = [tapers[j] if j in kept else None for j in range(len(columns))]
         tapered_model = replace(model, outputs=model.outputs.with_maps(taper=chosen))

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT, Layout
-from lightnson.backends.protocol import Backend
 
-from . import moves
-from .components import Component, ancestry, depends_on_hidden, fill
-from .evidence import Evidence, Particles, infer, resample, weigh
-from .points import PointSet
+from .components import Component, depends_on_hidden, fill
+from .evidence import Evidence
+from .moves import Chains
+from .weights import Particles, equally_weighted, gather, resample, weigh
 
 _PROBES = 32  # points of the prior, and of the posterior, that `_surprise` compares
 _LOW_RANK = 3  # a tenth of the prior's probes have a lower density than the one of this rank
@@ -28,37 +28,36 @@ _LOG_WIDENING_STEP = 1.0  # between the widths that are tried; too wide a start 
 _LOG_NARROWING_STEP = 0.5  # over √d, it leaves a Gaussian more than half its effective particles
 
 
-def _surprise(
-    backend: Backend, component: Component, given: Array, points: PointSet, found: Particles
-) -> Array:
-    """Return how far out in its tail each output lies in some of the particles, (D, probes).
+def _surprise(problem: Evidence, found: Particles) -> Array:
+    """Return how far out in its tail each output lies in some of the particles, (D, n, probes).
 
     That is the nats by which its conditional density is below a low one among the model's draws.
     """
-    layout = component.layout
-    prior = np.full((len(given), 1, _PROBES), np.nan, given.dtype)
-    noise = points.noise(layout, _PROBES)
-    backend.sample(layout, component.theta, prior, noise, range(len(layout.nodes)))
-    posterior = found.z.take(resample(found.weights, _PROBES, 0.5), axis=2)
-    z = np.concatenate([prior, posterior], axis=2)
-    terms = fill(backend, component, z, points.noise(layout, 2 * _PROBES))[:, 0]
-    low = np.sort(terms[:, :_PROBES], axis=1)[:, _LOW_RANK, None]
+    backend = problem.backend
+    component = problem.component
+    points = problem.points
+    prior = Evidence(
+        backend, component._replace(limits=None), problem.given, points, _PROBES
+    ).prior()
+    z = np.concatenate([prior, found.resampled(_PROBES, 0.5)], axis=2)
+    noise = points.noise(component.layout, 2 * _PROBES)
+    terms = fill(backend, component, z, noise)
+    low = np.sort(terms[..., :_PROBES], axis=2)[..., _LOW_RANK, None]
     # A rare class or cell hides no mode that wider kernels would find.
-    smooth = np.array([not domain.has_cells for domain in layout.domains])
-    return (low - terms[:, _PROBES:]) * smooth[:, None]
+    smooth = np.array([not domain.has_cells for domain in component.layout.domains])
+    return (low - terms[..., _PROBES:]) * problem.place(smooth[:, None, None])
 
 
-def is_surprising(
-    backend: Backend, component: Component, given: Array, points: PointSet, found: Particles
-) -> bool:
-    """Return whether these particles explain the evidence only by some output's far tail."""
-    known = ~np.isnan(given)
-    informed = known | component.ranged[:, 0]
-    if not depends_on_hidden(component.layout, known, informed):
-        return False
-    needed = ancestry(component.layout, informed)
-    surprise = _surprise(backend, component, given, points, found)
-    return surprise[needed].max(axis=0).mean() > _SURPRISING
+def _worst(problem: Evidence, found: Particles, outputs: Array) -> Array:
+    """Return the mean (n,) over the particles of the most surprise among some outputs (D, n)."""
+    surprise = np.where(problem.place(outputs[..., None]), _surprise(problem, found), -np.inf)
+    return problem.backend.to_host([surprise.max(axis=0).mean(axis=1)])[0]
+
+
+def is_surprising(problem: Evidence, found: Particles) -> Array:
+    """Return in which rows these particles explain the evidence only by some output's far tail."""
+    upstream = depends_on_hidden(problem.component.layout, problem.known, problem.informed)
+    return upstream & (_worst(problem, found, problem.needed) > _SURPRISING)
 
 
 def _linked(layout: Layout, outputs: Array, hidden: Array) -> Array:
@@ -77,62 +76,63 @@ def _linked(layout: Layout, outputs: Array, hidden: Array) -> Array:
 def _widened(component: Component, nodes: Sequence[int], log_factor: float) -> Component:
     """Return the component with wider kernels in these nodes."""
     layout, theta, *_ = component
-    bias = theta.bias.copy()
+    change = np.zeros(layout.n_parameters, layout.dtype)
     for node in nodes:
-        bias[layout.rows[node].log_bandwidth] += log_factor
+        change[layout.rows[node].log_bandwidth] = log_factor
+    bias = theta.bias + np.asarray(change, like=theta.bias)
     return component._replace(theta=theta._replace(bias=bias))
 
 
-def anneal(
-    backend: Backend,
-    component: Component,
-    given: Array,
-    points: PointSet,
-    size: int,
-    found: Particles,
-    move: bool,
-) -> Particles:
-    """Return particles for surprising evidence, in place of those that `infer` has found.
+def anneal(problem: Evidence, found: Particles, move: bool) -> Particles:
+    """Return particles for one row of surprising evidence, in place of those that were found.
 
     This is sequential Monte Carlo over the kernels' width, in the part of the graph that the
     surprise touches. Wide kernels join the modes, and keep their shares as they part again.
     """
+    backend = problem.backend
+    component = problem.component
     layout = component.layout
-    problem = Evidence(backend, component, given, points, size)
-    needed = ancestry(layout, problem.informed)
-    strained = _surprise(backend, component, given, points, found).mean(axis=1) > _ORDINARY
-    linked = needed & _linked(layout, strained & needed, needed & ~problem.known)
-    if problem.known[linked].all():
+    size = problem.size
+    needed = problem.needed[:, 0]
+    known = problem.known[:, 0]
+    (surprise,) = backend.to_host([_surprise(problem, found)[:, 0].mean(axis=1)])
+    linked = needed & _linked(layout, (surprise > _ORDINARY) & needed, needed & ~known)
+    if known[linked].all():
         return found
-    nodes, hidden = problem.movable(linked)
+    nodes = [i for i, node in enumerate(layout.nodes) if linked[node.outputs[0]]]
 
     for log_factor in np.arange(_LOG_WIDENING_STEP, LOG_LIMIT, _LOG_WIDENING_STEP):
         wide = _widened(component, nodes, log_factor)
-        start = infer(backend, wide, given, points, size)
-        if _surprise(backend, wide, given, points, start)[linked].max(axis=0).mean() < _ORDINARY:
+        easier = Evidence(backend, wide, problem.given, problem.points, size)
+        start, _ = easier.infer()
+        easier.move_weak(start, np.ones(1, bool))
+        if _worst(easier, start, linked[:, None]) < _ORDINARY:
             break
     else:
         # No width reaches the evidence, so the weights vouch for nothing.
-        return found._replace(effective_size=1.0)
+        return found._replace(effective_size=np.ones(1))
 
-    rng = np.random.default_rng(points.seed)
-    z = start.z.take(resample(start.weights, size, rng.random()), axis=2)
+    rng = np.random.default_rng(problem.points.seed)
+    z = start.resampled(size, rng.random())
+    chains = Chains(backend, wide, problem.known, linked[:, None])
+    terms = chains.terms(z)
     log_evidence = start.log_evidence
-    ancestors = np.arange(size)
+    ancestors = problem.place(np.arange(size))
     n_steps = math.ceil(log_factor * math.sqrt(linked.sum()) / _LOG_NARROWING_STEP)
-    for log_width in np.linspace(log_factor, 0, n_steps + 1)[1:]:
-        before = backend.log_prob(layout, wide.theta, z, nodes)
-        wide = _widened(component, nodes, log_width)
-        after = backend.log_prob(layout, wide.theta, z, nodes)
-        step = weigh(z, (after - before).sum(axis=0, dtype=float)[0])
-        log_evidence += step.log_evidence
+    for log_width in np.linspace(log_factor, 0, n_steps + 1)[1:].tolist():
+        threads.checkpoint()
+        chains.component = _widened(component, nodes, log_width)
+        narrower = chains.terms(z)
+        step = weigh(backend, z, (narrower - terms).sum(axis=0))
+        log_evidence = log_evidence + step.log_evidence
         chosen = resample(step.weights, size, rng.random())
-        z = z.take(chosen, axis=2)
-        ancestors = ancestors[chosen]
-        moves.sweep(backend, wide, z, hidden[:, None, None], nodes, rng, math.exp(log_width))
-        moves.leap(backend, wide, z, hidden, nodes, rng)
+        z = gather(z, chosen)
+        terms = gather(narrower, chosen)
+        ancestors = ancestors[chosen[0]]
+        chains.sweep(z, terms, rng, math.exp(log_width))
+        chains.leap(z, terms, rng)
     # Particles with one ancestor count as one, since moves seldom take them to another mode.
-    families = np.bincount(ancestors) / size
-    effective_size = min(start.effective_size, 1 / float(families @ families))
-    annealed = Particles(z, np.full(size, 1 / size), log_evidence, effective_size)
-    return problem.moved(annealed, needed, rng) if move else annealed
+    families = np.bincount(backend.to_host([ancestors])[0]) / size
+    effective_size = np.minimum(start.effective_size, 1 / (families @ families))
+    annealed = equally_weighted(z, log_evidence, effective_size)
+    return problem.moved(annealed) if move else annealed

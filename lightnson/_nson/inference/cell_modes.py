@@ -30,14 +30,14 @@ def improved(
     z (D, starts) and the result are points of one row.
     """
     movable = [j for j, domain in enumerate(outputs.domains) if domain.has_cells and free[j]]
-    options = {j: np.unique(cloud.thinned(_CANDIDATES, along=j)[j]) for j in movable}
+    options = {j: np.unique(cloud.thinned(_CANDIDATES, along=cloud.values[j])[j]) for j in movable}
     lanes = np.arange(z.shape[1])
     for _ in range(_ROUNDS):
         before = z
         for j in movable:
             points = np.repeat(z[..., None], 1 + len(options[j]), axis=2)
             points[j, :, 1:] = options[j]
-            density = user_density(backend, components, outputs, points.reshape(len(z), -1))
+            density = user_density(backend, components, outputs, points.reshape(len(z), 1, -1))
             z = points[:, lanes, density.reshape(len(lanes), -1).argmax(axis=1)]
         if np.array_equal(z, before):
             break

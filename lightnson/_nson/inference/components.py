@@ -10,8 +10,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend, Noise
 
-# The BLAS rounds a row differently in batches of different sizes, and a particle near the edge
-# between two kernels would show it. So summaries evaluate the networks on this many rows always.
+# The rows in a chunk of a query. The BLAS rounds a row differently in batches of different sizes,
+# and a particle near the edge between two kernels would show it. So it gets padded chunks.
 BATCH = 32
 
 
@@ -54,10 +54,10 @@ def fill(
 ) -> Array:
     """Draw the NaNs of z (D, n, M) in place. Return each given value's conditional log density.
 
-    A drawn value gets the log probability of its limits.
+    A drawn value gets the log probability of its limits. Outputs of other nodes get nothing.
     """
     layout, theta, _, limits = component
-    terms = np.zeros_like(z)
+    terms = np.empty(z.shape, z.dtype, like=z)
     backend.sample(layout, theta, z, noise, nodes or range(len(layout.nodes)), terms, limits)
     return terms
 
@@ -69,7 +69,8 @@ def range_terms(backend: Backend, component: Component, z: Array, noise: Noise) 
         hidden = z.copy()
         hidden[output] = np.nan
         node = component.layout.node_of[output]
-        total += fill(backend, component, hidden, noise, range(node, node + 1))[output]
+        term = fill(backend, component, hidden, noise, range(node, node + 1))[output]
+        total += np.where(component.ranged[output, :, None], term, 0)
     return total
 
 

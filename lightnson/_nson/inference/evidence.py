@@ -1,4 +1,4 @@
-"""Weighted particles for one row of one graph, given some of its outputs.
+"""Weighted particles for some rows of one graph, given some outputs of each.
 
 Three methods are tried, the cheapest first, until one has enough effective particles:
 
@@ -8,21 +8,25 @@ Three methods are tried, the cheapest first, until one has enough effective part
 3. Sequential Monte Carlo, which takes the evidence in node by node, followed by moves.
 
 `annealing.py` takes over where the evidence lies beyond the reach of all three.
+
+The particles lie where θ does. All rows use the same random numbers, so none depends on its batch.
 """
 
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from . import moves
 from .components import Component, ancestry, fill, random_noise, range_terms
 from .loosening import confined, loosen, settle
+from .moves import Chains
 from .points import PointSet
+from .proposal import Moments, Proposal
+from .weights import Particles, equally_weighted, weigh
 
-_WIDENING = 1.1  # of the Gaussian proposal, since one that is too narrow gives wild weights
 _PLENTY = 512  # effective particles; resampling these would add more noise than moves remove
 _ROUNDS_OF_MOVES = 3
 # The first two methods are good enough if one particle in so many is effective.
@@ -33,33 +37,8 @@ _LEAST_FOR_MOMENTS = 20
 _MORE_PER_DIMENSION = 10
 
 
-class Particles(NamedTuple):
-    """Draws from p(z | given)."""
-
-    z: Array  # (D, 1, M)
-    weights: Array  # (M,), with a sum of 1
-    log_evidence: float  # log p(given)
-    effective_size: float  # 1 / Σ w², or what stands for it after resampling
-
-
-def weigh(z: Array, log_weights: Array) -> Particles:
-    """Normalise importance weights. Their mean before that estimates the evidence."""
-    peak = log_weights.max()
-    weights = np.exp(log_weights - peak)
-    mass = weights.sum()
-    weights /= mass
-    log_evidence = float(peak + np.log(mass / len(weights)))
-    return Particles(z, weights, log_evidence, 1 / (weights @ weights))
-
-
-def resample(weights: Array, size: int, offset: float) -> Array:
-    """Return `size` indices, in proportion to the weights, by systematic resampling."""
-    cumulative = np.cumsum(weights)
-    return np.searchsorted(cumulative, (np.arange(size) + offset) * (cumulative[-1] / size))
-
-
 class Evidence:
-    """One row of one graph, and what is given of it."""
+    """One graph for n rows, with what is `given` (D, n) of them and NaN for the rest."""
 
     def __init__(
         self, backend: Backend, component: Component, given: Array, points: PointSet, size: int
@@ -70,138 +49,156 @@ class Evidence:
         self.size = size
         self.given = given
         self.known = ~np.isnan(given)
-        self.informed = self.known | component.ranged[:, 0]
+        self.informed = self.known | component.ranged
         self.noise = points.noise(component.layout, size)
 
+    @cached_property
+    def needed(self) -> Array:
+        """The outputs (D, n) on which the evidence's density depends."""
+        return ancestry(self.component.layout, self.informed)
+
+    def take(self, rows: Array) -> "Evidence":
+        """Return the problem of some of the rows."""
+        component = self.component.take(rows)
+        return Evidence(self.backend, component, self.given[:, rows], self.points, self.size)
+
+    def place(self, array: Array) -> Array:
+        """Return a host array beside θ."""
+        return np.asarray(array, like=self.component.theta.offset)
+
     def repeated(self, values: Array) -> Array:
-        """Return a copy of values (D,) for each particle, (D, 1, M)."""
-        return np.repeat(values[:, None, None], self.size, axis=2)
+        """Return a copy of values (D, n) for each particle, (D, n, M)."""
+        z = np.empty((*values.shape, self.size), values.dtype, like=self.component.theta.offset)
+        z[...] = self.place(values[..., None])
+        return z
+
+    def prior(self) -> Array:
+        """Return points (D, n, M) that have seen none of the evidence but its limits."""
+        z = self.repeated(np.full_like(self.given, np.nan))
+        layout, theta, _, limits = self.component
+        self.backend.sample(layout, theta, z, self.noise, range(len(layout.nodes)), None, limits)
+        return z
 
     def from_parents(self) -> Particles:
         """Draw the hidden outputs from their parents, and weigh by the evidence (method 1)."""
         z = self.repeated(self.given)
-        log_weights = fill(self.backend, self.component, z, self.noise).sum(axis=0, dtype=float)[0]
-        return weigh(z, log_weights)
+        return weigh(self.backend, z, fill(self.backend, self.component, z, self.noise).sum(axis=0))
 
-    def _gaussian(self, first: Particles, hidden: Array) -> tuple[Array, Array]:
-        """Return a mean and a covariance for the hidden outputs, given the evidence."""
-        if first.effective_size >= _LEAST_FOR_MOMENTS + _MORE_PER_DIMENSION * hidden.sum():
-            points = first.z[hidden, 0].astype(float)
-            mean = points @ first.weights
-            points -= mean[:, None]
-            return mean, (points * first.weights) @ points.T
-        # Too few particles count, so regress the hidden outputs on the given ones in the prior.
-        prior = self.repeated(np.full_like(self.given, np.nan))
-        layout, theta, _, limits = self.component
-        self.backend.sample(
-            layout, theta, prior, self.noise, range(len(layout.nodes)), None, limits
-        )
-        mean = prior[:, 0].mean(axis=1, dtype=float)
-        known = prior[self.known, 0] - mean[self.known, None]
-        points = prior[hidden, 0] - mean[hidden, None]
-        gram = known @ known.T
-        gram += np.diag(np.diag(gram) * 1e-12 + 1e-30)
-        slopes = np.linalg.solve(gram, known @ points.T).T
-        points -= slopes @ known
-        known_offset = (self.given - mean)[self.known]
-        return mean[hidden] + slopes @ known_offset, points @ points.T / self.size
+    def _proposal(self, first: Particles, hidden: Array) -> Proposal:
+        """Return a Gaussian for the hidden outputs (D, n), given the evidence."""
+        d, n = hidden.shape
+        moments = Moments(np.empty((n, d)), np.empty((n, d, d)))
+        enough = first.effective_size >= _LEAST_FOR_MOMENTS + _MORE_PER_DIMENSION * hidden.sum(0)
+        if enough.any():
+            found = Moments.of(self.backend, *first.take(np.flatnonzero(enough))[:2])
+            moments.mean[enough], moments.covariance[enough] = found
+        if not enough.all():  # so regress the hidden outputs on the given ones in the prior
+            rest = self.take(np.flatnonzero(~enough))
+            even = self.place(np.full((1, self.size), 1 / self.size))
+            found = Moments.of(self.backend, rest.prior(), even).given(rest.given.T)
+            moments.mean[~enough], moments.covariance[~enough] = found
+        widths = np.zeros((n, d))
+        for j in confined(self.component, hidden):
+            widths[:, j] = np.vecdot(
+                self.component.layout.domains[j].width(first.z[j]), first.weights
+            )
+        return Proposal(moments, hidden.T, widths**2 / 12, first.z)  # as of a point in its cell
 
-    def with_gaussian(self, first: Particles, hidden: Array) -> Particles:
-        """Add Gaussian draws, and weigh all against the two proposals' mean (method 2)."""
-        mean, covariance = self._gaussian(first, hidden)
-        covariance += np.diag(np.diag(covariance) * 1e-10 + 1e-14)
-        special = confined(self.component, hidden)
-        widths = np.zeros(len(hidden))
-        for j in special:
-            widths[j] = self.component.layout.domains[j].width(first.z[j, 0]) @ first.weights
-        covariance += np.diag(widths[hidden] ** 2 / 12)  # that of a point within its cell
-        cholesky = _WIDENING * np.linalg.cholesky(covariance)
-        second = self.repeated(self.given).astype(np.float64)
-        second[hidden, 0] = mean[:, None] + cholesky @ self.points.gaussian(len(mean), self.size)
-        rng = np.random.default_rng(self.points.seed)
-        u = np.concatenate([loosen(self.component, first.z, special, rng), second], axis=2)
-        z, (in_cells,) = settle(self.component, u, special)
-        points = np.where(
-            np.isin(np.flatnonzero(hidden), special)[:, None], u[hidden, 0], z[hidden, 0]
-        )
-        noise = self.points.noise(self.component.layout, 2 * self.size)
-        terms = fill(self.backend, self.component, z, noise)[:, 0]
-        in_ranges = np.ravel(range_terms(self.backend, self.component, z, noise))
-        from_parents = terms[hidden].sum(axis=0, dtype=float) + in_cells - in_ranges
-        white = np.linalg.inv(cholesky) @ (points - mean[:, None])
-        log_norm = np.log(np.diag(cholesky) * np.sqrt(2 * np.pi)).sum()
-        gaussian = -0.5 * np.einsum("im,im->m", white, white) - log_norm
+    def _against_both(self, u: Array, hidden: Array, gaussian: Array) -> tuple[Array, Array]:
+        """Return z for loosened points, and its log weights against both proposals' mean."""
+        z, in_cells = settle(self.component, u, hidden)
+        terms = fill(self.backend, self.component, z, self.noise)
+        in_ranges = range_terms(self.backend, self.component, z, self.noise)
+        masks = self.place(np.stack([hidden.T, self.known.T], axis=1).astype(terms.dtype))
+        sums = (masks @ np.swapaxes(terms, 0, 1)).astype(np.float64)
+        from_parents = sums[:, 0] + in_cells - in_ranges
         proposal = np.logaddexp(from_parents, gaussian) - np.log(2)
-        likelihood = terms[self.known].sum(axis=0, dtype=float) + in_ranges
-        return weigh(z, likelihood + (from_parents - proposal))
+        return z, sums[:, 1] + in_ranges + (from_parents - proposal)
 
-    def sequential(self, rng: "np.random.Generator") -> Particles:
+    def with_gaussian(self, first: Particles) -> Particles:
+        """Add as many Gaussian draws, and weigh all against both proposals (method 2)."""
+        hidden = self.needed & ~self.known
+        proposal = self._proposal(first, hidden)
+        uniform = np.random.default_rng(self.points.seed).random(self.size + len(hidden))
+        windows = np.lib.stride_tricks.sliding_window_view(uniform, self.size)
+        u = loosen(self.component, first.z, hidden, windows)
+        old, old_weights = self._against_both(u, hidden, proposal.log_density(u))
+        u, gaussian = proposal.draw(self.place(self.points.gaussian(self.size)))
+        u = np.where(self.place(hidden[..., None]), u, self.place(self.given[..., None]))
+        new, new_weights = self._against_both(u, hidden, gaussian)
+        z = np.concatenate([old, new], axis=2)
+        return weigh(self.backend, z, np.concatenate([old_weights, new_weights], axis=1))
+
+    def sequential(self) -> Particles:
         """Take the evidence in node by node, and resample as the weights grow uneven (method 3)."""
         layout, theta, _, limits = self.component
+        rng = np.random.default_rng(self.points.seed)
+        offsets = rng.random(len(layout.nodes))
         z = self.repeated(self.given)
-        log_weights = np.zeros(self.size)
-        terms = np.zeros_like(z)
-        noise = random_noise(layout, z.shape, rng)
-        stops = sorted({layout.node_of[j] + 1 for j in np.flatnonzero(self.informed).tolist()})
-        log_evidence = variance = 0.0
-        for start, stop in zip([0, *stops], stops, strict=False):
-            self.backend.sample(layout, theta, z, noise, range(start, stop), terms, limits)
-            log_weights += terms[list(layout.nodes[stop - 1].outputs), 0].sum(axis=0)
-            step = weigh(z, log_weights)
-            if step.effective_size < self.size / 2 or stop == stops[-1]:
-                log_evidence += step.log_evidence
-                variance += 1 / step.effective_size - 1 / self.size
-                z = z.take(resample(step.weights, self.size, rng.random()), axis=2)
-                log_weights[:] = 0
-        fill(self.backend, self.component, z, noise)
+        terms = self.repeated(np.zeros_like(self.given))
+        log_weights = terms[0].astype(np.float64)
+        log_evidence, variance = np.zeros((2, z.shape[1]))
+        informed = np.array(
+            [self.informed[list(node.outputs)].any(axis=0) for node in layout.nodes]
+        )
+        for i, node in enumerate(layout.nodes):
+            self.backend.sample(layout, theta, z, self.noise, range(i, i + 1), terms, limits)
+            if not informed[i].any():
+                continue
+            for output in node.outputs:
+                log_weights += terms[output]
+            step = weigh(self.backend, z, log_weights)
+            uneven = step.effective_size < self.size / 2
+            rows = np.flatnonzero(informed[i] & (uneven | ~informed[i + 1 :].any(axis=0)))
+            if len(rows):
+                log_evidence[rows] += step.log_evidence[rows]
+                variance[rows] += 1 / step.effective_size[rows] - 1 / self.size
+                placed = self.place(rows)
+                z[:, placed] = step.take(rows).resampled(self.size, offsets[i])
+                log_weights[placed] = 0
         # The effective size is that of plain weights with the same variance of the evidence.
-        equal = np.full(self.size, 1 / self.size)
-        return Particles(z, equal, log_evidence, 1 / (variance + 1 / self.size))
+        return equally_weighted(z, log_evidence, 1 / (variance + 1 / self.size))
 
-    def movable(self, needed: Array) -> tuple[list[int], Array]:
-        """Return the nodes of the `needed` outputs (D,), and a mask of their hidden outputs."""
-        layout = self.component.layout
-        nodes = [i for i, node in enumerate(layout.nodes) if needed[node.outputs[0]]]
-        hidden = np.zeros_like(needed)
-        hidden[[j for i in nodes for j in layout.nodes[i].outputs if not self.known[j]]] = True
-        return nodes, hidden
+    def _weak(self, found: Particles) -> Array:
+        return found.effective_size < min(self.size / _ENOUGH_WITH_GAUSSIAN, _PLENTY)
 
-    def moved(self, particles: Particles, needed: Array, rng: "np.random.Generator") -> Particles:
-        """Resample, and spread the copies out again."""
-        layout = self.component.layout
-        nodes, hidden = self.movable(needed)
-        z = particles.z.take(resample(particles.weights, self.size, rng.random()), axis=2)
+    def infer(self) -> tuple[Particles, Array]:
+        """Return each row's particles from the first method that is good enough, before moves.
+
+        Also return which rows (n,) have twice as many. Beside those, the others are `resized`.
+        """
+        found = self.from_parents()
+        doubled = found.effective_size < self.size / _ENOUGH_FROM_PARENTS
+        rows = np.flatnonzero(doubled)
+        if len(rows):
+            second = self.take(rows).with_gaussian(found.take(rows))
+            found = found.resized(2 * self.size)
+            better = np.flatnonzero(np.isfinite(second.log_evidence))
+            found.put(rows[better], second.take(better))
+        rows = np.flatnonzero(self._weak(found) & (self.informed.sum(axis=0) > 1))
+        if len(rows):
+            third = self.take(rows).sequential()
+            better = np.flatnonzero(third.effective_size > found.effective_size[rows])
+            found.put(rows[better], third.take(better))
+        return found, doubled
+
+    def moved(self, particles: Particles) -> Particles:
+        """Resample, and spread the copies out again. That does not change the evidence."""
+        rng = np.random.default_rng([self.points.seed, 1])
+        z = particles.resampled(self.size, rng.random())
+        chains = Chains(self.backend, self.component, self.known, self.needed)
+        terms = chains.terms(z)
         for _ in range(_ROUNDS_OF_MOVES):
-            moves.sweep(self.backend, self.component, z, hidden[:, None, None], nodes, rng)
-            moves.leap(self.backend, self.component, z, hidden, nodes, rng)
-        z[~needed] = np.nan
-        fill(self.backend, self.component, z, random_noise(layout, z.shape, rng))
-        return particles._replace(z=z, weights=np.full(self.size, 1 / self.size))
+            threads.checkpoint()
+            chains.sweep(z, terms, rng)
+            chains.leap(z, terms, rng)
+        z = np.where(self.place(self.needed[..., None]), z, np.nan)
+        noise = random_noise(self.component.layout, (len(z), 1, self.size), rng)
+        fill(self.backend, self.component, z, noise)
+        return equally_weighted(z, particles.log_evidence, particles.effective_size)
 
-
-def infer(
-    backend: Backend,
-    component: Component,
-    given: Array,
-    points: PointSet,
-    size: int,
-    move: bool = True,
-) -> Particles:
-    """Return about `size` particles for one row, given (D,) with NaN for the hidden outputs.
-
-    Moves do not change the evidence, so `move` can be False where only that is wanted.
-    """
-    problem = Evidence(backend, component, given, points, size)
-    best = problem.from_parents()
-    if best.effective_size >= size / _ENOUGH_FROM_PARENTS:
-        return best
-    needed = ancestry(component.layout, problem.informed)
-    second = problem.with_gaussian(best, needed & ~problem.known)
-    if np.isfinite(second.log_evidence):
-        best = second
-    if best.effective_size >= min(size / _ENOUGH_WITH_GAUSSIAN, _PLENTY):
-        return best
-    rng = np.random.default_rng(points.seed)
-    if problem.informed.sum() > 1:
-        best = max(best, problem.sequential(rng), key=lambda found: found.effective_size)
-    return problem.moved(best, needed, rng) if move else best
+    def move_weak(self, found: Particles, wanted: Array) -> None:
+        """Move, in place, the particles of those `wanted` rows (n,) that have too few."""
+        rows = np.flatnonzero(self._weak(found) & wanted)
+        if len(rows):
+            found.put(rows, self.take(rows).moved(found.take(rows)))

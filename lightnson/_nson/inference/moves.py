@@ -1,14 +1,15 @@
 """Metropolis moves on hidden outputs. Each leaves p(hidden | given, x) as it is."""
 
-from collections.abc import Sequence
+import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT
 from lightnson.backends.protocol import Backend
 
-from .components import Component, fill, random_noise, range_terms
+from .components import Component, fill, random_noise, range_terms, to_host
 from .loosening import confined, loosen, settle, settle_one
 
 # The ranges of the log of the random factor on a step's length.
@@ -17,104 +18,134 @@ _LEAP_LOG_FACTORS = -2, 0
 _LEAP_LENGTH = 1.7  # over √d, it is ter Braak's 2.38 / √(2 d), the best length for a Gaussian
 
 
-def _accepted(log_ratio: Array, rng: "np.random.Generator") -> Array:
-    """Return True with probability min(1, exp(log_ratio)), which is Metropolis's rule."""
-    return log_ratio > -rng.standard_exponential(log_ratio.shape)
-
-
 def redraw(
     backend: Backend, component: Component, z: Array, hidden: Array, rng: "np.random.Generator"
 ) -> None:
-    """Propose all hidden outputs afresh from their parents. This is the move that changes mode."""
+    """Propose all hidden outputs (D, n) afresh from their parents. This move changes mode."""
     noise = random_noise(component.layout, z.shape, rng)
-    before = np.where(hidden, 0, fill(backend, component, z, noise)).sum(axis=0)
+    before = np.where(hidden[..., None], 0, fill(backend, component, z, noise)).sum(axis=0)
     before += range_terms(backend, component, z, noise)
-    proposal = np.where(hidden, np.nan, z)
+    proposal = np.where(hidden[..., None], np.nan, z)
     after = fill(backend, component, proposal, noise).sum(axis=0)
-    np.copyto(z, proposal, where=_accepted(after - before, rng))
+    np.copyto(z, proposal, where=after - before > -rng.standard_exponential(after.shape))
 
 
-def _confined_step(
-    component: Component, z: Array, j: int, step: Array, rng: "np.random.Generator"
-) -> tuple[Array, Array | float]:
-    """Return proposals for output j's values (n, M), and Hastings's log correction for them."""
-    domain = component.layout.domains[j]
-    if domain.n_classes:
-        return rng.integers(domain.n_classes, size=z.shape), 0.0
-    proposal, after = settle_one(component, domain.loosen(z, rng) + step, j)
-    width = domain.width(z)
-    return proposal, after + np.log(np.where(width > 0, width, 1))
+def _noise_shape(z: Array) -> tuple[int, int]:
+    """Rows with many particles share their random numbers, so none depends on its batch."""
+    return (1, z.shape[2]) if z.shape[2] > 1 else (z.shape[1], 1)
 
 
-def sweep(
-    backend: Backend,
-    component: Component,
-    z: Array,
-    hidden: Array,
-    nodes: Sequence[int],
-    rng: "np.random.Generator",
-    stretch: float = 1.0,
-) -> None:
-    """Let each hidden output of z (D, n, M) take one random step, under these nodes' density.
+class Chains:
+    """Moves points z (D, n, M) in place, under the density of some of the nodes.
 
-    Steps are about as long as the linear part of the model allows that output to vary when all
-    the others are held, times a random factor, since the kernels differ in width. `stretch`
-    lengthens them all.
+    Args:
+        backend: Where the densities are computed.
+        component: The graph. It may be replaced by one with other bandwidths.
+        known: (D, n) the outputs that must not move.
+        needed: (D, n) the outputs whose nodes count. The others are integrated out.
     """
-    layout = component.layout
-    theta = component.theta
-    precision = np.zeros((*z.shape[:2], 1))
-    involved: list[list[int]] = [[] for _ in z]  # for each output, the terms that depend on it
-    for i, index in enumerate(nodes):
-        node = layout.nodes[index]
-        n_parents = len(node.parents)
-        log_scale = layout.values(theta, layout.rows[index].log_scale[n_parents:])
-        log_scale = np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT)
-        outputs = [*node.parents, *node.outputs]
-        precision[outputs, :, 0] += node.frame[n_parents:].T ** 2 @ np.exp(-2 * log_scale)
-        for output in dict.fromkeys(outputs):
-            involved[output].append(i)
 
-    terms = backend.log_prob(layout, theta, z, nodes)
-    moving = hidden.any(axis=(1, 2))
-    special = confined(component, moving)
-    for j in np.flatnonzero(moving).tolist():
-        length = np.exp(rng.uniform(*_SWEEP_LOG_FACTORS, z.shape[1:])) / np.sqrt(precision[j])
-        before = z[j].copy()
-        step = stretch * length * rng.standard_normal(z.shape[1:])
-        correction: Array | float = 0.0
-        if j in special:
-            proposal, correction = _confined_step(component, before, j, step, rng)
-            np.copyto(z[j], proposal, where=hidden[j], casting="same_kind")
-        else:
-            z[j] += hidden[j] * step
-        changed = backend.log_prob(layout, theta, z, [nodes[i] for i in involved[j]])
-        accepted = _accepted((changed - terms[involved[j]]).sum(axis=0) + correction, rng)
-        np.copyto(z[j], before, where=~accepted)
-        terms[involved[j]] = np.where(accepted, changed, terms[involved[j]])
+    def __init__(self, backend: Backend, component: Component, known: Array, needed: Array) -> None:
+        self._backend = backend
+        self.component = component
+        ((layout, theta, *_),) = to_host(backend, [component])
+        counted = needed[[node.outputs[0] for node in layout.nodes]]
+        self._nodes = np.flatnonzero(counted.any(axis=1)).tolist()
+        self._counted = self._place(counted[self._nodes, :, None])
+        self._hidden = ~known & counted[[layout.node_of[j] for j in range(len(known))]]
+        self._involved: list[list[int]] = [[] for _ in known]  # the terms that depend on each
+        self._precision = np.zeros(known.shape)
+        for i, index in enumerate(self._nodes):
+            node = layout.nodes[index]
+            n_parents = len(node.parents)
+            log_scale = layout.values(theta, layout.rows[index].log_scale[n_parents:])
+            inverse_variance = np.exp(-2 * np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT))
+            outputs = [*node.parents, *node.outputs]
+            squares = node.frame[n_parents:, :, None] ** 2
+            self._precision[outputs] += counted[index] * (squares * inverse_variance[:, None]).sum(
+                0
+            )
+            for output in dict.fromkeys(outputs):
+                self._involved[output].append(i)
 
+    def _place(self, array: Array) -> Array:
+        return np.asarray(array, like=self.component.theta.offset)
 
-def leap(
-    backend: Backend,
-    component: Component,
-    z: Array,
-    hidden: Array,
-    nodes: Sequence[int],
-    rng: "np.random.Generator",
-) -> None:
-    """Move each particle of one row by the difference of two others (ter Braak's move).
+    def terms(self, z: Array) -> Array:
+        """Return the log densities (nodes, n, M) of the nodes that count, and 0 for the others."""
+        layout, theta, *_ = self.component
+        return np.where(self._counted, self._backend.log_prob(layout, theta, z, self._nodes), 0)
 
-    This follows ridges, along which `sweep` crawls. Only the `hidden` outputs (D,) move.
-    """
-    size = z.shape[2]
-    length = np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)) * _LEAP_LENGTH / np.sqrt(hidden.sum())
-    difference = z[..., rng.permutation(size)] - z[..., rng.permutation(size)]
-    special = confined(component, hidden)
-    u = loosen(component, z, special, rng)
-    proposal, correction = settle(
-        component, u + hidden[:, None, None] * length * difference, special
-    )
-    correction -= np.nan_to_num(settle(component, u, special)[1], neginf=0) if special else 0
-    after = backend.log_prob(component.layout, component.theta, proposal, nodes)
-    before = backend.log_prob(component.layout, component.theta, z, nodes)
-    np.copyto(z, proposal, where=_accepted((after - before).sum(axis=0) + correction, rng))
+    def _confined_step(
+        self, component: Component, z: Array, j: int, step: Array, uniform: Array
+    ) -> tuple[Array, Array | float]:
+        """Return proposals for output j's values (n, M), and Hastings's log correction for them."""
+        domain = component.layout.domains[j]
+        if domain.n_classes:
+            return np.floor(uniform * domain.n_classes), 0.0
+        width = domain.width(z)
+        proposal, after = settle_one(component, z + width * (uniform - 0.5) + step, j)
+        return proposal, after + np.log(np.where(width > 0, width, 1))
+
+    def sweep(self, z: Array, terms: Array, rng: "np.random.Generator", stretch: float = 1) -> None:
+        """Let each hidden output take one random step. `terms` are kept up to date.
+
+        Steps are about as long as the linear part of the model allows that output to vary when
+        all the others are held, times a random factor, since the kernels differ in width.
+        `stretch` lengthens them all.
+        """
+        shape = _noise_shape(z)
+        size = math.prod(shape)
+        count = size + len(z)  # output j takes the numbers from the j-th on
+        steps = (
+            stretch * np.exp(rng.uniform(*_SWEEP_LOG_FACTORS, count)) * rng.standard_normal(count)
+        )
+        drawn = [steps, -rng.standard_exponential(count), rng.random(count)]
+        numbers = self._place(np.array(drawn))
+        special = confined(self.component, self._hidden)
+        for j in np.flatnonzero(self._hidden.any(axis=1)).tolist():
+            rows = np.flatnonzero(self._hidden[j])
+            placed = self._place(rows)
+            step, least_gain, uniform = (numbers[i, j : j + size].reshape(shape) for i in range(3))
+            if shape[0] > 1:
+                step, least_gain, uniform = step[placed], least_gain[placed], uniform[placed]
+            component = self.component if len(rows) == z.shape[1] else self.component.take(rows)
+            points = z.take(placed, axis=1)
+            before = points[j].copy()
+            step = step * self._place(self._precision[j, rows, None] ** -0.5)
+            if j in special:
+                points[j], correction = self._confined_step(component, before, j, step, uniform)
+                least_gain = least_gain - correction
+            else:
+                points[j] += step
+            nodes = [self._nodes[i] for i in self._involved[j]]
+            cells = self._place(np.array(self._involved[j]))[:, None], placed
+            new = self._backend.log_prob(component.layout, component.theta, points, nodes)
+            new = np.where(self._counted[cells], new, 0)
+            old = terms[cells]
+            accepted = (new - old).sum(axis=0) > least_gain
+            z[j][placed] = np.where(accepted, points[j], before)
+            terms[cells] = np.where(accepted, new, old)
+
+    def leap(self, z: Array, terms: Array, rng: "np.random.Generator") -> None:
+        """Move each particle by the difference of two others of its row (ter Braak's move).
+
+        This follows ridges, along which `sweep` crawls.
+        """
+        size = z.shape[2]
+        hidden = self._hidden
+        lengths = self._place(np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)).astype(z.dtype))
+        factors = hidden * _LEAP_LENGTH / np.sqrt(np.maximum(hidden.sum(axis=0), 1))
+        first, second = (z.take(self._place(rng.permutation(size)), axis=2) for _ in range(2))
+        first -= second
+        first *= self._place(factors[..., None].astype(z.dtype))
+        first *= lengths
+        u = loosen(self.component, z, hidden, sliding_window_view(rng.random(size + len(z)), size))
+        proposal, correction = settle(self.component, u + first, hidden)
+        if u is not z:
+            correction -= np.nan_to_num(settle(self.component, u, hidden)[1], neginf=0)
+        new = self.terms(proposal)
+        gain = (new - terms).sum(axis=0) + correction
+        accepted = gain > self._place(-rng.standard_exponential(size))
+        z[...] = np.where(accepted, proposal, z)
+        terms[...] = np.where(accepted, new, terms)

@@ -1,33 +1,81 @@
-"""The particle engine: one row's posterior as a cloud of points."""
+"""The particle engine: the posteriors of some rows as clouds of points."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Noise
 
 from .annealing import anneal, is_surprising
 from .cloud import Cloud
-from .components import Component, at_row, depends_on_hidden, fill, log_density, mix, random_noise
-from .evidence import Particles, infer
+from .components import (
+    BATCH,
+    Component,
+    at_row,
+    depends_on_hidden,
+    fill,
+    log_density,
+    mix,
+    random_noise,
+)
+from .evidence import Evidence
 from .far_points import with_far_points
 from .points import PointSet
+from .weights import Particles
 
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
+_LEAST_MOVED_SHARE = 0.03  # a lighter component's noise hardly shows in an answer
 _ANNEALED_ONE_IN = 4  # of the particles, since each is then evaluated some hundred times
 _LEAST_ANNEALED = 2048  # particles, so that hundreds of lines of descent survive the resampling
+_LIGHT_SHARE = 0.1  # a component that stays below it is annealed with a quarter of those
+_LEAST_LIGHT = 128
 # With more hidden outputs there are fewer particles, as each output costs a move in every step.
 _FEW_HIDDEN = 16
 
 
-def _shares(components: Sequence[Component], found: Sequence[Particles]) -> tuple[Array, float]:
-    """Return the components' weights after the evidence, and log p(given)."""
-    log_shares = np.array([particles.log_evidence for particles in found])
-    shares = np.exp(log_shares - log_shares.max()) * [c.weight for c in components]
-    return shares / shares.sum(), float(log_shares.max() + np.log(shares.sum()))
+class Weighted(NamedTuple):
+    """Each component's particles for some rows, and what the evidence makes of the components."""
+
+    rows: Array  # their places among the rows that were asked
+    components: Sequence[Component]
+    found: Sequence[Particles]
+    shares: Array  # (components, n) their weights after the evidence
+    log_evidence: Array  # (n,) log p(given)
+
+    @classmethod
+    def of(
+        cls, rows: Array, components: Sequence[Component], found: Sequence[Particles]
+    ) -> "Weighted":
+        """Weigh the components by their evidence."""
+        log_shares = np.array([particles.log_evidence for particles in found])
+        peak = log_shares.max(axis=0)
+        shares = np.exp(log_shares - peak) * [[c.weight] for c in components]
+        total = np.cumsum(shares, axis=0)[-1]  # in an order that is the same for a lone row
+        return cls(rows, components, found, shares / total, peak + np.log(total))
+
+    def take(self, places: Array, size: int) -> "Weighted":
+        """Return some of the rows, with each component's particles `resized`."""
+        components = [component.take(places) for component in self.components]
+        found = [particles.take(places).resized(size) for particles in self.found]
+        return Weighted.of(self.rows[places], components, found)
+
+    @property
+    def effective_size(self) -> Array:
+        """For each row, the number of equal points that would be as precise."""
+        return 1 / sum(
+            s**2 / p.effective_size for s, p in zip(self.shares, self.found, strict=True)
+        )
+
+    def points(self) -> tuple[Array, Array]:
+        """Return all the particles (D, n, M), and their weights (n, M)."""
+        shares = np.asarray(self.shares[..., None], like=self.found[0].weights)
+        weights = [shares[i] * particles.weights for i, particles in enumerate(self.found)]
+        return np.concatenate([p.z for p in self.found], axis=2), np.concatenate(weights, axis=1)
 
 
 class ParticleEngine(NamedTuple):
@@ -37,15 +85,21 @@ class ParticleEngine(NamedTuple):
     points: PointSet
     size: int
 
-    def cloud(self, components: Sequence[Component], given: Array) -> Cloud:
-        """Return one row's cloud, given (D,) with NaN for the outputs that are not."""
-        if np.isnan(given).all() and not components[0].ranged.any():
+    def clouds(self, components: Sequence[Component], given: Array) -> Iterator[tuple[int, Cloud]]:
+        """Yield each row with its cloud, for components on the host and given (D, n)."""
+        informed = (~np.isnan(given) | components[0].ranged).any(axis=0)
+        if not informed.all():
             noises, _ = self.prior_noise(components)
-            (z,) = self.backend.to_host([self.prior(components, noises)])
-            return Cloud(z[:, 0], None, self.size)
-        found, shares, _, size = self.weighted(components, given, move=True)
-        weights = [share * p.weights for share, p in zip(shares, found, strict=True)]
-        return Cloud(np.hstack([p.z[:, 0] for p in found]), np.concatenate(weights), size)
+        for row in np.flatnonzero(~informed).tolist():
+            (z,) = self.backend.to_host([self.prior(at_row(components, row), noises)])
+            yield row, Cloud(z[:, 0], None, self.size)
+        rows = np.flatnonzero(informed)
+        for weighted in self.weighted(
+            [c.take(rows) for c in components], given[:, rows], move=True
+        ):
+            z, weights = weighted.points()
+            for i, size in enumerate(weighted.effective_size):
+                yield rows[weighted.rows[i]], Cloud(z[:, i], weights[i], size)
 
     def prior_noise(
         self, components: Sequence[Component], far: bool = False
@@ -84,38 +138,81 @@ class ParticleEngine(NamedTuple):
             start += count
         return z
 
+    def _share(self, n_components: int) -> int:
+        """Return each component's particles under evidence, a power of two.
+
+        A light component gets as many as a heavy one, since the evidence may make it heavy.
+        """
+        return max((2 * self.size) >> (n_components - 1).bit_length(), _LEAST_PER_COMPONENT)
+
     def weighted(
         self, components: Sequence[Component], given: Array, move: bool
-    ) -> tuple[list[Particles], Array, float, float]:
-        """Return the components' particles and new weights, log p(given), and effective size."""
-        # Twice the points are shared out, such that each component's number is a power of two.
-        halvings = (len(components) - 1).bit_length()
-        each = max((2 * self.size) >> halvings, _LEAST_PER_COMPONENT)
-        found = [infer(self.backend, c, given, self.points, each, move) for c in components]
-        shares, log_evidence = _shares(components, found)
-        # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
-        best = int(shares.argmax())
-        if is_surprising(self.backend, components[best], given, self.points, found[best]):
-            halvings = max(int(np.isnan(given).sum()) // _FEW_HIDDEN, 1).bit_length() - 1
-            each = max(each // _ANNEALED_ONE_IN, _LEAST_ANNEALED >> halvings)
-            found = [
-                anneal(self.backend, c, given, self.points, each, particles, move)
-                for c, particles in zip(components, found, strict=True)
+    ) -> Iterator[Weighted]:
+        """Yield the particles of each row once, a few rows at a time, given (D, n).
+
+        Moves do not change the evidence, so `move` can be False where only that is wanted.
+        """
+        count = self._share(len(components))
+        n_outputs, n = given.shape
+        n_batches = math.ceil(n * n_outputs * count * len(components) / self.backend.evidence_cells)
+        for rows in np.array_split(np.arange(n), min(n_batches, n)) if n else ():
+            threads.checkpoint()
+            own = components if len(rows) == n else [c.take(rows) for c in components]
+            problems = [
+                Evidence(self.backend, component, given[:, rows], self.points, count)
+                for component in own
             ]
-            shares, log_evidence = _shares(components, found)
-        effective_size = 1 / (shares**2 @ [1 / particles.effective_size for particles in found])
-        return found, shares, log_evidence, effective_size
+            particles, doubled = zip(*(problem.infer() for problem in problems), strict=True)
+            weighted = Weighted.of(rows, own, particles)
+            # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
+            best = weighted.shares.argmax(axis=0)
+            surprising = np.zeros(len(rows), bool)
+            for i, (problem, found) in enumerate(zip(problems, weighted.found, strict=True)):
+                if move:
+                    problem.move_weak(found, weighted.shares[i] >= _LEAST_MOVED_SHARE)
+                if len(places := np.flatnonzero(best == i)):
+                    surprising[places] = is_surprising(problem.take(places), found.take(places))
+            # A row's number of particles must not depend on the rows beside it.
+            sizes = count * (1 + np.any(doubled, axis=0))
+            for size in np.unique(sizes[~surprising]).tolist():
+                yield weighted.take(np.flatnonzero(~surprising & (sizes == size)), size)
+            for place in np.argwhere(surprising):
+                row = weighted.take(place, sizes[place].item())
+                yield self._annealed(row, given[:, rows[place]], move)
+
+    def _annealed(self, row: Weighted, given: Array, move: bool) -> Weighted:
+        """Anneal one row. A light component is done again in full if it turns out to be heavy."""
+        halvings = max(int(np.isnan(given).sum()) // _FEW_HIDDEN, 1).bit_length() - 1
+        most = max(self._share(len(row.found)) // _ANNEALED_ONE_IN, _LEAST_ANNEALED >> halvings)
+        found = list(row.found)
+        counts = np.zeros(len(found), int)
+
+        def redo(i: int) -> None:
+            problem = Evidence(self.backend, row.components[i], given, self.points, int(counts[i]))
+            found[i] = anneal(problem, row.found[i], move)
+
+        result = row
+        while True:
+            wanted = np.where(
+                result.shares[:, 0] < _LIGHT_SHARE, max(most // 4, _LEAST_LIGHT), most
+            )
+            short = np.flatnonzero(wanted > counts)
+            if not len(short):
+                return result
+            counts[short] = wanted[short]
+            self.backend.map(redo, short.tolist())
+            result = Weighted.of(row.rows, row.components, found)
 
     def log_density(
         self,
         components: Sequence[Component],
         z: Array,
-        report: Callable[[float], object],
+        report: Callable[[Array], object],
         by_output: bool = False,
     ) -> Array:
         """Return log p(z) for z (D, n, M), with NaNs integrated out.
 
-        `report` is told the effective size of each estimate. With `by_output`, results for
+        `report` is told the effective sizes of the estimates. With `by_output`, results for
         different patterns are summed from the same terms, so their differences are exact.
         """
         known = ~np.isnan(z)
@@ -131,12 +228,15 @@ class ParticleEngine(NamedTuple):
             needs_particles |= depends_on_hidden(component.layout, known, informed)
         result = mix(parts, components)
 
-        def estimate(place: Array) -> None:
-            row, point = place
-            alone = at_row(components, row)
-            _, _, log_evidence, effective_size = self.weighted(alone, z[:, row, point], move=False)
-            result[row, point] = log_evidence
-            report(effective_size)
+        rows, points = np.nonzero(needs_particles)
 
-        self.backend.map(estimate, np.argwhere(needs_particles))
+        def estimate(start: int) -> None:
+            own_rows = rows[start : start + BATCH]
+            own_points = points[start : start + BATCH]
+            own = [component.take(own_rows) for component in components]
+            for weighted in self.weighted(own, z[:, own_rows, own_points], move=False):
+                result[own_rows[weighted.rows], own_points[weighted.rows]] = weighted.log_evidence
+                report(weighted.effective_size)
+
+        self.backend.map(estimate, range(0, len(rows), BATCH))
         return result

@@ -43,16 +43,17 @@ class PointSet:
                 self._keep(size, ((np.floor(points * size) + 0.5) / size,))
             return self._cache[size][0]
 
-    def gaussian(self, n_dims: int, size: int) -> Array:
-        """Return standard normal points (n_dims, size)."""
-        key = "gaussian", n_dims, size
+    def gaussian(self, size: int) -> Array:
+        """Return standard normal points (D, size)."""
+        key = "gaussian", size
         with self._lock:
             if key not in self._cache:
-                self._keep(key, (FAMILIES["gaussian"].quantile(self._uniform(size)[:n_dims]),))
+                uniform = self._uniform(size)[: self.n_outputs]
+                self._keep(key, (FAMILIES["gaussian"].quantile(uniform),))
             return self._cache[key][0]
 
     def noise(self, layout: Layout, size: int, start: int = 0, stop: int | None = None) -> Noise:
-        """Return the noise (D, 1, M) of a stretch of the points, for this graph."""
+        """Return the noise (D, 1, M) of a stretch of `size` points, for this graph."""
         key = layout, size, start, stop
         with self._lock:
             if key not in self._cache:

@@ -8,7 +8,7 @@ from lightnson._columns import unfamiliar
 from lightnson._columns.drifts import output_shifts
 from lightnson._columns.numbers import N_FILLS
 from lightnson._nson.model.ensemble import Ensemble
-from lightnson._nson.model.extrapolation import Trend, measure_trend, with_predicted_scales
+from lightnson._nson.model.extrapolation import Trend, Trends
 from lightnson._nson.model.member import Member
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -35,8 +35,10 @@ class Predictor:
         self._trends: list[Trend] = []
         beyond = np.flatnonzero((np.abs(x - model.inputs.clip(x)) > 0).any(axis=0))
         if len(beyond):
-            members = [with_predicted_scales(member) for member in members]
-            trends = [measure_trend(member, model.inputs, beyond) for member in members]
+            if "trends" not in model.cache:
+                model.cache["trends"] = [Trends(member, model.inputs) for member in members]
+            members = [each.member for each in model.cache["trends"]]
+            trends = backend.map(lambda each: each.along(beyond), model.cache["trends"])
             self._trends = [Trend(*arrays) for arrays in backend.upload(trends)]
         self._level_slopes = []
         if model.inputs.drifts:
@@ -70,9 +72,10 @@ class Predictor:
             member = self._members[owner]
             theta = member.parameters(self._backend, rows)
             if beyond:
-                theta = self._trends[owner].apply(theta, *beyond)
+                theta = self._trends[owner].apply(self._backend, theta, *beyond)
             if self._level_slopes:
                 levels = rows[:, len(self._inputs.owners) :]
-                theta = theta._replace(offset=theta.offset + self._level_slopes[owner] @ levels.T)
+                shifts = self._backend.product(self._level_slopes[owner], levels.T.copy())
+                theta = theta._replace(offset=theta.offset + shifts)
             components.append(Component(member.layout, theta, weight))
         return components if n == len(x) else [c.take(slice(n)) for c in components]

@@ -1,6 +1,8 @@
 """A fitted model: column maps, and a list of members with their weights."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from lightnson._columns.inputs import Inputs
 from lightnson._columns.outputs import Outputs
@@ -22,6 +24,11 @@ class Ensemble:
     histories: list[dict[str, list[float]]]
     seen: list[Array]  # for each member, the fingerprints that it keeps of its training rows
     calibration: Calibration | None = None  # it holds for these very members, weights and maps
+
+    @cached_property
+    def cache(self) -> dict[str, Any]:
+        """What one query works out that the next can use. It is never saved."""
+        return {}
 
     @property
     def dtype(self) -> str:

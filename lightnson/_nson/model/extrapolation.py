@@ -13,6 +13,7 @@ from lightnson._columns.unfamiliar import stand_ins
 from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT, Layout, Theta
+from lightnson.backends.protocol import Backend
 
 from .member import Member
 
@@ -34,19 +35,20 @@ class Trend(NamedTuple):
     scale_rows: Array  # (D,) the predicted rows of the outputs' log scales
     scale_bias: Array  # (D, 1) and their constant parts
 
-    def apply(self, theta: Theta, steps: Array, distances: Array) -> Theta:
+    def apply(self, backend: Backend, theta: Theta, steps: Array, distances: Array) -> Theta:
         """Return θ for rows that lie so far beyond the ranges. All arrays are on one device.
 
         Args:
+            backend: Whose device that is.
             theta: The parameters at the edge of the ranges.
             steps: (n, 2C) in compact units, whose compressed tails keep the shift moderate.
             distances: (n, 2C) in the inputs' deviations.
         """
         predicted = theta.predicted[self.scale_rows]
         log_scale = np.clip(predicted + self.scale_bias, -LOG_LIMIT, LOG_LIMIT)
-        added = self.variances @ (distances * distances).T
+        added = backend.product(self.variances, (distances * distances).T)
         theta.predicted[self.scale_rows] = predicted + np.log1p(added * np.exp(-2 * log_scale)) / 2
-        return theta._replace(offset=theta.offset + self.slopes @ steps.T)
+        return theta._replace(offset=theta.offset + backend.product(self.slopes, steps.T))
 
 
 def with_predicted_scales(member: Member) -> Member:
@@ -87,20 +89,35 @@ def _secants(member: Member, rows: Array, column: int, edges: Array) -> tuple[Ar
     return at_edges, (means[:, [3]] - means[:, [0]]) / (high - low)
 
 
-def measure_trend(member: Member, inputs: Inputs, columns: Array) -> Trend:
-    """Return the trend of a member with predicted scales, along some of the compact columns."""
-    layout = member.layout
-    rows = inputs.clip(np.nan_to_num(stand_ins(inputs)))
-    slopes = np.zeros((layout.n_dims, 2, rows.shape[1]))
-    squares = np.zeros_like(slopes)
-    for column in columns:
-        edges = inputs.edges[:, column]
-        if edges[0] < edges[1]:
-            at_edges, overall = _secants(member, rows, column, edges)
-            slopes[..., column] = at_edges.mean(axis=2)
+class Trends:
+    """A member with predicted scales, and its trends. Each is measured when first needed."""
+
+    def __init__(self, member: Member, inputs: Inputs) -> None:
+        self.member = with_predicted_scales(member)
+        self._edges = inputs.edges
+        self._rows = inputs.clip(np.nan_to_num(stand_ins(inputs)))
+        self._measured: dict[int, tuple[Array, Array]] = {}
+
+    def _measure(self, column: int) -> tuple[Array, Array]:
+        """Return the slopes at both edges (V, 2), and the mean squares of their doubts."""
+        if column not in self._measured:
+            at_edges, overall = _secants(self.member, self._rows, column, self._edges[:, column])
             # The trend at the edge may stop, or give way to that of the whole range.
             changes = np.maximum(np.abs(at_edges), np.abs(at_edges - overall))
-            squares[..., column] = np.mean(changes**2, axis=2)
+            self._measured[column] = at_edges.mean(axis=2), np.mean(changes**2, axis=2)
+        return self._measured[column]
+
+    def along(self, columns: Array) -> Trend:
+        """Return the trend along some of the compact columns."""
+        slopes, squares = np.zeros((2, self.member.layout.n_dims, *self._edges.shape))
+        for column in columns.tolist():
+            if self._edges[0, column] < self._edges[1, column]:
+                slopes[..., column], squares[..., column] = self._measure(column)
+        return _trend(self.member, slopes, squares)
+
+
+def _trend(member: Member, slopes: Array, squares: Array) -> Trend:
+    layout = member.layout
     slopes = slopes.reshape(layout.n_dims, -1)
     squares = squares.reshape(layout.n_dims, -1)
 

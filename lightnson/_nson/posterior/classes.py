@@ -7,8 +7,8 @@ probability given the particle's other outputs, and those are averaged (Rao and 
 import numpy as np
 
 from lightnson._columns.between import outside
-from lightnson._nson.inference.components import Component, ancestry, at_row
-from lightnson._nson.inference.evidence import resample
+from lightnson._nson.inference.components import Component, ancestry
+from lightnson._nson.inference.particles import Weighted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -55,31 +55,33 @@ def probabilities(query: Query, output: int) -> Array:
     values = column.forward(every)[0].astype(query.model.dtype)
     result = np.zeros((len(query.x), len(classes)))
 
-    def run(chunk: Chunk) -> None:
-        for i, row in enumerate(chunk.rows):
-            threads.checkpoint()
-            given = chunk.given[:, i]
-            if not np.isnan(given[output]):
-                result[row, places[np.abs(values - given[output]).argmin()]] = 1
-                continue
-            components = at_row(chunk.components, i)
-            found, shares, _, size = query.engine.weighted(components, given, move=True)
-            report(size)
-            for component, particles, share in zip(components, found, shares, strict=True):
-                cost = len(values) * component.layout.tables.most_kernels
-                count = max(
-                    min(_MOST_TERMS // cost, round(share * query.engine.size)), _LEAST_POINTS
-                )
-                z = particles.z[..., :count].copy()  # a first stretch of Sobol points is even
-                if np.ptp(particles.weights) or query.informed[:, row].any():
-                    z = particles.z.take(resample(particles.weights, count, 0.5), axis=2)
-                each = _given_the_rest(
-                    query.backend, component, z, output, values, query.informed[:, row]
-                )
-                result[row] += share * np.bincount(places, each[0].mean(axis=0))
+    def of_row(row: int, weighted: Weighted) -> Array:
+        chances = np.zeros(len(classes))
+        informed = query.informed[:, row]
+        parts = zip(weighted.components, weighted.found, weighted.shares[:, 0], strict=True)
+        for component, particles, share in parts:
+            cost = len(values) * component.layout.tables.most_kernels
+            count = max(min(_MOST_TERMS // cost, round(share * query.engine.size)), _LEAST_POINTS)
+            z = particles.z[..., :count].copy()  # a first stretch of Sobol points is even
+            if np.ptp(particles.weights) or informed.any():
+                z = particles.resampled(count, 0.5)
+            each = _given_the_rest(query.backend, component, z, output, values, informed)
+            chances += share * np.bincount(places, each[0].mean(axis=0))
+        return chances
 
+    def run(chunk: Chunk) -> None:
+        for weighted in query.engine.weighted(chunk.components, chunk.given, move=True):
+            report(weighted.effective_size)
+            for i, row in enumerate(chunk.rows[weighted.rows]):
+                threads.checkpoint()
+                result[row] = of_row(row, weighted.take(np.array([i]), weighted.found[0].z.shape[2]))
+
+    known = np.flatnonzero(query.given_mask[output])
+    if query.known is not None:
+        given = column.forward(query.known[output, known])[0]
+        result[known, places[np.abs(values - given[:, None]).argmin(axis=1)]] = 1
     with query.watching_weights() as report:
-        query.each_chunk(run)
+        query.each_chunk(run, np.flatnonzero(~query.given_mask[output]))
     return result
 
 

@@ -1,11 +1,11 @@
-"""The queries that evaluate the density: log_prob, credible levels and modes."""
+"""The queries that evaluate the density: log_prob and credible levels."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from lightnson._columns.between import outside, overlap
-from lightnson._nson.inference import cell_modes, modes
+from lightnson._nson.inference import modes
 from lightnson._nson.inference.cloud import Cloud
 from lightnson._nson.inference.components import BATCH, at_row, depends_on_hidden
 from lightnson.backends import threads
@@ -16,19 +16,6 @@ from .query import Chunk, Query
 _CELLS = 1 << 20  # numbers that are evaluated in one call
 _MOST_BATCHES = 16  # in one chunk of rows
 _NESTED_POINTS = 256  # where each point's density is itself an integral
-_MODE_STEPS = 300
-# For a marginal's mode each value is an integral. So every start takes only a few steps, and
-# the best few of each row go on.
-_TRIAL_STEPS = 3
-_KEPT_STARTS = 3
-_MARGINAL_MODE_STEPS = 30
-
-
-def _absent(query: Query, columns: Sequence[int]) -> Array:
-    """Return a mask (D, n) of the outputs that are neither asked about nor given."""
-    absent = ~query.given_mask
-    absent[list(columns)] = False
-    return absent
 
 
 def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | None = None) -> Array:
@@ -95,8 +82,9 @@ def among_draws(
     with query.watching_weights() as report:
 
         def run(chunk: Chunk) -> None:
-            for i, row in enumerate(chunk.rows):
+            for i, cloud in query.engine.clouds(chunk.components, chunk.given):
                 threads.checkpoint()
+                row = chunk.rows[i]
                 components = at_row(chunk.components, i)
                 given = chunk.given[:, i]
                 target = np.full(len(given), np.nan)
@@ -104,12 +92,13 @@ def among_draws(
                 z, log_slope = query.to_model(target)
                 scored = ~np.isnan(target) & np.isnan(given)
                 kept = scored | ~np.isnan(given)
-                cloud = query.engine.cloud(components, given)
                 informed = kept | query.informed[:, row]
                 if any(depends_on_hidden(c.layout, kept, informed) for c in components):
-                    few = cloud.thinned(_NESTED_POINTS, scored.argmax())
+                    few = cloud.thinned(_NESTED_POINTS, cloud.values[scored.argmax()])
                     cloud = cloud._replace(values=few, weights=None)
-                slopes = np.column_stack([log_slope, modes.log_slope(outputs, cloud.values)])
+                slopes = np.column_stack(
+                    [log_slope, modes.log_slope(outputs, cloud.values, range(len(outputs)))]
+                )
                 # The first point is y itself, and the cloud's follow.
                 points = np.column_stack([np.where(scored, z, given), cloud.values])
                 points[~kept] = np.nan
@@ -134,57 +123,3 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the mass that is denser than y (columns, n), over the outputs that y has."""
     denser = among_draws(query, columns, y, lambda own, draws: draws.average(draws.values[0] > own))
     return np.clip(denser, 0, 1)
-
-
-def mode(query: Query, columns: Sequence[int]) -> Array:
-    """Return the densest point (n, columns)."""
-    outputs = query.model.outputs
-    absent = _absent(query, columns)
-    result = np.empty((len(query.x), len(columns)))
-
-    def run(chunk: Chunk) -> None:
-        starts = []
-        units = []
-        for i, row in enumerate(chunk.rows):
-            threads.checkpoint()
-            components = at_row(chunk.components, i)
-            given = chunk.given[:, i]
-            cloud = query.engine.cloud(components, given)
-            report(cloud.effective_size)
-            points = modes.starts(query.backend, components, outputs, given, cloud)
-            free = np.isnan(given) & ~absent[:, row]
-            if absent[:, row].any():
-                points = np.hstack([points, cell_modes.commonest(outputs, cloud, free)])
-            else:
-                points = cell_modes.improved(
-                    query.backend, components, outputs, cloud, points, free
-                )
-            starts.append(points)
-            spread = np.sqrt(cloud.average(cloud.centred() ** 2)) + 1e-9
-            units.append(np.where(free, spread, 0))
-        rows = np.repeat(np.arange(len(starts)), [part.shape[1] for part in starts])
-        z = np.hstack(starts)
-        lengths = np.transpose(units)
-        objective = modes.joint_objective(query.backend, chunk.components)
-        limits = chunk.components[0].limits
-        max_steps = _MODE_STEPS
-        if absent[:, chunk.rows].any():
-            objective = modes.marginal_objective(
-                query.engine, chunk.components, absent[:, chunk.rows]
-            )
-            z, values = modes.climb(
-                objective, outputs, z, rows, lengths[:, rows], limits, _TRIAL_STEPS
-            )
-            order = np.lexsort((-values, rows))
-            rank_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
-            best = order[rank_in_row < _KEPT_STARTS]
-            z = z[:, best]
-            rows = rows[best]
-            max_steps = _MARGINAL_MODE_STEPS
-        z, values = modes.climb(objective, outputs, z, rows, lengths[:, rows], limits, max_steps)
-        lanes = [np.nanargmax(np.where(rows == i, values, np.nan)) for i in range(len(starts))]
-        result[chunk.rows] = query.to_user(z[:, lanes, None], columns, chunk.rows)[..., 0]
-
-    with query.watching_weights() as report:
-        query.each_chunk(run)
-    return result

@@ -39,14 +39,14 @@ class _Judge(NamedTuple):
         crps = exact_crps(marginal, self.y[rows, output])
         return np.column_stack([mean, crps, *marginal.quantile(self.ends)])
 
-    def by_output(self, rows: int | Array, cloud: Cloud) -> Array:
+    def by_output(self, rows: Array, cloud: Cloud) -> Array:
         """Return every output's measures, (rows, _N_BY_OUTPUT, D)."""
         cloud = cloud.sorted()
         mean = self.kinds.mean(cloud)[:, None]
         crps = self.kinds.crps(cloud, self.y[rows])[:, None]
         return np.concatenate([mean, crps, self.kinds.quantile(cloud, self.ends)], axis=1)
 
-    def joint(self, rows: int | Array, cloud: Cloud) -> Array:
+    def joint(self, rows: Array, cloud: Cloud) -> Array:
         """Return the measures of the outputs that are present, together: (rows, _N_JOINT)."""
         y = self.y[rows]
         energy = cloud_energy_score(self.kinds, cloud, y, np.ones(y.shape[1]), self.seed)
@@ -57,7 +57,7 @@ class _Judge(NamedTuple):
         inside = (n_outside == 0).astype(np.float64)
         return np.concatenate([energy[:, None], inside[:, None]], axis=1)
 
-    def both(self, rows: int | Array, cloud: Cloud) -> Array:
+    def both(self, rows: Array, cloud: Cloud) -> Array:
         """Return `joint`, and after it `by_output` with each row laid flat."""
         joint = self.joint(rows, cloud)
         return np.concatenate([joint, self.by_output(rows, cloud).reshape(len(joint), -1)], axis=1)

@@ -26,7 +26,7 @@ def _likeliest(query: Query) -> Array:
     columns = range(len(query.model.outputs))
     kinds = Kinds.of(query, columns)
 
-    def summary(rows: int | Array, cloud: Cloud) -> Array:
+    def summary(rows: Array, cloud: Cloud) -> Array:
         medians = kinds.quantile(cloud, np.array([0.5]))[..., 0, :]
         if kinds.categories:
             medians[..., kinds.categories] = np.round(kinds.mean(cloud)[..., kinds.categories])

@@ -23,7 +23,9 @@ def is_boolean(output: Output) -> bool:
 def _shares(cloud: Cloud, values: Array, n_classes: int) -> Array:
     """Return each class's share (..., classes) of codes (..., M)."""
     rows = values.reshape(-1, values.shape[-1]).astype(int)
-    counts = np.array([np.bincount(row, cloud.weights, n_classes) for row in rows], np.float64)
+    weights = np.broadcast_to(1.0 if cloud.weights is None else cloud.weights, rows.shape)
+    pairs = zip(rows, weights, strict=True)
+    counts = np.array([np.bincount(row, own, n_classes) for row, own in pairs])
     return (counts / counts.sum(axis=1, keepdims=True)).reshape(*values.shape[:-1], n_classes)
 
 
@@ -132,7 +134,7 @@ class Kinds(NamedTuple):
             values = cloud.values[..., i, :]
             to_truth = cloud.average(np.abs(angle.offset(values, y[..., i, None])))
             if cloud.weights is not None:
-                values = cloud.thinned(values.shape[-1], along=i)[i]
+                values = cloud.thinned(values.shape[-1], along=values)[..., i, :]
             ring = values[..., np.random.default_rng(0).permutation(values.shape[-1])]
             shifts = range(1, _PARTNERS + 1)
             apart = [

@@ -23,7 +23,7 @@ from lightnson._nson.model.mixture import KernelMixture
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from . import arguments, classes, densities, sampling, scoring
+from . import arguments, classes, densities, peaks, sampling, scoring
 from .conditioning import with_evidence
 from .conformal import sets
 from .decisions import least_risk
@@ -157,7 +157,7 @@ class Posterior:
         along the circle. Of the categories, only a boolean has one.
         """
 
-        def of_cloud(rows: int | Array, cloud: Cloud) -> Array:
+        def of_cloud(rows: Array, cloud: Cloud) -> Array:
             return np.sqrt(cloud.average(self._kinds.numbers(cloud).centred() ** 2))
 
         return summarise(
@@ -226,7 +226,7 @@ class Posterior:
         for i, output in enumerate(self._kinds.outputs):
             values[:, i] = output.spelt(values[:, i])  # 0.1 + 0.2 is the value 0.3
 
-        def share_below(rows: int | Array, cloud: Cloud) -> Array:
+        def share_below(rows: Array, cloud: Cloud) -> Array:
             limits = np.asarray(values[rows, :, None], like=cloud.values)
             return cloud.average(cloud.values <= limits)
 
@@ -310,7 +310,7 @@ class Posterior:
 
     def mode(self) -> Floats:
         """Return the joint maximum of `log_prob`, (n, D): the best of many local searches."""
-        return densities.mode(self._query, self._columns)
+        return peaks.mode(self._query, self._columns)
 
     def expect(self, f: Callable[[Floats], ArrayLike]) -> Floats:
         """Return the mean of f(samples) for each row, (n, ...).

@@ -122,14 +122,19 @@ class Query:
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
         """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.
 
-        If all are real, and none known in these rows, z may be on the device.
+        z may be on the device if all the outputs have curves, and these rows no ranges.
         """
-        y = np.empty((len(rows), len(columns), z.shape[2]), np.float64, like=z)
-        for i, j in enumerate(columns):
-            y[:, i] = self.model.outputs.columns[j].inverse(z[j])
+        outputs = self.model.outputs
+        y = self.backend.unmap(outputs.curves, z)
+        for j in {*outputs.irregular} & {*columns}:
+            y[:, j] = outputs.columns[j].inverse(z[j])
+        if list(columns) != list(range(len(z))):
+            y = y.take(np.asarray(np.array(columns, int), like=y), axis=1)
         if self.known is not None and not np.isnan(self.known[:, rows]).all():
-            given = self.known[np.ix_(columns, rows)].T[..., None]
-            np.copyto(y, given, where=~np.isnan(given))
+            given = self.known[np.ix_(columns, rows)].T
+            cells = np.nonzero(~np.isnan(given))
+            placed = tuple(np.asarray(index, like=y) for index in cells)
+            y[placed] = np.asarray(given[cells][:, None], like=y)
         if self.ranges is not None and not np.isnan(self.ranges[..., rows]).all():
             low, high = self.ranges[:, list(columns)][..., rows].transpose(0, 2, 1)[..., None]
             for i, j in enumerate(columns):  # against rounding; a cell's value is exact
@@ -138,11 +143,11 @@ class Query:
         return y
 
     @contextmanager
-    def watching_weights(self) -> Iterator[Callable[[float], object]]:
+    def watching_weights(self) -> Iterator[Callable[[Array | float], object]]:
         """Collect effective sizes from any thread, and warn once if some are small."""
-        sizes: list[float] = []
-        yield sizes.append
-        weak = [size for size in sizes if size < min(_WEAK, self.engine.size / 8)]
+        weak: list[float] = []
+        least = min(_WEAK, self.engine.size / 8)
+        yield lambda sizes: weak.extend(size for size in np.ravel(sizes) if size < least)
         if weak:
             warn(
                 f"the importance weights are weak in {len(weak)} rows (effective sample size "
@@ -161,7 +166,8 @@ class Query:
     ) -> None:
         """Call `work` on chunks of these rows, or of all.
 
-        `serial` keeps it on this thread. `on_device` leaves the components' parameters there.
+        `serial` keeps it on this thread. `on_device` leaves the components' parameters there,
+        in the chunks that have no ranges.
         """
         backend = self.backend
         rows = np.arange(len(self.x)) if rows is None else rows
@@ -181,13 +187,17 @@ class Query:
 
             def run(task: tuple[Array, bool, int]) -> None:
                 part, stand_ins, batch = task
-                components = predictor.components(self.x[part], batch, stand_ins)
-                if not on_device:
+                components = predictor.components(
+                    self.x[part], batch if backend.rounds_by_batch else 1, stand_ins
+                )
+                has_ranges = self.ranges is not None and not np.isnan(self.ranges[..., part]).all()
+                if has_ranges or not on_device:
                     components = to_host(backend, components)
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:
                     given = self.to_model(self.known[:, part])[0]
-                if self.ranges is not None and not np.isnan(self.ranges[..., part]).all():
+                if has_ranges:
+                    assert self.ranges is not None
                     limits = self.model.outputs.limits(self.ranges[..., part], self.model.dtype)
                     components = [component._replace(limits=limits) for component in components]
                 work(Chunk(part, components, given))

@@ -92,7 +92,7 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
             own_rng = np.random.default_rng([entropy, row])
             points = PointSet(len(known), int(own_rng.integers(2**32)))
             engine = ParticleEngine(query.backend, points, size)
-            cloud = engine.cloud(at_row(chunk.components, i), chunk.given[:, i])
+            ((_, cloud),) = engine.clouds(at_row(chunk.components, i), chunk.given[:, [i]])
             report(cloud.effective_size)
             chosen = own_rng.choice(cloud.values.shape[1], n, p=cloud.weights)
             result[:, row] = query.to_user(cloud.values[:, None, chosen], columns, [row])[0].T

@@ -35,7 +35,7 @@ def energy_score(query: Query, columns: Sequence[int], y: Array, scale: Array) -
     if len(columns) == 1:
         return crps(query, columns, y)[:, 0] / scale
 
-    def of_cloud(rows: int | Array, cloud: Cloud) -> Array:
+    def of_cloud(rows: Array, cloud: Cloud) -> Array:
         return cloud_energy_score(
             Kinds.of(query, columns), cloud, y[rows], scale, query.points.seed
         )
@@ -59,7 +59,9 @@ def cloud_energy_score(kinds: Kinds, cloud: Cloud, y: Array, scale: Array, seed:
     size = points.shape[-1]
     factors = np.where(np.isnan(y), 0.0, 1 / scale)
     if cloud.weights is not None:  # a pair's weight would be a product, and far more uneven
-        points = cloud.thinned(size, int(np.argmax(np.ptp(points, axis=-1) * factors)))
+        spans = (points.max(axis=-1) - points.min(axis=-1)) * np.asarray(factors, like=points)
+        widest = np.argsort(spans, axis=-1)[..., -1:, None]
+        points = cloud.thinned(size, np.take_along_axis(points, widest, axis=-2)[..., 0, :])
     order = np.asarray(np.random.default_rng(seed).permutation(size), like=points)
     points = points[..., order]
     errors = kinds.differences(points, np.asarray(np.nan_to_num(y)[..., None], like=points))

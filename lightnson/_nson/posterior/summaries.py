@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson._nson.inference import exact
 from lightnson._nson.inference.cloud import Cloud
-from lightnson._nson.inference.components import at_row
+from lightnson._nson.inference.particles import ParticleEngine
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
@@ -23,8 +22,10 @@ _POINTS_BEYOND_QUANTILE = 4
 _POINTS_BEYOND_FACE = 10
 _MOST_POINTS_FOR_TAILS = 1 << 17
 
-# It is given one row and its cloud; or many rows, and a cloud that may lie on a device.
-OfCloud: TypeAlias = Callable[[int | Array, Cloud], Array]
+# It is given some rows, and their cloud, which may lie on a device.
+OfCloud: TypeAlias = Callable[[Array, Cloud], Array]
+# It is given the places of some rows in their chunk, their points (D, n, M) and any weights.
+_Visit: TypeAlias = Callable[[slice, Array, Array | None], None]
 # It is given one output's marginal, its rows, and its place among the columns.
 OfMarginal: TypeAlias = Callable[[exact.Marginal, Array, int], Array]
 
@@ -40,28 +41,44 @@ def points_for_box(level: float, n_outputs: int) -> float:
     return min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
 
 
+def _prior_clouds(
+    query: Query, engine: ParticleEngine, chunk: Chunk, work: _Visit, ordered: bool, far: bool
+) -> None:
+    """Visit the points of rows without evidence, a few rows at a time."""
+    backend = query.backend
+    noises, weights = engine.prior_noise(chunk.components, far)
+    step = math.ceil(backend.summary_cells / (query.points.n_outputs * engine.size))
+
+    def draw(start: int) -> None:
+        threads.checkpoint()
+        places = np.s_[start : start + step]
+        whole = len(chunk.rows) <= step
+        z = engine.prior([c if whole else c.take(places) for c in chunk.components], noises)
+        if ordered:
+            z.sort(axis=2)
+        work(places, z, weights)
+
+    backend.map(draw, range(0, len(chunk.rows), step))
+
+
 def each_cloud(
     query: Query,
     work: Callable[[int, Cloud], object],
     columns: Sequence[int],
     rows: Array | None = None,
-    least: float = 0,
     serial: bool = False,
 ) -> None:
-    """Call `work` with each row's cloud of at least `least` points, on the host."""
-    engine = query.engine_with(least)
-    n_threads = 1 if serial else query.backend.n_threads
+    """Call `work` with each row's cloud, on the host."""
 
-    def visit(chunk: Chunk, place: int) -> None:
+    def visit(row: int, cloud: Cloud) -> None:
         threads.checkpoint()
-        row = int(chunk.rows[place])
-        cloud = engine.cloud(at_row(chunk.components, place), chunk.given[:, place])
         report(cloud.effective_size)
         (y,) = query.to_user(cloud.values[:, None], columns, [row])
-        work(row, cloud._replace(values=y))
+        work(int(row), cloud._replace(values=y))
 
     def run(chunk: Chunk) -> None:
-        threads.run(partial(visit, chunk), range(len(chunk.rows)), n_threads)
+        for place, cloud in query.engine.clouds(chunk.components, chunk.given):
+            visit(chunk.rows[place], cloud)
 
     with query.watching_weights() as report:
         query.each_chunk(run, rows, serial=serial)
@@ -79,41 +96,40 @@ def from_clouds(
 ) -> Array:
     """Fill these rows of `out` from clouds of at least `least` points, in the user's units.
 
-    Rows without evidence are drawn and reduced many at a time, and only their summaries leave
-    the device. With `ordered`, their clouds come sorted, which is cheaper before the maps.
-    With `far`, they reach into the far tails, and have weights that serve only for averages.
+    Many rows are drawn and reduced at a time, and only their summaries leave the device.
+    For rows without evidence, `ordered` clouds come sorted, which is cheaper before the maps;
+    and `far` ones reach into the far tails, with weights that serve only for averages.
     """
     backend = query.backend
     engine = query.engine_with(least)
-    step = math.ceil(backend.summary_cells / (query.points.n_outputs * engine.size))
+    on_device = not query.model.outputs.irregular  # the other kinds' maps and summaries are not
 
-    def run(chunk: Chunk) -> None:
-        noises, weights = engine.prior_noise(chunk.components, far)
-        on_device = query.model.outputs.all_real  # the other kinds' maps and summaries are not
-        if not on_device and weights is not None:
-            (weights,) = backend.to_host([weights])
+    def without_evidence(chunk: Chunk) -> None:
         results = (backend if on_device else np).empty((len(chunk.rows), *out.shape[1:]), out.dtype)
 
-        def reduce(start: int) -> None:
-            threads.checkpoint()
-            places = slice(start, start + step)
-            z = engine.prior([component.take(places) for component in chunk.components], noises)
+        def reduce(places: slice, z: Array, weights: Array | None) -> None:
             if not on_device:
                 (z,) = backend.to_host([z])
-            if ordered:
-                z.sort(axis=2)
+                (weights,) = [None] if weights is None else backend.to_host([weights])
             y = query.to_user(z, columns, chunk.rows[places])
             results[places] = summary(chunk.rows[places], Cloud(y, weights, engine.size, ordered))
 
-        backend.map(reduce, range(0, len(chunk.rows), step))
-        (out[chunk.rows],) = backend.to_host([results]) if on_device else [results]
+        _prior_clouds(query, engine, chunk, reduce, ordered, far)
+        (out[chunk.rows],) = backend.to_host([results])
 
-    def store(row: int, cloud: Cloud) -> None:
-        out[row] = summary(row, cloud)
+    def with_evidence(chunk: Chunk) -> None:
+        for weighted in engine.weighted(chunk.components, chunk.given, move=True):
+            report(weighted.effective_size)
+            own = chunk.rows[weighted.rows]
+            z, weights = weighted.points()
+            cloud = Cloud(query.to_user(z, columns, own), weights, weighted.effective_size)
+            (out[own],) = backend.to_host([summary(own, cloud)])
 
     has_evidence = query.informed[:, rows].any(axis=0)
-    query.each_chunk(run, rows[~has_evidence], on_device=True)
-    each_cloud(query, store, columns, rows[has_evidence], least)
+    query.each_chunk(without_evidence, rows[~has_evidence], on_device=True)
+    plain = on_device and query.model.members[0].layout.plain  # walls need `loosening.py`
+    with query.watching_weights() as report:
+        query.each_chunk(with_evidence, rows[has_evidence], on_device=plain)
     return out
 
 

@@ -42,25 +42,27 @@ class Completions:
         rng: "np.random.Generator",
     ) -> None:
         """Replace the NaNs of z (D, n), in place, by the chains' next values."""
+        if not self.needed and limits is None:
+            return
         missing = np.isnan(z)
         integrated = missing & leaves(member.layout)[:, None] & (limits is not None)
         missing &= (missing & ~integrated).any(axis=0)
         incomplete = np.flatnonzero(missing.any(axis=0))
         if self._state is not None:
             z[missing] = self._state
-        nodes = range(len(member.layout.nodes))
         for start in range(0, len(incomplete), _ROWS_AT_ONCE):
             rows = incomplete[start : start + _ROWS_AT_ONCE]
             own_limits = None if limits is None else limits.take(rows, axis=2)
             component = Component(member.layout, member.theta(backend, x[rows]), 1.0, own_limits)
             part = z.take(rows, axis=1)[..., None]
-            hidden = missing[:, rows, None]
+            hidden = missing[:, rows]
+            chains = moves.Chains(backend, component, ~hidden, np.ones_like(hidden))
             if self._state is None:
                 fill(backend, component, part, random_noise(member.layout, part.shape, rng))
             for _ in range(_FIRST_ROUNDS if self._state is None else _ROUNDS):
                 threads.checkpoint()
                 moves.redraw(backend, component, part, hidden, rng)
-                moves.sweep(backend, component, part, hidden, nodes, rng)
+                chains.sweep(part, chains.terms(part), rng)
             z[:, rows] = part[..., 0]
         self._state = z[missing]
         z[integrated] = np.nan

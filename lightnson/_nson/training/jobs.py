@@ -50,19 +50,21 @@ class Outcome(NamedTuple):
     history: History
 
 
-def _initialise(job: Job, rng: "np.random.Generator") -> Member:
+def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
     """Return the member that the job begins from: a fitted one, or else a linear model."""
     if isinstance(job.start, Member):
         return job.start
     structure, sample = job.start
     features = sample.features(job.rows, job.recipe.bins, on_grid=job.recipe.channels > 0)
     domains = job.rows.outputs.domains
-    return start_member(job.recipe, structure, features, sample, job.rows.dtype, rng, domains)
+    return start_member(
+        job.recipe, structure, features, sample, job.rows.dtype, rng, domains, n_threads
+    )
 
 
 def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outcome:
     rng = np.random.default_rng(job.seed)
-    member = _initialise(job, rng)
+    member = _initialise(job, rng, backend.n_threads)
     with np.errstate(all="ignore"):  # overflow is noticed by its result
         trainer = Trainer(backend, member, job.rows, job.runs, job.validation, rng, job.rate_share)
         run_schedule(trainer, job.recipe, progress)

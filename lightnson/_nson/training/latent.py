@@ -9,7 +9,7 @@ from lightnson._columns.kinds.category import class_scores
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import CIRCLE, CLASSES, Domain
 
-from .linear import robust_ridge
+from .linear import Regression, robust_ridge
 
 _SEAMS = np.arange(4) * math.pi / 2  # the places at which a circle may be cut open
 _SEAM_ROWS = 1_000
@@ -19,13 +19,9 @@ def _unwrapped(z: Array, design: Array) -> Array:
     """Return angles with their circle cut where a linear function of the inputs fits best."""
     options = [(z - seam + math.pi) % (2 * math.pi) + seam - math.pi for seam in _SEAMS]
     design = design[:_SEAM_ROWS]
-
-    def error(option: Array) -> float:
-        groups = np.ones(design.shape[1], int)
-        fit = robust_ridge(design, option[:_SEAM_ROWS], groups, np.ones(len(design)))
-        return float(np.mean(np.abs(fit.residuals) ** 0.5))
-
-    return min(options, key=error)
+    regressions = [Regression.plain(option[:_SEAM_ROWS]) for option in options]
+    fits = robust_ridge(design, np.ones(design.shape[1], int), np.ones(len(design)), regressions)
+    return options[int(np.argmin([np.mean(np.abs(fit.residuals) ** 0.5) for fit in fits]))]
 
 
 def latent(z: Array, domains: Sequence[Domain], design: Array, rng: "np.random.Generator") -> Array:

@@ -1,11 +1,14 @@
 """Robust linear fits, from which training starts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson._columns.measuring_outputs import FLOOR
+from lightnson._columns.scaling import quantile
 from lightnson._networks.features import Features
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
 _DEGREES = 3.0  # of the Student-t likelihood behind the reweighting
@@ -13,6 +16,7 @@ _RIDGE_ROUNDS = 6
 _WHITENING_ROUNDS = 3
 _IMPUTING_ROUNDS = 40
 _MOST_FEATURES = 600  # the cost is cubic in them; the network still sees those that are left out
+_STACKED_CELLS = 1 << 20  # of the designs that are fitted at once, which spares calls from Python
 _LEAST_SCALE = FLOOR / 100
 # The median and the last decile of |u|, for a standard Gaussian.
 _GAUSSIAN_MEDIAN = 0.6745
@@ -22,8 +26,20 @@ _SCREENING_CLIP = 5
 _IMPUTING_CLIP = 10
 
 
+class Regression(NamedTuple):
+    """A target, and the regressors that it has beside the features which all share."""
+
+    target: Array  # (n,)
+    own: Array  # (n, E), which have a penalty of their own and are never screened out
+
+    @classmethod
+    def plain(cls, target: Array) -> "Regression":
+        """Return that on the shared features alone."""
+        return cls(target, np.empty((len(target), 0)))
+
+
 class LinearFit(NamedTuple):
-    """target ≈ design @ slopes + intercept."""
+    """target ≈ [design, own] @ slopes + intercept."""
 
     slopes: Array
     intercept: float
@@ -33,7 +49,7 @@ class LinearFit(NamedTuple):
 
 def deviation(residuals: Array) -> Array:
     """Return each column's deviation, which a second mode moves but rare jumps do not."""
-    last_decile = np.quantile(np.abs(residuals), 0.9, axis=0)
+    last_decile = quantile(np.abs(residuals.T), 0.9)
     return np.maximum(last_decile / _GAUSSIAN_LAST_DECILE, _LEAST_SCALE)
 
 
@@ -44,59 +60,103 @@ def feature_groups(features: Features) -> Array:
     return np.repeat([1, 2, 3, 4], sizes)
 
 
-def _screen(design: Array, target: Array, groups: Array) -> Array:
-    """Return the columns of group 0, and the features that correlate more than chance would."""
+def _screen(design: Array, target: Array) -> Array:
+    """Return which features correlate with the target more than chance would."""
     centred = np.clip(target - np.median(target), -_SCREENING_CLIP, _SCREENING_CLIP)
     centred -= centred.mean()
     by_chance = np.maximum(design.std(axis=0) * np.linalg.norm(centred), 1e-12)
     strength = np.abs(centred @ design) / by_chance
-    largest_by_chance = np.sqrt(2 * np.log(len(groups)))  # among this many standard Gaussians
-    least = max(largest_by_chance, np.sort(strength)[-_MOST_FEATURES // 2])
-    return (groups == 0) | (strength > least)
+    largest_by_chance = np.sqrt(2 * np.log(len(strength)))  # among this many standard Gaussians
+    return strength > max(largest_by_chance, np.sort(strength)[-_MOST_FEATURES // 2])
 
 
-def robust_ridge(design: Array, target: Array, groups: Array, weights: Array) -> LinearFit:
+def _fit_stack(
+    design: Array, groups: Array, weights: Array, regressions: Sequence[Regression]
+) -> list[LinearFit]:
+    """Fit some regressions that have equally many regressors."""
+    n = float(weights.sum())
+    groups = np.append(groups, np.zeros(regressions[0].own.shape[1], int))
+    size = len(groups)
+    # Each has its regressors, its target and ones, so that one product gives all the moments.
+    stack = np.ones((len(regressions), size + 2, len(design)))
+    stack[:, : design.shape[1]] = design.T
+    stack[:, design.shape[1] : size] = [each.own.T for each in regressions]
+    stack[:, size] = targets = np.array([each.target for each in regressions])
+    weighted = np.empty_like(stack)
+
+    membership = (groups[:, None] == np.unique(groups)).astype(float)
+    many_rows = n > 2 * size
+    least_penalty = 1e-9 * n if many_rows else 0.1
+    penalty = np.full((len(stack), size), 1.0 if many_rows else 10.0)
+    residuals = targets - quantile(targets, 0.5)[:, None]
+    for _ in range(_RIDGE_ROUNDS):
+        threads.checkpoint()
+        # Under a Student-t likelihood, a row counts for less the larger its residual is.
+        scale = np.maximum(quantile(np.abs(residuals), 0.5) / _GAUSSIAN_MEDIAN, _LEAST_SCALE)
+        row_weights = weights * (_DEGREES + 1) / (_DEGREES + (residuals / scale[:, None]) ** 2)
+
+        np.multiply(stack, np.sqrt(row_weights)[:, None], out=weighted)
+        moments = weighted @ weighted.mT
+        means = moments[:, -1] / moments[:, -1, -1:]
+        moments -= means[..., None] * moments[:, -1:]  # now they are central
+        np.einsum("bii->bi", moments)[:, :size] += penalty
+        inverse = np.linalg.inv(moments[:, :size, :size])
+        slopes = (inverse @ moments[:, :size, size, None])[..., 0]
+        intercepts = means[:, size] - np.vecdot(means[:, :size], slopes)
+        residuals = targets - (slopes[:, None] @ stack[:, :size])[:, 0] - intercepts[:, None]
+
+        # MacKay's update is λ = γ σ² / |slopes|², where γ counts the slopes that the data fix.
+        determined = 1 - penalty * np.einsum("bii->bi", inverse)
+        degrees_left = np.maximum(n - 1 - determined.sum(axis=1), 0.5)
+        noise_variance = np.vecdot(row_weights, residuals**2) / degrees_left
+        best = determined @ membership * noise_variance[:, None] / (slopes**2 @ membership + 1e-12)
+        penalty = np.clip(best, least_penalty, 1e3 * n) @ membership.T
+    scales = deviation(residuals.T) * n / degrees_left
+    return list(map(LinearFit, slopes, intercepts.tolist(), residuals, scales.tolist()))
+
+
+def _fit_screened(design: Array, groups: Array, weights: Array, one: Regression) -> LinearFit:
+    kept = _screen(design, one.target)
+    (fit,) = _fit_stack(design[:, kept], groups[kept], weights, [one])
+    slopes = np.zeros(len(groups) + one.own.shape[1])
+    slopes[np.append(kept, np.ones(one.own.shape[1], bool))] = fit.slopes
+    return fit._replace(slopes=slopes)
+
+
+def robust_ridge(
+    design: Array,
+    groups: Array,
+    weights: Array,
+    regressions: Sequence[Regression],
+    n_threads: int = 1,
+) -> list[LinearFit]:
     """Fit by reweighted least squares, with each group's penalty set by the evidence (MacKay).
 
     Args:
-        design: Features (n, F).
-        target: (n,).
-        groups: A label for each feature (F,). Those of group 0 are never screened out.
+        design: The shared features (n, F).
+        groups: A label for each of them (F,), from 1.
         weights: What each row is worth (n,), where an independent one is worth 1.
+        regressions: What is to be fitted.
+        n_threads: How many threads may share the work.
     """
-    n = float(weights.sum())
-    if np.count_nonzero(groups) > _MOST_FEATURES:
-        kept = _screen(design, target, groups)
-        fit = robust_ridge(design[:, kept], target, groups[kept], weights)
-        slopes = np.zeros(len(groups))
-        slopes[kept] = fit.slopes
-        return fit._replace(slopes=slopes)
-    masks = [groups == group for group in np.unique(groups)]
-    many_rows = n > 2 * len(groups)
-    least_penalty = 1e-9 * n if many_rows else 0.1
-    penalty = np.full(len(groups), 1.0 if many_rows else 10.0)
-    residuals = target - np.median(target)
-    for _ in range(_RIDGE_ROUNDS):
-        # Under a Student-t likelihood, a row counts for less the larger its residual is.
-        scale = max(float(np.median(np.abs(residuals))) / _GAUSSIAN_MEDIAN, _LEAST_SCALE)
-        row_weights = weights * (_DEGREES + 1) / (_DEGREES + (residuals / scale) ** 2)
+    if len(groups) > _MOST_FEATURES:
+        return threads.run(
+            lambda one: _fit_screened(design, groups, weights, one), regressions, n_threads
+        )
+    widths = np.array([each.own.shape[1] for each in regressions])
+    stacks = []
+    for width in np.unique(widths):
+        alike = np.flatnonzero(widths == width).tolist()
+        step = max(_STACKED_CELLS // (len(design) * (len(groups) + width + 2)), 1)
+        stacks += [alike[start : start + step] for start in range(0, len(alike), step)]
+    fits: dict[int, LinearFit] = {}
 
-        design_mean = row_weights @ design / row_weights.sum()
-        target_mean = row_weights @ target / row_weights.sum()
-        weighted = (design - design_mean) * np.sqrt(row_weights)[:, None]
-        inverse = np.linalg.inv(weighted.T @ weighted + np.diag(penalty))
-        slopes = inverse @ (weighted.T @ (np.sqrt(row_weights) * (target - target_mean)))
-        intercept = float(target_mean - design_mean @ slopes)
-        residuals = target - design @ slopes - intercept
+    def fit(places: list[int]) -> None:
+        found = _fit_stack(design, groups, weights, [regressions[i] for i in places])
+        fits.update(zip(places, found, strict=True))
 
-        # MacKay's update is λ = γ σ² / |slopes|², where γ counts the slopes that the data fix.
-        determined = 1 - penalty * np.diag(inverse)
-        degrees_left = max(n - 1 - determined.sum(), 0.5)
-        noise_variance = row_weights @ residuals**2 / degrees_left
-        for mask in masks:
-            best = determined[mask].sum() * noise_variance / (slopes[mask] @ slopes[mask] + 1e-12)
-            penalty[mask] = np.clip(best, least_penalty, 1e3 * n)
-    return LinearFit(slopes, intercept, residuals, float(deviation(residuals)) * n / degrees_left)
+    threads.run(fit, stacks, n_threads)
+    return [fits[i] for i in range(len(regressions))]
 
 
 def ridge_solver(design: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightnson._nson.inference.evidence import resample
+from lightnson._nson.inference.weights import resample
 from lightnson.backends.arrays import Array
 
 

@@ -4,23 +4,23 @@ Each node's frame measures its outputs in units of their own linear residual, an
 parents. The output layer starts at zero, so the network only has to learn what is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._columns.scaling import quantile
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Features
 from lightnson._nson.model.member import Member
 from lightnson._nson.model.recipe import Recipe, first_links, make_layout, with_views
-from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import CLASSES, REAL_LINE, Domain
 from lightnson.backends.families import FAMILIES
 from lightnson.backends.layout import NodeRows
 
 from .latent import latent
-from .linear import LinearFit, deviation, feature_groups, robust_ridge, whitening
+from .linear import LinearFit, Regression, deviation, feature_groups, robust_ridge, whitening
 from .sample import Sample
 
 # In a frame's units, where the linear residuals have a deviation of 1.
@@ -28,13 +28,6 @@ _FARTHEST_CENTRE = 3
 _NARROWEST_KERNEL = 0.2
 _WIDEST_KERNEL = 1.3
 _PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
-
-
-def fit_each_output(sample: Sample, features: Features) -> list[LinearFit]:
-    """Regress each output on the inputs alone."""
-    design = features.expand(sample.x, np.float64)
-    groups = feature_groups(features)
-    return [robust_ridge(design, target, groups, sample.weights) for target in sample.z.T]
 
 
 class _Frame(NamedTuple):
@@ -46,59 +39,105 @@ class _Frame(NamedTuple):
     values: Array
 
 
-def _fit_frame(
-    recipe: Recipe,
-    node: GraphNode,
-    domains: Sequence[Domain],
-    sample: Sample,
-    loose: Array,
-    design: Array,
-    groups: Array,
-    output_fits: Sequence[LinearFit],
-    rng: "np.random.Generator",
-) -> _Frame:
-    """Whiten a node's parents, and regress each of its outputs on x and the dimensions before.
+class _Columns(NamedTuple):
+    """A node's values (n, dimensions) on the sample. The node is one `with_views`."""
 
-    The node is one `with_views`. `loose` holds the `latent` outputs, which have no ties.
-    """
+    node: GraphNode
+    y: Array  # as its frame reads them
+    targets: Array  # the same with no ties
+
+    @classmethod
+    def of(
+        cls,
+        node: GraphNode,
+        domains: Sequence[Domain],
+        z: Array,
+        loose: Array,
+        rng: "np.random.Generator",
+    ) -> "_Columns":
+        """Take them from the outputs, and from their `latent` stand-ins."""
+        y = z[:, node.parents + node.outputs]
+        targets = loose[:, node.parents + node.outputs]
+        for i, parent in enumerate(node.parents):
+            if not domains[parent].ordered:
+                y[:, i] = domains[parent].view(y[:, i], i - node.parents.index(parent))
+                targets[:, i] = y[:, i] + rng.uniform(-0.5, 0.5, len(y))
+        return cls(node, y, targets)
+
+    def regressions(self, recipe: Recipe, domains: Sequence[Domain]) -> list[Regression]:
+        """Return one for each output but the categories, on the dimensions that it follows."""
+        links = first_links(self.node, recipe.bandwidth_form, domains)
+        return [
+            Regression(self.targets[:, j], self.y[:, links[j] : j])
+            for j, output in enumerate(self.node.outputs, len(self.node.parents))
+            if domains[output].kind != CLASSES
+        ]
+
+
+def _frame(
+    recipe: Recipe,
+    columns: _Columns,
+    domains: Sequence[Domain],
+    design: Array,
+    parent_fits: Mapping[int, LinearFit],
+    own_fits: Iterator[LinearFit],
+) -> _Frame:
+    """Whiten a node's parents, and take the next fits for its `regressions`."""
+    node, y, targets = columns
     n_parents = len(node.parents)
-    y = sample.z[:, node.parents + node.outputs]
-    targets = loose[:, node.parents + node.outputs]
-    for i, parent in enumerate(node.parents):
-        if not domains[parent].ordered:
-            y[:, i] = domains[parent].view(y[:, i], i - node.parents.index(parent))
-            targets[:, i] = y[:, i] + rng.uniform(-0.5, 0.5, len(y))
     n_dims = y.shape[1]
     n_features = design.shape[1]
     matrix = np.zeros((n_dims, n_dims))
     path = np.zeros((n_dims, n_features))
     shift = np.zeros(n_dims)
     if n_parents:
-        if recipe.residual_parents:
-            path[:n_parents] = [output_fits[j].slopes * domains[j].ordered for j in node.parents]
+        for i, parent in enumerate(node.parents):
+            if parent in parent_fits:
+                path[i] = parent_fits[parent].slopes
         centred = targets[:, :n_parents] - design @ path[:n_parents].T
-        shift[:n_parents] = np.median(centred, axis=0)
+        shift[:n_parents] = quantile(centred.T, 0.5)
         centred -= shift[:n_parents]
         diagonal = recipe.bandwidth_form == "diagonal"
         white = np.diag(1 / deviation(centred)) if diagonal else whitening(centred)
         matrix[:n_parents, :n_parents] = white
         path[:n_parents] = white @ path[:n_parents]
         shift[:n_parents] = white @ shift[:n_parents]
-    links = first_links(node, recipe.bandwidth_form, domains)
     for j, output in enumerate(node.outputs, n_parents):
         if domains[output].kind == CLASSES:
             matrix[j, j] = 1
             continue
-        first = links[j]
-        regressors = np.hstack([design, y[:, first:j]])
-        regressor_groups = np.concatenate([groups, np.zeros(j - first, int)])
-        fit = robust_ridge(regressors, targets[:, j], regressor_groups, sample.weights)
-        matrix[j, first : j + 1] = np.append(-fit.slopes[n_features:], 1) / fit.scale
+        fit = next(own_fits)
+        row = np.append(-fit.slopes[n_features:], 1)
+        matrix[j, j + 1 - len(row) : j + 1] = row / fit.scale
         path[j] = fit.slopes[:n_features] / fit.scale
         shift[j] = fit.intercept / fit.scale
     if domains[node.outputs[-1]].kind != CLASSES:
-        y[:, -1] = targets[:, -1]
+        y = np.column_stack([y[:, :-1], targets[:, -1]])
     return _Frame(matrix, path, shift, y @ matrix.T - design @ path.T - shift)
+
+
+def _fit_frames(
+    recipe: Recipe,
+    nodes: Structure,
+    domains: Sequence[Domain],
+    features: Features,
+    sample: Sample,
+    rng: "np.random.Generator",
+    n_threads: int,
+) -> list[_Frame]:
+    """Regress each output on x and the dimensions before it, and each parent on x alone."""
+    design = features.expand(sample.x, np.float64)
+    loose = latent(sample.z, domains, design, rng)
+    parents = []
+    if recipe.residual_parents:
+        parents = sorted({j for node in nodes for j in node.parents if domains[j].ordered})
+    columns = [_Columns.of(node, domains, sample.z, loose, rng) for node in nodes]
+    regressions = [Regression.plain(loose[:, j]) for j in parents]
+    regressions += [one for each in columns for one in each.regressions(recipe, domains)]
+    fits = robust_ridge(design, feature_groups(features), sample.weights, regressions, n_threads)
+    parent_fits = dict(zip(parents, fits, strict=False))
+    own_fits = iter(fits[len(parents) :])
+    return [_frame(recipe, each, domains, design, parent_fits, own_fits) for each in columns]
 
 
 def _place_kernels(
@@ -159,24 +198,14 @@ def start_member(
     dtype: str,
     rng: "np.random.Generator",
     domains: Sequence[Domain] = (),
+    n_threads: int = 1,
 ) -> Member:
     """Return an untrained member, for outputs of these domains or else real ones."""
     domains = domains or [REAL_LINE] * sample.z.shape[1]
     nodes = [with_views(node, domains) for node in structure]
     largest_node = max(len(node.parents + node.outputs) for node in nodes)
     sample = sample.first(features.size + largest_node)
-    design = features.expand(sample.x, np.float64)
-    groups = feature_groups(features)
-    loose = latent(sample.z, domains, design, rng)
-    output_fits = (
-        fit_each_output(sample._replace(z=loose), features) if recipe.residual_parents else []
-    )
-    frames = []
-    for node in nodes:
-        threads.checkpoint()
-        frames.append(
-            _fit_frame(recipe, node, domains, sample, loose, design, groups, output_fits, rng)
-        )
+    frames = _fit_frames(recipe, nodes, domains, features, sample, rng, n_threads)
     layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype, domains)
 
     bias = np.zeros(layout.n_parameters)

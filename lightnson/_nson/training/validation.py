@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from lightnson._columns.scaling import quantile
 from lightnson._columns.unfamiliar import needs_stand_ins
 from lightnson._nson.inference.components import Component, ranged
 from lightnson._nson.inference.particles import ParticleEngine
@@ -150,8 +151,9 @@ class Scorer:
         seen = self._seen
         terms = np.fmax(np.concatenate(parts, axis=1, dtype=np.float64)[..., 0], -1e30)
         gap = _OUTLIER_GAP * len(rows.z) / len(terms)
-        floor = np.median(terms[seen] if seen.any() else 0) - gap
-        terms = np.maximum(terms, floor) - np.log1p(np.maximum(floor - terms, 0))
+        floor = (quantile(terms[seen], 0.5) if seen.any() else 0) - gap
+        outlying = terms < floor
+        terms[outlying] = floor - np.log1p(floor - terms[outlying])
         return (terms * seen).sum(axis=0)
 
     def reduce(self, parts: Sequence[Array]) -> float:

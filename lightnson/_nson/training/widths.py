@@ -62,7 +62,7 @@ def fit_width(
 
     def log_likelihood(log_factor: float) -> float:
         placed = Member.together_on(backend, [with_width(m, log_factor) for m in members])
-        each = np.array([Scorer(backend, rows, member, often=False).by_row() for member in placed])
+        each = np.array(backend.map(lambda m: Scorer(backend, rows, m, False).by_row(), placed))
         mixed = np.logaddexp.reduce(each + np.log(weights)[:, None], axis=0)
         # Where outputs are missing, the members score different nodes and cannot be mixed.
         return rows.n_effective * float(np.where(complete, mixed, weights @ each) @ rows.weights)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Curves
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import (
     N_WAVES,
@@ -28,6 +29,7 @@ from lightnson.backends.protocol import (
 )
 
 from . import conditional, convolution, copies, density, network, periodic, products
+from .curves import unmap
 from .head import Shards
 from .head import head as head_kernel
 from .lanes import WIDTH
@@ -85,6 +87,8 @@ class CpuBackend(Backend):
     """Numba kernels."""
 
     name = "cpu"
+    summary_rows = 128
+    rounds_by_batch = False
     _least_work = 150_000  # that repays waking a thread
 
     def _parts(self, work: float, n_items: int) -> int:
@@ -181,6 +185,13 @@ class CpuBackend(Backend):
             np.arange(nodes.start, nodes.stop), int(shared), noise, terms, nothing
         )
         conditional.visit((0, 1), layout.tables_within(limits), theta, _as_groups(y, shared), job)
+
+    def unmap(self, curves: Curves, z: Array) -> Array:
+        if z.shape[2] < WIDTH:  # most lanes would idle
+            return super().unmap(curves, z)
+        y = np.empty((z.shape[1], len(z), z.shape[2]))
+        unmap(curves.table, np.ascontiguousarray(z), y)
+        return y
 
     # Training.
 

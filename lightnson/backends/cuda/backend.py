@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Curves
 from lightnson.backends.layout import FIRST_DIM, Layout, Theta
 from lightnson.backends.protocol import (
     Backend,
@@ -47,13 +48,15 @@ class GpuBackend(Backend):
     name = "gpu"
     resident_cells = 1 << 29
     summary_rows = 2_048
-    summary_cells = 1 << 24
+    summary_cells = 1 << 26
+    evidence_cells = 1 << 26
 
     def __init__(self, n_threads: int | None = None) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
         self.xp = runtime.load_cupy()
         self._n_streams = min(n_threads or _MOST_STREAMS, _MOST_STREAMS)
-        self._tables: WeakKeyDictionary[Layout, dict[int, list[Array]]] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[Layout | Curves, dict[int, list[Array]]]  # by device
+        self._tables = WeakKeyDictionary()
 
     # Memory and streams.
 
@@ -90,6 +93,8 @@ class GpuBackend(Backend):
         return [list(itertools.islice(placed, len(group))) for group in lists]
 
     def to_host(self, arrays: Sequence[Array]) -> list[Array]:
+        if isinstance(arrays[0], np.ndarray):
+            return list(arrays)
         if len(arrays) == 1:
             return [arrays[0].get()]
         flat = self.xp.concatenate([array.ravel() for array in arrays]).get()
@@ -232,6 +237,17 @@ class GpuBackend(Backend):
         for target, result in zip(changed, self._beside(y, placed), strict=True):
             if result is not target:
                 target[...] = result
+
+    def unmap(self, curves: Curves, z: Array) -> Array:
+        if isinstance(z, np.ndarray):
+            return super().unmap(curves, z)
+        placed = self._tables.setdefault(curves, {})
+        device = self.xp.cuda.runtime.getDevice()
+        if device not in placed:
+            placed[device] = [self.to_device(curves.table)]
+        y = self.empty((z.shape[1], len(z), z.shape[2]), np.float64)
+        self._launch("unmap", z.dtype, z.size, *placed[device], z, *z.shape, y)
+        return y
 
     # Training.
 

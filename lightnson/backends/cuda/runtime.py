@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lightnson.backends import domains, families, layout, protocol
+from lightnson.backends import curves, domains, families, layout, protocol
 
 OPTIONS = ("--std=c++17",)
 BLOCK = 128
@@ -20,12 +20,15 @@ _FILES = (
     "density.cu",
     "gradient.cu",
     "conditional.cu",
+    "curves.cu",
     "network.cu",
     "periodic.cu",
     "convolution.cu",
     "feed.cu",
 )
 _CONSTANTS = {
+    curves: "CENTRE SCALE LOWEST HIGHEST SKEW_SCALE SKEW_SHIFT SKEW_LOW SKEW_HIGH "
+    "TAPER_START TAPER_LENGTH TAPER_GROWTH CURVE_SIZE",
     families: "GAUSSIAN STUDENT_T LAPLACE NARROW_SINGLE NARROW_DOUBLE",
     domains: "PLAIN CIRCLE CLASSES KIND FIRST_NUMBER COUNT WHOLE OTHER_CLASS INSET",
     layout: "LOG_LIMIT FARTHEST FIRST_DIM FIRST_OWN FIRST_ROW N_KERNELS "

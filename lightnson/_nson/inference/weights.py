@@ -1,0 +1,87 @@
+"""Weighted particles for some rows, on the host or on a device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+
+class Particles(NamedTuple):
+    """Draws from p(z | given) for n rows. The last two fields are on the host."""
+
+    z: Array  # (D, n, M)
+    weights: Array  # (n, M), with a sum of 1 in each row
+    log_evidence: Array  # (n,) log p(given)
+    effective_size: Array  # (n,) 1 / Σ w², or what stands for it after resampling
+
+    def take(self, rows: Array) -> "Particles":
+        """Return some of the rows, in their order."""
+        if len(rows) == len(self.weights):
+            return self
+        placed = np.asarray(rows, like=self.z)
+        on_host = self.log_evidence[rows], self.effective_size[rows]
+        return Particles(self.z.take(placed, axis=1), self.weights[placed], *on_host)
+
+    def put(self, rows: Array, other: "Particles") -> None:
+        """Replace some of the rows."""
+        placed = np.asarray(rows, like=self.z)
+        other = other.resized(self.z.shape[2])
+        self.z[:, placed] = other.z
+        self.weights[placed] = other.weights
+        self.log_evidence[rows] = other.log_evidence
+        self.effective_size[rows] = other.effective_size
+
+    def resized(self, size: int) -> "Particles":
+        """Return them with every point twice, or undo that, so that there are `size` in a row."""
+        if size == self.z.shape[2]:
+            return self
+        if size < self.z.shape[2]:
+            return self._replace(z=self.z[..., :size], weights=2 * self.weights[:, :size])
+        z = np.concatenate([self.z, self.z], axis=2)
+        return self._replace(z=z, weights=np.concatenate([self.weights / 2] * 2, axis=1))
+
+    def resampled(self, size: int, offset: float) -> Array:
+        """Return `size` points of equal weight for each row, (D, n, size)."""
+        return gather(self.z, resample(self.weights, size, offset))
+
+
+def weigh(backend: Backend, z: Array, log_weights: Array) -> Particles:
+    """Normalise importance weights (n, M). Their mean before that estimates the evidence."""
+    peak = log_weights.max(axis=1, keepdims=True).astype(np.float64)
+    weights = np.exp(log_weights - peak)
+    mass = weights.sum(axis=1)
+    weights /= mass[:, None]
+    log_evidence = peak[:, 0] + np.log(mass / weights.shape[1])
+    return Particles(
+        z, weights, *backend.to_host([log_evidence, 1 / np.square(weights).sum(axis=1)])
+    )
+
+
+def equally_weighted(z: Array, log_evidence: Array, effective_size: Array) -> Particles:
+    """Return particles for points that have been resampled."""
+    weights = np.empty(z.shape[1:], np.float64, like=z)
+    weights[...] = 1 / z.shape[2]
+    return Particles(z, weights, log_evidence, effective_size)
+
+
+def resample(weights: Array, size: int, offset: float) -> Array:
+    """Return indices (..., size) in proportion to weights (..., M), by systematic resampling."""
+    count = weights.shape[-1]
+    cumulative = np.cumsum(weights, axis=-1).reshape(-1, count)
+    # How many of the new points come from each old one, or from one before it. In whole numbers
+    # all the rows can be searched at once, and none changes another's rounding.
+    reached = np.floor(cumulative * (size / cumulative[:, -1:]) + (1 - offset))
+    reached = np.fmax(np.fmin(reached, size), 0).astype(np.int64)
+    reached[:, -1] = size
+    rows = np.arange(len(reached), like=reached)[:, None]
+    wanted = np.arange(len(reached) * size, like=reached)
+    found = np.searchsorted((reached + size * rows).ravel(), wanted, side="right")
+    return (found.reshape(-1, size) - count * rows).reshape(*weights.shape[:-1], size)
+
+
+def gather(z: Array, chosen: Array) -> Array:
+    """Return the points (D, n, size) of z (D, n, M) that are chosen (n, size) in each row."""
+    places = chosen + z.shape[2] * np.arange(len(chosen), like=chosen)[:, None]
+    return z.reshape(len(z), -1).take(places, axis=1)

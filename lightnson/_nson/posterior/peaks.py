@@ -1,0 +1,94 @@
+"""The joint maximum of the density: many starts, of which the best are refined by L-BFGS."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lightnson._nson.inference import cell_modes, modes
+from lightnson._nson.inference.beams import beams
+from lightnson._nson.inference.components import at_row
+from lightnson._nson.inference.weights import gather
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+
+from .query import Chunk, Query
+
+# A row's search starts from the densest few of some points of its cloud, and of all its beams.
+_CLOUD_POINTS = 512
+_MORE_CLOUD_POINTS = 2_048  # where there are no beams, which know nothing of walls and cells
+_CLOUD_STARTS = 8
+_BEAM_STARTS = 24
+# For each step, how many of a row's searches take it.
+_SURVIVORS = [64] * 6 + [12] * 8 + [5] * 16 + [3] * 270
+_MARGINAL_SURVIVORS = [64] * 3 + [3] * 30  # where each value is an integral
+
+
+def _densest(query: Query, chunk: Chunk, points: Array, count: int) -> Array:
+    """Return the densest few of each row's points (D, n, M)."""
+    density = modes.user_density(query.backend, chunk.components, query.model.outputs, points)
+    return gather(points, np.argsort(-density, axis=1, kind="stable")[:, :count])
+
+
+def _starts(
+    query: Query, chunk: Chunk, absent: Array, report: Callable[[Array], object]
+) -> tuple[list[Array], Array]:
+    """Return each row's starts (D, S), and the outputs' deviations (D, n)."""
+    outputs = query.model.outputs
+    components = chunk.components
+    has_beams = components[0].layout.plain and components[0].limits is None
+    size = _CLOUD_POINTS if has_beams else _MORE_CLOUD_POINTS
+    engine = query.engine
+    if not query.informed[:, chunk.rows].any():  # then no point is wasted
+        engine = engine._replace(size=size)
+    clouds = {}
+    patterns = {}
+    for i, cloud in engine.clouds(components, chunk.given):
+        report(cloud.effective_size)
+        patterns[i] = cell_modes.commonest(
+            outputs, cloud, np.isnan(chunk.given[:, i]) & ~absent[:, i]
+        )
+        whole = cloud.weights is None and cloud.values.shape[1] == size
+        clouds[i] = cloud if whole else cloud._replace(values=cloud.thinned(size), weights=None)
+    points = np.stack([clouds[i].values for i in range(len(clouds))], axis=1)
+
+    found = [_densest(query, chunk, points, _CLOUD_STARTS if has_beams else _BEAM_STARTS)]
+    for component in components if has_beams else ():
+        threads.checkpoint()
+        paths = beams(query.backend, component, chunk.given)
+        found.append(_densest(query, chunk, paths, max(2, _BEAM_STARTS // len(components))))
+    starts = list(np.concatenate(found, axis=2, dtype=np.float64).swapaxes(0, 1))
+    for i in range(len(starts)) if any(domain.has_cells for domain in outputs.domains) else ():
+        threads.checkpoint()
+        if absent[:, i].any():
+            starts[i] = np.hstack([starts[i], patterns[i]])
+        else:
+            row = at_row(components, i)
+            free = np.isnan(chunk.given[:, i])
+            starts[i] = cell_modes.improved(query.backend, row, outputs, clouds[i], starts[i], free)
+    return starts, points.std(axis=2, dtype=np.float64)
+
+
+def mode(query: Query, columns: Sequence[int]) -> Array:
+    """Return the densest point (n, columns)."""
+    absent = ~query.given_mask  # the outputs that are neither asked about nor given
+    absent[list(columns)] = False
+    result = np.empty((len(query.x), len(columns)))
+
+    def run(chunk: Chunk) -> None:
+        left_out = absent[:, chunk.rows]
+        starts, deviations = _starts(query, chunk, left_out, report)
+        rows = np.repeat(np.arange(len(starts)), [part.shape[1] for part in starts])
+        units = np.where(np.isnan(chunk.given) & ~left_out, deviations + 1e-9, 0)[:, rows]
+        objective = modes.joint_objective(query.backend, chunk.components)
+        survivors = _SURVIVORS
+        if left_out.any():
+            objective = modes.marginal_objective(query.engine, chunk.components, left_out)
+            survivors = _MARGINAL_SURVIVORS
+        limits = chunk.components[0].limits
+        z = np.hstack(starts)
+        z = modes.climb(objective, query.model.outputs, z, rows, units, limits, survivors)
+        result[chunk.rows] = query.to_user(z[..., None], columns, chunk.rows)[..., 0]
+
+    with query.watching_weights() as report:
+        query.each_chunk(run)
+    return result
