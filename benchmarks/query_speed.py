@@ -46,7 +46,7 @@ def time_here(name: str, data: Path, path: Path) -> dict[str, float]:
         queries["`impute` of half"] = 4, lambda n: model.impute(x[:n], known[:n])
     found = {}
     for title, (one_in, query) in queries.items():
-        query(4)
+        query(len(x) if one_in == 1 else 4)  # compiles, and measures any trends beyond the inputs
         start = time.perf_counter()
         query(len(x) // one_in)
         found[title] = len(x) // one_in / (time.perf_counter() - start)

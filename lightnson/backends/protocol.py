@@ -154,9 +154,11 @@ class Backend(ABC):
     # A summary evaluates the networks on so many rows at once, and draws so many coordinates of
     # particles. A CPU wants them to stay in its cache.
     summary_rows = 32
-    rounds_by_batch = True  # whether `product` may round a column differently among more columns
     summary_cells = 1 << 17
-    evidence_cells = 1 << 22  # the same under evidence, where each component has a share
+    # The same under evidence, where rows differ so much in cost that threads want small chunks.
+    evidence_rows = 32
+    evidence_cells = 1 << 22
+    rounds_by_batch = True  # whether `product` may round a column differently among more columns
 
     def __init__(self, n_threads: int | None = None) -> None:
         self.n_threads = n_threads or threads.available_cores()

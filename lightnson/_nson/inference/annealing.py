@@ -104,7 +104,7 @@ def anneal(problem: Evidence, found: Particles, move: bool) -> Particles:
     for log_factor in np.arange(_LOG_WIDENING_STEP, LOG_LIMIT, _LOG_WIDENING_STEP):
         wide = _widened(component, nodes, log_factor)
         easier = Evidence(backend, wide, problem.given, problem.points, size)
-        start, _ = easier.infer()
+        start = easier.infer()
         easier.move_weak(start, np.ones(1, bool))
         if _worst(easier, start, linked[:, None]) < _ORDINARY:
             break

@@ -28,7 +28,7 @@ from .proposal import Moments, Proposal
 from .weights import Particles, equally_weighted, weigh
 
 _PLENTY = 512  # effective particles; resampling these would add more noise than moves remove
-_ROUNDS_OF_MOVES = 3
+_ROUNDS_OF_MOVES = 6
 # The first two methods are good enough if one particle in so many is effective.
 _ENOUGH_FROM_PARENTS = 3
 _ENOUGH_WITH_GAUSSIAN = 8
@@ -162,17 +162,13 @@ class Evidence:
     def _weak(self, found: Particles) -> Array:
         return found.effective_size < min(self.size / _ENOUGH_WITH_GAUSSIAN, _PLENTY)
 
-    def infer(self) -> tuple[Particles, Array]:
-        """Return each row's particles from the first method that is good enough, before moves.
-
-        Also return which rows (n,) have twice as many. Beside those, the others are `resized`.
-        """
+    def infer(self) -> Particles:
+        """Return each row's particles from the first method that is good enough, before moves."""
         found = self.from_parents()
-        doubled = found.effective_size < self.size / _ENOUGH_FROM_PARENTS
-        rows = np.flatnonzero(doubled)
+        rows = np.flatnonzero(found.effective_size < self.size / _ENOUGH_FROM_PARENTS)
         if len(rows):
             second = self.take(rows).with_gaussian(found.take(rows))
-            found = found.resized(2 * self.size)
+            found = found.widened(2 * self.size)
             better = np.flatnonzero(np.isfinite(second.log_evidence))
             found.put(rows[better], second.take(better))
         rows = np.flatnonzero(self._weak(found) & (self.informed.sum(axis=0) > 1))
@@ -180,7 +176,7 @@ class Evidence:
             third = self.take(rows).sequential()
             better = np.flatnonzero(third.effective_size > found.effective_size[rows])
             found.put(rows[better], third.take(better))
-        return found, doubled
+        return found
 
     def moved(self, particles: Particles) -> Particles:
         """Resample, and spread the copies out again. That does not change the evidence."""

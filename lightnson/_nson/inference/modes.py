@@ -108,10 +108,11 @@ def marginal_objective(
             parts = zip(weighted.components, weighted.shares, weighted.found, strict=True)
             for component, shares, particles in parts:
                 for i, lane in enumerate(weighted.rows):
-                    only_row = np.full(particles.z.shape[2], i)
-                    points = particles.z[:, i]
+                    count = particles.counts[i]
+                    only_row = np.full(count, i)
+                    points = particles.z[:, i, :count]
                     _, joint = _value_and_gradient(engine.backend, component, points, only_row)
-                    gradients[:, lane] += shares[i] * joint @ particles.weights[i]
+                    gradients[:, lane] += shares[i] * joint @ particles.weights[i, :count]
         return values, gradients
 
     return objective

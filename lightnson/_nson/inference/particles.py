@@ -58,11 +58,10 @@ class Weighted(NamedTuple):
         total = np.cumsum(shares, axis=0)[-1]  # in an order that is the same for a lone row
         return cls(rows, components, found, shares / total, peak + np.log(total))
 
-    def take(self, places: Array, size: int) -> "Weighted":
-        """Return some of the rows, with each component's particles `resized`."""
+    def take(self, places: Array) -> "Weighted":
+        """Return some of the rows."""
         components = [component.take(places) for component in self.components]
-        found = [particles.take(places).resized(size) for particles in self.found]
-        return Weighted.of(self.rows[places], components, found)
+        return Weighted.of(self.rows[places], components, [p.take(places) for p in self.found])
 
     @property
     def effective_size(self) -> Array:
@@ -71,11 +70,30 @@ class Weighted(NamedTuple):
             s**2 / p.effective_size for s, p in zip(self.shares, self.found, strict=True)
         )
 
-    def points(self) -> tuple[Array, Array]:
-        """Return all the particles (D, n, M), and their weights (n, M)."""
-        shares = np.asarray(self.shares[..., None], like=self.found[0].weights)
-        weights = [shares[i] * particles.weights for i, particles in enumerate(self.found)]
-        return np.concatenate([p.z for p in self.found], axis=2), np.concatenate(weights, axis=1)
+    def clouds(self, most_cells: int) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield a few rows' places, all their particles (D, n, M), and the weights (n, M).
+
+        Rows come together only if they have the same counts, so none depends on its neighbours.
+        """
+        like = self.found[0].z
+        shares = np.asarray(self.shares[..., None], like=like)
+        counts = np.array([particles.counts for particles in self.found])
+        patterns, kinds = np.unique(counts.T, axis=0, return_inverse=True)
+        for kind, pattern in enumerate(patterns.tolist()):
+            alike = np.flatnonzero(kinds == kind)
+            step = math.ceil(most_cells / (len(like) * sum(pattern)))
+            for first in range(0, len(alike), step):
+                places = alike[first : first + step]
+                rows = np.asarray(places, like=like)
+                z = np.empty((len(like), len(places), sum(pattern)), like.dtype, like=like)
+                weights = np.empty(z.shape[1:], np.float64, like=like)
+                start = 0
+                for i, (particles, count) in enumerate(zip(self.found, pattern, strict=True)):
+                    own = slice(start, start + count)
+                    z[..., own] = particles.z[:, rows, :count]
+                    weights[:, own] = shares[i][rows] * particles.weights[rows, :count]
+                    start += count
+                yield places, z, weights
 
 
 class ParticleEngine(NamedTuple):
@@ -97,9 +115,9 @@ class ParticleEngine(NamedTuple):
         for weighted in self.weighted(
             [c.take(rows) for c in components], given[:, rows], move=True
         ):
-            z, weights = weighted.points()
-            for i, size in enumerate(weighted.effective_size):
-                yield rows[weighted.rows[i]], Cloud(z[:, i], weights[i], size)
+            sizes = weighted.effective_size
+            for (i,), z, weights in weighted.clouds(most_cells=1):
+                yield rows[weighted.rows[i]], Cloud(z[:, 0], weights[0], sizes[i])
 
     def prior_noise(
         self, components: Sequence[Component], far: bool = False
@@ -162,8 +180,7 @@ class ParticleEngine(NamedTuple):
                 Evidence(self.backend, component, given[:, rows], self.points, count)
                 for component in own
             ]
-            particles, doubled = zip(*(problem.infer() for problem in problems), strict=True)
-            weighted = Weighted.of(rows, own, particles)
+            weighted = Weighted.of(rows, own, [problem.infer() for problem in problems])
             # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
             best = weighted.shares.argmax(axis=0)
             surprising = np.zeros(len(rows), bool)
@@ -172,13 +189,10 @@ class ParticleEngine(NamedTuple):
                     problem.move_weak(found, weighted.shares[i] >= _LEAST_MOVED_SHARE)
                 if len(places := np.flatnonzero(best == i)):
                     surprising[places] = is_surprising(problem.take(places), found.take(places))
-            # A row's number of particles must not depend on the rows beside it.
-            sizes = count * (1 + np.any(doubled, axis=0))
-            for size in np.unique(sizes[~surprising]).tolist():
-                yield weighted.take(np.flatnonzero(~surprising & (sizes == size)), size)
+            if not surprising.all():
+                yield weighted.take(np.flatnonzero(~surprising))
             for place in np.argwhere(surprising):
-                row = weighted.take(place, sizes[place].item())
-                yield self._annealed(row, given[:, rows[place]], move)
+                yield self._annealed(weighted.take(place), given[:, rows[place]], move)
 
     def _annealed(self, row: Weighted, given: Array, move: bool) -> Weighted:
         """Anneal one row. A light component is done again in full if it turns out to be heavy."""

@@ -9,38 +9,44 @@ from lightnson.backends.protocol import Backend
 
 
 class Particles(NamedTuple):
-    """Draws from p(z | given) for n rows. The last two fields are on the host."""
+    """Draws from p(z | given) for n rows. The last three fields are on the host."""
 
     z: Array  # (D, n, M)
     weights: Array  # (n, M), with a sum of 1 in each row
     log_evidence: Array  # (n,) log p(given)
     effective_size: Array  # (n,) 1 / Σ w², or what stands for it after resampling
+    counts: Array  # (n,) how many of the M places each row uses; the others have no weight
 
     def take(self, rows: Array) -> "Particles":
-        """Return some of the rows, in their order."""
-        if len(rows) == len(self.weights):
+        """Return some of the rows in their order, with only the places that they use."""
+        if len(rows) == len(self.weights) and self.counts.max() == self.z.shape[2]:
             return self
         placed = np.asarray(rows, like=self.z)
-        on_host = self.log_evidence[rows], self.effective_size[rows]
-        return Particles(self.z.take(placed, axis=1), self.weights[placed], *on_host)
+        size = int(self.counts[rows].max(initial=1))
+        on_host = self.log_evidence[rows], self.effective_size[rows], self.counts[rows]
+        z = self.z.take(placed, axis=1)
+        z = z if size == z.shape[2] else z[..., :size].copy()
+        return Particles(z, self.weights[placed, :size], *on_host)
+
+    def widened(self, size: int) -> "Particles":
+        """Return them with so many places in each row."""
+        z = np.empty((*self.z.shape[:2], size), self.z.dtype, like=self.z)
+        weights = np.empty(z.shape[1:], np.float64, like=z)
+        z[..., : self.z.shape[2]] = self.z
+        weights[:, : self.z.shape[2]] = self.weights
+        weights[:, self.z.shape[2] :] = 0
+        return self._replace(z=z, weights=weights)
 
     def put(self, rows: Array, other: "Particles") -> None:
         """Replace some of the rows."""
         placed = np.asarray(rows, like=self.z)
-        other = other.resized(self.z.shape[2])
-        self.z[:, placed] = other.z
-        self.weights[placed] = other.weights
+        size = other.z.shape[2]
+        self.z[:, placed, :size] = other.z
+        self.weights[placed, :size] = other.weights
+        self.weights[placed, size:] = 0
         self.log_evidence[rows] = other.log_evidence
         self.effective_size[rows] = other.effective_size
-
-    def resized(self, size: int) -> "Particles":
-        """Return them with every point twice, or undo that, so that there are `size` in a row."""
-        if size == self.z.shape[2]:
-            return self
-        if size < self.z.shape[2]:
-            return self._replace(z=self.z[..., :size], weights=2 * self.weights[:, :size])
-        z = np.concatenate([self.z, self.z], axis=2)
-        return self._replace(z=z, weights=np.concatenate([self.weights / 2] * 2, axis=1))
+        self.counts[rows] = other.counts
 
     def resampled(self, size: int, offset: float) -> Array:
         """Return `size` points of equal weight for each row, (D, n, size)."""
@@ -54,16 +60,15 @@ def weigh(backend: Backend, z: Array, log_weights: Array) -> Particles:
     mass = weights.sum(axis=1)
     weights /= mass[:, None]
     log_evidence = peak[:, 0] + np.log(mass / weights.shape[1])
-    return Particles(
-        z, weights, *backend.to_host([log_evidence, 1 / np.square(weights).sum(axis=1)])
-    )
+    log_evidence, size = backend.to_host([log_evidence, 1 / np.square(weights).sum(axis=1)])
+    return Particles(z, weights, log_evidence, size, np.full(len(size), z.shape[2]))
 
 
 def equally_weighted(z: Array, log_evidence: Array, effective_size: Array) -> Particles:
     """Return particles for points that have been resampled."""
     weights = np.empty(z.shape[1:], np.float64, like=z)
     weights[...] = 1 / z.shape[2]
-    return Particles(z, weights, log_evidence, effective_size)
+    return Particles(z, weights, log_evidence, effective_size, np.full(z.shape[1], z.shape[2]))
 
 
 def resample(weights: Array, size: int, offset: float) -> Array:
@@ -74,7 +79,7 @@ def resample(weights: Array, size: int, offset: float) -> Array:
     # all the rows can be searched at once, and none changes another's rounding.
     reached = np.floor(cumulative * (size / cumulative[:, -1:]) + (1 - offset))
     reached = np.fmax(np.fmin(reached, size), 0).astype(np.int64)
-    reached[:, -1] = size
+    reached[(cumulative >= cumulative[:, -1:]) | np.isnan(cumulative)] = size
     rows = np.arange(len(reached), like=reached)[:, None]
     wanted = np.arange(len(reached) * size, like=reached)
     found = np.searchsorted((reached + size * rows).ravel(), wanted, side="right")

@@ -68,13 +68,13 @@ def _locations(member: Member, x: Array) -> Array:
     """Return the mean (V, n) of each dimension of each node, for compact inputs (n, C)."""
     layout = member.layout
     theta = member.theta(get_backend("numpy", 1), x)
+    values = layout.values(theta, np.arange(layout.n_parameters))
     parts = []
     for rows in layout.rows:
-        logits = layout.values(theta, rows.logit)
-        weights = np.exp(logits - np.logaddexp.reduce(logits))
-        centre = (weights * layout.values(theta, rows.centre)).sum(axis=1)
-        scale = np.exp(np.clip(layout.values(theta, rows.log_scale), -LOG_LIMIT, LOG_LIMIT))
-        parts.append(layout.values(theta, rows.shift) + scale * centre)
+        weights = np.exp(values[rows.logit] - np.logaddexp.reduce(values[rows.logit]))
+        centre = (weights * values[rows.centre]).sum(axis=1)
+        scale = np.exp(np.clip(values[rows.log_scale], -LOG_LIMIT, LOG_LIMIT))
+        parts.append(values[rows.shift] + scale * centre)
     return theta.offset + np.concatenate(parts)
 
 

@@ -74,7 +74,7 @@ def probabilities(query: Query, output: int) -> Array:
             report(weighted.effective_size)
             for i, row in enumerate(chunk.rows[weighted.rows]):
                 threads.checkpoint()
-                result[row] = of_row(row, weighted.take(np.array([i]), weighted.found[0].z.shape[2]))
+                result[row] = of_row(row, weighted.take(np.array([i])))
 
     known = np.flatnonzero(query.given_mask[output])
     if query.known is not None:

@@ -66,7 +66,8 @@ def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | Non
 
         # Only the particles that integrate an output out need the parameters on the host.
         complete = query.known is None and len(columns) == n_outputs and not np.isnan(y).any()
-        query.each_chunk(run, size=size, on_device=complete and both is None)
+        device_rows = query.backend.summary_rows if complete and both is None else 0
+        query.each_chunk(run, size=size, device_rows=device_rows)
     return np.where(impossible, -np.inf, result)
 
 

@@ -162,12 +162,12 @@ class Query:
         rows: Array | None = None,
         size: int = BATCH,
         serial: bool = False,
-        on_device: bool = False,
+        device_rows: int = 0,
     ) -> None:
         """Call `work` on chunks of these rows, or of all.
 
-        `serial` keeps it on this thread. `on_device` leaves the components' parameters there,
-        in the chunks that have no ranges.
+        `serial` keeps it on this thread. With `device_rows`, chunks have so many rows, and the
+        components' parameters stay on the device unless there are ranges.
         """
         backend = self.backend
         rows = np.arange(len(self.x)) if rows is None else rows
@@ -175,7 +175,7 @@ class Query:
             return
         predictor = self.predictor
         in_doubt = needs_stand_ins(self.model.inputs, self.x[rows])
-        batch = backend.summary_rows if on_device else BATCH
+        batch = device_rows or BATCH
         # Rows with stand-ins have many components, so they never come in a device's large batches.
         groups = (rows[~in_doubt], False, batch), (rows[in_doubt], True, BATCH)
         tasks = [
@@ -191,7 +191,7 @@ class Query:
                     self.x[part], batch if backend.rounds_by_batch else 1, stand_ins
                 )
                 has_ranges = self.ranges is not None and not np.isnan(self.ranges[..., part]).all()
-                if has_ranges or not on_device:
+                if has_ranges or not device_rows:
                     components = to_host(backend, components)
                 given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
                 if self.known is not None:

@@ -119,17 +119,19 @@ def from_clouds(
 
     def with_evidence(chunk: Chunk) -> None:
         for weighted in engine.weighted(chunk.components, chunk.given, move=True):
-            report(weighted.effective_size)
-            own = chunk.rows[weighted.rows]
-            z, weights = weighted.points()
-            cloud = Cloud(query.to_user(z, columns, own), weights, weighted.effective_size)
-            (out[own],) = backend.to_host([summary(own, cloud)])
+            sizes = weighted.effective_size
+            report(sizes)
+            for places, z, weights in weighted.clouds(backend.summary_cells):
+                own = chunk.rows[weighted.rows[places]]
+                cloud = Cloud(query.to_user(z, columns, own), weights, sizes[places])
+                (out[own],) = backend.to_host([summary(own, cloud)])
 
     has_evidence = query.informed[:, rows].any(axis=0)
-    query.each_chunk(without_evidence, rows[~has_evidence], on_device=True)
+    query.each_chunk(without_evidence, rows[~has_evidence], device_rows=backend.summary_rows)
     plain = on_device and query.model.members[0].layout.plain  # walls need `loosening.py`
     with query.watching_weights() as report:
-        query.each_chunk(with_evidence, rows[has_evidence], on_device=plain)
+        device_rows = backend.evidence_rows if plain else 0
+        query.each_chunk(with_evidence, rows[has_evidence], device_rows=device_rows)
     return out
 
 

@@ -47,9 +47,8 @@ class GpuBackend(Backend):
 
     name = "gpu"
     resident_cells = 1 << 29
-    summary_rows = 2_048
-    summary_cells = 1 << 26
-    evidence_cells = 1 << 26
+    summary_rows = evidence_rows = 2_048
+    summary_cells = evidence_cells = 1 << 26
 
     def __init__(self, n_threads: int | None = None) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
