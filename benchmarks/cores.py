@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +130,9 @@ def fits_row(name: str, label: str, folder: Path, args: argparse.Namespace) -> l
     ]
     first, *others = np.min(turns, axis=0)
     cells = [f"{first:.1f}", *(f"{s:.1f} ({first / s:.2f}×)" for s in others)]
+    with ThreadPoolExecutor(2) as pool:  # what the machine's two cores can give at best
+        pair = pool.map(lambda _: fit_elsewhere(folder, *arguments, "--threads", 1), range(2))
+        cells.append(f"{2 * first / np.mean(list(pair)):.2f}×")
     chains = []
     if folder == report.ROOT:
         chains = fit_elsewhere(folder, *arguments, "--threads", MANY_THREADS, "--chain")
@@ -169,7 +173,8 @@ def main() -> None:
     print(report.machine())
     header = ["task", "release", *(f"seconds on {n}" for n in args.threads)]
     rows = (fits_row(name, *release, args) for name in args.tasks for release in releases)
-    report.print_table([*header, "holds the GIL", "work over the longest chain"], rows)
+    header += ["two processes at once", "holds the GIL", "work over the longest chain"]
+    report.print_table(header, rows)
     header = ["a new process that fits 1,000 rows", "cache empty, s", "cache warm, s"]
     report.print_table(header, (start_row(*release) for release in releases))
 

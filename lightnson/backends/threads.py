@@ -133,6 +133,12 @@ def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
         for i in pending:
             checkpoint()
             results[i] = work(items[i])
+            together(reinforce, len(items) - 1 - i, n_threads)
+
+    def reinforce(index: int, count: int) -> None:
+        """Go on with the threads that have become spare, if there are any."""
+        if count > 1:
+            drain(index, count)
 
     together(drain, len(items), n_threads)
     return [results[i] for i in range(len(items))]

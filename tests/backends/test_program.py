@@ -63,6 +63,19 @@ def test_an_error_in_a_kernel_comes_back_with_its_message():
         program.Program([program.Stage(failing, 4, (np.zeros(4),))], [], 2)(5)
 
 
+def test_a_thread_that_has_become_spare_joins_a_list_that_is_under_way():
+    begun, workers = threading.Event(), set()
+
+    def item(i):
+        begun.set()
+        workers.add(threading.get_ident())
+        threading.Event().wait(0.002 * (len(workers) < 2))
+
+    jobs = [lambda: threads.run(item, range(2000), 2), lambda: begun.wait(30)]
+    threads.run(lambda job: job(), jobs, 2)
+    assert len(workers) == 2
+
+
 def test_a_thread_that_has_run_out_of_work_helps_the_others():
     teams = []
 
