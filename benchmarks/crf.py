@@ -1,4 +1,4 @@
-"""CRFs on handwritten words and on horses, with a race against CRFsuite."""
+"""CRFs on handwritten words, tables of labels and horses, with a race against CRFsuite."""
 
 import subprocess
 import time
@@ -11,6 +11,7 @@ import numpy as np
 import report
 from discrete_problems import words
 from scipy import ndimage
+from scipy.io import arff
 
 import lightnson as ln
 
@@ -22,6 +23,8 @@ def letters(data: Path) -> Iterator[list[str]]:
         (one, {}),
         (nine, {}),
         (one, {"objective": "max_margin"}),
+        (one, {"n_latent": 2}),
+        (nine, {"n_latent": 2}),
         (nine, {"hidden": (128,)}),
     ]:
         train, start = words(data, folds), time.perf_counter()
@@ -51,6 +54,23 @@ def race(data: Path, python: str) -> Iterator[list[str]]:
             f"{own:.1f}",
             f"{theirs / own:.1f}×",
         ]
+
+
+def several_labels(data: Path) -> Iterator[list[str]]:
+    """Yield the share of test rows that are entirely right, and the seconds of the fit."""
+    for name, n_labels in ("emotions", 6), ("yeast", 14):
+        train, test = (
+            np.array(arff.loadarff(data / "labels" / f"{name}-{part}.arff")[0].tolist(), float)
+            for part in ("train", "test")
+        )
+        row = [f"`{name}`"]
+        for graph in [], "tree", "complete":
+            start = time.perf_counter()
+            crf = ln.CRF(graph=graph).fit(train[:, :-n_labels], train[:, -n_labels:])
+            seconds = time.perf_counter() - start
+            right = (crf.predict(test[:, :-n_labels]) == test[:, -n_labels:]).all(axis=1)
+            row.append(f"{right.mean():.3f} ({seconds:.1f} s)")
+        yield row
 
 
 def _pixel_features(image: Any) -> Any:
@@ -101,7 +121,7 @@ def horses(data: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     parser = report.parser(__doc__)
     parser.add_argument("--peers", help="the Python of the discrete peers' environment")
-    parser.add_argument("--parts", nargs="+", default=["letters", "race", "horses"])
+    parser.add_argument("--parts", nargs="+", default=["letters", "race", "labels", "horses"])
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "L-BFGS has not converged")  # the race stops it early
     for settings in {}, {"hidden": (2,), "objective": "max_margin", "max_iter": 1}:
@@ -114,5 +134,8 @@ if __name__ == "__main__":
     if "race" in args.parts and args.peers:
         header = ["objective", "CRFsuite, s", "our threads", "iterations", "seconds", "faster"]
         report.print_table(header, race(args.data, args.peers))
+    if "labels" in args.parts:
+        header = ["rows entirely right", "no edges", '`"tree"`', '`"complete"`']
+        report.print_table(header, several_labels(args.data))
     if "horses" in args.parts:
         report.print_table(["horses", "likelihood", "max_margin"], horses(args.data))

@@ -12,6 +12,8 @@ from ._files import old_pickles as _old_pickles
 from ._graphs.graph import Graph
 from ._graphs.learning import learn_graph
 from ._loading import load
+from ._loglinear.estimator import LogLinear
+from ._loglinear.graph import FeatureGraph
 from ._nson.estimator import NSON
 from ._nson.model.mixture import KernelMixture, MixtureGradient
 from ._nson.posterior.posterior import Posterior
@@ -23,10 +25,12 @@ __all__ = [
     "NSON",
     "Between",
     "FactorGraph",
+    "FeatureGraph",
     "Graph",
     "Grid",
     "KernelMixture",
     "Labeling",
+    "LogLinear",
     "Marginals",
     "MixtureGradient",
     "Posterior",

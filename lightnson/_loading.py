@@ -9,17 +9,18 @@ from ._files import archive
 from ._files.archive import FilePath
 from ._files.saving import unpack_setting
 from ._files.upgrade import upgrade
+from ._loglinear.estimator import LogLinear
 from ._nson.estimator import NSON
 from .backends import get_backend
 
-_KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF}
+_KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF, "LogLinear": LogLinear}
 _FROM_DAMAGE = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 def load(path: FilePath, *, backend: str | None = None) -> Any:
-    """Read the `NSON` or `CRF` that `save` wrote. No code in the file is run.
+    """Read the `NSON`, `CRF` or `LogLinear` that `save` wrote. No code in the file is run.
 
-    An `NSON` will run on this backend. A `CRF` always runs on the CPU, and refuses another.
+    An `NSON` will run on this backend. The others always run on the CPU, and refuse another.
     """
     if backend is not None:
         get_backend(backend)
@@ -31,7 +32,9 @@ def load(path: FilePath, *, backend: str | None = None) -> Any:
         if kind is NSON:
             estimator.backend = backend
         elif backend not in (None, "cpu"):
-            raise ValueError(f"it holds a CRF, which runs on the CPU and not on {backend!r}")
+            raise ValueError(
+                f"it holds a {kind._KIND}, which runs on the CPU and not on {backend!r}"
+            )
     except _FROM_DAMAGE as error:
         cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
         raise ValueError(f"cannot load {os.fspath(path)!r}: {cause}") from error

@@ -21,9 +21,10 @@ GPU = [pytest.param("gpu", id="cuda_on_host"), pytest.param("gpu", marks=pytest.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give the discrete models to one worker, so that their kernels are compiled only once."""
-    names = "crf", "crf_inputs", "factor_graph", "uai", "compatibility", "mangled_files", "limits"
+    folders = "crf", "discrete", "loglinear"
+    names = "compatibility", "mangled_files", "limits"
     for item in items:
-        if item.path.stem.removeprefix("test_") in names:
+        if item.path.parent.name in folders or item.path.stem.removeprefix("test_") in names:
             item.add_marker(pytest.mark.xdist_group("discrete"))
 
 

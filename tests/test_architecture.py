@@ -15,10 +15,10 @@ LAYERS = [
     ["_graphs", "_series"],
     ["_files"],
     ["_nson.model", "_discrete"],
-    ["_nson.inference", "_nson.settings"],
+    ["_nson.inference", "_nson.settings", "_learning"],
     ["_nson.posterior", "_nson.training"],
     ["_nson.auto"],
-    ["_nson.estimator", "_nson.__init__", "_crf"],
+    ["_nson.estimator", "_nson.__init__", "_crf", "_loglinear"],
     ["_selfcheck", "_loading", "plot"],
     ["__init__", "__main__"],
 ]

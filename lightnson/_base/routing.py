@@ -1,7 +1,7 @@
 """scikit-learn's metadata routing. It is imported only by the calls that its users make."""
 
 import inspect
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from .conventions import Estimator
 
@@ -15,6 +15,7 @@ class Routed(Estimator):
 
     # By method and argument. They are plain data, so that a pickle does not need scikit-learn.
     _requests: dict[str, dict[str, bool | str | None]]
+    _UNASKED_BY_FIT: ClassVar[tuple[str, ...]] = ()  # arguments that it declines unless told to
 
     def set_fit_request(self, **requests: bool | str | None) -> Self:
         """Say which arguments of `fit` scikit-learn's metadata routing is to pass on.
@@ -50,7 +51,8 @@ class Routed(Estimator):
         """Return the request for each of a method's arguments, apart from the data."""
         parameters = inspect.signature(getattr(self, method)).parameters.values()
         named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        chosen = _DEFAULT_REQUESTS | getattr(self, "_requests", {}).get(method, {})
+        declined = dict.fromkeys(self._UNASKED_BY_FIT if method == "fit" else (), False)
+        chosen = _DEFAULT_REQUESTS | declined | getattr(self, "_requests", {}).get(method, {})
         return {name: chosen.get(name) for name in named if name not in ("X", "y")}
 
     def _request(self, method: str, requests: dict[str, bool | str | None]) -> Self:

@@ -1,16 +1,5 @@
-"""Several examples as one graph, and their loss as a function of its energies.
+"""Several of a CRF's examples as one graph."""
 
-With m the least energy, or for the likelihood -log Z, the loss is
-
-    m(labelings that agree with the known labels) - m(all labelings)
-
-and the derivative of m is the marginals. For a maximum margin, each wrong label lowers the energy
-in the second term by 1. On a forest all this is exact. With loops, a few sweeps of belief
-propagation give the marginals and the Bethe approximation; and a graph cut, or else TRW-S, gives
-the least energy.
-"""
-
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,183 +7,127 @@ import numpy as np
 from scipy import sparse
 
 from lightnson._base.limits import refuse_large
-from lightnson._discrete.compiled import clamped
+from lightnson._learning.loss import Joined, cut_into_batches
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, cut, labelings, trws
-from lightnson.backends.discrete.flat import TABLE, Flat, link
+from lightnson.backends.discrete.flat import TABLE, Flat
 
+from .design import Design
 from .examples import Example
 from .structure import has_loop
 
-SWEEPS = 10  # of loopy belief propagation, each time that a loss is computed
 _MOST_CELLS = 1 << 22  # of a batch's features and tables, unless one example has more
 _WORKING_COPIES = 4  # about how many arrays of the energies' size a loss and its gradient need
 
 
-class Minimum(NamedTuple):
-    """The least energy m, or -log Z, with its derivatives. A loss is the difference of two."""
+class States(NamedTuple):
+    """What a CRF's variables can be. State s belongs to class s // n_latent."""
 
-    terms: Array  # (N,) their sum is m; on a forest, the sum over one example is that example's m
-    states: Array  # (N, K) ∂m / ∂unary: the variables' marginals
-    pairs: Array  # (T · K · K,) ∂m / ∂tables: the marginals of the edges that use each table
+    n_classes: int
+    n_latent: int
+    forbidden: Array  # (pairs, 2) classes that an edge must not have, in this order
+    shared: bool  # if False, variable v of every example has the weights of group v; so for edges
+
+    @property
+    def size(self) -> int:
+        """S, the number of states."""
+        return self.n_classes * self.n_latent
+
+    def barriers(self) -> Array:
+        """Return energies (S, S) that are infinite for the forbidden pairs, and else 0."""
+        table = np.zeros((self.n_classes, self.n_classes))
+        table[tuple(self.forbidden.T)] = np.inf
+        return table.repeat(self.n_latent, axis=0).repeat(self.n_latent, axis=1)
 
 
-class GraphBatch:
-    """Several examples side by side, as one graph of E edges and N variables with K states each.
-
-    Args:
-        indices: The examples' places in the user's list.
-        examples: The examples themselves. None of them is empty.
-        n_classes: K.
-        shared: If False, variable v of every example has the weights of group v, and so for edges.
+class GraphBatch(Joined):
+    """Some of the examples, as one graph of E edges and N variables.
 
     Attributes:
-        first: Each example's first variable, followed by N.
-        features: The variables' features (N, F), dense or CSR.
+        shapes: Those of the examples' labels.
+        features: The variables'.
         edges: The pairs of variables (E, 2).
-        edge_features: A column of ones, followed by the user's edge features: (E, 1 + G).
-        n_groups: The number of groups of pairwise weights.
+        edge_features: A column of ones, followed by the user's edge features.
         table: The index of each edge's table of energies, (E,).
-        loopy: Whether the graph has a loop.
     """
 
-    def __init__(
-        self,
-        indices: Sequence[int],
-        examples: Sequence[Example],
-        n_classes: int,
-        shared: bool,
-    ) -> None:
-        self.indices = indices
-        self.examples = examples
-        self.n_classes = n_classes
-        self.first = np.cumsum([0, *(example.features.shape[0] for example in examples)])
+    def __init__(self, indices: Sequence[int], everyone: Sequence[Example], states: States) -> None:
+        examples = [everyone[i] for i in indices]
+        self.states = states
+        self.shapes = [example.shape for example in examples]
+        first = np.cumsum([0, *(example.size for example in examples)])
         parts = [example.features for example in examples]
         if any(map(sparse.issparse, parts)):
-            self.features = sparse.vstack([sparse.csr_array(p) for p in parts], "csr", np.float64)
+            rows = sparse.vstack([sparse.csr_array(part) for part in parts], "csr", np.float64)
         else:
-            self.features = np.concatenate(parts, dtype=np.float64)
-        placed = zip(examples, self.first[:-1], strict=True)
-        self.edges = np.concatenate([example.edges + first for example, first in placed])
+            rows = np.concatenate(parts, dtype=np.float64)
+        n_groups = 1 if states.shared else examples[0].size
+        self.features = Design(rows, n_groups, whole=rows.shape[0] < first[-1])
+        self.edges = np.concatenate(
+            [e.edges + v for e, v in zip(examples, first[:-1], strict=True)]
+        )
         edge_features = np.concatenate([e.edge_features for e in examples], dtype=np.float64)
-        self.edge_features = np.insert(edge_features, 0, 1, axis=1)
-        self.n_groups = 1 if shared else max(len(examples[0].edges), 1)
+        n_groups = 1 if states.shared else max(len(examples[0].edges), 1)
+        self.edge_features = Design(np.insert(edge_features, 0, 1, axis=1), n_groups)
         # Edges with features have a table each. Without any, the edges of a group share one.
         self.table = np.arange(len(self.edges))
         if edge_features.shape[1] == 0:
-            self.table %= self.n_groups
+            self.table %= n_groups
         # The kernels prepare a table once for a run of neighbouring factors that share it.
         edges = np.argsort(self.table, kind="stable")
-        self._flat = Flat(
-            first_state=n_classes * np.arange(self.first[-1] + 1),
-            unary=np.empty(0),  # `loss` fills in this and `values`
+        flat = Flat(
+            first_state=states.size * np.arange(first[-1] + 1),
+            unary=np.empty(0),
             first_slot=2 * np.arange(len(edges) + 1),
             variable=self.edges[edges].ravel(),
             kind=np.full(len(edges), TABLE, np.int8),
-            start=n_classes**2 * self.table[edges],
+            start=states.size**2 * self.table[edges],
             weight=np.ones(len(edges)),
             values=np.empty(0),
         )
-        self._links = link(self._flat)
-        self._forest = beliefs.find_forest(self._flat, self._links)
-        self.loopy = len(self._forest.factors) < len(edges)
+        super().__init__(indices, first, flat)
 
-    def join(self, codes: Sequence[Array]) -> Array:
-        """Return this batch's labels (N,), from those of all the user's examples."""
-        return np.concatenate([codes[i] for i in self.indices])
+    def with_energies(self, unary: Array, tables: Array) -> Flat:
+        """Return the graph with these energies, and with the forbidden pairs."""
+        if len(self.states.forbidden):
+            tables = tables + self.states.barriers().ravel()
+        return self.flat._replace(unary=unary.ravel(), values=tables.ravel())
+
+    def allowed(self, classes: Sequence[Array]) -> Array:
+        """Return the allowed states, like `Flat.unary`, given every example's classes (V, K)."""
+        return self.join(classes).repeat(self.states.n_latent)
 
     def split(self, values: Array) -> list[Array]:
         """Split values (N, ...) by example, and give each part the shape of its labels."""
-        parts = zip(np.split(values, self.first[1:-1]), self.examples, strict=True)
-        return [part.reshape(*example.shape, *values.shape[1:]) for part, example in parts]
-
-    def _at_labels(self, flat: Flat, labels: Array) -> Minimum:
-        """Return one labeling's energy, whose derivatives count its states and pairs."""
-        n = len(labels)
-        left, right = flat.variable.reshape(-1, 2).T
-        cells = flat.start + labels[left] * self.n_classes + labels[right]
-        unary = flat.unary[flat.first_state[:-1] + labels]
-        pairwise = np.bincount(left, weights=flat.values[cells], minlength=n)
-        states = np.zeros((n, self.n_classes))
-        states[np.arange(n), labels] = 1
-        return Minimum(unary + pairwise, states, np.bincount(cells, minlength=len(flat.values)))
-
-    def _best_labels(self, flat: Flat) -> Array:
-        """Return the labels of least energy. They are approximate if it comes to TRW-S."""
-        if not self.loopy:
-            state = beliefs.start(flat, soft=False)
-            beliefs.collect(state, self._forest)
-            return labelings.descend(state, self._forest, uniform=np.empty((0, 0)))[0]
-        if (labels := cut.solve(flat)) is not None:
-            return labels
-        dual = trws.start(flat)
-        for _ in range(SWEEPS // 2):  # each ascent is a sweep forwards and one backwards
-            trws.ascend(flat, self._links, dual)
-        return trws.decode(flat, self._links, dual)
-
-    def _minimum(self, flat: Flat, soft: bool) -> Minimum:
-        if not soft:
-            return self._at_labels(flat, self._best_labels(flat))
-        state = beliefs.start(flat, soft)
-        if self.loopy:
-            for sweep in range(SWEEPS):
-                beliefs.sweep(state, backwards=sweep % 2 == 1, damping=0.0)
-            terms = np.full(self.first[-1], beliefs.bethe_energy(state) / self.first[-1])
-        else:
-            terms = beliefs.collect(state, self._forest)
-            beliefs.distribute(state, self._forest)
-        states = beliefs.probabilities(state).reshape(-1, self.n_classes)
-        return Minimum(terms, states, beliefs.count_pairs(state))
-
-    def loss(self, labels: Array, unary: Array, tables: Array, soft: bool) -> Minimum:
-        """Return the loss and its derivatives, for labels (N,) with -1 where they are unknown."""
-        flat = self._flat._replace(unary=unary.ravel(), values=tables.ravel())
-        known = labels >= 0
-        if known.all():
-            truth = self._at_labels(flat, labels)
-        else:
-            truth = self._minimum(clamped(flat, labels), soft)
-        if not soft:
-            wrong = (labels[:, None] != np.arange(self.n_classes)) & known[:, None]
-            flat = flat._replace(unary=(unary - wrong).ravel())
-        free = self._minimum(flat, soft)
-        return Minimum(
-            truth.terms - free.terms, truth.states - free.states, truth.pairs - free.pairs
-        )
+        parts = zip(np.split(values, self.first[1:-1]), self.shapes, strict=True)
+        return [part.reshape(*shape, *values.shape[1:]) for part, shape in parts]
 
 
 def make_batches(
     examples: Sequence[Example],
     order: Iterable[int],
     size: int,
-    n_classes: int,
-    shared: bool,
+    states: States,
     hidden: Sequence[int] = (),
 ) -> Iterator[GraphBatch]:
     """Group the examples that are not empty, in this order, into about `size` variables.
 
     Those with loops are kept apart from the others.
     """
-    loopy = {i: has_loop(examples[i].edges) for i in order if examples[i].features.shape[0]}
+    loopy = {i: has_loop(examples[i].edges) for i in order if examples[i].size}
 
     def share(example: Example) -> float:
         """Return how much of a batch an example fills, by its variables or by its memory."""
-        n_variables = math.prod(example.shape)
+        n_rows, n_features = example.features.shape
         # An MLP keeps its layers' activations, and a dense copy of the features.
-        activations = example.features.shape[1] + sum(hidden) if hidden else 0
-        cells = n_variables * (n_classes + activations)
+        activations = n_features + sum(hidden) if hidden else 0
+        cells = example.size * states.size + n_rows * activations
         if example.edge_features.size:
-            cells += len(example.edges) * n_classes**2
+            cells += len(example.edges) * states.size**2
         what = f"the energies and activations of an example of {example.shape} variables"
         refuse_large(what, _WORKING_COPIES * cells)
-        return max(n_variables / size, (example.features.size + cells) / _MOST_CELLS)
+        return max(example.size / size, (example.features.size + cells) / _MOST_CELLS)
 
     for with_loops in False, True:
-        indices = np.array([i for i in loopy if loopy[i] == with_loops])
-        if not len(indices):
-            continue
-        # A batch ends with the example that takes the sum of the shares past a whole number.
-        n_filled = np.cumsum([share(examples[i]) for i in indices]).astype(int)
-        ends = np.flatnonzero(np.diff(n_filled[:-1], prepend=0)) + 1
-        for part in np.split(indices, ends):
-            yield GraphBatch(part.tolist(), [examples[i] for i in part], n_classes, shared)
+        indices = [i for i in loopy if loopy[i] == with_loops]
+        for part in cut_into_batches(indices, [share(examples[i]) for i in indices]):
+            yield GraphBatch(part, examples, states)

@@ -13,15 +13,23 @@ from lightnson._columns.reading import read
 from lightnson._discrete.factors import along_grid_edges, grid_edges, integers
 from lightnson.backends.arrays import Array
 
+from .tables import is_table
+from .text import is_text, read_text
+
 
 class Example(NamedTuple):
     """One checked example, with V variables and E edges."""
 
-    features: Array  # (V, F), dense or CSR
+    features: Array  # (V, F), dense or CSR; or (1, F) for a table's row, which all variables read
     shape: tuple[int, ...]  # of its labels
     edges: Array  # (E, 2)
     edge_features: Array  # (E, G)
     row_index: Any = None  # pandas' labels of the variables
+
+    @property
+    def size(self) -> int:
+        """V."""
+        return math.prod(self.shape)
 
 
 class Scheme(NamedTuple):
@@ -32,8 +40,11 @@ class Scheme(NamedTuple):
     shape: tuple[int, ...] | None = None  # of the labels
     n_features: int | None = None
     n_edge_features: int | None = None
-    names: list[str] | None = None  # of the features, where they came in frames
+    names: list[str] | None = None  # of the features, where they came in frames or by name
     edge_names: list[str] | None = None  # and of the edge features
+    table: bool = False  # whether an example is one row of X, with several labels
+    label_names: list[str] | None = None  # of those, where they came in a frame
+    vocabulary: dict[str, int] | None = None  # each feature's column, where they come by name
 
 
 def items(name: str, value: Any, count: int | None = None) -> list[Any]:
@@ -70,7 +81,7 @@ def _numbers(name: str, value: Any) -> Array:
         if array.dtype.kind not in "biuf":
             array = array.astype(float, casting="unsafe" if array.dtype == object else "same_kind")
     except (TypeError, ValueError):
-        raise ValueError(f"{name} must be an array of real numbers") from None
+        raise ValueError(f"{name} must be an array of real numbers, with equal rows") from None
     values = array if isinstance(array, np.ndarray) else array.data
     if not -ENERGY <= float(values.min(initial=0)) <= float(values.max(initial=0)) <= ENERGY:
         raise ValueError(f"{name} must be finite and within ±{ENERGY:g}, with no NaN")
@@ -118,6 +129,11 @@ def _read_features(name: str, x: Any, scheme: Scheme) -> tuple[Array, tuple[int,
     grid = scheme.graph == "grid"
     if features.shape == (0,) and not grid:
         return features.reshape(0, scheme.n_features or 0), (0,)
+    if grid and features.ndim == 4:
+        raise ValueError(
+            f"{name} has the shape {features.shape}, but graph='grid' takes images (H, W, F). For "
+            "a volume, pass its features as (voxels, F), and the pairs of neighbours as the graph"
+        )
     if features.ndim != (3 if grid else 2) or (grid and 0 in features.shape[:2]):
         raise ValueError(
             f"{name} must be one example's features, {'(H, W, F)' if grid else '(variables, F)'}, "
@@ -164,11 +180,39 @@ def _edges(i: int, given: Any, shape: tuple[int, ...], scheme: Scheme) -> Array:
     return np.column_stack([chain[:-1], chain[1:]])
 
 
+def _table_rows(x: Any, scheme: Scheme) -> tuple[list[Array], Scheme]:
+    """Return the rows (1, F) of a table, and the scheme with its names."""
+    if not is_table(x):
+        raise ValueError("this model was fitted on a table (n, F), so X must be one too")
+    x, names = _unframed("X", x, scheme.names, fitting=scheme.n_features is None)
+    try:
+        matrix = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
+    except ValueError:  # each row's own check names the one that differs
+        return [np.array([row], object) for row in x], scheme
+    return [matrix[i : i + 1] for i in range(matrix.shape[0])], scheme._replace(names=names)
+
+
+def _as_numbers(x: Any, scheme: Scheme) -> tuple[list[Any], Scheme]:
+    """Return each example's features with no text in them, and the scheme with any new names."""
+    if scheme.table:
+        return _table_rows(x, scheme)
+    x = items("X", x)
+    if scheme.vocabulary is not None:
+        return read_text(x, scheme.vocabulary, grow=False), scheme
+    if scheme.graph == "grid" or not is_text(x):
+        return x, scheme
+    if scheme.n_features is not None:
+        raise ValueError("this model was fitted on arrays of numbers, but X has features by name")
+    vocabulary: dict[str, int] = {}
+    x = read_text(x, vocabulary, grow=True)
+    return x, scheme._replace(names=list(vocabulary), vocabulary=vocabulary)
+
+
 def read_examples(
     x: Any, edges: Any, edge_features: Any, scheme: Scheme
 ) -> tuple[list[Example], Scheme]:
     """Check the examples. Also return the scheme with their numbers of features."""
-    x = items("X", x)
+    x, scheme = _as_numbers(x, scheme)
     if (edges is None) == (scheme.graph == "given"):
         how = "with" if edges is None else "without"
         raise ValueError(
@@ -186,6 +230,7 @@ def read_examples(
         item, names = _unframed(f"X[{i}]", item, scheme.names, fitting)
         scheme = scheme._replace(names=names)
         features, shape = _read_features(f"X[{i}]", item, scheme)
+        shape = scheme.shape if scheme.table and scheme.shape else shape
         if scheme.shape not in (None, shape):
             raise ValueError(f"X[{i}] has {shape} variables, but this model needs {scheme.shape}")
         example = Example(features, shape, _edges(i, edges[i], shape, scheme), None, index)

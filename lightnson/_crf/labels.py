@@ -1,5 +1,6 @@
-"""Labels as users write them, and as codes. A label's code is its index among the classes."""
+"""Labels as users write them, and as the classes that agree with them."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,6 @@ from lightnson._discrete.labels import find_variable
 from lightnson.backends.arrays import Array
 
 from .examples import Example, items
-
-UNKNOWN = -1  # the code of a label that is not given
-UNSEEN = -2  # the code of a label that is not among the classes
 
 
 def _is_unknown(label: Any) -> bool:
@@ -38,7 +36,7 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
             array[np.ma.getmaskarray(labels)] = None
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, like its features: {array.shape}")
-    return array.ravel().tolist()
+    return [frozenset(label) if type(label) is set else label for label in array.ravel().tolist()]
 
 
 def read_labels(name: str, y: Any, examples: Sequence[Example]) -> list[list[Any]]:
@@ -57,12 +55,18 @@ def _distinct(labels: Sequence[list[Any]]) -> set[Any]:
     try:
         return set().union(*labels)
     except TypeError as error:
-        raise ValueError(f"labels must be integers or strings ({error})") from None
+        raise ValueError(f"labels must be integers or strings, or sets of them ({error})") from None
+
+
+def _members(label: Any) -> frozenset[Any]:
+    """Return a set of labels as it is, and a single one as a set."""
+    return label if isinstance(label, frozenset) else frozenset([label])
 
 
 def find_classes(labels: Sequence[list[Any]]) -> Array:
     """Return the labels that occur, sorted."""
-    known = [label for label in _distinct(labels) if not _is_unknown(label)]
+    every = set().union(*map(_members, _distinct(labels)))
+    known = [label for label in every if not _is_unknown(label)]
     if not known:
         raise ValueError("y has no known label")
     whole = all(isinstance(a, numbers.Real | np.bool_) and float(a).is_integer() for a in known)
@@ -106,14 +110,39 @@ def warn_of_minus_one_as_text(classes: Array) -> None:
         checks.warn("the text '-1' is a class like any other; use None for an unknown label")
 
 
+def refuse_unseen(name: str, labels: Sequence[list[Any]], classes: Array) -> None:
+    """Raise if a label, or a member of a set, is not among the classes."""
+    seen = set(classes.tolist())
+    for i, row in enumerate(labels):
+        for label in itertools.chain.from_iterable(map(_members, row)):
+            if label not in seen and not _is_unknown(label):
+                raise ValueError(f"{name}[{i}] has the label {label!r}, which fit never saw")
+
+
+def are_known(row: list[Any]) -> Array:
+    """Return which of an example's labels say anything."""
+    return np.array([not any(map(_is_unknown, _members(label))) for label in row], bool)
+
+
 def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
-    """Return each example's codes. Refuse text where the classes are numbers, and the reverse."""
-    codes = {label: UNKNOWN if _is_unknown(label) else UNSEEN for label in _distinct(labels)}
-    text = classes.dtype.kind == "U"
-    for label, code in codes.items():
-        if code == UNSEEN and isinstance(label, str) != text:
-            raise ValueError(
-                f"the label {label!r} is of another type than {checks.listed(classes.tolist())}"
-            )
-    codes |= {label: code for code, label in enumerate(classes.tolist())}
-    return [np.fromiter(map(codes.__getitem__, row), np.int64, len(row)) for row in labels]
+    """Return for each example the classes (V, K) that agree with its labels.
+
+    Refuse text where the classes are numbers, and the reverse.
+    """
+    distinct = list(_distinct(labels))
+    codes = {label: code for code, label in enumerate(classes.tolist())}
+    agreeing = np.zeros((len(distinct), len(classes)), bool)
+    for label, row in zip(distinct, agreeing, strict=True):
+        if not _members(label):
+            i = next(i for i, own in enumerate(labels) if label in own)
+            raise ValueError(f"example {i} has an empty set of labels; None allows every label")
+        for member in _members(label):
+            if _is_unknown(member):
+                row[:] = True
+            elif member in codes:
+                row[codes[member]] = True
+            elif isinstance(member, str) != (classes.dtype.kind == "U"):
+                others = checks.listed(classes.tolist())
+                raise ValueError(f"the label {member!r} is of another type than {others}")
+    place = {label: i for i, label in enumerate(distinct)}
+    return [agreeing[np.fromiter(map(place.__getitem__, row), int, len(row))] for row in labels]

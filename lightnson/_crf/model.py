@@ -1,39 +1,34 @@
 """A fitted CRF: its answers to questions about checked examples."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from lightnson._base import checks
 from lightnson._base.limits import ENERGY
 from lightnson._discrete.graph import FactorGraph
-from lightnson.backends import threads
+from lightnson._learning import answers
+from lightnson._learning.loss import restricted
+from lightnson._learning.ranking import rank
 from lightnson.backends.arrays import Array
+from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
-from .batch import GraphBatch, make_batches
-from .energies import Energies
+from .batch import GraphBatch, States, make_batches
 from .examples import Example, Scheme
-from .labels import UNKNOWN, UNSEEN
 from .training import Fit
 
 _BATCH = 2048  # variables that a thread takes at a time
 
+_Ask: TypeAlias = Callable[[GraphBatch, Flat], tuple[Sequence[Any], bool]]
 
-def _graph(batch: GraphBatch, energies: Energies) -> FactorGraph:
-    """Return a batch's factor graph: a factor for each variable, and then one for each edge."""
-    unary = energies.unary
-    tables = energies.tables
-    shape = batch.examples[0].shape
-    if len(shape) == 2 and len(batch.examples) == 1:
-        graph = FactorGraph.grid(unary.reshape(*shape, -1))
-    else:
-        graph = FactorGraph(np.full(len(unary), batch.n_classes))
-        graph.add_factors(np.arange(len(unary))[:, None], unary)
-    graph.add_factors(batch.edges, tables[0] if len(tables) == 1 else tables[batch.table])
-    return graph
+
+class Asked(NamedTuple):
+    """Some examples, and what is known of them."""
+
+    backend: Backend
+    examples: Sequence[Example]
+    allowed: Sequence[Array] | None = None  # for each, the classes (V, K) that agree with that
 
 
 class CrfModel(NamedTuple):
@@ -41,106 +36,120 @@ class CrfModel(NamedTuple):
 
     scheme: Scheme
     classes: Array
-    shared: bool
+    states: States
     fit: Fit
 
-    def _batches(self, examples: Sequence[Example]) -> Iterator[GraphBatch]:
-        """Yield forests in batches, and examples with loops alone."""
-        k = len(self.classes)
-        hidden = self.fit.network.encoder.layer_widths
-        for batch in make_batches(examples, range(len(examples)), _BATCH, k, self.shared, hidden):
-            if not batch.loopy or len(batch.indices) == 1:
-                yield batch
-            else:
-                for i in batch.indices:
-                    yield from make_batches(examples, [i], 1, k, self.shared)
+    def _flat(self, backend: Backend, batch: GraphBatch) -> Flat:
+        with np.errstate(all="ignore"):
+            unary, tables, *_ = self.fit.network.energies(backend, batch)
+        if not all(abs(part).max(initial=0) <= ENERGY for part in (unary, tables)):
+            raise ValueError(
+                f"the energies overflow among X{batch.indices[:8]}: its features are too "
+                "large for the model's weights"
+            )
+        return batch.with_energies(unary, tables)
 
     def _answer(
-        self,
-        backend: Backend,
-        examples: Sequence[Example],
-        empty: Array,
-        ask: Callable[[GraphBatch, Energies], tuple[Sequence[Any], bool]],
-        approximation: str,
+        self, asked: Asked, empty: Any, ask: _Ask, why: str, size: int = _BATCH
     ) -> list[Any]:
-        """Return an answer for each example, and warn once if some are approximate.
+        """Return an answer for each example, given its evidence; `empty` without variables."""
+        backend, examples, allowed = asked
+        hidden = self.fit.network.encoder.layer_widths
+        batches = make_batches(examples, range(len(examples)), size, self.states, hidden)
 
-        `ask` returns a batch's answers, and whether they are exact. An example with no variables
-        has the answer `empty`. `approximation` is the reason that the warning gives.
-        """
-        answers = [empty] * len(examples)
-        inexact: list[int] = []
+        def run(batch: GraphBatch) -> tuple[Sequence[Any], bool]:
+            flat = self._flat(backend, batch)
+            flat = restricted(flat, batch.allowed(allowed) if allowed else None)
+            if len(self.states.forbidden):
+                for i in np.compress(answers.impossible(batch, flat), batch.indices):
+                    given = f" with evidence[{i}]" if allowed else ""
+                    raise ValueError(
+                        f"X[{i}]{given} has no labeling that avoids the forbidden pairs"
+                    )
+            return ask(batch, flat)
 
-        def run(batch: GraphBatch) -> None:
-            with np.errstate(all="ignore"):
-                energies = self.fit.network.energies(backend, batch)
-            parts = energies.unary, energies.tables
-            if not all(abs(part).max(initial=0) <= ENERGY for part in parts):
-                raise ValueError(
-                    f"the energies overflow among X{batch.indices[:8]}: its features are too "
-                    "large for the model's weights"
-                )
-            found, exact = ask(batch, energies)
-            if not exact:
-                inexact.extend(batch.indices)
-            for i, answer in zip(batch.indices, found, strict=True):
-                answers[i] = answer
+        batches = answers.wide_ones_alone(batches, lambda i: GraphBatch([i], examples, self.states))
+        return answers.ask_all(backend, batches, [empty] * len(examples), run, why)
 
-        with threads.serial_blas():
-            backend.map(run, self._batches(examples))
-        if inexact:
-            checks.warn(
-                f"{len(inexact)} of {len(examples)} answers are approximate: {approximation}"
-            )
-        return answers
+    def _classes(self, batch: GraphBatch) -> Array:
+        """Return each state's class, placed like `Flat.unary`."""
+        return np.tile(np.arange(self.states.size) // self.states.n_latent, batch.n_variables)
 
-    def predict(
-        self, backend: Backend, examples: Sequence[Example], evidence: Sequence[Array] | None
-    ) -> list[Array]:
+    def predict(self, asked: Asked) -> list[Array]:
         """Return each example's most probable labels, as codes."""
 
-        def ask(batch: GraphBatch, energies: Energies) -> tuple[list[Array], bool]:
-            found = _graph(batch, energies).map(batch.join(evidence) if evidence else None)
-            return batch.split(found.labels.ravel()), found.exact
+        def of_states(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
+            labels, exact = answers.best_labels(batch, flat)
+            return batch.split(labels // self.states.n_latent), exact
 
-        why = "their labels could not be proved to be the most probable"
-        return self._answer(backend, examples, np.empty(0, np.int64), ask, why)
+        def of_classes(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
+            ((labels, _),), exact = rank(flat, batch.solver, self._classes(batch), 1)
+            return batch.split(labels), exact
 
-    def marginals(
-        self, backend: Backend, examples: Sequence[Example], evidence: Sequence[Array] | None
-    ) -> list[Array]:
+        empty = np.empty(0, np.int64)
+        if self.states.n_latent > 1 and self.fit.soft:
+            return self._answer(asked, empty, of_classes, answers.NOT_PROVED, size=1)
+        return self._answer(asked, empty, of_states, answers.NOT_PROVED)
+
+    def best(self, asked: Asked, n: int) -> list[list[tuple[Array, float]]]:
+        """Return each example's n most probable labelings as codes, with log probabilities."""
+
+        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Any], bool]:
+            pairs, exact = answers.ranked(batch, flat, self._classes(batch), n)
+            return [[(batch.split(labels)[0], p) for labels, p in pairs]], exact
+
+        return self._answer(asked, [(np.empty(0, np.int64), 0.0)], ask, answers.NOT_PROVED, size=1)
+
+    def marginals(self, asked: Asked) -> list[Array]:
         """Return p(y_v = class | x, evidence) for each variable v of each example."""
 
-        def ask(batch: GraphBatch, energies: Energies) -> tuple[list[Array], bool]:
-            found = _graph(batch, energies).marginals(batch.join(evidence) if evidence else None)
-            return batch.split(found.variables.reshape(energies.unary.shape)), found.exact
+        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
+            _, probabilities, exact = answers.marginals(batch, flat)
+            by_class = probabilities.reshape(batch.n_variables, len(self.classes), -1).sum(axis=2)
+            return batch.split(by_class), exact
 
-        why = "their graphs are too wide, so they come from loopy belief propagation"
-        return self._answer(backend, examples, np.empty((0, len(self.classes))), ask, why)
+        return self._answer(asked, np.empty((0, len(self.classes))), ask, answers.TOO_WIDE)
 
-    def log_prob(
-        self, backend: Backend, examples: Sequence[Example], codes: Sequence[Array]
-    ) -> Array:
-        """Return each example's log probability, with its unknown labels summed out."""
+    def log_prob(self, asked: Asked) -> Array:
+        """Return each example's log probability of what is known of it."""
+        assert asked.allowed is not None
         # A label that fit never saw is summed out for now, and makes the result -inf at the end.
-        seen = [np.maximum(labels, UNKNOWN) for labels in codes]
+        unseen = [~classes.any(axis=1, keepdims=True) for classes in asked.allowed]
+        allowed = [classes | extra for classes, extra in zip(asked.allowed, unseen, strict=True)]
 
-        def ask(batch: GraphBatch, energies: Energies) -> tuple[Array, bool]:
-            labels = batch.join(seen)
-            if not batch.loopy:
-                terms = batch.loss(labels, energies.unary, energies.tables, soft=True).terms
-                return -np.add.reduceat(terms, batch.first[:-1]), True
-            graph = _graph(batch, energies)
-            given = graph.marginals(labels)
-            free = graph.marginals()
-            return [given.log_z - free.log_z], given.exact and free.exact
+        def ask(batch: GraphBatch, flat: Flat) -> tuple[Array, bool]:
+            return answers.log_prob(batch, flat, batch.allowed(allowed))
 
-        why = "their graphs are too wide, so log Z is the Bethe approximation"
-        result = np.array(self._answer(backend, examples, 0.0, ask, why), np.float64)
-        return np.where([(labels == UNSEEN).any() for labels in codes], -math.inf, result)
+        result = self._answer(asked._replace(allowed=None), 0.0, ask, answers.TOO_WIDE)
+        return np.where([extra.any() for extra in unseen], -np.inf, np.array(result, np.float64))
+
+    def readable_weights(self) -> tuple[Array | None, Array, Array, Array]:
+        """Return the energies of the features, the intercept, the edges and the edge features."""
+        network = self.fit.network
+        size = self.states.size
+        unary = network.weights["unary"]
+        width = network.encoder.width if network.encoder.layer_widths else self.scheme.n_features
+        pairwise = network.weights["pairwise"]
+        pairwise = pairwise.reshape(*pairwise.shape[:2], size, size)
+        tables = pairwise[:, 0] + self.states.barriers()
+        parts = [unary[:, :width], unary[:, width:].sum(axis=1), tables, pairwise[:, 1:]]
+        parts = [part[0] if self.states.shared else part for part in parts]
+        for part in parts:  # some are views of the model's own
+            part.flags.writeable = False
+        return None if network.encoder.layer_widths else parts[0], parts[1], parts[2], parts[3]
 
     def factor_graph(self, backend: Backend, example: Example) -> FactorGraph:
-        """Return an example's graph."""
-        for batch in self._batches([example]):
-            return _graph(batch, self.fit.network.energies(backend, batch))
-        return FactorGraph([])
+        """Return an example's graph: a factor for each variable, and then one for each edge."""
+        if not example.size:
+            return FactorGraph([])
+        (batch,) = make_batches([example], [0], 1, self.states)
+        flat = self._flat(backend, batch)
+        size = self.states.size
+        if len(example.shape) == 2:
+            graph = FactorGraph.grid(flat.unary.reshape(*example.shape, size))
+        else:
+            graph = FactorGraph(np.full(example.size, size))
+            graph.add_factors(np.arange(example.size)[:, None], flat.unary.reshape(-1, size))
+        tables = flat.values.reshape(-1, size, size)
+        graph.add_factors(batch.edges, tables[0] if len(tables) == 1 else tables[batch.table])
+        return graph

@@ -13,6 +13,7 @@ from lightnson._files.records import parse, require, scores
 from lightnson._networks.mlp import MLP
 from lightnson.backends.arrays import Array
 
+from .batch import States
 from .energies import Network
 from .examples import Scheme, read_edges
 from .labels import find_classes
@@ -22,11 +23,15 @@ from .training import Fit
 
 def pack(model: CrfModel) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return the model's header and arrays."""
-    scheme, classes, shared, fit = model
+    scheme, classes, states, fit = model
     header = scheme._asdict() | {
         "edges": None if scheme.edges is None else scheme.edges.tolist(),
         "classes": classes.tolist(),
-        "shared": shared,
+        "vocabulary": scheme.vocabulary is not None,
+        "shared": states.shared,
+        "n_latent": states.n_latent,
+        "forbidden": states.forbidden.tolist(),
+        "soft": fit.soft,
         "approximation": fit.approximation,
         "objective": fit.objective,
         "history": fit.history,
@@ -47,6 +52,31 @@ def _count_groups(scheme: Scheme) -> tuple[int, int]:
     return n_variables, max(n_edges[scheme.graph], 1)
 
 
+def _with_inputs(scheme: Scheme, header: Mapping[str, Any]) -> Scheme:
+    """Return the scheme with what the header says of a vocabulary, and of a table's labels."""
+    if parse(bool, header, "vocabulary"):
+        vocabulary = {name: j for j, name in enumerate(parse(list[str], header, "names"))}
+        require(len(vocabulary) == scheme.n_features, "the features' names are not distinct")
+        scheme = scheme._replace(vocabulary=vocabulary)
+    if parse(bool, header, "table"):
+        require(scheme.graph in ("chain", "fixed"), "a table cannot have this graph")
+        scheme = scheme._replace(table=True)
+    if header["label_names"] is not None:
+        names = parse(list[str], header, "label_names")
+        require(scheme.table and (len(names),) == scheme.shape, "the names do not fit the labels")
+        scheme = scheme._replace(label_names=names)
+    return scheme
+
+
+def _states(header: Mapping[str, Any], n_classes: int) -> States:
+    pairs = parse(list[list[int]], header, "forbidden")
+    fit = all(len(pair) == 2 and 0 <= min(pair) <= max(pair) < n_classes for pair in pairs)
+    require(fit, "the forbidden pairs do not fit the classes")
+    forbidden = np.array(pairs, np.int64).reshape(-1, 2)
+    n_latent = checks.integer("n_latent", header["n_latent"], 1)
+    return States(n_classes, n_latent, forbidden, parse(bool, header, "shared"))
+
+
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     """Undo `pack`, and check all that the kernels rely on."""
     graph = checks.choice("graph", header["graph"], ("chain", "grid", "fixed", "given"))
@@ -58,7 +88,6 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     n_edge_features = checks.integer("n_edge_features", header["n_edge_features"], 0)
     classes = find_classes([header["classes"]])
     scheme = Scheme(graph, edges, shape or None, n_features, n_edge_features)
-    k = len(classes)
     require(classes.tolist() == header["classes"], "its classes are not distinct and sorted")
     if header["names"] is not None:
         scheme = scheme._replace(names=parse(list[str], header, "names"))
@@ -66,8 +95,11 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     if header["edge_names"] is not None:
         scheme = scheme._replace(edge_names=parse(list[str], header, "edge_names"))
         require(len(header["edge_names"]) == n_edge_features, "the names do not fit the edges")
-    shared = checks.choice("shared", header["shared"], (True, False))
-    unary_groups, pairwise_groups = (1, 1) if shared else _count_groups(scheme)
+    scheme = _with_inputs(scheme, header)
+    states = _states(header, len(classes))
+    require(not (scheme.table and states.shared), "a table's labels cannot share their weights")
+    k = states.size
+    unary_groups, pairwise_groups = (1, 1) if states.shared else _count_groups(scheme)
     encoder = MLP.from_weights(n_features, arrays)
     shapes = encoder.shapes | {"scaling": (2, n_features if encoder.layer_widths else 0)}
     has_intercept = arrays["unary"].shape[1] > encoder.width
@@ -80,5 +112,6 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     require(sound, "its weights are too large to give finite answers")
     history = scores(header["history"])
     approximation = header["approximation"] and str(header["approximation"])
-    fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation)
-    return CrfModel(scheme, classes, shared, fit)
+    soft = parse(bool, header, "soft")
+    fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation, soft)
+    return CrfModel(scheme, classes, states, fit)

@@ -8,17 +8,17 @@ from lightnson._base.limits import refuse_large
 from lightnson.backends.arrays import Array
 
 
-def learn_tree(codes: Array, n_classes: int) -> Array:
-    """Return the spanning tree of most mutual information (Chow and Liu) for labels (n, V).
+def learn_tree(allowed: Array) -> Array:
+    """Return the spanning tree of most mutual information (Chow and Liu).
 
-    Each pair is measured where both are known. Edges point away from variable 0.
+    `allowed` (n, V, K) has the classes that agree with each label. A pair is measured where both
+    are known. Edges point away from variable 0.
     """
-    n_examples, n_variables = codes.shape
+    n_examples, n_variables, n_classes = allowed.shape
     n_states = n_variables * n_classes
     refuse_large(f"learning a tree over {n_variables} variables", 4 * n_states**2)
-    rows, variables = np.nonzero(codes >= 0)
-    states = variables * n_classes + codes[rows, variables]
-    one_hot = sparse.csr_array((np.ones(len(rows)), (rows, states)), (n_examples, n_states))
+    known = allowed & (allowed.sum(axis=2, keepdims=True) == 1)
+    one_hot = sparse.csr_array(known.reshape(n_examples, n_states), dtype=np.float64)
     # joint[u, a, v, b] is how often variable u has class a while variable v has class b.
     joint = (one_hot.T @ one_hot).toarray().reshape(n_variables, n_classes, n_variables, n_classes)
     joint /= np.maximum(joint.sum(axis=(1, 3), keepdims=True), 1)

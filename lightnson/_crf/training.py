@@ -1,52 +1,56 @@
-"""Minimise the objective: by L-BFGS for an exact linear likelihood, and else by Adam."""
+"""Fit a CRF's weights: all together, or the variables' first and then the edges'."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
 
-from lightnson._base import checks
+from lightnson._base.limits import refuse_large
+from lightnson._learning import answers, optimizers
+from lightnson._learning.coordinates import Coordinates
+from lightnson._learning.loss import Truth, restricted
+from lightnson._learning.objective import Goal, Gradients, Objective, Weights
+from lightnson._learning.quasi_newton import memory_for
 from lightnson._networks.mlp import MLP
-from lightnson._networks.noise import N_STARTS, Masks, dropout_pool
-from lightnson._networks.optimizer import AdamW
+from lightnson._networks.noise import Masks, dropout_pool
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .batch import SWEEPS, GraphBatch, make_batches
+from . import curvature
+from .batch import GraphBatch, States, make_batches
 from .energies import Network
-from .examples import Example
-from .objective import CrfSettings, Objective
+from .examples import Example, Scheme
 from .structure import has_loop
 
-_LBFGS_BATCH = 2048  # variables that a thread takes at a time; every iteration sees all batches
-_MOST_ITERATIONS = 1000
-_EVALUATIONS_PER_ITERATION = 20  # SciPy's longest line search, so that iterations run out first
-_LBFGS_MEMORY = 20  # the past steps from which it estimates the curvature
-# L-BFGS may stop at any time, so each iteration reports this share of the progress that is left.
-_PROGRESS_SHARE = 0.02
-
-_ADAM_BATCH = 256  # variables in a step
-_ADAM_STEPS = 6000
-_ADAM_RATE = 0.01  # of the first step; it falls linearly to 0
-_PAIRWISE_STEPS = 500  # the same two, where only the few pairwise weights are fitted
-_PAIRWISE_RATE = 0.05
-_LEAST_EPOCHS = 2
-_MOST_EPOCHS = 500
-_MAX_GRADIENT_NORM = 10.0
-_AVERAGED_STEPS = 100  # the result is a running average of the weights over about so many steps
+_PAIRWISE_PACE = optimizers.Pace(500, 0.05)  # where only the few pairwise weights are fitted
 _DROPOUT = 0.25  # the share of the hidden units that each step leaves out
-
 _CONSTANT_VARIANCE = 1e-24  # times its squared mean: a feature with less varies only by rounding
 # On larger graphs with loops, the likelihood leaves the variables' own energies so weak that
 # the most probable labeling is all one class.
 _MOST_JOINT_VARIABLES = 64
-
-# What `Fit.approximation` may say.
-_BETHE = f"Bethe, by {SWEEPS} sweeps of loopy belief propagation"
-_TRWS = "TRW-S for the loss-augmented labels, wherever no graph cut applied"
 _PIECEWISE = "piecewise: the variables alone, and then the edges"
+# About how many copies of all the weights training holds, and further ones of those it searches.
+_COPIES = 4
+_SEARCH_COPIES = 8
+
+
+class CrfSettings(NamedTuple):
+    """The estimator's arguments that concern training, checked."""
+
+    goal: Goal
+    hidden: tuple[int, ...]
+    piecewise: bool | None  # None lets the graphs decide
+    intercept: bool
+    all_pairs: bool
+
+
+class Labelled(NamedTuple):
+    """The training examples."""
+
+    examples: Sequence[Example]
+    allowed: Sequence[Array]  # for each, the classes (V, K) that agree with its labels
+    weights: Array
+    states: States
 
 
 class Fit(NamedTuple):
@@ -56,77 +60,21 @@ class Fit(NamedTuple):
     objective: float  # its final value
     history: list[float]  # its value by iteration or epoch
     approximation: str | None  # what stood in for the exact objective, if anything did
+    soft: bool = True  # False for the margin, which takes the best sub-states in place of their sum
 
 
-def _lbfgs(objective: Objective, advance: Callable[[float], object]) -> tuple[Any, list[float]]:
-    """Return the best coordinates, and the objective's value after each iteration."""
-    shapes = {name: w.shape for name, w in objective.free.items()}
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    history = []
-    most = objective.settings.max_iter or _MOST_ITERATIONS
-
-    def named(flat: Array) -> dict[str, Array]:
-        parts = zip(shapes, np.split(flat, ends[:-1]), strict=True)
-        return {name: part.reshape(shapes[name]) for name, part in parts}
-
-    def evaluate(flat: Array) -> tuple[float, Array]:
-        value, gradients = objective.evaluate(named(flat), range(len(objective.batches)))
-        return value, np.concatenate([gradient.ravel() for gradient in gradients.values()])
-
-    def record(intermediate_result: Any) -> None:  # SciPy looks for an argument of this name
-        history.append(float(intermediate_result.fun))
-        left = (1 - _PROGRESS_SHARE) ** len(history)
-        advance(max(1 / most, _PROGRESS_SHARE * left))
-
-    options = {
-        "maxiter": most,
-        "maxfun": _EVALUATIONS_PER_ITERATION * most,
-        "maxcor": _LBFGS_MEMORY,
-        "ftol": objective.settings.tol,
-    }
-    result = optimize.minimize(
-        evaluate, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", callback=record, options=options
-    )
-    if result.status == 1:
-        checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
-    return named(result.x), history
-
-
-def _adam(
-    objective: Objective, rng: "np.random.Generator", advance: Callable[[float], object]
-) -> tuple[Any, list[float]]:
-    """Return the running average of the coordinates, and the objective's value by epoch."""
-    settings = objective.settings
-    weights = objective.free
-    n_batches = len(objective.batches)
-    only_pairs = "unary" not in weights
-    steps = _PAIRWISE_STEPS if only_pairs else _ADAM_STEPS
-    rate = _PAIRWISE_RATE if only_pairs else _ADAM_RATE
-    epochs = settings.max_iter or int(np.clip(steps / n_batches, _LEAST_EPOCHS, _MOST_EPOCHS))
-    # All weights learn at the full rate. They need no decay, since the objective has the penalty.
-    rate_and_decay = dict.fromkeys(weights, (1.0, 0.0))
-    optimizer = AdamW(
-        objective.backend, weights, rate_and_decay, _MAX_GRADIENT_NORM, _AVERAGED_STEPS
-    )
-    pool = None
-    if settings.hidden and not only_pairs:
-        most_activations = max(map(len, objective.labels)) * objective.start.encoder.n_masked
-        pool = dropout_pool(_DROPOUT, most_activations, np.float64, rng)
-    # AdamW maximises, so it is given minus the gradient per variable of an average batch.
-    gradient_scale = -n_batches / objective.n_variables
-    history = []
-    for _ in range(epochs):
-        total = 0.0
-        for i in rng.permutation(n_batches).tolist():
-            dropout = None if pool is None else Masks(pool[rng.integers(N_STARTS) :])
-            value, gradients = objective.evaluate(optimizer.weights, [i], dropout)
-            total += value
-            for name, gradient in gradients.items():
-                np.multiply(gradient, gradient_scale, out=optimizer.gradients[name])
-            optimizer.step(rate * (1 - optimizer.count / (epochs * n_batches)))
-        history.append(total)
-        advance(1 / epochs)
-    return optimizer.named(optimizer.average.copy()), history
+def refuse_oversized(scheme: Scheme, states: States, settings: CrfSettings) -> None:
+    """Raise if the optimizer's copies of the weights would not fit in memory."""
+    widths = np.array([scheme.n_features, *settings.hidden], float)
+    edges_per_variable = 2.0  # as on a grid
+    groups = 1 if states.shared else np.prod(scheme.shape or ())
+    unary = groups * widths[-1] * states.size
+    others = groups * edges_per_variable * (1 + (scheme.n_edge_features or 0)) * states.size**2
+    others += widths[:-1] @ widths[1:]
+    searched = others + (unary if settings.all_pairs or settings.hidden else 0)
+    past = 0 if settings.hidden or not settings.goal.soft else 2 * memory_for(searched)
+    what = f"training with {states.n_classes} classes and {scheme.n_features} features"
+    refuse_large(what, _COPIES * (unary + others) + (_SEARCH_COPIES + past) * searched)
 
 
 def _scaling(batches: Sequence[GraphBatch]) -> Array:
@@ -134,9 +82,12 @@ def _scaling(batches: Sequence[GraphBatch]) -> Array:
 
     A constant feature has its own size as its scale, or 1 if that is more.
     """
-    n = sum(batch.features.shape[0] for batch in batches)
-    mean = sum(batch.features.sum(axis=0) for batch in batches) / n
-    variance = sum(np.square(batch.features - mean).sum(axis=0) for batch in batches) / n
+    n, sums = 0, 0
+    for batch in batches:
+        rows = batch.features.dense()
+        n, sums = n + len(rows), sums + rows.sum(axis=0)
+    mean = sums / n
+    variance = sum(np.square(batch.features.dense() - mean).sum(axis=0) for batch in batches) / n
     varies = variance > _CONSTANT_VARIANCE * mean**2
     return np.array([mean, np.where(varies, np.sqrt(variance), np.maximum(abs(mean), 1))])
 
@@ -145,50 +96,92 @@ def _start(
     batches: Sequence[GraphBatch], settings: CrfSettings, rng: "np.random.Generator"
 ) -> Network:
     """Return a network with a random encoder, whose energies are all 0."""
-    batch = batches[0]
-    k = batch.n_classes
-    encoder = MLP(batch.features.shape[1], tuple(settings.hidden))
+    features, edge_features = batches[0].features, batches[0].edge_features
+    size = batches[0].states.size
+    encoder = MLP(features.width, tuple(settings.hidden))
     weights = encoder.initial_weights(rng)
-    n_groups = 1 if settings.shared else math.prod(batch.examples[0].shape)
-    width = encoder.width + 1 if settings.intercept else encoder.width
-    weights["unary"] = np.zeros((n_groups, width, k))
-    weights["pairwise"] = np.zeros((batch.n_groups, batch.edge_features.shape[1], k * k))
+    weights["unary"] = np.zeros((features.n_groups, encoder.width + settings.intercept, size))
+    weights["pairwise"] = np.zeros((edge_features.n_groups, edge_features.width, size * size))
     return Network(weights, _scaling(batches) if settings.hidden else np.empty((2, 0)))
+
+
+def _truth(batch: GraphBatch, data: Labelled, soft: bool) -> Truth:
+    """Return what is known of a batch. For the margin, each wrong label costs 1."""
+    allowed = batch.allowed(data.allowed)
+    if len(data.states.forbidden):
+        tables = np.zeros((batch.table.max(initial=0) + 1, data.states.size**2))
+        flat = restricted(batch.with_energies(np.zeros(len(allowed)), tables), allowed)
+        for i in np.compress(answers.impossible(batch, flat), batch.indices):
+            raise ValueError(f"y[{i}] has no labeling that avoids the forbidden pairs")
+    return batch.truth(allowed, data.weights, None if soft else ~allowed)
+
+
+def _batches(
+    data: Labelled, settings: CrfSettings, rng: "np.random.Generator"
+) -> tuple[list[GraphBatch], bool]:
+    """Return the batches, and whether they are for L-BFGS. That needs an exact likelihood."""
+    order = np.flatnonzero(data.weights)
+    if settings.goal.soft and not settings.hidden:
+        batches = make_batches(data.examples, order, optimizers.LBFGS_BATCH, data.states)
+        if (exact := optimizers.all_exact(batches)) is not None:
+            return exact, True
+    arguments = rng.permutation(order), optimizers.ADAM_BATCH, data.states, settings.hidden
+    return list(make_batches(data.examples, *arguments)), False
 
 
 def _solve(
     backend: Backend,
-    examples: Sequence[Example],
-    codes: Sequence[Array],
-    n_classes: int,
+    data: Labelled,
     settings: CrfSettings,
     rng: "np.random.Generator",
     advance: Callable[[float], object],
     frozen: Network | None = None,
 ) -> Fit:
     """Fit all the weights; or only the pairwise ones, beside a `frozen` network's others."""
-    loopy = any(has_loop(example.edges) for example in examples)
-    use_lbfgs = settings.soft and not settings.hidden and not loopy
-    order = range(len(examples)) if use_lbfgs else rng.permutation(len(examples)).tolist()
-    size = _LBFGS_BATCH if use_lbfgs else _ADAM_BATCH
-    batches = list(make_batches(examples, order, size, n_classes, settings.shared, settings.hidden))
+    goal = settings.goal
+    batches, use_lbfgs = _batches(data, settings, rng)
+    truths = [_truth(batch, data, goal.soft) for batch in batches]
     start = _start(batches, settings, rng)
-    if frozen:
-        start = frozen._replace(weights={**frozen.weights, "pairwise": start.weights["pairwise"]})
-    objective = Objective(backend, batches, codes, settings, start, only_pairs=frozen is not None)
-    whitened, history = _lbfgs(objective, advance) if use_lbfgs else _adam(objective, rng, advance)
-    value, _ = objective.evaluate(whitened, range(len(batches)))
-    approximation = None
-    if loopy:
-        approximation = _BETHE if settings.soft else _TRWS
-    return Fit(objective.network(whitened), value, history, approximation)
+    counts = curvature.pair_counts(batches, truths)
+    searched = {} if frozen else {name: Coordinates(w) for name, w in start.weights.items()}
+    shape = start.weights["pairwise"].shape
+    searched["pairwise"] = curvature.for_pairwise(batches, counts, shape, goal)
+    # After an MLP, the unary weights multiply features that change as it learns.
+    if not settings.hidden and not frozen:
+        shape = start.weights["unary"].shape
+        searched["unary"] = curvature.for_unary(batches, truths, shape, goal, settings.all_pairs)
+    start = frozen or start
+
+    def network(weights: Weights) -> Network:
+        return start._replace(weights={**start.weights, **weights})
+
+    def loss(weights: Weights, i: int, dropout: Masks | None) -> tuple[float, Gradients]:
+        return network(weights).gradient(backend, batches[i], truths[i], dropout)
+
+    objective = Objective(backend, loss, [t.importance.sum() for t in truths], searched, goal)
+    has_edges = any(len(batch.edges) for batch in batches)
+    latent = data.states.n_latent > 1 or (has_edges and not counts.any(axis=(1, 2)).all())
+    point = objective.jittered(rng) if latent else objective.start
+    if use_lbfgs:
+        found = optimizers.lbfgs(objective, point, advance)
+    else:
+        pool = None
+        if settings.hidden and not frozen:
+            most_activations = max(batch.n_variables for batch in batches) * start.encoder.n_masked
+            pool = dropout_pool(_DROPOUT, most_activations, np.float64, rng)
+        pace = _PAIRWISE_PACE if frozen else optimizers.Pace()
+        found = optimizers.adam(objective, point, advance, rng, pace, pool)
+    kept = [w for name, w in start.weights.items() if name not in searched]
+    penalty = sum(goal.l1 * np.abs(w).sum() + goal.l2 / 2 * np.vdot(w, w) for w in kept)
+    history = [float(value + penalty) for value in found.history]
+    approximation = optimizers.approximation(batches, goal.soft)
+    value = float(found.objective + penalty)
+    return Fit(network(found.weights), value, history, approximation, goal.soft)
 
 
 def train(
     backend: Backend,
-    examples: Sequence[Example],
-    codes: Sequence[Array],
-    n_classes: int,
+    data: Labelled,
     settings: CrfSettings,
     rng: "np.random.Generator",
     advance: Callable[[float], object],
@@ -196,16 +189,18 @@ def train(
     """Fit the weights, telling `advance` of each further share of the work."""
     piecewise = settings.piecewise
     if piecewise is None:
-        large = (e for e in examples if math.prod(e.shape) > _MOST_JOINT_VARIABLES)
-        piecewise = settings.soft and any(has_loop(example.edges) for example in large)
+        large = (example for example in data.examples if example.size > _MOST_JOINT_VARIABLES)
+        piecewise = settings.goal.soft and any(has_loop(example.edges) for example in large)
     if not piecewise:
-        return _solve(backend, examples, codes, n_classes, settings, rng, advance)
+        return _solve(backend, data, settings, rng, advance)
 
     def advance_half(share: float) -> None:
         advance(share / 2)
 
-    edgeless = [e._replace(edges=e.edges[:0], edge_features=e.edge_features[:0]) for e in examples]
-    unary = _solve(backend, edgeless, codes, n_classes, settings, rng, advance_half).network
-    fit = _solve(backend, examples, codes, n_classes, settings, rng, advance_half, frozen=unary)
+    edgeless = [
+        e._replace(edges=e.edges[:0], edge_features=e.edge_features[:0]) for e in data.examples
+    ]
+    unary = _solve(backend, data._replace(examples=edgeless), settings, rng, advance_half).network
+    fit = _solve(backend, data, settings, rng, advance_half, frozen=unary)
     approximation = f"{_PIECEWISE}; {fit.approximation}" if fit.approximation else _PIECEWISE
     return fit._replace(approximation=approximation)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete import beliefs
@@ -66,7 +67,7 @@ def _unary(first_state: Array, blocks: Sequence[Block]) -> Array:
     return unary
 
 
-def _starts(sizes: Array) -> Array:
+def starts(sizes: ArrayLike) -> Array:
     """Return where parts of these sizes begin when they are joined, and where the last ends."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
@@ -76,40 +77,19 @@ def _joined(arrays: Sequence[Array], dtype: type) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
 
 
-class Compiled:
-    """A graph's factors in the kernels' form. Adding a factor to the graph makes it obsolete.
+class Linked:
+    """A graph in the kernels' form, with what inference needs to know of its structure.
 
     Attributes:
+        flat: Its factors.
         n_states: The number of states of each variable.
-        blocks: The factors as the user added them.
         constant: The energy of the factors that have no variable.
-        flat: The others. Those of one variable are summed in `flat.unary`, so only the joint ones,
-            of two or more, are factors there.
     """
 
-    def __init__(self, n_states: Array, blocks: Sequence[Block]) -> None:
-        self.n_states = n_states
-        self.blocks = list(blocks)
-        self.constant = math.fsum(_weighted(b).sum() for b in blocks if not b.shape)
-        first_state = _starts(n_states)
-        joint = [b for b in blocks if len(b.shape) > 1]
-        described = [_values(block) for block in joint]
-        kinds = np.array([kind for kind, _ in described], np.int8)
-        values = [part for _, part in described]
-        counts = [len(block.scopes) for block in joint]
-        block_starts = _starts([len(part) for part in values])[:-1]
-        starts = [start + _offsets(b) for start, b in zip(block_starts, joint, strict=True)]
-        weights = [np.ones(len(b.scopes)) if b.weights is None else b.weights for b in joint]
-        self.flat = Flat(
-            first_state=first_state,
-            unary=_unary(first_state, [block for block in blocks if len(block.shape) == 1]),
-            first_slot=_starts(np.repeat([len(block.shape) for block in joint], counts)),
-            variable=_joined([block.scopes.ravel() for block in joint], np.int64),
-            kind=np.repeat(kinds, counts),
-            start=_joined(starts, np.int64),
-            weight=_joined(weights, np.float64),
-            values=_joined(values, np.float64),
-        )
+    def __init__(self, flat: Flat, constant: float = 0.0) -> None:
+        self.flat = flat
+        self.n_states = np.diff(flat.first_state)
+        self.constant = constant
 
     @cached_property
     def links(self) -> Links:
@@ -126,6 +106,44 @@ class Compiled:
             return None
         forest = beliefs.find_forest(self.flat, self.links)
         return forest if len(forest.factors) == n_factors else None
+
+    def given(self, evidence: Array | None) -> Flat:
+        """Return the graph in which all that contradicts the evidence is forbidden."""
+        return self.flat if evidence is None else clamped(self.flat, evidence)
+
+
+class Compiled(Linked):
+    """A graph's factors in the kernels' form. Adding a factor to the graph makes it obsolete.
+
+    The factors of one variable are summed in `flat.unary`, so only the joint ones, of two or more,
+    are factors there.
+
+    Attributes:
+        blocks: The factors as the user added them.
+    """
+
+    def __init__(self, n_states: Array, blocks: Sequence[Block]) -> None:
+        self.blocks = list(blocks)
+        first_state = starts(n_states)
+        joint = [b for b in blocks if len(b.shape) > 1]
+        described = [_values(block) for block in joint]
+        kinds = np.array([kind for kind, _ in described], np.int8)
+        values = [part for _, part in described]
+        counts = [len(block.scopes) for block in joint]
+        block_firsts = starts([len(part) for part in values])[:-1]
+        firsts = [start + _offsets(b) for start, b in zip(block_firsts, joint, strict=True)]
+        weights = [np.ones(len(b.scopes)) if b.weights is None else b.weights for b in joint]
+        flat = Flat(
+            first_state=first_state,
+            unary=_unary(first_state, [block for block in blocks if len(block.shape) == 1]),
+            first_slot=starts(np.repeat([len(block.shape) for block in joint], counts)),
+            variable=_joined([block.scopes.ravel() for block in joint], np.int64),
+            kind=np.repeat(kinds, counts),
+            start=_joined(firsts, np.int64),
+            weight=_joined(weights, np.float64),
+            values=_joined(values, np.float64),
+        )
+        super().__init__(flat, math.fsum(_weighted(b).sum() for b in blocks if not b.shape))
 
     @cached_property
     def _ends(self) -> tuple[list[int], list[int]]:
@@ -154,10 +172,6 @@ class Compiled:
                 yield from itertools.islice(joint, len(block.scopes))
             else:
                 yield from _weighted(block)
-
-    def given(self, evidence: Array | None) -> Flat:
-        """Return the graph in which all that contradicts the evidence is forbidden."""
-        return self.flat if evidence is None else clamped(self.flat, evidence)
 
 
 def clamped(flat: Flat, labels: Array) -> Flat:

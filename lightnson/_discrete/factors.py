@@ -50,7 +50,32 @@ def reals(name: str, value: Any) -> Array:
     return array
 
 
-def _check_scopes(scopes: Array, n_states: Array) -> tuple[int, ...]:
+def read_n_states(n_states: Any) -> Array:
+    """Return the checked number of states of each variable."""
+    sizes = integers("n_states", n_states)
+    if sizes.ndim != 1 or sizes.min(initial=1) < 1:
+        raise ValueError("n_states must list one number of at least 1 for each variable")
+    refuse_large("the variables' states", sizes.sum(dtype=float))
+    return sizes
+
+
+def one_scope(scope: Any) -> Array:
+    """Return one factor's variables as scopes (1, k)."""
+    variables = integers("scope", scope)
+    if variables.ndim > 1:
+        raise ValueError("scope must list variables; add_factors takes several scopes")
+    return variables.reshape(1, -1)
+
+
+def read_scopes(scopes: Any) -> Array:
+    """Return several factors' variables, (m, k) unless there are none."""
+    variables = integers("scopes", scopes)
+    if variables.shape[:1] != (0,) and variables.ndim != 2:
+        raise ValueError(f"scopes must be (m, k), but its shape is {variables.shape}")
+    return variables
+
+
+def check_scopes(scopes: Array, n_states: Array) -> tuple[int, ...]:
     """Check that scopes (m, k) are valid and need tables of one shape, and return that shape."""
     if scopes.size and not 0 <= scopes.min() <= scopes.max() < len(n_states):
         row = ((scopes < 0) | (scopes >= len(n_states))).any(axis=1).argmax()
@@ -86,7 +111,7 @@ def read_weights(name: str, weights: Any, shape: tuple[int, ...]) -> Array:
 
 def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> Block:
     """Check the energies and weights for one or more scopes (m, k), and return their block."""
-    shape = _check_scopes(scopes, n_states)
+    shape = check_scopes(scopes, n_states)
     m = len(scopes)
     weights = None if weights is None else read_weights("weights", weights, (m,))
     if isinstance(energies, Form):

@@ -1,6 +1,7 @@
 """`FactorGraph`, which checks the user's arguments and hands each question to `inference`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -64,10 +65,7 @@ class FactorGraph:
     """
 
     def __init__(self, n_states: ArrayLike) -> None:
-        self._n_states = factors.integers("n_states", n_states)
-        if self._n_states.ndim != 1 or self._n_states.min(initial=1) < 1:
-            raise ValueError("n_states must list one number of at least 1 for each variable")
-        refuse_large("the variables' states", self._n_states.sum(dtype=float))
+        self._n_states = factors.read_n_states(n_states)
         self._shape: tuple[int, ...] = self._n_states.shape
         self._blocks: list[factors.Block] = []
         self._n_factors = 0
@@ -134,10 +132,7 @@ class FactorGraph:
 
         `energies` is a table with an axis for each variable, or a pairwise form.
         """
-        variables = factors.integers("scope", scope)
-        if variables.ndim > 1:
-            raise ValueError("scope must list variables; add_factors takes several scopes")
-        return self.add_factors(variables.reshape(1, -1), energies)[0]
+        return self.add_factors(factors.one_scope(scope), energies)[0]
 
     def add_factors(
         self, scopes: ArrayLike, energies: ArrayLike | Form, *, weights: ArrayLike | None = None
@@ -149,11 +144,9 @@ class FactorGraph:
             energies: m tables; or one table or pairwise form, which they share.
             weights: (m,), to multiply each one's energies. 0 switches a factor off.
         """
-        variables = factors.integers("scopes", scopes)
+        variables = factors.read_scopes(scopes)
         first = self._n_factors
-        if variables.shape[:1] != (0,):
-            if variables.ndim != 2:
-                raise ValueError(f"scopes must be (m, k), but its shape is {variables.shape}")
+        if len(variables):
             self._add(factors.read_block(variables, energies, weights, self._n_states))
         return range(first, self._n_factors)
 
@@ -182,16 +175,15 @@ class FactorGraph:
         damping = 0.0 if damping == 0 else checks.number("damping", damping, 0, 1)
         tol = 0.0 if tol == 0 else checks.number("tol", tol, 0)
         question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
-        graph = question.graph
+        graph = self._compiled()
         found = question.marginals()
         sizes = graph.n_states
         if (sizes == sizes[:1]).all():
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
         else:
             variables = np.split(found.probabilities, graph.flat.first_state[1:-1])
-        exact = found.method != "loopy"
         factor = partial(_factor_marginal, graph, found)
-        return Marginals(variables, found.log_z, exact, found.converged, found.method, factor)
+        return Marginals(variables, found.log_z, found.exact, found.converged, found.method, factor)
 
     def map(
         self,
@@ -224,6 +216,11 @@ class FactorGraph:
         """
         if isinstance(loss, str):
             checks.choice("loss, unless it is a matrix,", loss, ("hamming",))
+        elif isinstance(loss, Mapping):
+            raise ValueError(
+                "decide takes a loss first, but got what looks like evidence; write "
+                "decide(evidence=...)"
+            )
         else:
             costs = factors.reals("loss", loss)
             if costs.ndim != 2 or not costs.size or (self._n_states != len(costs)).any():

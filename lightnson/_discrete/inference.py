@@ -14,7 +14,8 @@ from lightnson.backends.discrete import beliefs, cut, labelings, trws
 from lightnson.backends.discrete.flat import TABLE, energy, table
 
 from . import ordering
-from .compiled import Compiled
+from .arranging import arrange
+from .compiled import Linked
 from .junction import JunctionTree
 from .results import Labeling
 
@@ -47,8 +48,8 @@ class Options(NamedTuple):
     method: str
     memory: float
     max_sweeps: int | None = None
-    damping: float = 0.0
-    tol: float = 0.0
+    damping: float = 0.3
+    tol: float = 1e-6
 
 
 class Solution(NamedTuple):
@@ -59,6 +60,11 @@ class Solution(NamedTuple):
     converged: bool
     method: str
     factor: Callable[[int], Array]  # for a factor of `Flat`
+
+    @property
+    def exact(self) -> bool:
+        """Whether they are."""
+        return self.method != "loopy"
 
 
 def _factor_marginal(state: beliefs.State, f: int) -> Array:
@@ -73,7 +79,7 @@ def _factor_marginal(state: beliefs.State, f: int) -> Array:
 class Question:
     """A graph with its evidence. Each answer comes from the first allowed method that applies."""
 
-    def __init__(self, graph: Compiled, evidence: Array | None, options: Options) -> None:
+    def __init__(self, graph: Linked, evidence: Array | None, options: Options) -> None:
         self.graph = graph
         self.options = options
         self.flat = graph.given(evidence)
@@ -117,14 +123,15 @@ class Question:
         order, memory, cells = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
         quick = method != "auto" or cells <= _CELLS_PER_BYTE * budget
         if order is not None and memory <= budget and quick:
-            tree = JunctionTree(self.flat, order, fixed, soft)
+            tree = JunctionTree(self.flat, arrange(self.flat, order), fixed, soft)
             self._refuse_infinite(tree.minimum)
             return tree
         if method != "auto":
             raise ValueError(
                 f"this graph is too wide for exact inference: its junction tree would need "
-                f"{'about' if order else 'more than'} {limits.size(memory)} of memory, and the "
-                f"budget is {limits.size(budget)}; raise memory, or let method='auto' approximate"
+                f"{'more than' if order is None else 'about'} {limits.size(memory)} of memory, "
+                f"and the budget is {limits.size(budget)}; raise memory, or let method='auto' "
+                "approximate"
             )
         return None
 
@@ -174,7 +181,7 @@ class Question:
                 change /= 1 - self.options.damping  # or heavy damping would pass for convergence
                 if change < self.options.tol:
                     break
-        least = self._refuse_infinite(beliefs.bethe_energy(state))
+        least = self._refuse_infinite(float(beliefs.bethe_terms(state).sum()))
         converged = bool(change < self.options.tol) and not beliefs.saturated(state)
         return self._from_beliefs(state, least, converged, "loopy")
 

@@ -1,151 +1,100 @@
-"""Exact inference on a junction tree, with one clique for each variable that is eliminated.
+"""Exact inference by eliminating the variables one after another."""
 
-A table's axes follow the order of elimination, so a clique's own variable is its first.
-"""
-
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from lightnson._files.old_pickles import OldTuple
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat, scope, table
+from lightnson.backends.discrete import buckets
+from lightnson.backends.discrete.buckets import Buckets
+from lightnson.backends.discrete.flat import Flat, scope
 
+from .arranging import arrange
 
-class _Table(NamedTuple):
-    """Energies or probabilities over some variables. A rank is a variable's place in the order."""
-
-    ranks: tuple[int, ...]  # of its axes' variables, rising
-    values: Array
-
-    def within(self, ranks: Sequence[int]) -> Array:
-        """Return the values, ready to broadcast over more variables."""
-        return self.values[tuple(slice(None) if r in self.ranks else None for r in ranks)]
-
-    def summed_to(self, ranks: Sequence[int]) -> "_Table":
-        """Sum out all the variables but these."""
-        values = self.values
-        axis = 0
-        for rank in self.ranks:  # leading axes first, which keeps NumPy's inner loops long
-            if rank in ranks:
-                axis += 1
-            else:
-                values = values.sum(axis=axis)
-        return _Table(tuple(rank for rank in self.ranks if rank in ranks), values)
-
-
-def _added(tables: Sequence[_Table]) -> _Table:
-    """Add tables from the last axes forwards, so that the sum reaches its full size late."""
-    total, *rest = sorted(tables, key=lambda t: (len(t.ranks), [-rank for rank in t.ranks]))
-    for other in rest:
-        ranks = tuple(sorted({*total.ranks, *other.ranks}))
-        total = _Table(ranks, total.within(ranks) + other.within(ranks))
-    return total
-
-
-def _potentials(energies: Array, least: Array) -> Array:
-    """Return exp(least - energies), which is 0 where both are infinite."""
-    result = np.where(least < math.inf, least, 0) - energies
-    return np.exp(result, out=result)
+_Table = OldTuple  # the pickles of 0.1.0 hold some
+_CELLS_PER_CALL = 1 << 24  # between two chances for Ctrl-C
 
 
 class JunctionTree:
-    """Variable elimination, which keeps its cliques to answer further questions.
+    """Variable elimination, which keeps its messages to answer further questions.
 
     Args:
         flat: The graph.
-        order: The variables to eliminate, first to last.
-        fixed: The state of every other variable, and -1 for those in `order`.
+        plan: Its buckets.
+        fixed: The state of every variable that has no bucket, and -1 for the others.
         soft: Whether to sum over each variable's states, or to minimise.
 
     Attributes:
+        terms: (V,) Without fixed variables, their sum over a part of the graph is its minimum.
         minimum: The least energy, or if `soft`, -log Z.
     """
 
-    def __init__(self, flat: Flat, order: list[int], fixed: Array, soft: bool) -> None:
+    def __init__(self, flat: Flat, plan: Buckets, fixed: Array, soft: bool) -> None:
+        self.plan = plan
         self._flat = flat
-        self._order = order
         self._fixed = fixed
-        self._rank = {v: rank for rank, v in enumerate(order)}
-        first = flat.first_state
-        known = np.flatnonzero(fixed >= 0)
-        self.minimum = float(flat.unary[first[known] + fixed[known]].sum())
-        self._cliques = [
-            [_Table((rank,), flat.unary[first[v] : first[v + 1]])] for rank, v in enumerate(order)
-        ]
-        for f in range(len(flat.kind)):
-            free = [self._rank[v] for v in scope(flat, f).tolist() if v in self._rank]
-            values = table(flat, f, fixed).transpose(np.argsort(free))
-            self._assign(_Table(tuple(sorted(free)), values))
-        self._messages: list[_Table] = []
-        for clique in self._cliques:
-            ranks, energies = _added(clique)
-            least = energies.min(axis=0)
-            if soft:
-                with np.errstate(divide="ignore"):
-                    least = least - np.log(_potentials(energies, least).sum(axis=0))
-            floor = float(least.min())  # taken out, or long chains would lose their digits
-            self.minimum += floor
-            self._messages.append(_Table(ranks[1:], least - (floor if floor < math.inf else 0)))
-            self._assign(self._messages[-1])
-        # For each clique, the marginal of its other variables. `probabilities` fills these in.
-        self._separators: dict[int, _Table] = {}
+        self._weights = np.full(len(plan.own), float(soft))
+        n_factors = len(flat.kind)
+        own_starts = plan.start[n_factors : n_factors + len(plan.own) + 1]
+        self._own = slice(own_starts[0], own_starts[-1])
+        shifts = np.repeat(flat.first_state[plan.own] - own_starts[:-1], plan.sizes[plan.own])
+        self._own_states = np.arange(own_starts[0], own_starts[-1]) + shifts
+        self._memory = np.empty(plan.start[-1])
+        buckets.write_factors(flat, fixed, plan.start, self._memory)
+        self._memory[self._own] = flat.unary[self._own_states]
+        self.terms = np.zeros(len(fixed))
+        self.terms[plan.own] = self._visit(np.arange(len(plan.own)), np.empty(0))
+        self._known = (flat.first_state[:-1] + fixed)[fixed >= 0]
+        self._constants = plan.start[np.flatnonzero(np.diff(plan.first_axis[: n_factors + 1]) == 0)]
+        parts = self.terms, flat.unary[self._known], self._memory[self._constants]
+        self.minimum = float(sum(part.sum() for part in parts))
 
-    def _assign(self, part: _Table) -> None:
-        """Give a table to the clique of its first variable, or add a constant to the minimum."""
-        if part.ranks:
-            self._cliques[part.ranks[0]].append(part)
-        else:
-            self.minimum += float(part.values)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_flat": self._flat, "_order": self.plan.own, "_fixed": self._fixed}
 
-    def _marginal(self, rank: int) -> _Table:
-        """Return a clique's marginal: its variable given the others, times their marginal."""
-        ranks, energies = _added(self._cliques[rank])
-        weights = _potentials(energies, energies.min(axis=0))
-        weights *= self._separators[rank].values / np.maximum(weights.sum(axis=0), 1)
-        return _Table(ranks, weights)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        plan = arrange(state["_flat"], np.array(state["_order"], np.int64))
+        JunctionTree.__init__(self, state["_flat"], plan, state["_fixed"], soft=True)
+
+    def _visit(self, chosen: Array, marginals: Array) -> Array:
+        plan = self.plan
+        cells = np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])[chosen]
+        ends = np.flatnonzero(np.diff(np.cumsum(cells) // _CELLS_PER_CALL)) + 1
+        arguments = self._weights, self._memory, marginals, buckets.make_walk(plan)
+        parts = [buckets.visit(plan, part, *arguments) for part in np.split(chosen, ends)]
+        return np.concatenate(parts)
+
+    @cached_property
+    def marginals(self) -> Array:
+        """Those of the factors and the variables, placed as the plan's tables are."""
+        plan = self.plan
+        marginals = np.zeros(len(self._memory))
+        marginals[plan.start[np.flatnonzero(np.diff(plan.first_axis) == 0)]] = 1
+        self._visit(np.arange(len(plan.own) - 1, -1, -1), marginals)
+        del self._memory
+        return marginals[: self._own.stop].copy()
 
     def probabilities(self) -> Array:
         """Return the variables' marginals, placed like `Flat.unary`."""
-        first = self._flat.first_state
-        known = np.flatnonzero(self._fixed >= 0)
-        result = np.zeros(first[-1])
-        result[first[known] + self._fixed[known]] = 1
-        children: list[list[int]] = [[] for _ in self._order]
-        for rank, message in enumerate(self._messages):
-            if message.ranks:
-                children[message.ranks[0]].append(rank)
-            else:
-                self._separators[rank] = _Table((), np.ones(()))
-        for rank, v in reversed(list(enumerate(self._order))):
-            clique = self._marginal(rank)
-            result[first[v] : first[v + 1]] = clique.values.reshape(len(clique.values), -1).sum(1)
-            for child in children[rank]:
-                self._separators[child] = clique.summed_to(self._messages[child].ranks)
+        result = np.zeros(len(self._flat.unary))
+        result[self._known] = 1
+        result[self._own_states] = self.marginals[self._own]
         return result
 
     def factor(self, f: int) -> Array:
-        """Return a factor's marginal, after `probabilities`."""
+        """Return a factor's marginal."""
         variables = scope(self._flat, f)
-        first = self._flat.first_state
-        ranks = [self._rank[v] for v in variables.tolist() if v in self._rank]
-        # The clique of the first of them to be eliminated holds all the factor's free variables.
-        free = self._marginal(min(ranks)).summed_to(ranks).values if ranks else np.ones(())
-        result = np.zeros(first[variables + 1] - first[variables])
-        where = tuple(slice(None) if state < 0 else state for state in self._fixed[variables])
-        in_scope_order = np.argsort(np.argsort(ranks))
-        result[where] = np.transpose(free, in_scope_order)
+        result = np.zeros(self.plan.sizes[variables])
+        states = (slice(None) if state < 0 else state for state in self._fixed[variables])
+        free = result[(*states, ...)]
+        free[...] = self.marginals[self.plan.start[f] : self.plan.start[f + 1]].reshape(free.shape)
         return result
 
     def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
-        """Return n draws (n, V) by the Gumbel-max trick, or without a generator the best labels."""
+        """Return n draws (n, V), or without a generator the best labels. Ask before `marginals`."""
         labels = np.tile(self._fixed, (n, 1))
-        for rank, v in reversed(list(enumerate(self._order))):
-            energies = np.zeros((len(self._cliques[rank][0].values), n))
-            for ranks, values in self._cliques[rank]:
-                rest = tuple(labels[:, self._order[other]] for other in ranks[1:])
-                energies += values[(slice(None), *rest)] if rest else values[:, None]
-            noise = 0 if rng is None else rng.gumbel(size=energies.shape)
-            labels[:, v] = (energies - noise).argmin(axis=0)
+        uniform = np.empty((0, 0)) if rng is None else rng.random(labels.shape)
+        buckets.descend(self.plan, self._memory, uniform, labels)
         return labels

@@ -1,8 +1,5 @@
-"""Choose the order in which the junction tree eliminates variables, and count its memory."""
+"""Choose the order in which variables are eliminated, and count its memory."""
 
-import heapq
-import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,113 +7,98 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.discrete.fill import Neighbours, Rule, eliminate
 from lightnson.backends.discrete.flat import Flat
 
-_FIRST_PART = 1_500  # variables in the first part of a large graph that is tried
+BYTES_PER_CELL = 16  # of a message or a factor, with its marginal
+_FIRST_PART = 4_000  # variables in the first part of a large graph that is tried
 _PART_GROWTH = 4  # how many times larger each further part is
-# With more neighbours, a variable is too costly to eliminate yet, and its fill too slow to count.
-_MOST_NEIGHBOURS = 64
-_UNCOUNTED_FILL = 1 << 30  # more than any that is counted, so such variables come last
-_MOST_CELLS = 1e300  # keeps the counts finite
-_BYTES_PER_CELL = 8
+_POOL_PER_VARIABLE = 4_000  # enough for cliques of hundreds; only what is used takes memory
+_MOST_POOL = 1 << 26
+_NOISE = 0.25  # on the logarithm of the fills, in the orders that are tried after the first
+_CELLS_PER_TRY = 2e4  # for each variable: about as many take the time that one more order does
+_MOST_TRIES = 100
 
 
 class Plan(NamedTuple):
     """An order and its cost. If the search gave up, it has no order and only the cost so far."""
 
-    order: list[int] | None
-    memory: float  # bytes for two tables on each separator, and three on the largest clique
+    order: Array | None
+    memory: float  # bytes
     cells: float  # in all the cliques
 
 
-def _adjacency(flat: Flat, free: Array) -> sparse.csr_array:
+def adjacency(flat: Flat, free: Array) -> sparse.csr_array:
     """Return which of the `free` variables share a factor."""
     shape = len(flat.kind), len(flat.first_state) - 1
     ones = np.ones(len(flat.variable), bool)
     incidence = sparse.csr_array((ones, flat.variable, flat.first_slot), shape, copy=True)[:, free]
-    return sparse.csr_array(incidence.T @ incidence)
+    pairs = sparse.csr_array(incidence.T @ incidence)
+    return sparse.csr_array(pairs > sparse.eye_array(len(free), dtype=bool))
 
 
-def _least_fill_first(neighbours: list[set[int]], sizes: Sequence[int]) -> Iterator[int]:
-    """Yield the variable of least fill: whose elimination joins the fewest pairs of neighbours.
-
-    The caller eliminates each one from `neighbours` before it asks for the next.
-    """
-
-    def cost(v: int) -> tuple[int, int, int]:
-        """Return twice the fill, then the separator's size to break ties, then v itself."""
-        around = neighbours[v]
-        if len(around) > _MOST_NEIGHBOURS:
-            return _UNCOUNTED_FILL, len(around), v
-        fill = sum(len(around) - 1 - len(around & neighbours[w]) for w in around)
-        return fill, math.prod(sizes[w] for w in around), v
-
-    latest = {v: cost(v) for v in range(len(neighbours))}
-    heap = sorted(latest.values())
-    while heap:
-        entry = heapq.heappop(heap)
-        fill, _, v = entry
-        if latest.get(v) != entry:  # v is gone, or has a newer entry
-            continue
-        del latest[v]
-        touched = set(neighbours[v])
-        if fill:  # new edges also change the fill of the neighbours' neighbours
-            for w in neighbours[v]:
-                if len(neighbours[w]) <= _MOST_NEIGHBOURS:
-                    touched |= neighbours[w]
-        yield v
-        for w in touched - {v}:
-            entry = cost(w)
-            if entry != latest[w]:
-                latest[w] = entry
-                heapq.heappush(heap, entry)
+def _follow(graph: sparse.csr_array, sizes: Array, rule: Rule, most: float) -> Plan:
+    """Eliminate by a rule, and give up beyond `most` bytes."""
+    n = len(sizes)
+    pool = np.empty(8 * graph.nnz + 16 * n + min(_POOL_PER_VARIABLE * n, _MOST_POOL), np.int32)
+    pool[: graph.nnz] = graph.indices
+    starts = graph.indptr.astype(np.int64)
+    length, room, degree = np.tile(np.diff(starts), (3, 1))
+    gone, marks = np.zeros(n, bool), np.zeros(n, np.int8)
+    lists = Neighbours(pool, starts[:-1], length, room, degree, gone, marks)
+    order = np.zeros(n, np.int64)
+    cells = np.zeros(n)
+    done = eliminate(lists, np.log(sizes), rule, most / BYTES_PER_CELL, order, cells)
+    memory = BYTES_PER_CELL * float((cells / sizes[order]).sum())
+    return Plan(order if done == n else None, memory, float(cells.sum()))
 
 
-def _eliminate(adjacency: sparse.csr_array, sizes: list[int], most: float, greedy: bool) -> Plan:
-    """Eliminate greedily, or in the given order, and give up beyond `most` bytes."""
-    columns = adjacency.indices.tolist()
-    ends = adjacency.indptr.tolist()
-    neighbours = [set(columns[ends[v] : ends[v + 1]]) - {v} for v in range(len(sizes))]
-    order = []
-    separators = 0.0
-    total = 0.0
-    largest = 0.0
-    memory = 0.0
-    for v in _least_fill_first(neighbours, sizes) if greedy else range(len(sizes)):
-        cells = min(math.prod(float(sizes[w]) for w in neighbours[v]) * sizes[v], _MOST_CELLS)
-        separators += cells / sizes[v]
-        total += cells
-        largest = max(largest, cells)
-        memory = _BYTES_PER_CELL * (2 * separators + 3 * largest)
-        if memory > most:
-            return Plan(None, memory, total)
-        for w in neighbours[v]:
-            neighbours[w] |= neighbours[v]
-            neighbours[w] -= {v, w}
-        order.append(v)
-    return Plan(order, memory, total)
+def _best_order(graph: sparse.csr_array, sizes: Array, most: float, search: bool) -> Plan:
+    """Return the cheapest of the given order, that of least fill, and random variants of that."""
+    n = len(sizes)
+    ones = np.ones(n)
+    places = np.arange(n) / n
+    best = _follow(graph, sizes, Rule(ones, 0 * ones, places), most)
+    rng = np.random.default_rng(0)
+    for turn in range(_MOST_TRIES):
+        rule = Rule(ones, ones, places / 2)
+        if turn:
+            weights = (ones, np.log(sizes) + 0.1, sizes)[turn % 3]
+            rule = Rule(weights, np.exp(rng.normal(0, _NOISE * rng.random(), n)), rng.random(n) / 2)
+        found = _follow(
+            graph, sizes, rule, min(most, best.memory) if best.order is not None else most
+        )
+        best = min(best, found, key=lambda plan: (plan.order is None, plan.memory))
+        if not search or best.order is None or best.cells < (turn + 1) * _CELLS_PER_TRY * n:
+            break
+    return best
+
+
+def factor_cells(flat: Flat, free: Array) -> float:
+    """Return the cells of the factors' tables over the `free` variables."""
+    log_sizes = np.zeros(len(flat.first_state) - 1)
+    log_sizes[free] = np.log(np.diff(flat.first_state)[free])
+    return float(np.exp(np.add.reduceat(log_sizes[flat.variable], flat.first_slot[:-1])).sum())
 
 
 def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
-    """Order the `free` variables, by least fill or reverse Cuthill-McKee, whichever takes less.
+    """Order the `free` variables. The costlier the graph, the more orders are tried.
 
     A large graph is tried in growing parts, so that one beyond the budget is noticed at once.
     The count of bytes goes on up to `most`.
     """
     if not len(free):
-        return Plan([], 0, 0)
-    adjacency = _adjacency(flat, free)
-    banded = csgraph.reverse_cuthill_mckee(adjacency, symmetric_mode=True)
+        return Plan(free, 0, 0)
+    whole = adjacency(flat, free)
+    banded = csgraph.reverse_cuthill_mckee(whole, symmetric_mode=True)
     count = _FIRST_PART
     while True:
         part = banded[-count:]
-        graph = adjacency[part][:, part]
-        sizes = np.diff(flat.first_state)[free[part]].tolist()
-        in_order = _eliminate(graph, sizes, most, greedy=False)
-        greedy = _eliminate(graph, sizes, min(most, in_order.memory), greedy=True)
-        best = min(greedy, in_order, key=lambda found: (found.order is None, found.memory))
+        sizes = np.diff(flat.first_state)[free[part]].astype(float)
+        best = _best_order(whole[part][:, part], sizes, most, search=len(free) <= _FIRST_PART)
         if best.order is not None and count >= len(free):
-            return best._replace(order=free[part[best.order]].tolist())
-        if best.memory > budget:
+            memory = best.memory + BYTES_PER_CELL * factor_cells(flat, free)
+            return Plan(free[part[best.order]], memory, best.cells)
+        if best.order is None or best.memory > budget:
             return best._replace(order=None)
         count *= _PART_GROWTH

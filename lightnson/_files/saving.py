@@ -1,4 +1,4 @@
-"""What both estimators share: a fitted model that is saved, pickled and loaded in one way."""
+"""What the estimators share: a fitted model that is saved, pickled and loaded in one way."""
 
 import json
 import numbers

@@ -58,7 +58,9 @@ def _input_from_version_1(column: Header, rng: "np.random.Generator") -> Header:
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """Turn an NSON's parallel lists about its outputs into records, and extend the others."""
     if header["kind"] != "NSON":
-        return header | {"edge_names": None}, arrays
+        soft = header.get("params", {}).get("objective") != "max_margin"
+        inputs = {"edge_names": None, "table": False, "label_names": None, "vocabulary": False}
+        return header | inputs | {"n_latent": 1, "forbidden": [], "soft": soft}, arrays
     old = header["outputs"]
     columns = []
     for old_map, step, width in zip(old["maps"], old["steps"], old["spreads"], strict=True):

@@ -62,7 +62,7 @@ REQUESTS = {
     "ln.FactorGraph([10**6] * 10**6)": "8 TB",
     "ln.FactorGraph([10**5] * 2).add_factor((0, 1), np.broadcast_to(0, (10**5,) * 2))": "80 GB",
     "springs(1000).marginals()": "the messages between factors and variables would take 16 GB",
-    "springs(2).map(method='exact')": "would need about 24 TB",
+    "springs(2).map(method='exact')": "would need about 32 TB",
     "springs(1).sample(10**9)": "16 GB",
     "ln.write_uai(springs(1), 'springs.uai')": "the file would take 24 TB",
     "ln.read_uai(sparse_file())": "would take 1 GB, and the limit is 256 MB",

@@ -3,6 +3,7 @@ import re
 import sys
 import tracemalloc
 from enum import Enum
+from unittest import mock
 
 import discrete_oracles as truth
 import numpy as np
@@ -12,16 +13,19 @@ import pytest
 from builders import seeds
 from hypothesis import given, settings
 from scipy import sparse
+from scipy.special import logsumexp
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 import lightnson as ln
-from lightnson._crf import training, whitening
-from lightnson._crf.batch import make_batches
+from lightnson._crf import preparing, training
+from lightnson._crf.batch import States, make_batches
 from lightnson._crf.examples import read_examples
 from lightnson._crf.model import CrfModel
+from lightnson._learning import coordinates, solver
+from lightnson._learning.objective import add_gradient
 from lightnson.backends import get_backend
 
 CPU = get_backend("cpu")
@@ -35,7 +39,7 @@ GRAPHS = {
 class Case:
     """A CRF with random weights, and three examples of four variables."""
 
-    def __init__(self, seed, name, soft=True, sizes=None):
+    def __init__(self, seed, name, soft=True, sizes=None, n_latent=1):
         rng, (graph, shape, self.edges) = np.random.default_rng(seed), GRAPHS[name]
         self.k, shared, self.soft = int(rng.integers(2, 4)), bool(rng.integers(2)), soft
         hidden, g = [(), (), (3,), (3, 3)][rng.integers(4)], rng.choice([0, 2])
@@ -46,20 +50,32 @@ class Case:
         self.y = rng.integers(-rng.integers(2), self.k, (3, *shape))
         self.crf = ln.CRF(graph=graph, hidden=hidden, share_weights=shared)
         x = list(map(sparse.csr_matrix, self.x)) if name == "star" else self.x
-        scheme = self.crf._scheme(None)._replace(shape=None if shared else shape)
+        scheme = preparing.first_scheme(self.crf, None)._replace(shape=None if shared else shape)
         examples, scheme = read_examples(x, None, self.extra, scheme)
-        (self.batch,) = make_batches(examples, range(3), 100, self.k, shared)
-        self.network = training._start([self.batch], self.crf._settings(), rng)
+        self.n_latent, states = n_latent, States(self.k, n_latent, np.empty((0, 2), int), shared)
+        (self.batch,) = make_batches(examples, range(3), 100, states)
+        self.network = training._start([self.batch], preparing.read_settings(self.crf), rng)
+        self.importance = rng.uniform(0.5, 2, 3)
         for array in self.network.weights.values():
             array[:] = rng.normal(size=array.shape) * rng.choice(
                 sizes or [1, 1, 1, 300 * (not hidden)]
             )
         self.crf._adopt(
-            CrfModel(scheme, np.arange(self.k), shared, training.Fit(self.network, 0, [], None))
+            CrfModel(scheme, np.arange(self.k), states, training.Fit(self.network, 0, [], None))
         )
 
     def gradient(self):
-        return self.network.gradient(CPU, self.batch, self.y.ravel(), self.soft)
+        y = self.y.reshape(-1, 1)
+        allowed = ((y < 0) | (y == np.arange(self.k))).repeat(self.n_latent)
+        known = self.batch.truth(allowed, self.importance, None if self.soft else ~allowed)
+        value, parts = self.network.gradient(CPU, self.batch, known)
+        gradients = {name: np.zeros_like(w) for name, w in self.network.weights.items()}
+        for name, part in parts.items():
+            add_gradient(part, gradients[name])
+        return value, gradients
+
+    def total_loss(self):
+        return self.importance @ [self.loss(i) for i in range(3)]
 
     def assert_gradient(self):
         rng, (_, gradients) = np.random.default_rng(0), self.gradient()
@@ -70,6 +86,7 @@ class Case:
 
     def energies(self, i, evidence=False):
         """Every labeling's energy, from the weights by the definition."""
+        size = self.k * self.n_latent
         w, h = self.network.weights, self.x[i].reshape(4, 2)
         for layer in range(len(self.crf.hidden)):
             h = h if layer else (h - self.network.scaling[0]) / self.network.scaling[1]
@@ -78,9 +95,14 @@ class Case:
         factors = [([v], np.append(h[v], 1) @ w["unary"][v % len(w["unary"])]) for v in range(4)]
         for e, edge in enumerate(self.edges):
             table = np.append(1, self.extra[i, e]) @ w["pairwise"][e % len(w["pairwise"])]
-            factors.append((edge, table.reshape(self.k, self.k)))
+            factors.append((edge, table.reshape(size, size)))
         known = {v: label for v, label in enumerate(self.y[i].ravel()) if label >= 0}
-        return truth.joint_energies([self.k] * 4, factors, known if evidence else None)
+        by_state = truth.joint_energies([size] * 4, factors).reshape([self.k, self.n_latent] * 4)
+        axes = 1, 3, 5, 7
+        by_class = -logsumexp(-by_state, axes) if self.soft else by_state.min(axes)
+        return truth.joint_energies(
+            [self.k] * 4, [(range(4), by_class)], known if evidence else None
+        )
 
     def loss(self, i):
         free, agreeing = self.energies(i), self.energies(i, evidence=True)
@@ -94,7 +116,7 @@ class Case:
 @settings(max_examples=30)
 @given(seed=seeds)
 def test_every_answer_matches_enumeration(seed, name):
-    case = Case(seed, name)
+    case = Case(seed, name, n_latent=1 + (seed % 3 == 0))
     crf, x, y, extra = case.crf, case.x, case.y, {"edge_features": case.extra}
     expected = [-case.loss(i) for i in range(3)]
     np.testing.assert_allclose(crf.log_prob(x, y, **extra), expected, atol=1e-8)
@@ -105,21 +127,28 @@ def test_every_answer_matches_enumeration(seed, name):
         for i in range(3):
             energies = case.energies(i, evidence is not None)
             assert energies[tuple(best[i].ravel())] == pytest.approx(energies.min())
+            ranked = crf.predict_best(x, 5, evidence, **extra)[i]
+            top = np.sort(energies[np.isfinite(energies)])[:5]
+            np.testing.assert_allclose([energies[tuple(y.flat)] for y, _ in ranked], top)
+            expected = -top - truth.log_z(energies)
+            np.testing.assert_allclose([p for _, p in ranked], expected, atol=1e-8)
             expected = np.reshape(
                 [truth.marginal(energies, [v]) for v in range(4)], (*y[i].shape, -1)
             )
             np.testing.assert_allclose(marginals[i], expected, atol=1e-8, strict=True)
     graph = crf.factor_graph(x[0], edge_features=case.extra[0])
-    assert graph.energy(np.ones(y[0].shape, int)) == pytest.approx(case.energies(0)[1, 1, 1, 1])
+    assert graph.marginals().log_z == pytest.approx(truth.log_z(case.energies(0)))
+    if case.n_latent == 1:
+        assert graph.energy(np.ones(y[0].shape, int)) == pytest.approx(case.energies(0)[1, 1, 1, 1])
 
 
 @pytest.mark.parametrize("soft", [True, False])
-@pytest.mark.parametrize("name", ["chain", "star"])
+@pytest.mark.parametrize("name", GRAPHS)
 @settings(max_examples=25)
 @given(seed=seeds)
 def test_the_loss_matches_enumeration_and_its_gradient_differences(seed, name, soft):
-    case = Case(seed, name, soft)
-    assert case.gradient()[0] == pytest.approx(sum(map(case.loss, range(3))), abs=1e-8)
+    case = Case(seed, name, soft, n_latent=1 + (seed % 3 == 0))
+    assert case.gradient()[0] == pytest.approx(case.total_loss(), abs=1e-8)
     if soft or all(array.any() for array in case.network.weights.values()):  # ties have no slope
         case.assert_gradient()
 
@@ -127,9 +156,10 @@ def test_the_loss_matches_enumeration_and_its_gradient_differences(seed, name, s
 @given(seed=seeds)
 def test_on_a_weak_loop_the_loss_is_close_and_the_gradient_is_its_own(seed):
     for soft in True, False:
-        case = Case(seed, "grid", soft, sizes=[0.7])
+        with mock.patch.object(solver, "_MOST_BYTES", 1):  # so that it is not solved exactly
+            case = Case(seed, "grid", soft, sizes=[0.7])
         case.network.weights["pairwise"][:] *= 0.15
-        assert case.gradient()[0] == pytest.approx(sum(map(case.loss, range(3))), abs=0.01)
+        assert case.gradient()[0] == pytest.approx(case.total_loss(), abs=0.01)
         case.assert_gradient()
 
 
@@ -144,7 +174,7 @@ def sequences(n=60, seed=0):
 @pytest.mark.parametrize("diagonal", [False, True])
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array, sparse.coo_matrix])
 def test_without_edges_it_is_logistic_regression(kind, diagonal, monkeypatch):
-    monkeypatch.setattr(whitening, "_MOST_GRAM_CELLS", 0 if diagonal else 100)
+    monkeypatch.setattr(coordinates, "MOST_GRAM_CELLS", 0 if diagonal else 100)
     x, y = sequences()
     crf = ln.CRF(graph=[], l2=4, fit_intercept=False, tol=1e-13).fit(list(map(kind, x)), y)
     halved = np.vstack(x) / 2  # which makes their penalty of 1 ours of 4
@@ -211,6 +241,8 @@ def test_each_example_may_bring_its_own_edges():
     chain, given = ln.CRF().fit(x, y), ln.CRF().fit(x, y, edges)
     np.testing.assert_allclose(given.log_prob(x, y, edges=edges), chain.log_prob(x, y))
     edges[10] += [(0, 9), (9, 0), (2, 7)]
+    assert ln.CRF().fit(x, y, edges).approximation_ is None
+    edges[14] = [(a, b) for a in range(14) for b in range(a)]
     assert ln.CRF(max_iter=2).fit(x, y, edges).approximation_.startswith("Bethe")
     with pytest.raises(ValueError, match="fitted with edges"):
         given.predict(x)
@@ -256,7 +288,7 @@ def test_frames_are_matched_by_name_and_odd_labels_are_read_or_named(tmp_path):
 
 
 def test_the_first_example_may_lack_the_edges_that_have_features():
-    crf = ln.CRF(max_iter=2).fit(X, Y, [[], {(0, 1), (1, 2), (2, 0)}], [[], np.ones((3, 1))])
+    crf = ln.CRF().fit(X, Y, [[], {(0, 1), (1, 2), (2, 0)}], [[], np.ones((3, 1))])
     assert crf.factor_graph(X[0], edges=[]).n_factors == 2
 
 
@@ -312,7 +344,8 @@ X, Y = [np.ones((2, 3)), np.ones((3, 3))], [[0, 1], [1, 0, 1]]
         ({}, (X[0], Y[0]), r"X\[0\] must be one example's features"),
         ({}, ([X[0], np.ones((3, 4))], Y), r"X\[1\] has 4 features"),
         ({}, ([X[0], np.nan * X[1]], Y), r"X\[1\] must be finite"),
-        ({}, ([[["a"], ["b"]]], Y[:1]), "real numbers"),
+        ({}, ([[[1.0], ["b"]]], Y[:1]), "real numbers"),
+        ({"graph": "grid"}, ([np.ones((2, 2, 2, 1))], Y[:1]), "For a volume"),
         ({}, (X, [[0, "a"], [0, 0, 0]]), "all integers or all strings"),
         ({}, (X, [[0, 0.5], [0, 0, 0]]), "all integers or all strings"),
         ({}, (X, [[-1, None], [-1] * 3]), "no known label"),

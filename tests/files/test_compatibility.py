@@ -86,7 +86,10 @@ def interface():
                     yield f"{thing.__name__}.{name}{signature(member) if callable(member) else ''}"
     yield from (f"plot.{name}{signature(getattr(ln.plot, name))}" for name in ln.plot.__all__)
     x, y = pd.DataFrame({"a": [0.0, 1.0, 2.0]}), [0.1, 0.7, 0.3]
-    for fitted in ln.NSON(n_members=1, max_epochs=1).fit(x, y), ln.CRF().fit([x], [[0, 1, 0]]):
+    graph = ln.FeatureGraph([2])
+    graph.add_factor([0], np.eye(2), "w")
+    nson, crf = ln.NSON(n_members=1, max_epochs=1).fit(x, y), ln.CRF().fit([x], [[0, 1, 0]])
+    for fitted in nson, crf, ln.LogLinear().fit([graph], [[0]]):
         yield from (f"{type(fitted).__name__}.{n}" for n in sorted(vars(fitted)) if n.endswith("_"))
 
 

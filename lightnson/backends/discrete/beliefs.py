@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.cpu.access import item, load_narrow, store
-from lightnson.backends.cpu.jit import YES, inline, kernel
-from lightnson.backends.cpu.lanes import leading, total, where
+from lightnson.backends.cpu.access import load_narrow, store
+from lightnson.backends.cpu.jit import inline, kernel
+from lightnson.backends.cpu.lanes import leading, where
 
-from .flat import Flat, Links, n_states, pair_energy, scope
-from .messages import LARGEST_MESSAGE, UNDERFLOW, Work, make_work, send, times_potentials
+from .flat import Flat, Links, n_states, scope
+from .messages import LARGEST_MESSAGE, Work, make_work, send
 from .vectors import STEP, exponentiate, minimum
 
 
@@ -190,30 +190,30 @@ def inputs(state: State, f: int) -> list[Array]:
 
 
 @kernel
-def bethe_energy(state: State) -> float:
-    """Return the Bethe approximation of -log Z, from messages that have settled.
+def bethe_terms(state: State) -> Array:
+    """Return terms (V,) whose sum is the Bethe approximation of -log Z, from settled messages.
 
     With m the soft minimum of a belief, it is Σ m(v) over the variables, plus for each factor f,
-    m(f) - Σ m(v) over its own variables.
+    m(f) - Σ m(v) over its own variables. That is added to the term of the first of them.
     """
     flat, beliefs, work = state
-    result = 0.0
-    variable_minima = np.empty(len(flat.first_state) - 1)
-    for v in range(len(variable_minima)):
+    terms = np.empty(len(flat.first_state) - 1)
+    variable_minima = np.empty(len(terms))
+    for v in range(len(terms)):
         energies = beliefs.energies[flat.first_state[v] :]
-        variable_minima[v] = minimum(energies, n_states(flat, v), work.soft)
-        result += variable_minima[v]
+        terms[v] = variable_minima[v] = minimum(energies, n_states(flat, v), work.soft)
     for f in range(len(flat.kind)):
         first = flat.first_slot[f]
         read_inputs(flat, beliefs, work, f)
-        result += send(flat, work, f, first)
+        term = send(flat, work, f, first)
         n = n_states(flat, flat.variable[first])
         for x in range(n):
             work.out[x] += work.inputs[0, x]
-        result += minimum(work.out, n, work.soft)
+        term += minimum(work.out, n, work.soft)
         for slot in range(first, flat.first_slot[f + 1]):
-            result -= variable_minima[flat.variable[slot]]
-    return result
+            term -= variable_minima[flat.variable[slot]]
+        terms[flat.variable[first]] += term
+    return terms
 
 
 @kernel
@@ -231,50 +231,3 @@ def probabilities(state: State) -> Array:
         for x in range(n):
             out[first + x] = work.terms[x] / mass
     return out
-
-
-@kernel
-def count_pairs(state: State) -> Array:
-    """Return the marginals of factors that are pairwise tables of weight 1, placed like `values`.
-
-    Those that share a table are added up. So this is the gradient of -log Z.
-    """
-    flat, beliefs, work = state
-    # The potentials are the same for all who share a table, so they are multiplied in last.
-    counts = np.zeros(len(flat.values) + STEP)
-    marginals = np.zeros(len(flat.values))
-    rows = work.terms
-    columns = work.out
-    position = int(YES)  # 1, but not a literal, for which Numba would compile the helper anew
-    for f in range(len(flat.kind)):
-        first = flat.first_slot[f]
-        at = flat.start[f]
-        mass = 0.0
-        m = n_states(flat, flat.variable[first])
-        n = n_states(flat, flat.variable[first + 1])
-        read_inputs(flat, beliefs, work, f)
-        exponentiate(work.inputs[0], m, rows)
-        exponentiate(work.inputs[1], n, columns)
-        times_potentials(work, position, at, m, n)
-        for b in range(0, n, STEP):
-            mass += total(leading(n - b, load_narrow(work.sums, b) * load_narrow(columns, b), 0.0))
-        if mass > UNDERFLOW:
-            for b in range(0, n, STEP):  # past a row's end, zeros are added to the next
-                scaled = load_narrow(columns, b) * (1 / mass)
-                for a in range(m):
-                    cell = at + a * n + b
-                    store(counts, cell, load_narrow(counts, cell) + item(rows, a) * scaled)
-            continue
-        # The product of the exponentials has underflowed, so this factor is done with energies.
-        for a in range(m):
-            for b in range(n):
-                columns[b] = work.inputs[1, b] + pair_energy(flat, f, a, b)
-            rows[a] = work.inputs[0, a] + minimum(columns, n, True)
-        least = minimum(rows, m, True)
-        for a in range(m):
-            for b in range(n):
-                energy = work.inputs[0, a] + work.inputs[1, b] + pair_energy(flat, f, a, b)
-                marginals[at + a * n + b] += math.exp(least - energy)
-    for cell in range(len(marginals)):
-        marginals[cell] += counts[cell] * work.potentials[1, cell]
-    return marginals

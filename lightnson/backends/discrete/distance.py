@@ -7,7 +7,10 @@ import math
 from typing import NamedTuple
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.cpu.access import item, load, load_narrow, store
+from lightnson.backends.cpu.functions import exp_negative, log
 from lightnson.backends.cpu.jit import inline, subroutine
+from lightnson.backends.cpu.lanes import WIDTH, splat, where
 
 from .flat import (
     AXIS_LENGTH,
@@ -21,7 +24,7 @@ from .flat import (
     STIFFNESS,
     axis_cost,
 )
-from .vectors import lowest, minimum
+from .vectors import STEP, UNDERFLOW, exponentiate, lowest, minimum
 
 
 class Lines(NamedTuple):
@@ -101,18 +104,32 @@ def _parabolas(lines: Lines, axis: Axis, ceiling: float) -> None:
 
 
 @inline
-def _sums(lines: Lines, axis: Axis) -> None:
-    """Write result(y) = -log Σ exp(-source(x) - cost(x, y)) over x, in quadratic time."""
+def _write_costs(lines: Lines, axis: Axis) -> None:
+    """Write the cost of x and y to `heights` at y - x + n - 1, and exp(-cost) to `borders`."""
     n = axis.size
-    costs = lines.heights
+    for i in range(2 * n - 1):
+        length = axis_cost(i - (n - 1) - axis.offset, n, axis.power, axis.cyclic)
+        lines.heights[i] = min(axis.stiffness * length, axis.cap)
+    for i in range(0, 2 * n - 1, STEP):
+        store(lines.borders, i, exp_negative(-load_narrow(lines.heights, i)))
+
+
+@inline
+def _sums(lines: Lines, axis: Axis) -> None:
+    """Write result(y) = -log Σ exp(-source(x) - cost(x, y)) over x, after `_write_costs`."""
+    n = axis.size
     terms = lines.places
-    for i in range(2 * n - 1):  # the cost of x and y is at x - y + n - 1
-        length = axis_cost(n - 1 - i - axis.offset, n, axis.power, axis.cyclic)
-        costs[i] = min(axis.stiffness * length, axis.cap)
-    for y in range(n):
+    least = exponentiate(lines.source, n, terms)
+    for y in range(0, n, WIDTH):
+        sums = splat(0.0)
         for x in range(n):
-            terms[x] = lines.source[x] + costs[x - y + n - 1]
-        lines.result[y] = minimum(terms, n, True)
+            sums += item(terms, x) * load(lines.borders, y - x + n - 1)
+        store(lines.result, y, where(sums > UNDERFLOW, least - log(sums), math.inf))
+    for y in range(n if least < math.inf else 0):
+        if lines.result[y] == math.inf:  # the sum has underflowed, so it is done among energies
+            for x in range(n):
+                terms[x] = lines.source[x] + lines.heights[y - x + n - 1]
+            lines.result[y] = minimum(terms, n, True)
 
 
 @inline
@@ -145,6 +162,8 @@ def spread(
         stiffness = weight * form[at + STIFFNESS]
         axis = Axis(size, offset, stiffness, form[at + CYCLIC], form[POWER], cap)
         stride //= size
+        if soft:
+            _write_costs(lines, axis)
         for outer in range(0, len(energies), stride * size):
             for first in range(outer, outer + stride):
                 for x in range(size):

@@ -1,12 +1,11 @@
 """A factor graph as flat index arrays, and the energies that they define."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.cpu.jit import inline, kernel
+from lightnson.backends.cpu.jit import inline, kernel, subroutine
 
 # What a factor's stretch of `Flat.values` holds.
 TABLE = 0  # its energies, in C order
@@ -79,10 +78,15 @@ def weighted(flat: Flat, f: int, energy: float) -> float:
 
 
 @inline
+def wrapped(difference: float, size: int, cyclic: float) -> float:
+    """Return a difference along an axis. A cyclic one takes the shorter way."""
+    return difference - size * np.rint(difference / size) if cyclic else difference
+
+
+@inline
 def axis_cost(difference: float, size: int, power: float, cyclic: float) -> float:
-    """Return |difference| ^ power, for a power of 1 or 2. A cyclic axis takes the shorter way."""
-    if cyclic:
-        difference -= size * np.rint(difference / size)
+    """Return |difference| ^ power, for a power of 1 or 2."""
+    difference = wrapped(difference, size, cyclic)
     return abs(difference) if power == 1 else difference * difference
 
 
@@ -113,6 +117,39 @@ def pair_energy(flat: Flat, f: int, a: int, b: int) -> float:
     return weighted(flat, f, energy)
 
 
+@inline
+def cell_at(flat: Flat, f: int, labels: Array) -> int:
+    """Return the cell of a factor's table that a labeling is in, counted in C order."""
+    cell = 0
+    for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
+        cell = cell * n_states(flat, flat.variable[slot]) + labels[flat.variable[slot]]
+    return cell
+
+
+@inline
+def full_cell(flat: Flat, f: int, fixed: Array, i: int) -> int:
+    """Return the cell of a factor that is the i-th over its variables whose `fixed` state is -1."""
+    cell = 0
+    stride = 1
+    for slot in range(flat.first_slot[f + 1] - 1, flat.first_slot[f] - 1, -1):
+        size = n_states(flat, flat.variable[slot])
+        state = fixed[flat.variable[slot]]
+        if state < 0:
+            i, state = divmod(i, size)
+        cell += state * stride
+        stride *= size
+    return cell
+
+
+@subroutine
+def cell_energy(flat: Flat, f: int, cell: int) -> float:
+    """Return the energy in a cell of a factor of any kind."""
+    if flat.kind[f] == TABLE:
+        return weighted(flat, f, flat.values[flat.start[f] + cell])
+    a, b = divmod(cell, n_states(flat, flat.variable[flat.first_slot[f]]))
+    return pair_energy(flat, f, a, b)
+
+
 @kernel
 def energy(flat: Flat, labels: Array) -> float:
     """Return a labeling's energy."""
@@ -120,24 +157,14 @@ def energy(flat: Flat, labels: Array) -> float:
     for v in range(len(labels)):
         total += flat.unary[flat.first_state[v] + labels[v]]
     for f in range(len(flat.kind)):
-        first = flat.first_slot[f]
-        cell = 0
-        if flat.kind[f] == TABLE:
-            for slot in range(first, flat.first_slot[f + 1]):
-                cell = cell * n_states(flat, flat.variable[slot]) + labels[flat.variable[slot]]
-            total += weighted(flat, f, flat.values[flat.start[f] + cell])
-        else:
-            a = labels[flat.variable[first]]
-            b = labels[flat.variable[first + 1]]
-            total += pair_energy(flat, f, a, b)
+        total += cell_energy(flat, f, cell_at(flat, f, labels))
     return total
 
 
 @kernel
-def _write_pairs(flat: Flat, f: int, rows: Array, columns: Array, out: Array) -> None:
-    for i in range(len(rows)):
-        for j in range(len(columns)):
-            out[i, j] = pair_energy(flat, f, rows[i], columns[j])
+def _write_table(flat: Flat, f: int, out: Array) -> None:
+    for cell in range(len(out)):
+        out[cell] = cell_energy(flat, f, cell)
 
 
 def scope(flat: Flat, f: int) -> Array:
@@ -145,19 +172,9 @@ def scope(flat: Flat, f: int) -> Array:
     return flat.variable[flat.first_slot[f] : flat.first_slot[f + 1]]
 
 
-def table(flat: Flat, f: int, fixed: Array | None = None) -> Array:
-    """Return a factor's energies, with an axis for each variable whose `fixed` state is -1."""
+def table(flat: Flat, f: int) -> Array:
+    """Return a factor's energies, with an axis for each variable."""
     variables = scope(flat, f)
-    shape = (flat.first_state[variables + 1] - flat.first_state[variables]).tolist()
-    states = [-1] * len(shape) if fixed is None else fixed[variables].tolist()
-    if flat.kind[f] == TABLE:
-        values = flat.values[flat.start[f] :][: math.prod(shape)].reshape(shape)
-        index = [slice(None) if state < 0 else state for state in states]
-        values = values[(*index, ...)]
-        return np.asarray(flat.weight[f] * values if flat.weight[f] else np.zeros(values.shape))
-    # The other kinds join two variables that have equally many states.
-    rows, columns = (np.arange(shape[0]) if state < 0 else np.array([state]) for state in states)
-    out = np.empty((len(rows), len(columns)))
-    _write_pairs(flat, f, rows, columns, out)
-    n_free = states.count(-1)
-    return out.reshape(shape[:n_free])
+    out = np.empty(flat.first_state[variables + 1] - flat.first_state[variables])
+    _write_table(flat, f, out.reshape(-1))
+    return out

@@ -19,9 +19,8 @@ from lightnson.backends.cpu.lanes import WIDTH, every, leading, splat, total
 
 from .distance import Lines, distances, spread
 from .flat import DISTANCE, POTTS, TABLE, Flat, n_states, pair_energy, weighted
-from .vectors import STEP, exponentiate, lowest, minimum
+from .vectors import STEP, UNDERFLOW, exponentiate, lowest, minimum
 
-UNDERFLOW = 1e-230  # a smaller sum may lack terms that `exp_negative` rounded to 0
 # Round a loop, finite messages can grow without end, and swallow the digits of all that is added to
 # them. So the approximate methods cut them off here.
 LARGEST_MESSAGE = 1e8

@@ -9,6 +9,7 @@ from lightnson.backends.cpu.jit import inline
 from lightnson.backends.cpu.lanes import leading, smallest, where
 
 STEP = NARROW_BYTES // 8  # the energies in narrow lanes; scratch arrays are padded by this
+UNDERFLOW = 1e-230  # a smaller sum may lack terms that `exp_negative` rounded to 0
 _NEGLIGIBLE = 40.0  # this far above the least energy, a term is below float64's last digit
 
 

@@ -1,0 +1,1 @@
+"""What `CRF` and `LogLinear` share: the loss, its inference, the objective and the optimizers."""

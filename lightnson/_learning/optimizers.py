@@ -1,0 +1,132 @@
+"""Minimise an objective: by L-BFGS where it is smooth and exact, and else by Adam."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._base import checks
+from lightnson._networks.noise import N_STARTS, Masks
+from lightnson._networks.optimizer import AdamW
+from lightnson.backends.arrays import Array
+
+from .loss import B, Joined
+from .objective import Objective
+from .quasi_newton import descend
+from .solver import SWEEPS
+
+LBFGS_BATCH = 2048  # variables that a thread takes at a time; every iteration sees all batches
+_MOST_ITERATIONS = 1000
+# A long fit also stops when some iterations together gain less than so many `tol` for each label.
+_LONG_FIT = 50
+_STALL_ITERATIONS = 10
+_STALL_GAIN = 1000
+# L-BFGS may stop at any time, so each iteration reports this share of the progress that is left.
+_PROGRESS_SHARE = 0.02
+
+ADAM_BATCH = 256  # variables in a step
+_LEAST_EPOCHS = 2
+_MOST_EPOCHS = 500
+_MAX_GRADIENT_NORM = 10.0
+_AVERAGED_STEPS = 100  # the result is a running average of the weights over about so many steps
+
+
+class Pace(NamedTuple):
+    """Adam's number of steps, and the rate of the first. That falls linearly to 0."""
+
+    steps: int = 6000
+    rate: float = 0.01
+
+
+class Found(NamedTuple):
+    """The outcome of a search."""
+
+    weights: dict[str, Array]
+    objective: float  # its final value
+    history: list[float]  # its value by iteration or epoch
+
+
+def all_exact(batches: Iterable[B]) -> list[B] | None:
+    """Return the batches if each is solved exactly. Else return None, at the first that is not."""
+    exact = []
+    for batch in batches:
+        if not batch.solver.exact:
+            return None
+        exact.append(batch)
+    return exact
+
+
+def approximation(batches: Sequence[Joined], soft: bool) -> str | None:
+    """Return what stands in for these batches' exact loss, if anything does."""
+    if all(batch.solver.exact for batch in batches):
+        return None
+    if soft:
+        return f"Bethe, by {SWEEPS} sweeps of loopy belief propagation"
+    return "TRW-S for the loss-augmented labels, wherever no graph cut applied"
+
+
+def _found(objective: Objective, point: Array, history: list[float]) -> Found:
+    value = objective.evaluate(point)[0] + objective.l1 @ np.abs(point)
+    return Found(objective.weights(point), float(value), history)
+
+
+def _has_settled(history: list[float], tol: float, n_labels: float) -> bool:
+    if len(history) > 1 and history[-2] - history[-1] <= tol * max(abs(history[-2]), 1):
+        return True
+    if len(history) < _LONG_FIT:
+        return False
+    return history[-1 - _STALL_ITERATIONS] - history[-1] <= _STALL_GAIN * tol * n_labels
+
+
+def lbfgs(objective: Objective, point: Array, advance: Callable[[float], object]) -> Found:
+    """Search from a point, telling `advance` of each further share of the work."""
+    history: list[float] = []
+    most = objective.goal.max_iter or _MOST_ITERATIONS
+    for point, value in descend(objective.evaluate, point, objective.l1):  # noqa: B007, B020
+        history.append(value)
+        advance(max(1 / most, _PROGRESS_SHARE * (1 - _PROGRESS_SHARE) ** len(history)))
+        if _has_settled(history, objective.goal.tol, objective.sizes.sum()):
+            break
+        if len(history) == most:
+            checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
+            break
+    return _found(objective, point, history)
+
+
+def adam(
+    objective: Objective,
+    point: Array,
+    advance: Callable[[float], object],
+    rng: "np.random.Generator",
+    pace: Pace,
+    dropout_pool: Array | None = None,
+) -> Found:
+    """Step through the batches in random order, and return the running average."""
+    n_batches = len(objective.sizes)
+    epochs = int(np.clip(pace.steps / n_batches, _LEAST_EPOCHS, _MOST_EPOCHS))
+    epochs = objective.goal.max_iter or epochs
+    # It learns at the full rate, and needs no decay, since the objective has the penalty.
+    optimizer = AdamW(
+        objective.backend, {"all": point}, {"all": (1.0, 0.0)}, _MAX_GRADIENT_NORM, _AVERAGED_STEPS
+    )
+    point = optimizer.weights["all"]
+    # AdamW maximises, so it is given minus the gradient per variable of an average batch.
+    gradient_scale = -1 / objective.sizes.mean()
+    history = []
+    for _ in range(epochs):
+        total = 0.0
+        for i in rng.permutation(n_batches).tolist():
+            dropout = (
+                None if dropout_pool is None else Masks(dropout_pool[rng.integers(N_STARTS) :])
+            )
+            value, gradient = objective.evaluate(point, [i], dropout)
+            if objective.goal.l1:
+                slopes = objective.share([i]) * objective.l1 * np.sign(point)
+                value += float(slopes @ point)
+                gradient += slopes
+            total += value
+            np.multiply(gradient, gradient_scale, out=optimizer.gradients["all"])
+            optimizer.step(pace.rate * (1 - optimizer.count / (epochs * n_batches)))
+        history.append(total)
+        advance(1 / epochs)
+    return _found(objective, optimizer.named(optimizer.average.copy())["all"], history)

@@ -1,0 +1,1 @@
+"""`FeatureGraph` and `LogLinear`: learned energies from the features that users give."""

@@ -1,0 +1,108 @@
+"""The coordinates in which a log-linear model's weights and springs are searched."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from lightnson._learning import coordinates
+from lightnson._learning.coordinates import UNEXPLAINED_VARIANCE, Coordinates, Gram
+from lightnson._learning.objective import Goal
+from lightnson.backends.arrays import Array
+
+from .batch import FeatureBatch
+from .graph import Factors
+from .weights import Role
+
+_MOST_WHITENED = 256  # features; each batch costs their square
+_LEAST_VARIANCE = 0.25  # of a spring's displacement at the start, in squared steps of its grid
+_LOG_LIMIT = 40.0  # on a stiffness's change, so that a long trial step stays finite
+
+
+class SpringCoordinates(Coordinates):
+    """The offsets, and the logarithms of the stiffnesses. Only the stiffnesses are penalised.
+
+    They begin as those of a Gaussian with this mean and variance, and move in its units.
+    """
+
+    steps = 0.0
+    penalised = np.array([[0.0], [1.0]])
+
+    def __init__(self, mean: Array, variance: Array, unit: float) -> None:
+        super().__init__(np.zeros((2, len(mean))))
+        self._mean = mean
+        self._stiffness = 0.5 / variance
+        self._scale = unit * np.array([np.sqrt(variance), np.ones(len(mean))])
+
+    def weights(self, coordinates: Array) -> Array:
+        shift, growth = self._scale * coordinates
+        factor = np.exp(np.clip(growth, -_LOG_LIMIT, _LOG_LIMIT))
+        return np.array([self._mean + shift, self._stiffness * factor])
+
+    def pull_back(self, coordinates: Array, gradient: Array) -> Array:
+        slopes = self.weights(coordinates)
+        slopes[0] = 1
+        return self._scale * slopes * gradient
+
+
+def _for_spring(
+    uses: Sequence[tuple[Factors, Array]], role: Role, curvature: float
+) -> SpringCoordinates:
+    """Start from the displacements that are known, given each use with its batch's labels."""
+    gaps, sizes = [], []
+    for block, labels in uses:
+        ends = labels[block.scopes]
+        places = np.array(np.unravel_index(ends[(ends >= 0).all(axis=1)], block.features.shape))
+        gaps.append((places[..., 1] - places[..., 0]).T)
+        sizes.append(np.broadcast_to(block.features.shape, gaps[-1].shape))
+    gap, size = np.concatenate(gaps).astype(float), np.concatenate(sizes)
+    count = sum(len(block.scopes) for block, _ in uses)
+    unit = np.sqrt(curvature / count)
+    if not len(gap):
+        reach = np.array(uses[0][0].features.shape) / 4
+        return SpringCoordinates(np.zeros(role.size), reach**2, unit)
+    mean = gap.mean(axis=0)
+    for axis in role.cyclic:
+        turn = np.angle(np.exp(2j * np.pi * gap[:, axis] / size[:, axis]).mean()) / (2 * np.pi)
+        mean[axis] = turn * size[:, axis].mean()
+        gap[:, axis] -= size[:, axis] * np.rint((gap[:, axis] - mean[axis]) / size[:, axis])
+    return SpringCoordinates(mean, np.square(gap - mean).mean(axis=0) + _LEAST_VARIANCE, unit)
+
+
+def _deviations(blocks: Iterable[Factors]) -> Iterator[Array]:
+    """Yield rows whose products add up to the covariances of the features within each factor."""
+    for block in blocks:
+        features = block.features
+        centred = features - features.mean(axis=1, keepdims=True, dtype=np.float64)
+        centred *= np.sqrt(len(block.scopes) / len(features) / features.shape[1])
+        yield centred.reshape(-1, features.shape[2])
+
+
+def _for_features(
+    blocks: Sequence[Factors], size: int, curvature: float, goal: Goal
+) -> Coordinates:
+    one = np.ones(1)
+    if size <= _MOST_WHITENED and not goal.l1:
+        matrix = UNEXPLAINED_VARIANCE * sum(rows.T @ rows for rows in _deviations(blocks))
+        return coordinates.whitened(Gram(np.array([matrix]), one, curvature), goal.l2)
+    diagonal = sum(np.square(rows).sum(axis=0) for rows in _deviations(blocks))
+    diagonal = UNEXPLAINED_VARIANCE * np.reshape(diagonal, (1, size, 1))
+    return coordinates.selected(Gram(diagonal, one, curvature), goal.l2, diagonal > 0)
+
+
+def choose(
+    batches: Sequence[FeatureBatch], labels: Sequence[Array], roles: Mapping[str, Role], goal: Goal
+) -> dict[str, Coordinates]:
+    """Return those of each name, given every example's labels."""
+    uses: dict[str, list[tuple[Factors, Array]]] = {name: [] for name in roles}
+    for batch in batches:
+        own = batch.join(labels)
+        for block in batch.blocks:
+            uses[block.name].append((block, own))
+    # That of a standardised feature, whose weight then needs about no rescaling.
+    curvature = UNEXPLAINED_VARIANCE * sum(batch.n_variables for batch in batches)
+    return {
+        name: _for_spring(uses[name], role, curvature)
+        if role.is_spring
+        else _for_features([block for block, _ in uses[name]], role.size, curvature, goal)
+        for name, role in roles.items()
+    }

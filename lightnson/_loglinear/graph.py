@@ -1,0 +1,133 @@
+"""`FeatureGraph`: one example's factors, with features in place of energies."""
+
+import hashlib
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lightnson._base.limits import ENERGY, refuse_large
+from lightnson._discrete import factors
+from lightnson._discrete.forms import Spring
+from lightnson.backends.arrays import Array
+
+# Equal features are kept once, such as an image's for all parts, or a table for all examples.
+_KEPT: "weakref.WeakValueDictionary[Any, Array]" = weakref.WeakValueDictionary()
+
+
+class Factors(NamedTuple):
+    """m factors that were added together, and the name of their weights."""
+
+    name: str
+    scopes: Array  # (m, k)
+    shape: tuple[int, ...]  # the numbers of states of a scope's variables
+    features: Any  # (m or 1, cells, F), or a `Spring` that gives the grid
+
+
+def _read_features(features: Any, m: int, shape: tuple[int, ...]) -> Array:
+    """Return a checked copy as (m or 1, cells, F). Single precision stays so."""
+    refuse_large("features", getattr(features, "size", 0))
+    try:
+        array = np.asarray(features.toarray() if hasattr(features, "toarray") else features)
+        dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+        array = array.astype(dtype, order="C", casting="same_kind")
+    except (TypeError, ValueError):
+        raise ValueError("features must be an array of real numbers, with equal rows") from None
+    if array.shape[:-1] not in (shape, (m, *shape)) or not array.size:
+        states = ", ".join(map(str, shape))
+        raise ValueError(
+            f"features must have the shape ({m}, {states}, F), or ({states}, F) for all the "
+            f"factors alike; not {array.shape}"
+        )
+    if not -ENERGY <= float(array.min()) <= float(array.max()) <= ENERGY:
+        place = tuple(np.argwhere(~(np.abs(array, dtype=float) <= ENERGY))[0].tolist())
+        raise ValueError(f"features has {array[place]} at {place}; they must be finite")
+    array = array.reshape(-1, math.prod(shape), array.shape[-1])
+    return _KEPT.setdefault((array.shape, dtype, hashlib.sha256(array.data).digest()), array)
+
+
+class FeatureGraph:
+    """One example for `LogLinear`: a factor graph whose energies are features @ weights.
+
+    Factors that name the same weights share them, within a graph and among graphs.
+
+    Args:
+        n_states: The number of states of each variable.
+
+    >>> import numpy as np
+    >>> import lightnson as ln
+    >>> g = ln.FeatureGraph([2, 2, 3])
+    >>> g.add_factors([[0], [1]], np.ones((2, 2, 5)), weights="look")
+    range(0, 2)
+    >>> g.add_factor((0, 1, 2), np.ones((2, 2, 3, 1)), weights="trio")
+    2
+    """
+
+    def __init__(self, n_states: ArrayLike) -> None:
+        self._n_states = factors.read_n_states(n_states)
+        self._blocks: list[Factors] = []
+        self._n_factors = 0
+
+    @property
+    def n_states(self) -> NDArray[np.int64]:
+        """The number of states of each variable, (V,)."""
+        return self._n_states.copy()
+
+    @property
+    def n_factors(self) -> int:
+        """The number of factors. They are numbered in the order in which they were added."""
+        return self._n_factors
+
+    def __repr__(self) -> str:
+        return f"<FeatureGraph of {len(self._n_states)} variables and {self.n_factors} factors>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_blocks": [tuple(block) for block in self._blocks]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _blocks=[Factors(*fields) for fields in state["_blocks"]])
+
+    def add_factor(self, scope: ArrayLike, features: ArrayLike, weights: str) -> int:
+        """Add one factor with features (*states, F), and return its number."""
+        return self.add_factors(factors.one_scope(scope), features, weights)[0]
+
+    def add_factors(self, scopes: ArrayLike, features: ArrayLike, weights: str) -> range:
+        """Add m factors of any order, and return their numbers.
+
+        Args:
+            scopes: Their variables, (m, k).
+            features: (m, *states, F), or (*states, F) for all of them alike.
+            weights: The name of the F weights by which the features are multiplied.
+        """
+        variables = factors.read_scopes(scopes)
+        if not len(variables):
+            return range(self._n_factors, self._n_factors)
+        if not variables.shape[1]:
+            raise ValueError("a factor with no variable changes no probability; leave it out")
+        shape = factors.check_scopes(variables, self._n_states)
+        return self._add(weights, variables, shape, _read_features(features, len(variables), shape))
+
+    def add_spring(
+        self, scope: ArrayLike, shape: Sequence[int], weights: str, cyclic: Sequence[int] | int = ()
+    ) -> int:
+        """Add a `Spring` whose offset and stiffness are learned, and return its number.
+
+        Args:
+            scope: Two variables, whose states are the positions on a grid.
+            shape: The size of that grid along each axis.
+            weights: The name under which the offset and the stiffness are shared and kept.
+            cyclic: The axes that wrap round.
+        """
+        spring = Spring(shape, cyclic=cyclic)
+        block = factors.read_block(factors.one_scope(scope), spring, None, self._n_states)
+        return self._add(weights, block.scopes, block.shape, spring)[0]
+
+    def _add(self, name: Any, scopes: Array, shape: tuple[int, ...], features: Any) -> range:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"weights must be a name, such as 'appearance'; got {name!r}")
+        self._blocks.append(Factors(name, scopes, shape, features))
+        self._n_factors += len(scopes)
+        return range(self._n_factors - len(scopes), self._n_factors)

@@ -1,0 +1,50 @@
+"""Read the states that are known of each graph's variables."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightnson._columns import frames
+from lightnson._discrete.labels import read_evidence, read_labels
+from lightnson.backends.arrays import Array
+
+from .graph import FeatureGraph
+
+
+def _state(label: Any) -> Any:
+    """Return -1 for None and NaN, and a whole number as an integer."""
+    if label is None or (isinstance(label, float) and math.isnan(label)):
+        return -1
+    return int(label) if isinstance(label, float) and label.is_integer() else label
+
+
+def _of_graph(name: str, labels: Any, n_states: Array) -> Array:
+    if labels is None or isinstance(labels, Mapping):
+        try:
+            return np.asarray(read_evidence(labels or {}, n_states, n_states.shape))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    if not np.iterable(labels):
+        raise ValueError(f"{name} must list a state for each of its graph's variables")
+    listed = labels.tolist() if isinstance(labels, np.ndarray) else labels
+    return read_labels(name, list(map(_state, listed)), n_states, n_states.shape, low=-1)
+
+
+def read_states(name: str, y: Any, graphs: Sequence[FeatureGraph]) -> list[Array]:
+    """Return each graph's states (V,), with -1 for the unknown ones."""
+    found = frames.wrap(y, name)
+    if isinstance(found, Mapping) or not (frames.is_frame(found) or np.iterable(found)):
+        raise ValueError(f"{name} must be a list with one item for each graph")
+    rows = found.rows() if frames.is_frame(found) else list(y)
+    if len(rows) != len(graphs):
+        raise ValueError(f"X has {len(graphs)} graphs, but {name} has {len(rows)}")
+    return [_of_graph(f"{name}[{i}]", row, graphs[i]._n_states) for i, row in enumerate(rows)]
+
+
+def allowed_states(labels: Array, first_state: Array) -> Array:
+    """Return which states agree with labels (V,), placed like `Flat.unary`."""
+    allowed = np.repeat(labels < 0, np.diff(first_state))
+    allowed[(first_state[:-1] + labels)[labels >= 0]] = True
+    return allowed
