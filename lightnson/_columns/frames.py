@@ -12,7 +12,8 @@ from .cells import Column, Dtype, exceeds_floats, read_cells
 
 def _may_be_frame(data: Any) -> bool:
     """Spare plain data the import of Narwhals."""
-    return not isinstance(data, np.ndarray | np.generic | list | tuple | dict | float | int | None)
+    plain = np.ndarray, np.generic, list, tuple, dict, float, int, type(None)
+    return not isinstance(data, plain) and not hasattr(type(data), "tocsr")
 
 
 def _from_arrow(data: Any) -> Any:

@@ -57,7 +57,14 @@ class GraphBatch(Joined):
         first = np.cumsum([0, *(example.size for example in examples)])
         parts = [example.features for example in examples]
         if any(map(sparse.issparse, parts)):
-            rows = sparse.vstack([sparse.csr_array(part) for part in parts], "csr", np.float64)
+            rows = sparse.vstack(
+                [
+                    part if isinstance(part, sparse.csr_array) else sparse.csr_array(part)
+                    for part in parts
+                ],
+                "csr",
+                np.float64,
+            )
         else:
             rows = np.concatenate(parts, dtype=np.float64)
         n_groups = 1 if states.shared else examples[0].size

@@ -1,6 +1,6 @@
 """Which of a CRF's weights are searched, and in which coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,12 +13,28 @@ from lightnson.backends.arrays import Array
 from .batch import GraphBatch
 from .design import Design
 
+_PRIOR_ROWS = 10  # that every feature is taken to be in, beside its own
 
-def _squares(designs: Sequence[Design], marks: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    """Return the features' squares, summed with each column of `marks` (N, columns) as weights."""
+
+def _squared(rows: Array) -> Array:
+    return rows * rows
+
+
+def _present(rows: Array) -> Array:
+    return rows != 0
+
+
+def _sums(
+    designs: Sequence[Design],
+    shape: tuple[int, ...],
+    change: Callable[[Array], Array],
+    marks: Sequence[Array] | None = None,
+) -> Array:
+    """Add up the changed features over all rows, or over those in each column of `marks`."""
+    marks = marks or [np.ones((design.size, 1)) for design in designs]
     total = np.zeros((*shape[:2], marks[0].shape[1]))
     for design, own in zip(designs, marks, strict=True):
-        add_gradient(design.backward(own, shape[1], squared=True), total)
+        add_gradient(design.backward(own.astype(float), shape[1], change), total)
     return total
 
 
@@ -36,8 +52,10 @@ def _choose(
     if kept is None and not goal.l1 and n_groups * width**2 <= coordinates.MOST_GRAM_CELLS:
         matrix = sum((design.gram(width) for design in designs), np.zeros((n_groups, 1, 1)))
         return coordinates.whitened(Gram(variance * matrix, counts, curvature), goal.l2)
-    diagonal = _squares(designs, [np.ones((design.size, 1)) for design in designs], shape)
-    gram = Gram(variance * diagonal, counts, curvature)
+    diagonal = _sums(designs, shape, _squared)
+    n_rows = sum(design.size for design in designs) / n_groups
+    frequencies = (_sums(designs, shape, _present) + _PRIOR_ROWS) / (n_rows + _PRIOR_ROWS)
+    gram = Gram(variance * diagonal, counts, curvature, frequencies)
     if kept is None and not goal.l1 and diagonal.all():
         return coordinates.scaled(gram, goal.l2)
     return coordinates.selected(
@@ -74,8 +92,9 @@ def for_unary(
     counts = sum(part.sum(axis=0) for part in known)
     kept = None
     if not all_pairs:
-        kept = _squares(designs, known, shape) > 0
-        used = _squares(designs, [np.ones((len(part), 1)) for part in known], shape) > 0
+        counts = np.ones(shape[2])  # a rare class is not rare among the rows of its own features
+        kept = _sums(designs, shape, _present, known) > 0
+        used = _sums(designs, shape, _present) > 0
         kept |= used & ~kept.any(axis=2, keepdims=True)
     return _choose(designs, shape, counts, _curvature(batches), goal, kept)
 

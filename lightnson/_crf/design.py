@@ -1,6 +1,6 @@
 """The features that a CRF's weights multiply, in one batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -59,12 +59,14 @@ class Design:
             np.add(part @ used, matrix[self.width :].sum(axis=0), out=target)
         return out
 
-    def backward(self, upstream: Array, width: int, squared: bool = False) -> Array | SomeRows:
+    def backward(
+        self, upstream: Array, width: int, change: Callable[[Array], Array] | None = None
+    ) -> Array | SomeRows:
         """Return the gradient of weights of this width, given that of `times`.
 
-        With `squared`, the features' squares stand in for them.
+        With `change`, what that makes of the features stands in for them.
         """
-        rows = self._rows * self._rows if squared else self._rows
+        rows = change(self._rows) if change else self._rows
         used = rows.shape[1]
         out = np.empty((self.n_groups, used + width - self.width, upstream.shape[1]))
         parts = self._by_group(rows, self._whole)

@@ -56,7 +56,7 @@ class CRF(Saved):
         max_iter: The most iterations of L-BFGS, or the epochs of Adam, which is used for hidden
             layers, for the margin, and for graphs too wide for exact inference.
         tol: L-BFGS stops when an iteration gains less than this share of the objective; and after
-            50 iterations, when the last ten have gained less than 1000 · tol for each label.
+            100 iterations, when the last ten have gained less than 10⁴ · tol for each label.
         n_threads: None for all cores, or for as many as ``OMP_NUM_THREADS`` allows. The results
             do not depend on it.
         random_state: A seed or a NumPy generator. Only Adam and latent states need one.

@@ -28,6 +28,9 @@ from lightnson.backends.arrays import Array
 UNEXPLAINED_VARIANCE = 0.25  # about the share of the labels' variance that a fitted model leaves
 MOST_GRAM_CELLS = 1 << 20  # a larger G is too slow to decompose, so only its diagonal is used
 _LEAST_EIGENVALUE = 1e-12  # keeps the basis finite where features are collinear and l2 is 0
+# Common features overlap, so their diagonal overstates the curvature in many directions. Rare ones
+# therefore get shorter steps than it suggests.
+_RARITY_POWER = 0.2
 _JITTER = 0.5  # about the deviation of the energies at a random start
 
 
@@ -108,6 +111,7 @@ class Gram(NamedTuple):
     matrix: Array  # G (groups, width, width), or its diagonal (groups, width, 1)
     counts: Array  # (outputs,) how often each output is the label
     curvature: float  # the second derivative that every coordinate should have
+    frequencies: Array | float = 1.0  # beside a diagonal, the share of rows that have each feature
 
 
 def _inverse_root(diagonal: Array) -> Array:
@@ -143,7 +147,10 @@ def whitened(gram: Gram, l2: float) -> Whitened:
 
 def _diagonal_scale(gram: Gram, l2: float) -> Array:
     basis = _inverse_root(gram.matrix + l2)
-    return basis * _rescaling(l2 * basis**2, gram.counts, gram.curvature)
+    basis *= gram.frequencies**_RARITY_POWER
+    return basis * _rescaling(
+        l2 / np.maximum(gram.matrix + l2, 1e-300), gram.counts, gram.curvature
+    )
 
 
 def scaled(gram: Gram, l2: float) -> Whitened:

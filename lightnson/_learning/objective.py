@@ -8,6 +8,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
+from lightnson.backends.discrete.sparse_rows import add_rows
 from lightnson.backends.protocol import Backend
 
 from .coordinates import Coordinates
@@ -56,7 +57,7 @@ BatchLoss: TypeAlias = Callable[[Weights, int, Masks | None], tuple[float, Gradi
 def add_gradient(gradient: Array | SomeRows, total: Array) -> None:
     """Add a gradient to an array of the weights' shape."""
     if isinstance(gradient, SomeRows):
-        total[:, gradient.rows] += gradient.values
+        add_rows(gradient.values, gradient.rows, total)
     else:
         total += gradient
 

@@ -15,12 +15,12 @@ from .objective import Objective
 from .quasi_newton import descend
 from .solver import SWEEPS
 
-LBFGS_BATCH = 2048  # variables that a thread takes at a time; every iteration sees all batches
+LBFGS_BATCH = 4096  # variables that a thread takes at a time; every iteration sees all batches
 _MOST_ITERATIONS = 1000
 # A long fit also stops when some iterations together gain less than so many `tol` for each label.
-_LONG_FIT = 50
+_LONG_FIT = 100
 _STALL_ITERATIONS = 10
-_STALL_GAIN = 1000
+_STALL_GAIN = 10_000
 # L-BFGS may stop at any time, so each iteration reports this share of the progress that is left.
 _PROGRESS_SHARE = 0.02
 

@@ -14,7 +14,7 @@ from lightnson._discrete.arranging import arrange
 from lightnson._discrete.compiled import Linked
 from lightnson._discrete.junction import JunctionTree
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, counts, cut, labelings, trws
+from lightnson.backends.discrete import beliefs, chains, counts, cut, labelings, trws
 from lightnson.backends.discrete.flat import DISTANCE, Flat
 
 from .springs import add_spring_derivative
@@ -51,6 +51,7 @@ class Solver:
         self._forest = self._graph.forest
         self._unfixed = np.full(len(flat.first_state) - 1, -1)
         self._springs = np.flatnonzero(flat.kind == DISTANCE).tolist()
+        self._linked = chains.find_links(flat)
         self._plan = None
         if self._forest is None:
             everyone = np.arange(len(self._unfixed))
@@ -80,6 +81,9 @@ class Solver:
             trws.ascend(flat, self._graph.links, dual)
         return trws.decode(flat, self._graph.links, dual)
 
+    def _along_chains(self, flat: Flat, importance: Array) -> tuple[Array, Array, Array] | None:
+        return None if self._linked is None else chains.solve(flat, self._linked, importance)
+
     def _propagate(self, flat: Flat) -> tuple[beliefs.State, Array]:
         state = beliefs.start(flat, soft=True)
         if self._forest:
@@ -92,6 +96,8 @@ class Solver:
 
     def marginals(self, flat: Flat) -> tuple[Array, Array]:
         """Return the terms (V,) of -log Z, and the variables' marginals."""
+        if found := self._along_chains(flat, np.ones(len(self._unfixed))):
+            return found[:2]
         if self._plan:
             tree = JunctionTree(flat, self._plan, self._unfixed, soft=True)
             return tree.terms, tree.probabilities()
@@ -103,7 +109,9 @@ class Solver:
         if not soft:
             return at_labels(flat, self.best_labels(flat), importance)
         values = np.zeros(len(flat.values))
-        if self._plan:
+        if found := self._along_chains(flat, importance):
+            terms, states, values = found
+        elif self._plan:
             tree = JunctionTree(flat, self._plan, self._unfixed, soft)
             terms, states = tree.terms, tree.probabilities()
             counts.of_marginals(flat, self._plan.start, tree.marginals, importance, values)

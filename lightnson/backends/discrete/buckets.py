@@ -17,13 +17,13 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.access import item, load_narrow, store
 from lightnson.backends.cpu.functions import exp_negative, log
-from lightnson.backends.cpu.jit import NO, inline, kernel, subroutine
+from lightnson.backends.cpu.jit import NO, ZERO, inline, kernel, subroutine
 from lightnson.backends.cpu.lanes import where
 
 from .flat import Flat, cell_energy, full_cell
-from .vectors import STEP, choose
+from .vectors import STEP, added, choose
 
-BLOCK = 1024  # cells of a bucket that are worked on at a time, unless one variable has more
+BLOCK = 256  # cells of a bucket that are worked on at a time, unless one variable has more
 
 # How a table changes over a bucket's cells: only within a block, only between blocks, or both.
 _WITHIN, _BETWEEN, _BOTH = range(3)
@@ -54,7 +54,7 @@ class Walk(NamedTuple):
     bases: Array  # (I,) where that begins in each input
     changes: Array  # (I,) how each input changes
     offsets: Array  # flat (I, cells of a block) from there
-    blocks: Array  # (5, cells of a block)
+    blocks: Array  # (6, cells of a block)
 
 
 @kernel
@@ -126,29 +126,25 @@ def _next_block(plan: Buckets, outer: Array, n_inputs: int, walk: Walk) -> None:
 
 @subroutine
 def _exchange(
-    walk: Walk, i: int, shape: tuple[int, int], memory: Array, block: Array, back: bool
+    walk: Walk, change: int, shape: tuple[int, int, int], memory: Array, block: Array, back: bool
 ) -> None:
-    """Add an input's part of the memory to a block; or going `back`, the block to that part."""
-    n_states, columns = shape
-    part = memory[walk.bases[i] :]
-    offsets = walk.offsets[i * n_states * columns :]
-    if walk.changes[i] == _BETWEEN:
-        for x in range(n_states):
-            row = block[x * columns :]
-            value = 0.0 if back else item(part, item(offsets, x * columns))
-            for column in range(columns):
-                if back:
-                    value += row[column]
-                else:
-                    row[column] += value
-            if back:
-                part[item(offsets, x * columns)] += value
-    elif back:
-        for cell in range(n_states * columns):
-            part[np.uint64(offsets[cell])] += block[cell]
-    else:
-        for cell in range(n_states * columns):
-            block[cell] += item(part, offsets[cell])
+    """Add the inputs that `change` so to a block; or going `back`, add the block to them.
+
+    For those that change only between blocks, it has one entry for each state.
+    """
+    n_inputs, n_states, columns = shape
+    count, step = (n_states, columns) if change == _BETWEEN else (n_states * columns, 1)
+    for i in range(n_inputs):
+        if walk.changes[i] != change:
+            continue
+        part = memory[walk.bases[i] :]
+        offsets = walk.offsets[i * n_states * columns :]
+        if back:
+            for cell in range(count):
+                part[np.uint64(item(offsets, cell * step))] += block[cell]
+        else:
+            for cell in range(count):
+                block[cell] += item(part, item(offsets, cell * step))
 
 
 @subroutine
@@ -193,29 +189,23 @@ def _visit(
     n_inputs = plan.first_input[b + 1] - plan.first_input[b]
     n_states = plan.sizes[plan.own[b]]
     n_outer, columns = _begin(plan, b, others, walk)
-    shape = n_states, columns
-    n_cells = n_states * columns
-    blocks = walk.blocks
-    block, least, sums, steady, steady_marginals = (
-        blocks[0],
-        blocks[1],
-        blocks[2],
-        blocks[3],
-        blocks[4],
-    )
-    for cell in range(n_cells):
+    shape = n_inputs, n_states, columns
+    block, least, sums = walk.blocks[0], walk.blocks[1], walk.blocks[2]
+    steady, steady_marginals, by_state = walk.blocks[3], walk.blocks[4], walk.blocks[5]
+    for cell in range(n_states * columns):
         steady[cell] = steady_marginals[cell] = 0.0
-    for i in range(n_inputs):
-        if walk.changes[i] == _WITHIN:
-            _exchange(walk, i, shape, memory, steady, NO)
+    _exchange(walk, ZERO + _WITHIN, shape, memory, steady, NO)
     floor = math.inf
     for first in range(plan.start[table], plan.start[table + 1], columns):
-        for cell in range(n_cells):
-            block[cell] = steady[cell]
-        for i in range(n_inputs):
-            if walk.changes[i] != _WITHIN:
-                _exchange(walk, i, shape, memory, block, NO)
-        _soften(blocks, n_states, columns, weight)
+        for x in range(n_states):
+            by_state[x] = 0.0
+        _exchange(walk, ZERO + _BETWEEN, shape, memory, by_state, NO)
+        for x in range(n_states):
+            row, kept, energy = block[x * columns :], steady[x * columns :], by_state[x]
+            for column in range(columns):
+                row[column] = kept[column] + energy
+        _exchange(walk, ZERO + _BOTH, shape, memory, block, NO)
+        _soften(walk.blocks, n_states, columns, weight)
         if back:
             for column in range(columns):
                 sums[column] = item(marginals, first + column) / max(sums[column], 1.0)
@@ -224,9 +214,9 @@ def _visit(
                 for column in range(columns):
                     row[column] *= sums[column]
                     kept[column] += row[column]
-            for i in range(n_inputs):
-                if walk.changes[i] != _WITHIN:
-                    _exchange(walk, i, shape, marginals, block, back)
+                by_state[x] = added(row, columns)
+            _exchange(walk, ZERO + _BOTH, shape, marginals, block, back)
+            _exchange(walk, ZERO + _BETWEEN, shape, marginals, by_state, back)
         else:
             for column in range(0, columns if weight else 0, STEP):
                 mass = load_narrow(sums, column)
@@ -237,9 +227,8 @@ def _visit(
                 message[column] = least[column]
                 floor = min(floor, least[column])
         _next_block(plan, others[:n_outer], n_inputs, walk)
-    for i in range(n_inputs if back else 0):
-        if walk.changes[i] == _WITHIN:
-            _exchange(walk, i, shape, marginals, steady_marginals, back)
+    if back:
+        _exchange(walk, ZERO + _WITHIN, shape, marginals, steady_marginals, back)
     message = memory[plan.start[table] : plan.start[table + 1]]
     for cell in range(len(message) if floor < math.inf else 0):
         message[cell] -= floor  # or long chains would lose their digits
@@ -267,7 +256,7 @@ def make_walk(plan: Buckets) -> Walk:
     most = n_inputs.max(initial=0)
     shapes = len(plan.sizes), (most, n_axes), n_axes, most, most, (n_inputs * cells).max(initial=0)
     indices = (np.zeros(shape, np.int64) for shape in shapes)
-    return Walk._make([*indices, np.zeros((5, cells.max(initial=0) + STEP))])
+    return Walk._make([*indices, np.zeros((6, cells.max(initial=0) + STEP))])
 
 
 @subroutine

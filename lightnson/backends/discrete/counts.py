@@ -34,7 +34,7 @@ from .messages import Work, times_potentials
 from .vectors import STEP, UNDERFLOW, exponentiate
 
 
-@subroutine
+@inline
 def _count(flat: Flat, f: int, cell: int, amount: float, out: Array) -> None:
     """Add the derivative of one cell's energy, times an amount."""
     at = flat.start[f]

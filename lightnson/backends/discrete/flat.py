@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.cpu.jit import inline, kernel, subroutine
+from lightnson.backends.cpu.jit import inline, kernel
 
 # What a factor's stretch of `Flat.values` holds.
 TABLE = 0  # its energies, in C order
@@ -141,7 +141,7 @@ def full_cell(flat: Flat, f: int, fixed: Array, i: int) -> int:
     return cell
 
 
-@subroutine
+@inline
 def cell_energy(flat: Flat, f: int, cell: int) -> float:
     """Return the energy in a cell of a factor of any kind."""
     if flat.kind[f] == TABLE:

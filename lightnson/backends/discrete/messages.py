@@ -15,11 +15,11 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.access import item, load, load_narrow, narrow_zeros, store
 from lightnson.backends.cpu.functions import log
 from lightnson.backends.cpu.jit import inline, kernel, subroutine
-from lightnson.backends.cpu.lanes import WIDTH, every, leading, splat, total
+from lightnson.backends.cpu.lanes import WIDTH, every, leading, splat
 
 from .distance import Lines, distances, spread
 from .flat import DISTANCE, POTTS, TABLE, Flat, n_states, pair_energy, weighted
-from .vectors import STEP, UNDERFLOW, exponentiate, lowest, minimum
+from .vectors import STEP, UNDERFLOW, added, exponentiate, lowest, minimum
 
 # Round a loop, finite messages can grow without end, and swallow the digits of all that is added to
 # them. So the approximate methods cut them off here.
@@ -169,9 +169,7 @@ def _sum_potentials(flat: Flat, work: Work, f: int, position: int, m: int, n: in
     at = flat.start[f]
     if flat.kind[f] == POTTS:
         unequal = math.exp(-weighted(flat, f, flat.values[at]))
-        mass = 0.0
-        for x in range(0, m, STEP):
-            mass += total(load_narrow(work.terms, x))
+        mass = added(work.terms, m)
         for y in range(0, n, STEP):
             store(work.sums, y, load_narrow(work.terms, y) * (1 - unequal) + unequal * mass)
     else:

@@ -6,7 +6,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.access import NARROW_BYTES, load_narrow, narrow_zeros, store
 from lightnson.backends.cpu.functions import exp_negative
 from lightnson.backends.cpu.jit import inline
-from lightnson.backends.cpu.lanes import leading, smallest, where
+from lightnson.backends.cpu.lanes import leading, smallest, total, where
 
 STEP = NARROW_BYTES // 8  # the energies in narrow lanes; scratch arrays are padded by this
 UNDERFLOW = 1e-230  # a smaller sum may lack terms that `exp_negative` rounded to 0
@@ -21,6 +21,15 @@ def lowest(energies: Array, n: int) -> float:
         part = leading(n - x, load_narrow(energies, x), math.inf)
         least = where(part < least, part, least)
     return smallest(least)
+
+
+@inline
+def added(values: Array, n: int) -> float:
+    """Return the sum of the first n values."""
+    sums = narrow_zeros(values)
+    for x in range(0, n, STEP):
+        sums += leading(n - x, load_narrow(values, x), 0.0)
+    return total(sums)
 
 
 @inline
