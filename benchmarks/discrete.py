@@ -74,7 +74,8 @@ def examples() -> Iterator[list[str]]:
                 yield pool.submit(run_example, build, question).result()
 
 
-def _answer(path: Path, kind: str) -> Any:
+def answer_of(path: Path, kind: str) -> Any:
+    """Return the numbers in a model's file of answers."""
     return np.array(Path(f"{path}.{kind}").read_text().split()[1:], float)
 
 
@@ -85,8 +86,8 @@ def competition(folder: Path) -> Iterator[list[str]]:
         start = time.perf_counter()
         found = ln.read_uai(path).marginals(ln.read_uai_evidence(f"{path}.evid"))
         seconds, ours = time.perf_counter() - start, [[len(p), *p] for p in found.variables]
-        log_z_error = abs(found.log_z / math.log(10) - _answer(path, "PR")[0])
-        error = np.abs(np.concatenate(ours) - _answer(path, "MAR")[1:]).max()
+        log_z_error = abs(found.log_z / math.log(10) - answer_of(path, "PR")[0])
+        error = np.abs(np.concatenate(ours) - answer_of(path, "MAR")[1:]).max()
         yield [path.stem, _describe(found), f"{log_z_error:.1e}", f"{error:.1e}", f"{seconds:.1f}"]
 
 
@@ -95,7 +96,7 @@ def competition_map(folder: Path) -> Iterator[list[str]]:
     segmentation(3).map(method="trws")
     for path in sorted(folder.glob("*.uai")):
         graph, evidence = ln.read_uai(path), ln.read_uai_evidence(f"{path}.evid")
-        shipped = graph.energy(_answer(path, "MAP")[1:].astype(int))
+        shipped = graph.energy(answer_of(path, "MAP")[1:].astype(int))
         for method in "auto", "trws":
             start = time.perf_counter()
             found = graph.map(evidence, method=method)

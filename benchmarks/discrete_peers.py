@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from discrete_problems import ising, random_grid, words
+from discrete_problems import STEREO_CAP, STEREO_WEIGHT, ising, random_grid, stereo, words
 from report import median_seconds
 
 
@@ -30,6 +30,19 @@ def with_maxflow() -> Callable[[], float]:
         return energy
 
     return cut
+
+
+def with_expansion() -> tuple[float, float]:
+    """Return the energy and the seconds of PyMaxflow's alpha-expansion."""
+    from maxflow import fastmin
+
+    unary = stereo()
+    states = np.arange(unary.shape[2])
+    table = np.minimum(STEREO_WEIGHT * np.abs(states - states[:, None]), STEREO_CAP)
+    start = time.perf_counter()
+    labels = fastmin.aexpansion_grid(unary, table)
+    seconds = time.perf_counter() - start
+    return fastmin.energy_of_grid_labeling(unary, table, labels), seconds
 
 
 def with_pgmax() -> Callable[[], float]:
@@ -73,6 +86,8 @@ def with_crfsuite(data: Path) -> tuple[float, float]:
 if __name__ == "__main__":
     if sys.argv[1] == "CRFsuite":
         print(*with_crfsuite(Path(sys.argv[2])))
+    elif sys.argv[1] == "expansion":
+        print(*with_expansion())
     else:
         work = {"PyMaxflow": with_maxflow, "PGMax": with_pgmax}[sys.argv[1]]()
         print(work(), median_seconds(work))

@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
+STEREO_WEIGHT = 6.0
+STEREO_CAP = 18.0
+
 
 def ising(height: int, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return blobs under noise as unary energies, and edge weights that fall with the contrast."""
@@ -20,6 +23,15 @@ def random_grid() -> tuple[np.ndarray, np.ndarray]:
     """Return unary energies (100, 100, 8), and a table with no structure to exploit."""
     rng = np.random.default_rng(0)
     return rng.normal(size=(100, 100, 8)), 0.5 * rng.normal(size=(8, 8))
+
+
+def stereo() -> np.ndarray:
+    """Return each pixel's capped difference of colour at 64 disparities, for the motorcycle."""
+    from skimage.data import stereo_motorcycle
+
+    left, right, _ = (image.astype(float) for image in stereo_motorcycle())
+    shifted = (right[:, np.maximum(np.arange(right.shape[1]) - d, 0)] for d in range(64))
+    return np.stack([np.abs(left - image).mean(axis=2).clip(0, 20) for image in shifted], axis=2)
 
 
 def words(data: Path, folds: Collection[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -14,7 +14,7 @@ SECTIONS = {
     "Continuous outputs": "NSON Posterior Between Graph learn_graph Grid windows "
     "KernelMixture MixtureGradient load",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "
-    "Spring read_uai read_uai_evidence write_uai CRF FeatureGraph LogLinear",
+    "Spring read_bif read_uai read_uai_evidence write_uai CRF FeatureGraph LogLinear",
     "Plots": "plot " + " ".join(f"plot.{name}" for name in ln.plot.__all__),
 }
 RESULTS = ln.Posterior, ln.MixtureGradient, ln.Marginals, ln.Labeling  # users do not make these

@@ -4,6 +4,7 @@ from . import plot
 from ._columns.between import Between
 from ._columns.grid import Grid
 from ._crf.estimator import CRF
+from ._discrete.bif import read_bif
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._discrete.graph import FactorGraph
 from ._discrete.results import Labeling, Marginals
@@ -42,6 +43,7 @@ __all__ = [
     "learn_graph",
     "load",
     "plot",
+    "read_bif",
     "read_uai",
     "read_uai_evidence",
     "windows",

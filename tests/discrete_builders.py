@@ -1,4 +1,4 @@
-"""Random factor graphs with their energies, and a small UAI file."""
+"""Random factor graphs with their energies, and small UAI and BIF files."""
 
 import discrete_oracles as truth
 import numpy as np
@@ -6,6 +6,18 @@ import numpy as np
 import lightnson as ln
 
 MODEL = "MARKOV\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n0.25 0.75\n\n6\n0 0.5 0.5\n0.125 0.125 0.75\n"
+NETWORK = """network garden { property author = nobody ; }
+variable rain { type discrete [ 2 ] { no , yes } ; }
+variable hose { type discrete [ 3 ] { off , <half , full } ; }  // a comment
+variable grass { type discrete [ 2 ] { dry , wet } ; property "position = (1, 2)" ; }
+probability ( grass | hose , rain ) {
+  ( full , no ) 0.0 , 1.0 ;
+  ( off , no ) 0.9 , 0.1 ;
+  default 0.2 , 0.8 ;
+}
+probability ( rain ) { table 0.7 , 0.3 ; }
+probability ( hose | rain ) { table 0.5 , 0.9 , 0.3 , 0.1 , 0.2 , 0 ; }
+"""
 
 
 def random_table(rng, shape):

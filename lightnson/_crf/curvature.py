@@ -24,6 +24,13 @@ def _present(rows: Array) -> Array:
     return rows != 0
 
 
+def _stored(rows: Array) -> Array:
+    """Return `_present`, but with the zeros that a sparse matrix holds, as CRFsuite counts them."""
+    if isinstance(rows, np.ndarray):
+        return _present(rows)
+    return type(rows)((np.ones(rows.nnz), rows.indices, rows.indptr), rows.shape)
+
+
 def _sums(
     designs: Sequence[Design],
     shape: tuple[int, ...],
@@ -93,7 +100,7 @@ def for_unary(
     kept = None
     if not all_pairs:
         counts = np.ones(shape[2])  # a rare class is not rare among the rows of its own features
-        kept = _sums(designs, shape, _present, known) > 0
+        kept = _sums(designs, shape, _stored, known) > 0
         used = _sums(designs, shape, _present) > 0
         kept |= used & ~kept.any(axis=2, keepdims=True)
     return _choose(designs, shape, counts, _curvature(batches), goal, kept)

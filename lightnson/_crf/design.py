@@ -46,6 +46,11 @@ class Design:
         result[:, self._columns] = self._rows.toarray()
         return result
 
+    def drop_zeros(self) -> None:
+        """Forget the zeros that sparse features hold."""
+        if self._columns is not None:
+            self._rows.eliminate_zeros()
+
     def like(self, rows: Array) -> "Design":
         """Return the design of other features for the same rows."""
         return Design(rows, self.n_groups, self._whole)

@@ -245,7 +245,9 @@ class CRF(Saved):
         edges = None if edges is None else [edges]
         edge_features = None if edge_features is None else [edge_features]
         is_one_row = self._fitted().scheme.table and tables.is_table(x)
-        (example,) = self._ask(x if is_one_row else [x], None, edges, edge_features).examples
+        example, *others = self._ask(x if is_one_row else [x], None, edges, edge_features).examples
+        if others:
+            raise ValueError(f"factor_graph takes one row of a table, but got {1 + len(others)}")
         return self._model.factor_graph(self._backend(), example)
 
     def __sklearn_tags__(self) -> Any:

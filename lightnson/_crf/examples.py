@@ -10,7 +10,8 @@ from lightnson._base.checks import listed
 from lightnson._base.limits import ENERGY
 from lightnson._columns import frames
 from lightnson._columns.reading import read
-from lightnson._discrete.factors import along_grid_edges, grid_edges, integers
+from lightnson._discrete.factors import integers
+from lightnson._discrete.grids import along_grid_edges, grid_edges
 from lightnson.backends.arrays import Array
 
 from .tables import is_table
@@ -81,7 +82,10 @@ def _numbers(name: str, value: Any) -> Array:
         if array.dtype.kind not in "biuf":
             array = array.astype(float, casting="unsafe" if array.dtype == object else "same_kind")
     except (TypeError, ValueError):
-        raise ValueError(f"{name} must be an array of real numbers, with equal rows") from None
+        raise ValueError(
+            f"{name} must be an array of real numbers, with equal rows. Except on a grid, every "
+            "example may instead list a dict or a list of strings for each variable"
+        ) from None
     values = array if isinstance(array, np.ndarray) else array.data
     if not -ENERGY <= float(values.min(initial=0)) <= float(values.max(initial=0)) <= ENERGY:
         raise ValueError(f"{name} must be finite and within ±{ENERGY:g}, with no NaN")
@@ -154,7 +158,7 @@ def _read_edge_features(name: str, value: Any, example: Example, scheme: Scheme)
             raise ValueError(f"{name} is missing, but this model has edge features")
         return np.empty((n_edges, scheme.n_edge_features or 0))
     if grid and isinstance(value, tuple | list) and len(value) == 2 and np.ndim(value[0]) > 1:
-        value = along_grid_edges(name, value, *example.shape)
+        value = along_grid_edges(name, value, example.shape)
     values = _numbers(name, value.toarray() if hasattr(value, "toarray") else value)
     if not n_edges and not values.size:
         return np.empty((0, scheme.n_edge_features or 0))
@@ -175,7 +179,7 @@ def _edges(i: int, given: Any, shape: tuple[int, ...], scheme: Scheme) -> Array:
     if scheme.graph == "fixed":
         return read_edges(f"the graph of X[{i}]", scheme.edges, shape[0])
     if scheme.graph == "grid":
-        return grid_edges(*shape)
+        return grid_edges(shape)
     chain = np.arange(shape[0])
     return np.column_stack([chain[:-1], chain[1:]])
 

@@ -1,7 +1,6 @@
 """Labels as users write them, and as the classes that agree with them."""
 
 import itertools
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,17 +9,10 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._columns import frames
-from lightnson._discrete.labels import find_variable
+from lightnson._discrete.labels import find_variable, is_unknown
 from lightnson.backends.arrays import Array
 
 from .examples import Example, items
-
-
-def _is_unknown(label: Any) -> bool:
-    """Return whether a label is None, pandas' NA, NaN or -1."""
-    if label is None or type(label).__name__ == "NAType":
-        return True
-    return isinstance(label, numbers.Real) and (label == -1 or math.isnan(label))
 
 
 def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -66,7 +58,7 @@ def _members(label: Any) -> frozenset[Any]:
 def find_classes(labels: Sequence[list[Any]]) -> Array:
     """Return the labels that occur, sorted."""
     every = set().union(*map(_members, _distinct(labels)))
-    known = [label for label in every if not _is_unknown(label)]
+    known = [label for label in every if not is_unknown(label)]
     if not known:
         raise ValueError("y has no known label")
     whole = all(isinstance(a, numbers.Real | np.bool_) and float(a).is_integer() for a in known)
@@ -115,13 +107,13 @@ def refuse_unseen(name: str, labels: Sequence[list[Any]], classes: Array) -> Non
     seen = set(classes.tolist())
     for i, row in enumerate(labels):
         for label in itertools.chain.from_iterable(map(_members, row)):
-            if label not in seen and not _is_unknown(label):
+            if label not in seen and not is_unknown(label):
                 raise ValueError(f"{name}[{i}] has the label {label!r}, which fit never saw")
 
 
 def are_known(row: list[Any]) -> Array:
     """Return which of an example's labels say anything."""
-    return np.array([not any(map(_is_unknown, _members(label))) for label in row], bool)
+    return np.array([not any(map(is_unknown, _members(label))) for label in row], bool)
 
 
 def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
@@ -137,7 +129,7 @@ def encode(labels: Sequence[list[Any]], classes: Array) -> list[Array]:
             i = next(i for i, own in enumerate(labels) if label in own)
             raise ValueError(f"example {i} has an empty set of labels; None allows every label")
         for member in _members(label):
-            if _is_unknown(member):
+            if is_unknown(member):
                 row[:] = True
             elif member in codes:
                 row[codes[member]] = True

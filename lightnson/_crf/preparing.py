@@ -1,7 +1,7 @@
 """Check a CRF's settings and its training data, and turn them into what training takes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,9 +66,13 @@ def first_scheme(crf: "CRF", edges: Any) -> Scheme:
 
 def _read_forbidden(pairs: Any, classes: Array) -> Array:
     """Return the pairs (n, 2) as codes."""
-    listed = list(pairs) if np.iterable(pairs) else [pairs]
+    listed: list[Any] = (
+        list(pairs) if isinstance(pairs, Collection) else [None]
+    )  # an iterator would be used up
     if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in listed):
         raise ValueError(f"forbidden must list pairs of labels, as [('O', 'I')]; got {pairs!r}")
+    sides = ([side if isinstance(side, Set) else [side] for side in pair] for pair in listed)
+    listed = [pair for both in sides for pair in itertools.product(*both)]
     codes = {label: code for code, label in enumerate(classes.tolist())}
     if absent := [label for pair in listed for label in pair if label not in codes]:
         checks.warn(
@@ -106,7 +110,9 @@ def _warn_of_equal_features(examples: Sequence[Example]) -> None:
     )
 
 
-def _with_shape(crf: "CRF", scheme: Scheme, examples: Sequence[Example], codes: Any) -> Scheme:
+def _with_shape(
+    crf: "CRF", scheme: Scheme, examples: Sequence[Example], allowed: Any, weights: Array
+) -> Scheme:
     """Return the scheme for examples that must all be alike, with any edges that follow."""
     shape = examples[0].shape
     if other := [i for i, example in enumerate(examples) if example.shape != shape]:
@@ -116,7 +122,7 @@ def _with_shape(crf: "CRF", scheme: Scheme, examples: Sequence[Example], codes: 
         )
     edges = scheme.edges
     if checks.is_text(crf.graph, "tree"):
-        edges = learn_tree(np.array(codes))
+        edges = learn_tree(np.array(allowed), weights)
     elif checks.is_text(crf.graph, "complete"):
         edges = np.array(list(itertools.combinations(range(shape[0]), 2)), np.int64).reshape(-1, 2)
     return scheme._replace(shape=shape, edges=edges)
@@ -152,7 +158,7 @@ def prepare(
     )
     allowed = labels.encode(given, classes)
     if later_edges or not shared:
-        scheme = _with_shape(crf, scheme, examples, list(itertools.compress(allowed, weights)))
+        scheme = _with_shape(crf, scheme, examples, allowed, weights)
         examples, found = read_examples(x, edges, edge_features, scheme)
     if shared and scheme.graph == "fixed":
         _warn_of_equal_features(examples)

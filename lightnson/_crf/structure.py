@@ -8,7 +8,7 @@ from lightnson._base.limits import refuse_large
 from lightnson.backends.arrays import Array
 
 
-def learn_tree(allowed: Array) -> Array:
+def learn_tree(allowed: Array, weights: Array) -> Array:
     """Return the spanning tree of most mutual information (Chow and Liu).
 
     `allowed` (n, V, K) has the classes that agree with each label. A pair is measured where both
@@ -20,8 +20,12 @@ def learn_tree(allowed: Array) -> Array:
     known = allowed & (allowed.sum(axis=2, keepdims=True) == 1)
     one_hot = sparse.csr_array(known.reshape(n_examples, n_states), dtype=np.float64)
     # joint[u, a, v, b] is how often variable u has class a while variable v has class b.
-    joint = (one_hot.T @ one_hot).toarray().reshape(n_variables, n_classes, n_variables, n_classes)
-    joint /= np.maximum(joint.sum(axis=(1, 3), keepdims=True), 1)
+    joint = (
+        (one_hot.T @ (one_hot * (weights / weights.max())[:, None]))
+        .toarray()
+        .reshape(n_variables, n_classes, n_variables, n_classes)
+    )
+    joint /= np.maximum(joint.sum(axis=(1, 3), keepdims=True), 1e-300)
     independent = joint.sum(axis=1, keepdims=True) * joint.sum(axis=3, keepdims=True)
     information = special.rel_entr(joint, independent).sum(axis=(1, 3))
     costs = 1 + information.max() - information  # positive, since SciPy reads 0 as no edge

@@ -16,8 +16,10 @@ def is_table(data: Any) -> bool:
         return True
     if isinstance(data, np.ndarray) and data.dtype != object:
         return data.ndim == 2 and data.dtype.kind != "U"
+    if not isinstance(data, list | tuple | np.ndarray):
+        return False
     try:
-        return isinstance(data, list | tuple | np.ndarray) and isinstance(data[0][0], numbers.Real)
+        return not hasattr(data[0], "tocsr") and isinstance(data[0][0], numbers.Real)
     except (LookupError, TypeError):
         return False
 
@@ -38,12 +40,17 @@ def label_rows(name: str, y: Any, names: list[str] | None) -> tuple[Any, list[st
         return [[row.get(column) for column in names] for row in rows], names
     if hasattr(y, "toarray"):
         return y.toarray(), names
+    if isinstance(y, np.matrix):
+        return np.asarray(y), names
     if isinstance(y, list | tuple) and names:
         return [_by_position(name, row, names) for row in y], names
     return y, names
 
 
 def _by_position(name: str, row: Any, names: list[str]) -> Any:
+    index = frames.row_index(row)
+    if index is not None and {*map(str, index)} <= {*names}:  # a row of pandas' own frame
+        row = {str(key): label for key, label in row.items()}
     if not isinstance(row, Mapping):
         return row
     return {checks.position(name, key, names, "label"): label for key, label in row.items()}

@@ -20,19 +20,30 @@ from lightnson.backends.arrays import Array
 
 _COLLECTIONS = list, tuple, set, frozenset, np.ndarray
 _TEXTS = str, bytes
+_FORMS = ("O", 1), ("U", 2)  # of the arrays that may hold features by name
 
 
 def _variables(example: Any) -> Any:
-    """Return an example's list of variables. CRFsuite's `ItemSequence` has a method for that."""
-    return example.items() if type(example).__name__ == "ItemSequence" else example
+    """Return an example's list of variables, also from CRFsuite's `ItemSequence` or from pandas."""
+    kind = type(example).__name__
+    return (
+        example.items()
+        if kind == "ItemSequence"
+        else list(example)
+        if kind == "Series"
+        else example
+    )
 
 
 def is_text(examples: Sequence[Any]) -> bool:
     """Return whether the first variable that has any features names them."""
     for example in map(_variables, examples):
-        if isinstance(example, Mapping):  # one variable's, in place of an example
-            return True
-        of_objects = isinstance(example, np.ndarray) and example.dtype.kind in "OU" and example.ndim
+        if isinstance(example, Mapping) and not hasattr(example, "tocsr"):
+            return True  # one variable's, in place of an example
+        # A matrix of objects is numbers, even where they are written as text.
+        of_objects = (
+            isinstance(example, np.ndarray) and (example.dtype.kind, example.ndim) in _FORMS
+        )
         if not (isinstance(example, list | tuple) or of_objects):
             return False
         for variable in example:
@@ -47,7 +58,10 @@ def is_text(examples: Sequence[Any]) -> bool:
 
 def _name(key: Any) -> str:
     if not isinstance(key, _TEXTS):
-        raise ValueError(f"has {key!r} in place of a feature's name, which must be a string")
+        raise ValueError(
+            f"has {key!r} in place of a feature's name, which must be a string; give each number "
+            "its own name in a dict"
+        )
     return key.decode() if isinstance(key, bytes) else key
 
 
@@ -105,7 +119,8 @@ def read_text(examples: Sequence[Any], vocabulary: dict[str, int], grow: bool) -
         if not isinstance(example, list | tuple | np.ndarray):
             raise ValueError(
                 f"X[{i}] must be a list with a dict or a list of strings for each variable, not a "
-                f"{type(example).__name__}. For a single example, pass a list of one"
+                f"{type(example).__name__}. For a single example, pass a list of one. For a "
+                "table of dicts with several labels each, use scikit-learn's DictVectorizer"
             )
         columns, values, ends = array("i"), array("d"), array("i", [0])
         for t, variable in enumerate(example):
@@ -117,7 +132,7 @@ def read_text(examples: Sequence[Any], vocabulary: dict[str, int], grow: bool) -
                 column = vocabulary.get(name)
                 if column is None and grow:
                     column = vocabulary[str(name)] = len(vocabulary)
-                if value and column is not None:
+                if column is not None:
                     columns.append(column)
                     values.append(value)
             ends.append(len(columns))

@@ -151,6 +151,8 @@ def _solve(
         shape = start.weights["unary"].shape
         searched["unary"] = curvature.for_unary(batches, truths, shape, goal, settings.all_pairs)
     start = frozen or start
+    for batch in batches:
+        batch.features.drop_zeros()
 
     def network(weights: Weights) -> Network:
         return start._replace(weights={**start.weights, **weights})

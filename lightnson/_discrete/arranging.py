@@ -1,6 +1,9 @@
 """Sort a graph's factors into buckets, for an order of elimination."""
 
 import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,37 +13,90 @@ from lightnson.backends.discrete.flat import Flat
 
 from .compiled import starts
 
+_MOST_SHARED_CELLS = 1 << 10  # of the table through which a variable's buckets trade energy
 
-def arrange(flat: Flat, order: Array) -> Buckets:
-    """Return a bucket for each variable in `order`. The others' states must be fixed."""
+# Some tables, with the ranks of all their variables. A message's number is ~ its bucket's.
+_Group: TypeAlias = tuple[list[int], set[int]]
+
+
+def _grouped(tables: list[_Group], sizes: Sequence[int], most_cells: float) -> list[_Group]:
+    """Put each table, the largest first, into the group that it enlarges least and still fits."""
+    everything = set().union(*(scope for _, scope in tables))
+    if most_cells == math.inf or math.prod(sizes[r] for r in everything) <= most_cells:
+        return [([numbers[0] for numbers, _ in tables], everything)]
+    groups: list[_Group] = []
+    for numbers, scope in sorted(tables, key=lambda table: -len(table[1])):
+        fitting = [
+            (len(scope - joined), i)
+            for i, (_, joined) in enumerate(groups)
+            if scope <= joined or math.prod(sizes[r] for r in joined | scope) <= most_cells
+        ]
+        if fitting:
+            members, joined = groups[min(fitting)[1]]
+            members += numbers
+            joined |= scope
+        else:
+            groups.append((numbers, scope))
+    return groups
+
+
+def _shared(groups: list[_Group], sizes: Sequence[int], rank: int) -> list[int]:
+    """Return the axes of the own tables of a variable's buckets: itself, and what all share."""
+    axes = [rank]
+    common = set.intersection(*(scope for _, scope in groups)) if len(groups) > 1 else set()
+    for other in sorted(common - {rank}):
+        if math.prod(sizes[r] for r in axes) * sizes[other] <= _MOST_SHARED_CELLS:
+            axes.append(other)
+    return axes
+
+
+def arrange(flat: Flat, order: Array, most_cells: float = math.inf) -> Buckets:
+    """Return buckets for the variables in `order`. The others' states must be fixed.
+
+    A variable gets several where one would have more than `most_cells`.
+    """
     sizes = np.diff(flat.first_state)
-    rank = np.full(len(sizes), -1)
-    rank[order] = np.arange(len(order))
-    free = rank[flat.variable] >= 0
+    ranked_sizes = sizes[order].tolist()
+    rank_of = np.full(len(sizes), -1)
+    rank_of[order] = np.arange(len(order))
+    free = rank_of[flat.variable] >= 0
     first_axis = starts(free)[flat.first_slot]
-    factor_axes = flat.variable[free]
-    n_factors = len(flat.kind)
+    ranks = rank_of[flat.variable[free]].tolist()
 
-    ranks = rank[factor_axes].tolist()
-    scopes: list[set[int]] = [set() for _ in order]
-    inputs = [[n_factors + bucket] for bucket in range(len(order))]
+    waiting: list[list[_Group]] = [[] for _ in order]
     for f, (start, stop) in enumerate(itertools.pairwise(first_axis.tolist())):
-        if scope := ranks[start:stop]:
-            scopes[min(scope)].update(scope)
-            inputs[min(scope)].append(f)
-    messages = []
-    for bucket, joined in enumerate(scopes):
-        messages.append(scope := sorted(joined - {bucket}))
-        if scope:
-            scopes[scope[0]].update(scope)
-            inputs[scope[0]].append(n_factors + len(order) + bucket)
+        if scope := set(ranks[start:stop]):
+            waiting[min(scope)].append(([f], scope))
+    own_axes: list[list[int]] = []
+    message_axes: list[list[int]] = []
+    inputs: list[list[int]] = []
+    for rank, tables in enumerate(waiting):
+        groups = _grouped(tables, ranked_sizes, most_cells) or [([], set())]
+        own_axes += [_shared(groups, ranked_sizes, rank)] * len(groups)
+        for numbers, scope in groups:
+            if rest := scope - {rank}:
+                waiting[min(rest)].append(([~len(inputs)], rest))
+            message_axes.append(sorted(rest))
+            inputs.append([len(flat.kind) + len(inputs), *numbers])
 
-    message_axes = order[np.fromiter(itertools.chain(*messages), np.int64)]
-    axes = np.concatenate([factor_axes, order, message_axes])
-    lengths = np.diff(first_axis), np.ones(len(order)), list(map(len, messages))
-    first_axis = starts(np.concatenate(lengths))
+    added = [*own_axes, *message_axes]
+    axes = order[np.fromiter(itertools.chain(ranks, *added), np.int64)]
+    first_axis = starts(np.concatenate([np.diff(first_axis), list(map(len, added))]))
     cells = np.multiply.reduceat(np.append(sizes[axes], 1), first_axis[:-1])
     cells[np.diff(first_axis) == 0] = 1
-    joined_inputs = np.fromiter(itertools.chain(*inputs), np.int64)
-    first_input = starts(list(map(len, inputs)))
-    return Buckets(sizes, first_axis, axes, starts(cells), first_input, joined_inputs, order)
+    joined = np.fromiter(itertools.chain(*inputs), np.int64)
+    joined = np.where(joined < 0, len(flat.kind) + len(inputs) + ~joined, joined)
+    own = order[np.array([own[0] for own in own_axes], np.int64)]
+    return Buckets(
+        sizes, first_axis, axes, starts(cells), starts(list(map(len, inputs))), joined, own
+    )
+
+
+def message_cells(plan: Buckets) -> Array:
+    """Return the size of each bucket's message."""
+    return np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])
+
+
+def clique_cells(plan: Buckets) -> Array:
+    """Return the cells that each bucket works through."""
+    return message_cells(plan) * plan.sizes[plan.own].astype(float)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -164,14 +164,21 @@ class Compiled(Linked):
         from_end = i - ends[block]  # negative
         return self.blocks[block].scopes[from_end], joint_ends[block] + from_end
 
-    def tables(self) -> Iterator[Array]:
-        """Yield the energies of each of the user's factors."""
-        joint = (table(self.flat, f) for f in range(len(self.flat.kind)))
-        for block in self.blocks:
-            if len(block.shape) > 1:
-                yield from itertools.islice(joint, len(block.scopes))
-            else:
-                yield from _weighted(block)
+    def table(self, i: int) -> Array:
+        """Return the energies of the user's factor i, with its weight applied."""
+        scope, f = self.locate(i)
+        if len(scope) > 1:
+            return table(self.flat, f)
+        number = bisect.bisect_right(self._ends[0], i)
+        block = self.blocks[number]
+        row = [i - self._ends[0][number]]
+        energies = block.energies[row if len(block.energies) > 1 else [0]]
+        weights = None if block.weights is None else block.weights[row]
+        return (
+            _weighted(Block(scope[None], block.shape, energies, weights))
+            .reshape(block.shape)
+            .copy()
+        )
 
 
 def clamped(flat: Flat, labels: Array) -> Flat:

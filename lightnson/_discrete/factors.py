@@ -130,26 +130,3 @@ def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> B
             f"scope {tuple(scopes[0].tolist())}; not {tables.shape}"
         )
     return Block(scopes, shape, tables.reshape(-1, math.prod(shape)), weights)
-
-
-def grid_edges(height: int, width: int) -> Array:
-    """Return the pairs of neighbours (E, 2): the horizontal ones row by row, then the vertical."""
-    index = np.arange(height * width).reshape(height, width)
-    horizontal = np.stack([index[:, :-1], index[:, 1:]], axis=-1)
-    vertical = np.stack([index[:-1], index[1:]], axis=-1)
-    return np.concatenate([horizontal.reshape(-1, 2), vertical.reshape(-1, 2)])
-
-
-def along_grid_edges(name: str, pair: Any, height: int, width: int) -> Array:
-    """Join values for the horizontal and the vertical edges, in the order of `grid_edges`."""
-    shapes = [(height, width - 1), (height - 1, width)]
-    parts = [np.asarray(part) for part in pair] if isinstance(pair, tuple | list) else []
-    found = [part.shape[:2] for part in parts]
-    if found not in (shapes, shapes[::-1]) or parts[0].shape[2:] != parts[1].shape[2:]:
-        raise ValueError(
-            f"{name} must be a pair of arrays: {shapes[0]} for the horizontal edges, "
-            f"and {shapes[1]} for the vertical ones"
-        )
-    if found != shapes:  # the vertical ones came first
-        parts.reverse()
-    return np.concatenate([p.reshape(math.prod(p.shape[:2]), *p.shape[2:]) for p in parts])

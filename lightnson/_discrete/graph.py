@@ -1,7 +1,7 @@
 """`FactorGraph`, which checks the user's arguments and hands each question to `inference`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -16,25 +16,34 @@ from lightnson.backends.arrays import Array
 
 from . import factors
 from .forms import Form
+from .grids import along_grid_edges, grid_edges
 from .labels import read_evidence, read_labels
-from .results import Labeling, Marginals
+from .names import Names, numbered, read_names
+from .results import Labeling, Marginals, Solution
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
-    from .inference import Question, Solution
+    from .inference import Question
 
 MEMORY = 2e9  # bytes that a junction tree may take
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
+_SOFT = ("loopy", "mini_buckets")
 
 
-def _factor_marginal(graph: "Compiled", found: "Solution", i: int) -> Array:
-    """Return the joint marginal of the user's factor i, with an axis for each of its variables."""
+def _locate(graph: "Compiled", i: int) -> tuple[Array, int]:
+    """Return what `Compiled.locate` does, if there is such a factor and its table would fit."""
     if not (checks.is_integer(i) and 0 <= i < graph.n_factors):
         raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
     scope, f = graph.locate(i)
+    refuse_large(f"factor {i}'s marginal or table", math.prod(graph.n_states[scope].tolist()))
+    return scope, f
+
+
+def _factor_marginal(graph: "Compiled", found: Solution, i: int) -> Array:
+    """Return the joint marginal of the user's factor i, with an axis for each of its variables."""
+    scope, f = _locate(graph, i)
     first = graph.flat.first_state
-    refuse_large(f"factor {i}'s marginal", math.prod(graph.n_states[scope].tolist()))
     if len(scope) == 1:
         return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
     return found.factor(f) if len(scope) else np.ones(())
@@ -50,10 +59,12 @@ class FactorGraph:
       grid a variable is a (row, column) or a flat index.
     - `method`: "auto" is exact where that is affordable, and else approximates. "exact" refuses
       to approximate. "tree" and "junction_tree" name one exact method.
-    - `memory`: The bytes that a junction tree may take.
+    - `memory`: The bytes that the tables of exact inference or of mini-buckets may take.
 
     Args:
         n_states: The number of states of each variable.
+        variable_names: Names that evidence may use in place of numbers.
+        state_names: For each variable, those of its states.
 
     >>> import numpy as np
     >>> import lightnson as ln
@@ -64,8 +75,17 @@ class FactorGraph:
     (array([0, 1]), array([1, 1]))
     """
 
-    def __init__(self, n_states: ArrayLike) -> None:
+    _names: Names | None = None
+
+    def __init__(
+        self,
+        n_states: ArrayLike,
+        *,
+        variable_names: Sequence[str] | None = None,
+        state_names: Sequence[Sequence[str]] | None = None,
+    ) -> None:
         self._n_states = factors.read_n_states(n_states)
+        self._names = read_names(variable_names, state_names, self._n_states)
         self._shape: tuple[int, ...] = self._n_states.shape
         self._blocks: list[factors.Block] = []
         self._n_factors = 0
@@ -76,36 +96,52 @@ class FactorGraph:
         cls,
         unary: ArrayLike,
         pairwise: ArrayLike | Form | None = None,
-        edge_weights: tuple[ArrayLike, ArrayLike] | None = None,
+        edge_weights: Sequence[ArrayLike] | None = None,
+        diagonal: bool = False,
     ) -> Self:
-        """Return a grid in which each pixel is joined to its four neighbours.
+        """Return an image or a volume, in which each cell is joined to its neighbours.
 
-        The factors are the pixels', then the horizontal edges', then the vertical ones'.
+        The factors are the cells', and then the edges' by direction: horizontal, vertical, in
+        depth, and then any diagonals. In an image those are down to the right, and to the left.
 
         Args:
-            unary: Each pixel's energies, (H, W, K).
-            pairwise: A form, or a table (K, K) whose rows are for the left or upper pixel.
+            unary: Each cell's energies, (H, W, K) or (Z, H, W, K).
+            pairwise: A form, or a table (K, K) whose rows are for the cell that comes first.
                 None gives no edges.
-            edge_weights: Multipliers of `pairwise`: (H, W - 1) for the horizontal edges, and
-                (H - 1, W) for the vertical ones.
+            edge_weights: Multipliers of `pairwise`, an array for each direction: in an image
+                (H, W - 1), (H - 1, W), and (H - 1, W - 1) for each diagonal.
+            diagonal: Whether a cell has 8 neighbours in place of 4, or in a volume 26 for 6.
         """
         tables = factors.reals("unary", unary)
-        if tables.ndim != 3 or not tables.size:
-            raise ValueError(f"unary must be (H, W, K) and not empty, but is {tables.shape}")
-        height, width, k = tables.shape
+        if tables.ndim not in (3, 4) or not tables.size:
+            raise ValueError(
+                f"unary must be (H, W, K) or (Z, H, W, K) and not empty, but is {tables.shape}"
+            )
+        diagonal = bool(checks.choice("diagonal", diagonal, (True, False)))
+        shape, k = tables.shape[:-1], tables.shape[-1]
         weights = None
         if edge_weights is not None:
             if pairwise is None:
                 raise ValueError("edge_weights need a pairwise energy to weigh")
-            weights = factors.along_grid_edges("edge_weights", edge_weights, height, width)
+            weights = along_grid_edges("edge_weights", edge_weights, shape, diagonal)
             weights = factors.read_weights("edge_weights", weights, weights.shape[:1])
-        graph = cls(np.full(height * width, k))
-        graph._shape = (height, width)
-        pixels = np.arange(height * width)[:, None]
-        graph._add(factors.Block(pixels, (k,), tables.reshape(-1, k), None))
+        graph = cls(np.full(math.prod(shape), k))
+        graph._shape = shape
+        cells = np.arange(math.prod(shape))[:, None]
+        graph._add(factors.Block(cells, (k,), tables.reshape(-1, k), None))
         if pairwise is not None:
-            graph.add_factors(factors.grid_edges(height, width), pairwise, weights=weights)
+            graph.add_factors(grid_edges(shape, diagonal), pairwise, weights=weights)
         return graph
+
+    @property
+    def variable_names(self) -> list[str] | None:
+        """The variables' names, if they have any."""
+        return None if self._names is None else list(self._names)
+
+    @property
+    def state_names(self) -> list[list[str]] | None:
+        """For each variable, the names of its states."""
+        return None if self._names is None else list(map(list, self._names.values()))
 
     @property
     def n_states(self) -> NDArray[np.int64]:
@@ -150,6 +186,12 @@ class FactorGraph:
             self._add(factors.read_block(variables, energies, weights, self._n_states))
         return range(first, self._n_factors)
 
+    def factor(self, i: int) -> tuple[tuple[int, ...], NDArray[np.float64]]:
+        """Return factor i's scope, and its energies as a table with an axis for each variable."""
+        compiled = self._compiled()
+        scope, _ = _locate(compiled, i)
+        return tuple(scope.tolist()), compiled.table(i)
+
     def energy(self, labels: ArrayLike) -> float:
         """Return the energy of a state for each variable."""
         from lightnson.backends.discrete.flat import energy
@@ -167,14 +209,27 @@ class FactorGraph:
         damping: float = 0.3,
         tol: float = 1e-6,
     ) -> Marginals:
-        """Return the marginals and log Z. The approximate method is "loopy" belief propagation.
+        """Return the marginals and log Z. If "auto" has not converged, it warns.
 
-        That keeps the share `damping` of each old message, and stops when no marginal changes
-        by `tol`, or after `max_sweeps`. None allows 10 to 1,000, by the graph's size.
+        The approximate methods are "mini_buckets" and "loopy" belief propagation. That keeps the
+        share `damping` of each old message, and stops when no marginal changes by `tol`, or after
+        `max_sweeps`. None allows 10 to 1,000, by the graph's size.
         """
         damping = 0.0 if damping == 0 else checks.number("damping", damping, 0, 1)
         tol = 0.0 if tol == 0 else checks.number("tol", tol, 0)
-        question = self._ask(evidence, method, ("loopy",), memory, max_sweeps, damping, tol)
+        found = self._marginals(
+            self._ask(evidence, method, _SOFT, memory, max_sweeps, damping, tol)
+        )
+        if method == "auto" and not found.converged:
+            low, high = found.log_z_bounds
+            checks.warn(
+                "this graph is too wide for exact marginals, and the approximation has not "
+                f"converged, so it may be far off; log Z lies between {low:.6g} and {high:.6g}. "
+                f"More memory may help, and method={found.method!r} accepts it"
+            )
+        return found
+
+    def _marginals(self, question: "Question") -> Marginals:
         graph = self._compiled()
         found = question.marginals()
         sizes = graph.n_states
@@ -183,7 +238,16 @@ class FactorGraph:
         else:
             variables = np.split(found.probabilities, graph.flat.first_state[1:-1])
         factor = partial(_factor_marginal, graph, found)
-        return Marginals(variables, found.log_z, found.exact, found.converged, found.method, factor)
+        return Marginals(
+            variables,
+            found.log_z,
+            found.exact,
+            found.converged,
+            found.method,
+            factor,
+            found.bounds,
+            self._names,
+        )
 
     def map(
         self,
@@ -195,11 +259,13 @@ class FactorGraph:
     ) -> Labeling:
         """Return the most probable labeling.
 
-        "graph_cut" is exact for binary variables that attract each other. The approximate method
-        is "trws", which gives a lower bound. It takes at most `max_sweeps`, as in `marginals`.
+        "graph_cut" is exact for binary variables that attract each other. The approximate methods
+        give a lower bound. "trws" takes at most `max_sweeps`, as in `marginals`. From its labels
+        "expansion" goes on by graph cuts, for metric energies, and "mini_buckets" by search.
         """
-        found = self._ask(evidence, method, ("graph_cut", "trws"), memory, max_sweeps).map()
-        return replace(found, labels=found.labels.reshape(self._shape))
+        methods = "graph_cut", "trws", "expansion", "mini_buckets"
+        found = self._ask(evidence, method, methods, memory, max_sweeps).map()
+        return replace(found, labels=found.labels.reshape(self._shape), _names=self._names)
 
     def decide(
         self,
@@ -230,12 +296,12 @@ class FactorGraph:
                 )
             if np.isinf(costs).any():
                 raise ValueError("loss must be finite")
-        found = self.marginals(evidence, method=method, memory=memory)
+        found = self._marginals(self._ask(evidence, method, _SOFT, memory))
         if method == "auto" and not found.exact:
             checks.warn(
                 "this graph is too wide for exact marginals, so the decision is approximate"
                 f"{'' if found.converged else ', and has not converged'}. "
-                "method='loopy' accepts that"
+                f"method={found.method!r} accepts that"
             )
         if isinstance(found.variables, list) or not len(self._n_states):
             return np.array([p.argmax() for p in found.variables], np.int64)
@@ -254,12 +320,13 @@ class FactorGraph:
     ) -> NDArray[np.int64]:
         """Return n labelings, (n, V) or (n, H, W).
 
-        They are independent and exact, except with "gibbs". If "auto" comes to that, it warns.
+        They are independent and exact, except with "mini_buckets" and "gibbs". If "auto" comes to
+        those, it warns.
         """
         n = checks.integer("n", n, 0)
         rng = checks.generator(random_state)
         refuse_large(f"{n} samples", n * max(len(self._n_states), 1))
-        samples = self._ask(evidence, method, ("gibbs",), memory).sample(n, rng)
+        samples = self._ask(evidence, method, ("gibbs", "mini_buckets"), memory).sample(n, rng)
         return samples.reshape(n, *self._shape)
 
     def _add(self, block: factors.Block) -> None:
@@ -281,8 +348,8 @@ class FactorGraph:
         other_methods: tuple[str, ...],
         memory: float,
         max_sweeps: int | None = None,
-        damping: float = 0.0,
-        tol: float = 0.0,
+        damping: float = 0.3,
+        tol: float = 1e-6,
     ) -> "Question":
         """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
         from .inference import Options, Question
@@ -290,5 +357,5 @@ class FactorGraph:
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
         method = checks.choice("method", method, _EXACT + other_methods)
         options = Options(method, checks.number("memory", memory, 0), sweeps, damping, tol)
-        given = read_evidence(evidence, self._n_states, self._shape)
+        given = read_evidence(numbered(evidence, self._names), self._n_states, self._shape)
         return Question(self._compiled(), given, options)

@@ -2,22 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson._base import checks, limits
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, cut, labelings, trws
-from lightnson.backends.discrete.flat import TABLE, energy, table
+from lightnson.backends.discrete import beliefs, cut, labelings
+from lightnson.backends.discrete.flat import TABLE, Flat, energy
 
-from . import ordering
+from . import feasibility, loopy, ordering, searching, wide
 from .arranging import arrange
 from .compiled import Linked
+from .cutset import Cutset
+from .feasibility import Infeasible, feasible
 from .junction import JunctionTree
-from .results import Labeling
+from .results import Labeling, Solution
+
+_factor_marginal = loopy.factor_marginal  # pickles of 0.1.0 look for it here, and for `Solution`
 
 # By default there are as many sweeps as fit into `_WORK`, which takes some 10 seconds. Its unit is
 # the time for one state of one message.
@@ -26,20 +31,18 @@ _WORK_PER_MESSAGE = 8  # besides that for its states
 _WORK_PER_CELL = 1 / 8  # of a table, for each message through it
 _LEAST_SWEEPS = 10
 _MOST_SWEEPS = 1000
-
-_DECODE_EVERY = 10  # sweeps of TRW-S
-_STALL = 1e-3  # the share of the gap that the bound must gain between two decodings
-# Labels are proved optimal if their energy exceeds the bound by no more than rounding explains.
-_ABSOLUTE_ROUNDING = 1e-9
-_RELATIVE_ROUNDING = 1e-13
-_FIRST_TEMPERATURE = 3  # of annealing, as a multiple of the gap per variable
+_SWEEPS_BEFORE_EXPANSION = 4  # on a large graph; they give a start, and the bound
+_MOST_CYCLES = 20  # of expansions
 
 _BURN_IN = 200  # Gibbs sweeps before the first sample
 _THINNING = 10  # Gibbs sweeps from one sample to the next
 
+_USABLE_MEMORY = 0.8  # the share of the budget that "auto" gives to tables
 # To bound its time, "auto" allows all cliques together so many cells for each byte of the budget.
-_CELLS_PER_BYTE = 0.2
+_CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
+_NEAR_MISS = 1e4  # up to so many times the budget, "auto" looks for a better order
+_LARGE = 4_000  # variables, from which converged propagation is taken at its word
 
 
 class Options(NamedTuple):
@@ -50,30 +53,7 @@ class Options(NamedTuple):
     max_sweeps: int | None = None
     damping: float = 0.3
     tol: float = 1e-6
-
-
-class Solution(NamedTuple):
-    """Marginals, as the methods give them."""
-
-    probabilities: Array  # like `Flat.unary`
-    log_z: float
-    converged: bool
-    method: str
-    factor: Callable[[int], Array]  # for a factor of `Flat`
-
-    @property
-    def exact(self) -> bool:
-        """Whether they are."""
-        return self.method != "loopy"
-
-
-def _factor_marginal(state: beliefs.State, f: int) -> Array:
-    """Return p ∝ exp(-factor f's energies - what its variables tell it), with an axis for each."""
-    along_axes = np.ix_(*beliefs.inputs(state, f))
-    parts = [table(state.flat, f), *along_axes]
-    energies: Array = sum(part - part.min() for part in parts)
-    weights = np.exp(energies.min() - energies)
-    return weights / weights.sum()
+    thorough: bool = True  # False keeps "auto" from the methods that take many seconds
 
 
 class Question:
@@ -84,56 +64,88 @@ class Question:
         self.options = options
         self.flat = graph.given(evidence)
         self._evidence = evidence
+        self._order: Array | None = None  # the best that was found, even if it is too wide
         n_messages = graph.n_states[self.flat.variable].sum(dtype=float)
         limits.refuse_large("the messages between factors and variables", n_messages)
-        self._refuse_infinite(graph.constant)
 
-    def _refuse_infinite(self, least: float) -> float:
-        """Return `least` as it is, or raise if it is inf or NaN: then no labeling is feasible."""
-        if not least < math.inf:
+    @contextmanager
+    def _naming_infeasibility(self) -> Iterator[None]:
+        try:
+            feasible(self.graph.constant)
+            yield
+        except Infeasible:
             given = self._evidence is not None and (self._evidence >= 0).any()
             which = "the evidence is impossible: no labeling with it" if given else "no labeling"
-            raise ValueError(f"{which} is feasible; each has an infinite energy")
-        return least
+            raise ValueError(f"{which} is feasible; each has an infinite energy") from None
+
+    def _allows(self, *methods: str) -> bool:
+        return self.options.method in methods
+
+    @cached_property
+    def _is_hard(self) -> bool:
+        return feasibility.has_hard_factors(self.flat)
+
+    @cached_property
+    def _narrowed(self) -> tuple[Flat, Array]:
+        """The graph with all that its constraints imply, and the states that are then certain."""
+        flat = feasibility.narrowed(self.flat, self.graph.links) if self._is_hard else self.flat
+        return flat, feasibility.certain_states(flat)
 
     def _on_forest(self) -> beliefs.Forest | None:
         """Return the order for exact passes, if the method allows them and there is no loop."""
-        if self.options.method not in ("auto", "exact", "tree"):
+        if not self._allows("auto", "exact", "tree"):
             return None
-        if self.graph.forest is None and self.options.method == "tree":
+        if self.graph.forest is None and self._allows("tree"):
             raise ValueError("method='tree' needs a graph with no loop; use 'junction_tree'")
         return self.graph.forest
 
     def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[beliefs.State, float]:
         """Pass messages to the roots. Return them, and the least energy or, if `soft`, -log Z."""
         state = beliefs.start(self.flat, soft)
-        return state, self._refuse_infinite(float(beliefs.collect(state, forest).sum()))
+        return state, feasible(float(beliefs.collect(state, forest).sum()))
 
-    def _junction_tree(self, soft: bool) -> JunctionTree | None:
-        """Return a junction tree, if the method allows one and it is within the budget."""
-        method = self.options.method
-        budget = self.options.memory
-        if method not in ("auto", "exact", "junction_tree"):
+    def _by_elimination(self, soft: bool) -> JunctionTree | Cutset | None:
+        """Return an exact method, if one is allowed and is within the budget."""
+        if not self._allows("auto", "exact", "junction_tree"):
             return None
-        # A variable whose state is certain need not be eliminated. The others have -1.
-        fixed = np.where(self.graph.n_states == 1, 0, -1)
-        if self._evidence is not None:
-            fixed = np.maximum(fixed, self._evidence)
-        most = budget if method == "auto" else max(budget, _MOST_COUNTED)
-        order, memory, cells = ordering.plan(self.flat, np.flatnonzero(fixed < 0), budget, most)
-        quick = method != "auto" or cells <= _CELLS_PER_BYTE * budget
-        if order is not None and memory <= budget and quick:
-            tree = JunctionTree(self.flat, arrange(self.flat, order), fixed, soft)
-            self._refuse_infinite(tree.minimum)
+        flat, fixed = self._narrowed
+        auto = self._allows("auto")
+        budget = self.options.memory * (_USABLE_MEMORY if auto else 1)
+        most_cells = _CELLS_PER_BYTE * self.options.memory
+        most = _NEAR_MISS * budget if auto else max(budget, _MOST_COUNTED)
+        self._order, memory, cells = ordering.plan(flat, np.flatnonzero(fixed < 0), budget, most)
+        if self._order is not None and memory <= budget and (cells <= most_cells or not auto):
+            tree = JunctionTree(flat, arrange(flat, self._order), fixed, soft)
+            feasible(tree.minimum)
             return tree
-        if method != "auto":
+        may_cut = (
+            self.options.thorough and not self._allows("junction_tree") and cells <= most_cells
+        )
+        if self._order is not None and may_cut:
+            usable = _USABLE_MEMORY * self.options.memory
+            if cutset := Cutset.find(flat, self._order, fixed, usable, most_cells):
+                return cutset
+        if not auto:
             raise ValueError(
                 f"this graph is too wide for exact inference: its junction tree would need "
-                f"{'more than' if order is None else 'about'} {limits.size(memory)} of memory, "
-                f"and the budget is {limits.size(budget)}; raise memory, or let method='auto' "
-                "approximate"
+                f"{'more than' if self._order is None else 'about'} {limits.size(memory)} of "
+                f"memory, and the budget is {limits.size(budget)}; raise memory, or let "
+                "method='auto' approximate"
             )
         return None
+
+    def _wide(self) -> wide.Wide | None:
+        """Return the graph for mini-buckets, if it is not too large for them."""
+        flat, fixed = self._narrowed
+        if wide.suits(flat, fixed):
+            return wide.Wide(flat, fixed, _USABLE_MEMORY * self.options.memory, self._order)
+        if self._allows("mini_buckets") and (fixed < 0).any():
+            raise ValueError("this graph has too many variables or cells for method='mini_buckets'")
+        return None
+
+    def _uses_mini_buckets(self, graph: wide.Wide) -> bool:
+        by_itself = self._allows("auto") and self.options.thorough and graph.has_room
+        return by_itself or self._allows("mini_buckets")
 
     def _max_sweeps(self) -> int:
         """Return the user's limit on the sweeps, or else one that suits the graph's size."""
@@ -147,145 +159,134 @@ class Question:
         work += _WORK_PER_CELL * cells_read
         return int(np.clip(_WORK / max(work, 1), _LEAST_SWEEPS, _MOST_SWEEPS))
 
-    def _from_beliefs(
-        self, state: beliefs.State, least: float, converged: bool, method: str
-    ) -> Solution:
-        log_z = -least - self.graph.constant
-        factor = partial(_factor_marginal, state)
-        return Solution(beliefs.probabilities(state), log_z, converged, method, factor)
+    def _approximate_marginals(self) -> Solution:
+        sweeps = self.options.max_sweeps or _MOST_SWEEPS
+        settings = self._max_sweeps(), self.options.damping, self.options.tol
+        found = loopy.propagate(self.flat, sweeps, *settings)
+        assert found.bounds
+        plausible = not self._is_hard and found.bounds[0] < found.log_z < found.bounds[1]
+        large = found.converged and len(self.graph.n_states) > _LARGE and self._allows("auto")
+        if plausible and (large or self._allows("loopy") or not self.options.thorough):
+            return found
+        if (graph := self._wide()) is None:
+            return found
+        rng = np.random.default_rng(0)  # so that the same question always has the same answer
+        if self._uses_mini_buckets(graph):
+            if estimate := graph.best_estimate(rng):
+                return wide.solution(self.flat, estimate, found)
+        elif estimate := graph.estimate(wide.QUICK, rng):
+            return wide.within(found, estimate)
+        labels = feasibility.find_labels(graph.flat, self.graph.links, -found.probabilities)
+        lower = -math.inf if labels is None else -energy(self.flat, labels)
+        upper = -graph.guide(wide.QUICK[0], soft=True).minimum
+        log_z = min(max(found.log_z, lower), upper)
+        return found._replace(log_z=log_z, bounds=(lower, upper), converged=False)
 
-    def marginals(self) -> Solution:
-        """Return the marginals and log Z."""
+    def _marginals(self) -> Solution:
         if forest := self._on_forest():
             state, least = self._collect(forest, soft=True)
             beliefs.distribute(state, forest)
-            return self._from_beliefs(state, least, True, "tree")
-        if tree := self._junction_tree(soft=True):
-            log_z = -tree.minimum - self.graph.constant
-            return Solution(tree.probabilities(), log_z, True, "junction_tree", tree.factor)
-        return self._loopy()
+            factor = partial(loopy.factor_marginal, state)
+            return Solution(beliefs.probabilities(state), -least, True, "tree", factor)
+        exact = self._by_elimination(soft=True)
+        return exact.solution() if exact else self._approximate_marginals()
 
-    def _loopy(self) -> Solution:
-        """Run loopy belief propagation until a sweep each way no longer changes the marginals."""
-        state = beliefs.start(self.flat, soft=True)
-        change = math.inf
-        before = beliefs.probabilities(state)
-        last = self._max_sweeps() - 1
-        for sweep in range(last + 1):
-            backwards = sweep % 2 == 1
-            beliefs.sweep(state, backwards, self.options.damping)
-            if backwards or sweep == last:
-                after = beliefs.probabilities(state)
-                change = self._refuse_infinite(np.abs(after - before).max(initial=0))
-                before = after
-                change /= 1 - self.options.damping  # or heavy damping would pass for convergence
-                if change < self.options.tol:
-                    break
-        least = self._refuse_infinite(float(beliefs.bethe_terms(state).sum()))
-        converged = bool(change < self.options.tol) and not beliefs.saturated(state)
-        return self._from_beliefs(state, least, converged, "loopy")
+    def marginals(self) -> Solution:
+        """Return the marginals and log Z."""
+        with self._naming_infeasibility():
+            found = self._marginals()
+        low, high = np.subtract(found.bounds or (found.log_z,) * 2, self.graph.constant).tolist()
+        return found._replace(log_z=found.log_z - self.graph.constant, bounds=(low, high))
 
     def _graph_cut(self) -> Array | None:
         """Return the best labels, if the method allows a graph cut and the factors suit one."""
-        if self.options.method not in ("auto", "exact", "graph_cut"):
+        if not self._allows("auto", "exact", "graph_cut"):
             return None
         labels = cut.solve(self.flat)
-        if labels is None and self.options.method == "graph_cut":
+        if labels is None and self._allows("graph_cut"):
             raise ValueError(
                 "method='graph_cut' needs binary variables, and factors of at most two of them "
                 "with E(0, 0) + E(1, 1) finite and no more than E(0, 1) + E(1, 0)"
             )
         return labels
 
-    def _trws(self) -> tuple[Array, float, bool]:
-        """Return the best labels that were found, the lower bound, and whether they meet."""
-        flat = self.flat
-        links = self.graph.links
-        dual = trws.start(flat)
-        best = None
-        least = math.inf
-        bound = -math.inf
-        sweeps_left = self._max_sweeps()
-        while True:
-            before = bound
-            for _ in range(min(_DECODE_EVERY, sweeps_left)):
-                bound = max(bound, self._refuse_infinite(trws.ascend(flat, links, dual)))
-                sweeps_left -= 1
-            labels = trws.decode(flat, links, dual)
-            labelings.improve(flat, links, labels)
-            found = energy(flat, labels)
-            if best is None or found < least:
-                best = labels
-                least = found
-            rounding = _ABSOLUTE_ROUNDING + _RELATIVE_ROUNDING * abs(bound)
-            least_gain = _STALL * (least - bound) if least < math.inf else rounding
-            stalled = bound - before <= least_gain
-            if stalled or not sweeps_left or least - bound <= rounding:
-                break
-        if sweeps_left and least - bound > rounding:
-            best, least = self._anneal(best, least, bound, sweeps_left)
-        if least == math.inf:
+    def _search(self) -> tuple[searching.Best, str]:
+        """Return the best labels that the approximate methods find, and the last one's name."""
+        flat, links = self.flat, self.graph.links
+        expands = self._allows("auto", "expansion") and cut.is_metric(flat)
+        if self._allows("expansion") and not expands:
+            raise ValueError(
+                "method='expansion' needs variables with equally many states, and factors of at "
+                "most two whose energies are a metric, as those of Potts and TruncatedLinear are"
+            )
+        sweeps = self._max_sweeps()
+        if expands and not self.options.max_sweeps and len(self.graph.n_states) > _LARGE:
+            sweeps = _SWEEPS_BEFORE_EXPANSION
+        best, sweeps = searching.by_messages(flat, links, sweeps)
+        best, method = searching.made_feasible(flat, links, best), "trws"
+        if expands and (self._allows("expansion") or not best.proved):
+            best, method = searching.expanded(flat, best, _MOST_CYCLES), "expansion"
+        elif sweeps and not best.proved:
+            best = searching.annealed(flat, links, best, sweeps)
+        goes_on = not best.proved and not (expands and len(best.labels) > _LARGE)
+        graph = self._wide() if goes_on and self._allows("auto", "mini_buckets") else None
+        if graph and self._uses_mini_buckets(graph):
+            best, method = searching.searched(graph, best), "mini_buckets"
+        if best.energy == math.inf:
             raise ValueError(
                 "found no feasible labeling, but could not prove that there is none; "
                 "method='exact' decides that, given the memory"
             )
-        return best, bound, least - bound <= rounding
+        return best, method
 
-    def _anneal(self, best: Array, least: float, bound: float, sweeps: int) -> tuple[Array, float]:
-        """Improve on the `best` labels by simulated annealing. Return labels and their energy.
-
-        The wider the gap between their energy `least` and the bound, the hotter it starts.
-        """
-        flat = self.flat
-        links = self.graph.links
-        labels = best.copy()
-        gap = least - bound if least < math.inf else len(best)
-        temperatures = np.linspace(_FIRST_TEMPERATURE * gap / len(best), 0, sweeps, endpoint=False)
-        rng = np.random.default_rng(0)  # so that `map` always gives the same answer
-        for _ in labelings.gibbs(flat, links, labels, temperatures, rng):
-            found = energy(flat, labels)
-            if found < least:
-                best = labels.copy()
-                least = found
-        labelings.improve(flat, links, best)
-        return best, energy(flat, best)
-
-    def map(self) -> Labeling:
-        """Return the best labeling that can be found."""
-        bound = math.inf
-        exact = True
+    def _map(self) -> tuple[searching.Best, str]:
         if forest := self._on_forest():
             state, _ = self._collect(forest, soft=False)
             labels = labelings.descend(state, forest, uniform=np.empty((0, 0)))[0]
             method = "tree"
         elif (found := self._graph_cut()) is not None:
-            labels = found
-            method = "graph_cut"
-        elif tree := self._junction_tree(soft=False):
-            labels = tree.labels(1, None)[0]
-            method = "junction_tree"
+            labels, method = found, "graph_cut"
+        elif exact := self._by_elimination(soft=False):
+            labels = exact.labels(1, None)[0]
+            method = "conditioning" if isinstance(exact, Cutset) else "junction_tree"
         else:
-            labels, bound, exact = self._trws()
-            method = "trws"
-        least = self._refuse_infinite(energy(self.flat, labels))
-        constant = self.graph.constant
-        return Labeling(labels, least + constant, min(bound, least) + constant, exact, method)
+            return self._search()
+        least = feasible(energy(self.flat, labels))
+        return searching.Best(labels, least, least), method
 
-    def sample(self, n: int, rng: "np.random.Generator") -> Array:
-        """Draw n labelings, (n, V). Only those from a Gibbs chain are approximate."""
-        n_variables = len(self.graph.n_states)
-        if forest := self._on_forest():
-            state, _ = self._collect(forest, soft=True)
-            return labelings.descend(state, forest, rng.random((n, n_variables)))
-        if tree := self._junction_tree(soft=True):
-            return tree.labels(n, rng)
-        if self.options.method == "auto":
+    def map(self) -> Labeling:
+        """Return the best labeling that can be found."""
+        with self._naming_infeasibility():
+            best, method = self._map()
+        constant = self.graph.constant
+        bound = min(best.bound, best.energy) + constant
+        return Labeling(best.labels, best.energy + constant, bound, best.proved, method)
+
+    def _approximate_samples(self, n: int, rng: "np.random.Generator") -> Array:
+        graph = None if self._allows("gibbs") else self._wide()
+        estimate = graph.best_estimate(rng) if graph and self._uses_mini_buckets(graph) else None
+        if self._allows("auto"):
+            source = "one Gibbs chain, which may miss modes. method='gibbs'"
+            if estimate:
+                source = "weighted particles, and may repeat. method='mini_buckets'"
             checks.warn(
                 "this graph is too wide for exact samples, so these are approximate: they come "
-                "from one Gibbs chain, which may miss modes. method='gibbs' accepts that"
+                f"from {source} accepts that"
             )
-        start = self._trws()[0]
+        if estimate:
+            chosen = rng.choice(len(estimate.weights), n, p=estimate.weights)
+            return estimate.labels[:, chosen].T.astype(np.int64)
+        start = Question(self.graph, self._evidence, self.options._replace(method="trws")).map()
         temperatures = itertools.repeat(1.0, _BURN_IN + n * _THINNING)
-        chain = labelings.gibbs(self.flat, self.graph.links, start, temperatures, rng)
+        chain = labelings.gibbs(self.flat, self.graph.links, start.labels, temperatures, rng)
         kept = itertools.islice(chain, _BURN_IN, None, _THINNING)
-        return np.array([labels.copy() for labels in kept], np.int64).reshape(n, n_variables)
+        return np.array([labels.copy() for labels in kept], np.int64).reshape(n, len(start.labels))
+
+    def sample(self, n: int, rng: "np.random.Generator") -> Array:
+        """Draw n labelings, (n, V)."""
+        with self._naming_infeasibility():
+            if forest := self._on_forest():
+                state, _ = self._collect(forest, soft=True)
+                return labelings.descend(state, forest, rng.random((n, len(self.graph.n_states))))
+            exact = self._by_elimination(soft=True)
+            return exact.labels(n, rng) if exact else self._approximate_samples(n, rng)

@@ -12,9 +12,10 @@ from lightnson.backends.discrete.buckets import Buckets
 from lightnson.backends.discrete.flat import Flat, scope
 
 from .arranging import arrange
+from .elimination import Elimination
+from .results import Solution
 
 _Table = OldTuple  # the pickles of 0.1.0 hold some
-_CELLS_PER_CALL = 1 << 24  # between two chances for Ctrl-C
 
 
 class JunctionTree:
@@ -36,20 +37,10 @@ class JunctionTree:
         self._flat = flat
         self._fixed = fixed
         self._weights = np.full(len(plan.own), float(soft))
-        n_factors = len(flat.kind)
-        own_starts = plan.start[n_factors : n_factors + len(plan.own) + 1]
-        self._own = slice(own_starts[0], own_starts[-1])
-        shifts = np.repeat(flat.first_state[plan.own] - own_starts[:-1], plan.sizes[plan.own])
-        self._own_states = np.arange(own_starts[0], own_starts[-1]) + shifts
-        self._memory = np.empty(plan.start[-1])
-        buckets.write_factors(flat, fixed, plan.start, self._memory)
-        self._memory[self._own] = flat.unary[self._own_states]
+        self._tables = Elimination(flat, plan, fixed)
         self.terms = np.zeros(len(fixed))
-        self.terms[plan.own] = self._visit(np.arange(len(plan.own)), np.empty(0))
-        self._known = (flat.first_state[:-1] + fixed)[fixed >= 0]
-        self._constants = plan.start[np.flatnonzero(np.diff(plan.first_axis[: n_factors + 1]) == 0)]
-        parts = self.terms, flat.unary[self._known], self._memory[self._constants]
-        self.minimum = float(sum(part.sum() for part in parts))
+        self.terms[plan.own] = self._tables.visit(np.arange(len(plan.own)), self._weights)
+        self.minimum = self._tables.constant + float(self.terms.sum())
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_flat": self._flat, "_order": self.plan.own, "_fixed": self._fixed}
@@ -58,30 +49,26 @@ class JunctionTree:
         plan = arrange(state["_flat"], np.array(state["_order"], np.int64))
         JunctionTree.__init__(self, state["_flat"], plan, state["_fixed"], soft=True)
 
-    def _visit(self, chosen: Array, marginals: Array) -> Array:
-        plan = self.plan
-        cells = np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])[chosen]
-        ends = np.flatnonzero(np.diff(np.cumsum(cells) // _CELLS_PER_CALL)) + 1
-        arguments = self._weights, self._memory, marginals, buckets.make_walk(plan)
-        parts = [buckets.visit(plan, part, *arguments) for part in np.split(chosen, ends)]
-        return np.concatenate(parts)
-
     @cached_property
     def marginals(self) -> Array:
         """Those of the factors and the variables, placed as the plan's tables are."""
-        plan = self.plan
-        marginals = np.zeros(len(self._memory))
+        plan, tables = self.plan, self._tables
+        marginals = np.zeros(len(tables.memory))
         marginals[plan.start[np.flatnonzero(np.diff(plan.first_axis) == 0)]] = 1
-        self._visit(np.arange(len(plan.own) - 1, -1, -1), marginals)
-        del self._memory
-        return marginals[: self._own.stop].copy()
+        tables.visit(np.arange(len(plan.own) - 1, -1, -1), self._weights, marginals)
+        del tables.memory
+        return marginals[: tables.own.stop].copy()
 
     def probabilities(self) -> Array:
         """Return the variables' marginals, placed like `Flat.unary`."""
         result = np.zeros(len(self._flat.unary))
-        result[self._known] = 1
-        result[self._own_states] = self.marginals[self._own]
+        result[self._tables.known] = 1
+        result[self._tables.own_states] = self.marginals[self._tables.own]
         return result
+
+    def solution(self) -> Solution:
+        """Return the marginals and log Z."""
+        return Solution(self.probabilities(), -self.minimum, True, "junction_tree", self.factor)
 
     def factor(self, f: int) -> Array:
         """Return a factor's marginal."""
@@ -96,5 +83,6 @@ class JunctionTree:
         """Return n draws (n, V), or without a generator the best labels. Ask before `marginals`."""
         labels = np.tile(self._fixed, (n, 1))
         uniform = np.empty((0, 0)) if rng is None else rng.random(labels.shape)
-        buckets.descend(self.plan, self._memory, uniform, labels)
+        scratch = np.zeros(self.plan.sizes.max(initial=0))
+        buckets.descend(self.plan, self._tables.memory, uniform, labels, scratch)
         return labels

@@ -1,6 +1,7 @@
 """Read labelings and evidence."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,13 @@ from lightnson.backends.arrays import Array
 from .factors import integers
 
 _LARGEST_STATE = 2**62  # a larger one is cut to this, to fit int64 and be refused as out of range
+
+
+def is_unknown(label: Any) -> bool:
+    """Return whether a label is None, pandas' NA, NaN or -1."""
+    if label is None or type(label).__name__ == "NAType":
+        return True
+    return isinstance(label, numbers.Real) and (label == -1 or math.isnan(label))
 
 
 def read_labels(name: str, labels: Any, n_states: Array, shape: tuple[int, ...], low: int) -> Array:

@@ -15,9 +15,11 @@ _FIRST_PART = 4_000  # variables in the first part of a large graph that is trie
 _PART_GROWTH = 4  # how many times larger each further part is
 _POOL_PER_VARIABLE = 4_000  # enough for cliques of hundreds; only what is used takes memory
 _MOST_POOL = 1 << 26
+_MOST_TRIES = 1_000
+_MOST_ORDERED_BYTES = 1e70  # a wider graph takes too long to order by its fill
 _NOISE = 0.25  # on the logarithm of the fills, in the orders that are tried after the first
 _CELLS_PER_TRY = 2e4  # for each variable: about as many take the time that one more order does
-_MOST_TRIES = 100
+_MOST_TRIED_VARIABLES = 4e5  # in all the orders together
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,7 @@ def _best_order(graph: sparse.csr_array, sizes: Array, most: float, search: bool
     places = np.arange(n) / n
     best = _follow(graph, sizes, Rule(ones, 0 * ones, places), most)
     rng = np.random.default_rng(0)
-    for turn in range(_MOST_TRIES):
+    for turn in range(min(1 + int(_MOST_TRIED_VARIABLES / n), _MOST_TRIES)):
         rule = Rule(ones, ones, places / 2)
         if turn:
             weights = (ones, np.log(sizes) + 0.1, sizes)[turn % 3]
@@ -81,7 +83,7 @@ def factor_cells(flat: Flat, free: Array) -> float:
     return float(np.exp(np.add.reduceat(log_sizes[flat.variable], flat.first_slot[:-1])).sum())
 
 
-def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
+def plan(flat: Flat, free: Array, budget: float, most: float, search: bool = True) -> Plan:
     """Order the `free` variables. The costlier the graph, the more orders are tried.
 
     A large graph is tried in growing parts, so that one beyond the budget is noticed at once.
@@ -95,10 +97,19 @@ def plan(flat: Flat, free: Array, budget: float, most: float) -> Plan:
     while True:
         part = banded[-count:]
         sizes = np.diff(flat.first_state)[free[part]].astype(float)
-        best = _best_order(whole[part][:, part], sizes, most, search=len(free) <= _FIRST_PART)
+        best = _best_order(whole[part][:, part], sizes, most, search and len(free) <= _FIRST_PART)
         if best.order is not None and count >= len(free):
             memory = best.memory + BYTES_PER_CELL * factor_cells(flat, free)
             return Plan(free[part[best.order]], memory, best.cells)
         if best.order is None or best.memory > budget:
             return best._replace(order=None)
         count *= _PART_GROWTH
+
+
+def any_order(flat: Flat, free: Array) -> Array:
+    """Return a good order however wide the graph is."""
+    whole = adjacency(flat, free)
+    banded = csgraph.reverse_cuthill_mckee(whole, symmetric_mode=True)
+    sizes = np.diff(flat.first_state)[free[banded]].astype(float)
+    order = _best_order(whole[banded][:, banded], sizes, _MOST_ORDERED_BYTES, search=False).order
+    return free[banded if order is None else banded[order]]

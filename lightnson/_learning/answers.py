@@ -32,8 +32,8 @@ def wide_ones_alone(batches: Iterable[B], alone: Callable[[int], B]) -> Iterator
 
 
 def _question(flat: Flat) -> Question:
-    """Return a wide graph with the time and the memory that `FactorGraph` would give it."""
-    return Question(Linked(flat), None, Options("auto", MEMORY))
+    """Return a wide graph with the memory that `FactorGraph` would give it, but less time."""
+    return Question(Linked(flat), None, Options("auto", MEMORY, thorough=False))
 
 
 def best_labels(batch: Joined, flat: Flat) -> tuple[Array, bool]:

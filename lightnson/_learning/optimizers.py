@@ -26,7 +26,6 @@ _PROGRESS_SHARE = 0.02
 
 ADAM_BATCH = 256  # variables in a step
 _LEAST_EPOCHS = 2
-_MOST_EPOCHS = 500
 _MAX_GRADIENT_NORM = 10.0
 _AVERAGED_STEPS = 100  # the result is a running average of the weights over about so many steps
 
@@ -36,6 +35,7 @@ class Pace(NamedTuple):
 
     steps: int = 6000
     rate: float = 0.01
+    most_epochs: int = 500
 
 
 class Found(NamedTuple):
@@ -71,7 +71,8 @@ def _found(objective: Objective, point: Array, history: list[float]) -> Found:
 
 
 def _has_settled(history: list[float], tol: float, n_labels: float) -> bool:
-    if len(history) > 1 and history[-2] - history[-1] <= tol * max(abs(history[-2]), 1):
+    least = min(n_labels, 1)  # for an objective that comes near 0
+    if len(history) > 1 and history[-2] - history[-1] <= tol * max(abs(history[-2]), least):
         return True
     if len(history) < _LONG_FIT:
         return False
@@ -103,7 +104,7 @@ def adam(
 ) -> Found:
     """Step through the batches in random order, and return the running average."""
     n_batches = len(objective.sizes)
-    epochs = int(np.clip(pace.steps / n_batches, _LEAST_EPOCHS, _MOST_EPOCHS))
+    epochs = int(np.clip(pace.steps / n_batches, _LEAST_EPOCHS, pace.most_epochs))
     epochs = objective.goal.max_iter or epochs
     # It learns at the full rate, and needs no decay, since the objective has the penalty.
     optimizer = AdamW(

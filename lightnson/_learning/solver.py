@@ -61,7 +61,7 @@ class Solver:
                 least_cells,
             )
             budget = min(ordering.BYTES_PER_CELL * most_cells, _MOST_BYTES)
-            order, memory, cells = ordering.plan(flat, everyone, budget, budget)
+            order, memory, cells = ordering.plan(flat, everyone, budget, budget, search=False)
             if order is not None and cells <= most_cells and memory <= _MOST_BYTES:
                 self._plan = arrange(flat, order)
         self.exact = self._forest is not None or self._plan is not None
@@ -90,8 +90,9 @@ class Solver:
             terms = beliefs.collect(state, self._forest)
             beliefs.distribute(state, self._forest)
             return state, terms
+        factors, news = np.arange(len(flat.kind)), beliefs.no_news(flat)
         for sweep in range(SWEEPS):
-            beliefs.sweep(state, backwards=sweep % 2 == 1, damping=0.0)
+            beliefs.renew(state, factors, sweep % 2 == 1, 0.0, news)
         return state, beliefs.bethe_terms(state)
 
     def marginals(self, flat: Flat) -> tuple[Array, Array]:

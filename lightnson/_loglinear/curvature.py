@@ -21,16 +21,16 @@ _LOG_LIMIT = 40.0  # on a stiffness's change, so that a long trial step stays fi
 class SpringCoordinates(Coordinates):
     """The offsets, and the logarithms of the stiffnesses. Only the stiffnesses are penalised.
 
-    They begin as those of a Gaussian with this mean and variance, and move in its units.
+    They begin as those of a Gaussian with this mean and variance, times `energy`.
     """
 
     steps = 0.0
     penalised = np.array([[0.0], [1.0]])
 
-    def __init__(self, mean: Array, variance: Array, unit: float) -> None:
+    def __init__(self, mean: Array, variance: Array, unit: float, energy: float) -> None:
         super().__init__(np.zeros((2, len(mean))))
         self._mean = mean
-        self._stiffness = 0.5 / variance
+        self._stiffness = 0.5 * energy / variance
         self._scale = unit * np.array([np.sqrt(variance), np.ones(len(mean))])
 
     def weights(self, coordinates: Array) -> Array:
@@ -45,7 +45,7 @@ class SpringCoordinates(Coordinates):
 
 
 def _for_spring(
-    uses: Sequence[tuple[Factors, Array]], role: Role, curvature: float
+    uses: Sequence[tuple[Factors, Array]], role: Role, curvature: float, energy: float
 ) -> SpringCoordinates:
     """Start from the displacements that are known, given each use with its batch's labels."""
     gaps, sizes = [], []
@@ -59,13 +59,15 @@ def _for_spring(
     unit = np.sqrt(curvature / count)
     if not len(gap):
         reach = np.array(uses[0][0].features.shape) / 4
-        return SpringCoordinates(np.zeros(role.size), reach**2, unit)
+        return SpringCoordinates(np.zeros(role.size), reach**2, unit, energy)
     mean = gap.mean(axis=0)
     for axis in role.cyclic:
         turn = np.angle(np.exp(2j * np.pi * gap[:, axis] / size[:, axis]).mean()) / (2 * np.pi)
         mean[axis] = turn * size[:, axis].mean()
         gap[:, axis] -= size[:, axis] * np.rint((gap[:, axis] - mean[axis]) / size[:, axis])
-    return SpringCoordinates(mean, np.square(gap - mean).mean(axis=0) + _LEAST_VARIANCE, unit)
+    return SpringCoordinates(
+        mean, np.square(gap - mean).mean(axis=0) + _LEAST_VARIANCE, unit, energy
+    )
 
 
 def _deviations(blocks: Iterable[Factors]) -> Iterator[Array]:
@@ -90,9 +92,13 @@ def _for_features(
 
 
 def choose(
-    batches: Sequence[FeatureBatch], labels: Sequence[Array], roles: Mapping[str, Role], goal: Goal
+    batches: Sequence[FeatureBatch],
+    labels: Sequence[Array],
+    roles: Mapping[str, Role],
+    goal: Goal,
+    energy: float,
 ) -> dict[str, Coordinates]:
-    """Return those of each name, given every example's labels."""
+    """Return those of each name, given every example's labels and the energies' likely size."""
     uses: dict[str, list[tuple[Factors, Array]]] = {name: [] for name in roles}
     for batch in batches:
         own = batch.join(labels)
@@ -100,9 +106,12 @@ def choose(
             uses[block.name].append((block, own))
     # That of a standardised feature, whose weight then needs about no rescaling.
     curvature = UNEXPLAINED_VARIANCE * sum(batch.n_variables for batch in batches)
+    in_units = goal._replace(l2=goal.l2 * energy)
     return {
-        name: _for_spring(uses[name], role, curvature)
+        name: _for_spring(uses[name], role, curvature, energy)
         if role.is_spring
-        else _for_features([block for block, _ in uses[name]], role.size, curvature, goal)
+        else _for_features(
+            [block for block, _ in uses[name]], role.size, curvature * energy**2, in_units
+        )
         for name, role in roles.items()
     }

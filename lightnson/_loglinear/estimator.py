@@ -35,7 +35,7 @@ class LogLinear(Saved):
 
     Args:
         l1: The objective is l1 · ‖w‖₁ + l2 / 2 · ‖w‖² plus the examples' summed loss.
-        l2: It also holds for the springs' stiffnesses. Their offsets are free.
+        l2: Of a spring it holds only for the stiffnesses, and l1 for nothing.
         objective: "likelihood", or "max_margin" for the hinge loss with `loss` as the margin.
         loss: What a wrong state costs: "hamming"; a table ``loss[true, decided]``; a function of
             two arrays of states, the true and the decided; or a list with one of those for each
@@ -100,12 +100,12 @@ class LogLinear(Saved):
         rng = checks.generator(self.random_state)
         graphs = read_graphs(X)
         costs = self._costs(graphs)
-        roles = find_roles(graphs, None)
+        find_roles(graphs, None)
         labels = read_states("y", y, graphs)
         weights = np.array(read_weights(sample_weight, len(graphs)))
         if not any((row >= 0).any() for row, w in zip(labels, weights, strict=True) if w):
             raise ValueError("y has no known label")
-        if not roles:
+        if not any(graph.n_factors for graph, w in zip(graphs, weights, strict=True) if w):
             raise ValueError("the graphs have no factors, so there is nothing to learn")
         with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
             arguments = labels, weights, goal, costs, rng, lambda share: advance(100 * share)
@@ -146,6 +146,10 @@ class LogLinear(Saved):
 
         n = checks.integer("n", n, 1)
         graphs, known = self._read(X, evidence)
+        if np.asarray(latent).dtype == bool:
+            raise ValueError(
+                "latent must list variables by number; np.flatnonzero does so for a mask"
+            )
         hidden = integers("latent", latent).ravel()
         for i, graph in enumerate(graphs):
             if ((hidden < 0) | (hidden >= len(graph._n_states))).any():

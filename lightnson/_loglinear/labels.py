@@ -1,34 +1,33 @@
 """Read the states that are known of each graph's variables."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lightnson._columns import frames
-from lightnson._discrete.labels import read_evidence, read_labels
+from lightnson._discrete.labels import find_variable, is_unknown, read_labels
 from lightnson.backends.arrays import Array
 
 from .graph import FeatureGraph
 
 
 def _state(label: Any) -> Any:
-    """Return -1 for None and NaN, and a whole number as an integer."""
-    if label is None or (isinstance(label, float) and math.isnan(label)):
+    """Return -1 for an unknown label, and a whole number as an integer."""
+    if is_unknown(label):
         return -1
     return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
 def _of_graph(name: str, labels: Any, n_states: Array) -> Array:
     if labels is None or isinstance(labels, Mapping):
-        try:
-            return np.asarray(read_evidence(labels or {}, n_states, n_states.shape))
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-    if not np.iterable(labels):
+        listed = [-1] * len(n_states)
+        for key, label in (labels or {}).items():
+            listed[find_variable(name, key, n_states.shape)[0]] = label
+    elif np.iterable(labels):
+        listed = labels.tolist() if isinstance(labels, np.ndarray) else list(labels)
+    else:
         raise ValueError(f"{name} must list a state for each of its graph's variables")
-    listed = labels.tolist() if isinstance(labels, np.ndarray) else labels
     return read_labels(name, list(map(_state, listed)), n_states, n_states.shape, low=-1)
 
 

@@ -9,7 +9,7 @@ from lightnson._base.limits import ENERGY
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._learning import answers, optimizers
-from lightnson._learning.loss import restricted
+from lightnson._learning.loss import Truth, restricted
 from lightnson._learning.objective import Goal, Objective
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
@@ -91,6 +91,13 @@ def _batches(
     return list(make_batches(graphs, rng.permutation(order), optimizers.ADAM_BATCH)), False
 
 
+def _typical_cost(truths: Sequence[Truth]) -> float:
+    """Return the size of a wrong state's cost, which is that of the energies after the margin."""
+    costs = [np.abs(truth.costs[truth.costs != 0]) for truth in truths if truth.costs is not None]
+    count = sum(map(len, costs))
+    return float(sum(part.sum() for part in costs) / count) if count else 1.0
+
+
 def train(
     backend: Backend,
     graphs: Sequence[FeatureGraph],
@@ -114,7 +121,7 @@ def train(
         backend,
         lambda point, i, _: batches[i].gradient(point, truths[i]),
         [truth.importance.sum() for truth in truths],
-        curvature.choose(batches, labels, roles, goal),
+        curvature.choose(batches, labels, roles, goal, _typical_cost(truths)),
         goal,
     )
     latent = any(truth.labels is None for truth in truths)
@@ -122,5 +129,5 @@ def train(
     if use_lbfgs:
         found = optimizers.lbfgs(objective, point, advance)
     else:
-        found = optimizers.adam(objective, point, advance, rng, optimizers.Pace())
+        found = optimizers.adam(objective, point, advance, rng, optimizers.Pace(most_epochs=3000))
     return LinearModel(roles, found, goal.soft, optimizers.approximation(batches, goal.soft))

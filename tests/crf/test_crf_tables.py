@@ -92,3 +92,20 @@ def test_sub_states_learn_what_one_state_cannot(options):
         ln.CRF(n_latent=n, l2=0.1, random_state=0, **options).fit(x[:200], y[:200]) for n in (1, 3)
     )
     assert latent.score(x[200:], y[200:]) > 0.9 > 0.65 > plain.score(x[200:], y[200:])
+
+
+def test_a_tree_is_learned_from_weighted_rows_as_from_copies():
+    y = np.random.default_rng(0).integers(2, size=(60, 3))
+    y[:40, 2], y[40:, 1] = y[:40, 1], y[40:, 0]
+    y[:, 2] = np.where(np.arange(60) % 2, y[:, 0], y[:, 2])
+    weights = np.repeat([1, 10], [40, 20])
+    weighted, plain = (
+        ln.CRF(graph="tree").fit(X[:60], y, sample_weight=w) for w in (weights, None)
+    )
+    copied = ln.CRF(graph="tree").fit(X[:60].repeat(weights, 0), y.repeat(weights, 0))
+    assert weighted.edges_.tolist() == copied.edges_.tolist() != plain.edges_.tolist()
+
+
+def test_a_row_of_a_frame_is_matched_by_name():
+    crf = ln.CRF(graph="tree").fit(X, pd.DataFrame(Y, columns=[*"pqr"]))
+    assert crf.predict(X[:1], [pd.Series({"r": 1, "q": 0, "p": 0})]).tolist() == [[0, 0, 1]]

@@ -160,3 +160,27 @@ def test_forbidden_is_checked():
         ln.CRF(forbidden=("O", "I")).fit(X, Y)
     with pytest.warns(UserWarning, match="forbidden names 'I-PER', which y does not have"):
         ln.CRF(forbidden=[("O", "I-PER")]).fit(X, Y)
+
+
+def test_a_false_feature_occurs_with_its_class_as_in_crfsuite():
+    x = [[{"w": "a", "t": False}, {"w": "b", "t": True}]] * 5 + [[{"w": "b", "t": False}]]
+    crf = ln.CRF(l2=0.2, fit_intercept=False).fit(x, [["A", "B"]] * 5 + [["B"]])
+    assert crf.unary_energies_[crf.feature_names_in_ == "t"].all()
+
+
+@pytest.mark.parametrize(
+    "form", [sparse.dok_array, sparse.bsr_matrix, lambda x: x.astype(str).astype(object)]
+)
+def test_matrices_that_look_like_text_are_numbers(form):
+    x = np.random.default_rng(0).normal(size=(10, 4, 2))
+    y = x.argmax(axis=2)
+    assert ln.CRF().fit(list(map(form, x)), y).objective_ == pytest.approx(
+        ln.CRF().fit(x, y).objective_
+    )
+
+
+def test_forbidden_takes_sets_and_no_iterator():
+    crf = ln.CRF(forbidden=[({"O", "I"}, "B"), ("O", "I")]).fit([A], ["BIO"])
+    assert np.isinf(crf.pairwise_energies_).tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
+    with pytest.raises(ValueError, match="must list pairs"):
+        ln.CRF(forbidden=zip("O", "I", strict=True)).fit(X, Y)

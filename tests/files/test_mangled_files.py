@@ -1,5 +1,6 @@
 """A damaged file gives a clear error or a working model: never a crash or a huge allocation."""
 
+import gzip
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from builders import rewrite, seeds
-from discrete_builders import MODEL
+from discrete_builders import MODEL, NETWORK
 from hypothesis import given, settings
 
 import lightnson as ln
@@ -162,6 +163,24 @@ def test_a_mangled_uai_file(seed, path):
             assert found.energy(np.zeros(len(found.n_states), int)) > -np.inf
         elif found is not None:
             assert all(type(n) is int and n >= 0 for pair in found.items() for n in pair)
+
+
+@settings(max_examples=400)
+@given(seed=seeds)
+def test_a_mangled_bif_file(seed, path):
+    rng = np.random.default_rng(seed)
+    words = NETWORK.split(" ")
+    for _ in range(rng.integers(1, 3)):
+        at = rng.integers(len(words) + 1)
+        new = pick(rng, [*WORDS, *words, "/*", '"', "default"])
+        words[at : pick(rng, [at, at + 1, at + 1, None])] = [new]
+    data = " ".join(words).encode(pick(rng, ["utf-8"] * 9 + ["utf-16"]))
+    if seed % 3 == 0:
+        path = path.with_name("network.bif.gz")
+        data = gzip.compress(data)[: pick(rng, [None, None, 40])]
+    path.write_bytes(data)
+    if (found := read_carefully(ln.read_bif, path)) is not None:
+        assert found.marginals().log_z == pytest.approx(0, abs=0.2)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from scipy import optimize
 from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
+from sklearn.svm import LinearSVC
 
 import lightnson as ln
 from lightnson._learning import solver
@@ -178,6 +179,18 @@ def test_a_cost_moves_the_margins_decisions():
     assert shares[0] + 0.03 < shares[1] < shares[2] - 0.03
 
 
+@pytest.mark.parametrize(("cost", "l2"), [(0.01, 1), (1, 1), (100, 0.01)])
+def test_the_margin_reaches_a_support_vector_machines_optimum_at_any_cost(cost, l2):
+    graphs, y, x = choices()
+    signs = 2 * y.ravel() - 1
+    peer = LinearSVC(loss="hinge", C=1 / (l2 * cost), fit_intercept=False, max_iter=10**7, tol=1e-8)
+    w = cost * peer.fit(x, signs).coef_[0]
+    best = np.maximum(cost - signs * (x @ w), 0).sum() + l2 / 2 * w @ w
+    loss = cost * (1 - np.eye(2))
+    model = ln.LogLinear(objective="max_margin", loss=loss, l2=l2, random_state=0).fit(graphs, y)
+    assert model.objective_ == pytest.approx(best, rel=0.01)
+
+
 def figures(n, seed):
     """Three parts on a grid that wraps round along its second axis, seen through much noise."""
     rng = np.random.default_rng(seed)
@@ -253,6 +266,8 @@ def fitted(**options):
         (lambda: ln.LogLinear().fit([pair()] * 2, [[0, 1], [2, 0]]), r"y\[1\] has state 2"),
         (lambda: ln.LogLinear().fit([pair()] * 2, [[0, 1], [0]]), r"y\[1\] must have the shape"),
         (lambda: ln.LogLinear().fit([pair()], [[-1, None]]), "no known label"),
+        (lambda: fitted().predict_best([pair()], 1, latent=[False, True]), "by number"),
+        (lambda: ln.LogLinear().fit([pair()], [{0: None}]), "no known label"),
         (lambda: fitted().predict([pair(name="v")]), "fit saw only 'w'"),
         (lambda: fitted(loss=np.ones((2, 2))), r"variable 1 of X\[0\] has 3"),
         (lambda: fitted(loss=["hamming"]), "1 costs"),

@@ -20,7 +20,7 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .components import Component, ancestry, fill, random_noise, range_terms
+from .components import Component, ancestry, fill, range_terms
 from .loosening import confined, loosen, settle
 from .moves import Chains
 from .points import PointSet
@@ -189,8 +189,7 @@ class Evidence:
             chains.sweep(z, terms, rng)
             chains.leap(z, terms, rng)
         z = np.where(self.place(self.needed[..., None]), z, np.nan)
-        noise = random_noise(self.component.layout, (len(z), 1, self.size), rng)
-        fill(self.backend, self.component, z, noise)
+        fill(self.backend, self.component, z, self.noise)
         return equally_weighted(z, particles.log_evidence, particles.effective_size)
 
     def move_weak(self, found: Particles, wanted: Array) -> None:

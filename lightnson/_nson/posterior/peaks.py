@@ -89,6 +89,12 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
         z = modes.climb(objective, query.model.outputs, z, rows, units, limits, survivors)
         result[chunk.rows] = query.to_user(z[..., None], columns, chunk.rows)[..., 0]
 
+    # Rows with no evidence, with values alone and with ranges begin differently, so each kind has
+    # chunks of its own.
+    kinds = query.informed.any(axis=0).astype(int) + (query.informed != query.given_mask).any(
+        axis=0
+    )
     with query.watching_weights() as report:
-        query.each_chunk(run)
+        for kind in np.unique(kinds):
+            query.each_chunk(run, np.flatnonzero(kinds == kind))
     return result

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.cpu.access import load_narrow, store
+from lightnson.backends.cpu.access import item, load_narrow, store
 from lightnson.backends.cpu.jit import inline, kernel
-from lightnson.backends.cpu.lanes import leading, where
+from lightnson.backends.cpu.lanes import where
 
 from .flat import Flat, Links, n_states, scope
 from .messages import LARGEST_MESSAGE, Work, make_work, send
@@ -37,6 +37,14 @@ class State(NamedTuple):
     flat: Flat
     beliefs: Beliefs
     work: Work
+
+
+class News(NamedTuple):
+    """What has changed in loopy sweeps."""
+
+    totals: Array  # (V,) the changes of all messages to a variable so far
+    heard: Array  # (F,) the sum of those over a factor's variables, when it last sent
+    least: float  # by which that must have grown for it to send again
 
 
 def start(flat: Flat, soft: bool) -> State:
@@ -102,41 +110,57 @@ def read_inputs(flat: Flat, beliefs: Beliefs, work: Work, f: int) -> None:
 
 
 @inline
-def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> None:
-    """Replace a slot's message by `work.out`, capped and damped, and update the belief."""
+def _deliver(state: State, f: int, slot: int, damping: float, largest: float) -> float:
+    """Replace a slot's message by `work.out`, capped and damped, and update the belief.
+
+    Return how much the message has changed. Nothing else is written, not even with its own value,
+    since other threads may be at work on the neighbours.
+    """
     flat, beliefs, work = state
     v = flat.variable[slot]
-    energies, messages, first_message = beliefs
-    for x in range(0, n_states(flat, v), STEP):
-        place = flat.first_state[v] + x
-        entry = first_message[slot] + x
-        left = n_states(flat, v) - x
-        others = load_narrow(work.inputs, (slot - flat.first_slot[f], x))
-        old = load_narrow(messages, entry)
-        new = load_narrow(work.out, x)
-        new = where(new > largest, where(new < math.inf, largest, new), new)
-        new = (1 - damping) * new + where(old < math.inf, damping * old, 0.0)
-        store(messages, entry, leading(left, new, old))
-        store(energies, place, leading(left, others + new, load_narrow(energies, place)))
+    energies = beliefs.energies[flat.first_state[v] : flat.first_state[v + 1]]
+    message = beliefs.messages[beliefs.first_message[slot] : beliefs.first_message[slot + 1]]
+    change = 0.0
+    for x in range(len(energies)):
+        old, new = message[x], work.out[x]
+        new = largest if largest < new < math.inf else new
+        new = (1 - damping) * new + (damping * old if old < math.inf else 0.0)
+        change = max(change, 0.0 if new == old else min(abs(new - old), 1.0))
+        message[x] = new
+        energies[x] = item(work.inputs, (slot - flat.first_slot[f], x)) + new
+    return change
 
 
 @kernel
-def _propagate(state: State, factors: Array, slots: Array, inwards: bool, damping: float) -> Array:
+def _propagate(
+    state: State, factors: Array, slots: Array, inwards: bool, damping: float, news: News
+) -> int:
     """Let each factor send to its entry of `slots` alone (`inwards`), or to all its others.
 
-    An entry of -1 stands for a loopy sweep: the factor sends to all its slots, and the messages are
-    capped. Returns the sum of the constants that were taken off the messages to each variable.
+    Without slots it is a loopy sweep: a factor that has news sends to all its variables, and the
+    messages are capped. With them, the constants that are taken off the messages to each variable
+    are added to `news.totals`. Returns how many factors have sent.
     """
     flat, beliefs, work = state
-    totals = np.zeros(len(flat.first_state) - 1)
+    loopy = not len(slots)
+    count = 0
     for i in range(len(factors)):
         f = factors[i]
+        if loopy:
+            heard = 0.0
+            for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
+                heard += news.totals[flat.variable[slot]]
+            if heard - news.heard[f] < news.least:
+                continue
+            news.heard[f] = heard
+        count += 1
         read_inputs(flat, beliefs, work, f)
         for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
-            if (slot == slots[i]) == inwards:
-                totals[flat.variable[slot]] += send(flat, work, f, slot)
-                _deliver(state, f, slot, damping, LARGEST_MESSAGE if slots[i] < 0 else math.inf)
-    return totals
+            if loopy or (slot == slots[i]) == inwards:
+                constant = send(flat, work, f, slot)
+                change = _deliver(state, f, slot, damping, LARGEST_MESSAGE if loopy else math.inf)
+                news.totals[flat.variable[slot]] += change if loopy else constant
+    return count
 
 
 @kernel
@@ -148,25 +172,35 @@ def _minima(state: State, variables: Array) -> Array:
     return out
 
 
+def no_news(flat: Flat, least: float = 0.0) -> News:
+    """Return the record before any message."""
+    return News(np.zeros(len(flat.first_state) - 1), np.full(len(flat.kind), -math.inf), least)
+
+
 def collect(state: State, forest: Forest) -> Array:
     """Pass messages to the roots. Return terms (V,) whose sum over a tree is its minimum."""
-    factors = forest.factors[::-1].copy()
-    slots = forest.slots[::-1].copy()
-    totals = _propagate(state, factors, slots, inwards=True, damping=0.0)
-    totals[forest.roots] += _minima(state, forest.roots)
-    return totals
+    news = no_news(state.flat)
+    _propagate(state, forest.factors[::-1].copy(), forest.slots[::-1].copy(), True, 0.0, news)
+    news.totals[forest.roots] += _minima(state, forest.roots)
+    return news.totals
 
 
 def distribute(state: State, forest: Forest) -> None:
     """After `collect`, pass messages to the leaves. All beliefs are then exact."""
-    _propagate(state, forest.factors, forest.slots, inwards=False, damping=0.0)
+    _propagate(state, forest.factors, forest.slots, False, 0.0, no_news(state.flat))
 
 
-def sweep(state: State, backwards: bool, damping: float) -> None:
-    """Renew every message, each from the latest of the others."""
-    n = len(state.flat.kind)
-    factors = np.arange(n - 1, -1, -1) if backwards else np.arange(n)
-    _propagate(state, factors, np.full(n, -1), inwards=False, damping=damping)
+def renew(state: State, factors: Array, backwards: bool, damping: float, news: News) -> int:
+    """Renew these factors' messages, each from the latest of the others. Return how many did."""
+    order = factors[::-1].copy() if backwards else factors
+    return _propagate(state, order, order[:0], False, damping, news)
+
+
+def with_own_scratch(state: State) -> State:
+    """Return the same state for another thread."""
+    names = "inputs", "given", "out", "terms", "sums", "digits", "lines"
+    copies = {name: getattr(state.work, name).copy() for name in names}
+    return state._replace(work=state.work._replace(**copies))
 
 
 def saturated(state: State) -> bool:

@@ -32,8 +32,8 @@ _WITHIN, _BETWEEN, _BOTH = range(3)
 class Buckets(NamedTuple):
     """B buckets, in the order of elimination, and their tables.
 
-    The tables are the graph's F factors, then one over each bucket's own variable, and then each
-    bucket's message. They lie in C order.
+    The tables are the graph's F factors, then one of each bucket's own, whose first axis is its
+    variable, and then each bucket's message. They lie in C order.
     """
 
     sizes: Array  # (V,) the numbers of states
@@ -259,40 +259,56 @@ def make_walk(plan: Buckets) -> Walk:
     return Walk._make([*indices, np.zeros((6, cells.max(initial=0) + STEP))])
 
 
-@subroutine
-def energies_given(plan: Buckets, b: int, memory: Array, labels: Array, out: Array) -> None:
-    """Add a bucket's energies for the states of its own variable, given the others' labels."""
-    v = plan.own[b]
-    for table in plan.inputs[plan.first_input[b] : plan.first_input[b + 1]]:
-        cell = stride = 0
-        for w in plan.axes[_axes(plan, table)]:
-            cell = cell * plan.sizes[w] + (0 if w == v else item(labels, w))
-            stride = 1 if w == v else stride * plan.sizes[w]
-        for x in range(plan.sizes[v]):
-            out[x] += item(memory, plan.start[table] + cell + x * stride)
+@kernel
+def look_ahead(
+    plan: Buckets, start: int, stop: int, memory: Array, labels: Array, out: Array
+) -> None:
+    """Add the energies of one variable's buckets to out (K, n), less their messages.
+
+    `labels` (V, n) must have the states of all the later variables.
+    """
+    v = plan.own[start]
+    cells = np.empty(labels.shape[1], np.int64)
+    for b in range(start, stop):
+        for i in range(plan.first_input[b], plan.first_input[b + 1] + 1):
+            is_message = i == plan.first_input[b + 1]
+            table = len(plan.start) - 1 - len(plan.own) + b if is_message else plan.inputs[i]
+            for row in range(len(cells)):
+                cells[row] = plan.start[table]
+            stride = 1
+            own_stride = 0
+            axes = plan.axes[_axes(plan, table)]
+            for j in range(len(axes) - 1, -1, -1):
+                states = labels[axes[j]]
+                own_stride = stride if axes[j] == v else own_stride
+                for row in range(0 if axes[j] == v else len(cells)):
+                    cells[row] += stride * states[row]
+                stride *= plan.sizes[axes[j]]
+            sign = -1.0 if is_message else 1.0
+            for x in range(len(out)):
+                energies = out[x]
+                for row in range(len(cells)):
+                    energies[row] += sign * item(memory, cells[row] + x * own_stride)
 
 
 @kernel
-def descend(plan: Buckets, memory: Array, uniform: Array, labels: Array) -> None:
+def descend(plan: Buckets, memory: Array, uniform: Array, labels: Array, energies: Array) -> None:
     """Label the variables from the last to the first, where each has one bucket.
 
     `uniform` (n, V) makes each row of `labels` a draw. If it is empty, they get the best states.
+    `energies` is scratch for any variable's states.
     """
-    energies = np.zeros(max_states(plan) + STEP)
     soft = len(uniform) > 0
     for row in range(len(labels)):
         for b in range(len(plan.own) - 1, -1, -1):
             v = plan.own[b]
             for x in range(plan.sizes[v]):
                 energies[x] = 0.0
-            energies_given(plan, b, memory, labels[row], energies)
+            for table in plan.inputs[plan.first_input[b] : plan.first_input[b + 1]]:
+                cell = stride = 0
+                for w in plan.axes[_axes(plan, table)]:
+                    cell = cell * plan.sizes[w] + (0 if w == v else labels[row, w])
+                    stride = 1 if w == v else stride * plan.sizes[w]
+                for x in range(plan.sizes[v]):
+                    energies[x] += item(memory, plan.start[table] + cell + x * stride)
             labels[row, v] = choose(energies, plan.sizes[v], soft, uniform[row, v] if soft else 0.0)
-
-
-@inline
-def max_states(plan: Buckets) -> int:
-    """Return the most states that a variable has."""
-    most = 0
-    for size in plan.sizes:
-        most = max(most, size)
-    return most

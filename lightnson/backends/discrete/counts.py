@@ -27,6 +27,7 @@ from .flat import (
     Flat,
     cell_at,
     cell_energy,
+    n_cells,
     n_states,
     wrapped,
 )
@@ -84,13 +85,10 @@ def _belief(flat: Flat, work: Work, f: int, cell: int) -> float:
 
 @subroutine
 def _by_enumeration(flat: Flat, work: Work, f: int, weight: float, out: Array) -> None:
-    n_cells = 1
-    for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
-        n_cells *= n_states(flat, flat.variable[slot])
     least = math.inf
     mass = 0.0
     for turn in range(3):
-        for cell in range(n_cells):
+        for cell in range(n_cells(flat, f)):
             energy = _belief(flat, work, f, cell)
             if turn == 0:
                 least = min(least, energy)

@@ -1,4 +1,4 @@
-"""The best labeling of a binary attractive model, as a minimum cut.
+"""The best labeling of a binary attractive model as a minimum cut, and expansions by such cuts.
 
 This is the method of Boykov and Kolmogorov (2004): a search tree grows from each terminal, and
 both are repaired after each augmentation. State 0 is the source's side.
@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.cpu.jit import NO, YES, inline, kernel
+from lightnson.backends.cpu.jit import inline, kernel
 
-from .flat import Flat, pair_energy
+from .flat import DISTANCE, POTTS, POWER, TABLE, Flat, pair_energy
+
+_ROUNDING = 1e-12
+_MOST_CHECKED = 3e8  # triples of states, to see whether tables are a metric
 
 # These stand in `_Search.parent` for a node that has no arc to a parent.
 _FREE = -1  # it is in neither tree
@@ -54,8 +57,11 @@ class _Search(NamedTuple):
 
 
 @kernel
-def _build(flat: Flat) -> tuple[FlowNetwork, bool]:
-    """Return the network of binary pairwise factors, and whether they are all attractive."""
+def _build(flat: Flat, off: Array, on: Array, slack: float) -> tuple[FlowNetwork, bool]:
+    """Return the network in which each variable is in its state `off` or `on`.
+
+    Also return whether all the factors are attractive, but for a `slack` share of their energies.
+    """
     n = len(flat.first_state) - 1
     arcs = len(flat.variable)
     excess = np.empty(n)
@@ -64,17 +70,18 @@ def _build(flat: Flat) -> tuple[FlowNetwork, bool]:
     head = np.empty(arcs, np.int32)
     net = FlowNetwork(excess, first_arc, next_arc, head, np.empty(arcs))
     for v in range(n):
-        excess[v] = flat.unary[2 * v + 1] - flat.unary[2 * v]
+        first = flat.first_state[v]
+        excess[v] = flat.unary[first + on[v]] - flat.unary[first + off[v]]
         first_arc[v] = _END
-    off = int(NO)
-    on = int(YES)
     for f in range(arcs // 2):
         i = flat.variable[2 * f]
         j = flat.variable[2 * f + 1]
-        both_off = pair_energy(flat, f, off, off)
-        both_on = pair_energy(flat, f, on, on)
-        forward = pair_energy(flat, f, off, on) - both_off
-        backward = pair_energy(flat, f, on, off) - both_on
+        both_off = pair_energy(flat, f, off[i], off[j])
+        both_on = pair_energy(flat, f, on[i], on[j])
+        forward = pair_energy(flat, f, off[i], on[j]) - both_off
+        backward = pair_energy(flat, f, on[i], off[j]) - both_on
+        if -slack * (abs(both_off) + abs(both_on)) <= forward + backward < 0:
+            backward = -forward
         if not (forward + backward >= 0 and both_off + both_on < math.inf):
             return net, False
         # Capacity moves from one arc to the other, so that neither is negative.
@@ -251,19 +258,56 @@ def _flow(net: FlowNetwork, search: _Search) -> None:
                 _adopt(net, search, _pop(search.orphans), now)
 
 
+def _is_pairwise(flat: Flat) -> bool:
+    return len(flat.variable) == 2 * len(flat.kind) <= np.iinfo(np.int32).max
+
+
 def solve(flat: Flat) -> Array | None:
     """Return the best labels, or None unless the model is binary, pairwise and attractive.
 
     If no labeling is feasible, the labels are arbitrary.
     """
-    n_arcs = len(flat.variable)
-    pairwise = n_arcs == 2 * len(flat.kind)
-    binary = (np.diff(flat.first_state) == 2).all()
-    if not (pairwise and binary and n_arcs <= np.iinfo(np.int32).max):
+    if not (_is_pairwise(flat) and (np.diff(flat.first_state) == 2).all()):
         return None
-    net, attractive = _build(flat)
-    if not attractive:
-        return None
+    off = np.zeros(len(flat.first_state) - 1, np.int64)
+    net, attractive = _build(flat, off, off + 1, 0.0)
+    return _sink_side(net).astype(np.int64) if attractive else None
+
+
+def is_metric(flat: Flat) -> bool:
+    """Return whether every expansion is a graph cut: E(a, b) + E(c, c) <= E(a, c) + E(c, b)."""
+    sizes = np.diff(flat.first_state)
+    if not _is_pairwise(flat) or not len(sizes) or np.ptp(sizes):
+        return False
+    distinct = np.flatnonzero(np.diff(flat.start, prepend=-1))
+    kinds, starts = flat.kind[distinct], flat.start[distinct]
+    if not ((flat.values[starts] >= 0) & (flat.values[starts] < math.inf))[kinds == POTTS].all():
+        return False
+    if (flat.values[starts[kinds == DISTANCE] + POWER] != 1).any():
+        return False
+    k = int(sizes[0])
+    starts = starts[kinds == TABLE]
+    if len(starts) * k**3 > _MOST_CHECKED:
+        return False
+    tables = flat.values[starts[:, None] + np.arange(k * k if len(starts) else 0)].reshape(-1, k, k)
+    if np.isinf(tables).any():
+        return False
+    for c in range(k if len(starts) else 0):
+        direct = tables + tables[:, c, c, None, None]
+        if (direct - _ROUNDING * np.abs(direct) > tables[:, :, c, None] + tables[:, None, c]).any():
+            return False
+    return True
+
+
+def expand(flat: Flat, labels: Array, state: int) -> Array | None:
+    """Return the best labels in which each keeps its own or takes `state`, unless none does."""
+    net, attractive = _build(flat, labels, np.full(len(labels), state), 4 * _ROUNDING)
+    switched = _sink_side(net) & (labels != state) if attractive else np.zeros(0, bool)
+    return np.where(switched, state, labels) if switched.any() else None
+
+
+def _sink_side(net: FlowNetwork) -> Array:
+    """Return which nodes a minimum cut leaves with the sink."""
     n = len(net.excess)
     at_source = net.excess > 0
     at_sink = net.excess < 0
@@ -277,4 +321,4 @@ def solve(flat: Flat) -> Array | None:
         orphans=np.full(n + 2, _END, np.int32),
     )
     _flow(net, search)
-    return ((parent != _FREE) & (search.side > 0)).astype(np.int64)
+    return (parent != _FREE) & (search.side > 0)

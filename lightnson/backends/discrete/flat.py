@@ -1,5 +1,6 @@
 """A factor graph as flat index arrays, and the energies that they define."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -115,6 +116,33 @@ def pair_energy(flat: Flat, f: int, a: int, b: int) -> float:
             energy += values[axis + STIFFNESS] * cost
         energy = min(energy, values[at + CAP])
     return weighted(flat, f, energy)
+
+
+@inline
+def n_cells(flat: Flat, f: int) -> int:
+    """Return the size of a factor's table."""
+    count = 1
+    for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
+        count *= n_states(flat, flat.variable[slot])
+    return count
+
+
+@kernel
+def extremes(flat: Flat) -> Array:
+    """Return for each factor a lower bound on its energies, and inf if it forbids any; (2, F)."""
+    out = np.zeros((2, len(flat.kind)))
+    last = -1  # where the values begin that were read last
+    least = most = 0.0
+    for f in range(len(flat.kind)):
+        at = flat.start[f]
+        if at != last:
+            last = at
+            least, most = (math.inf if flat.kind[f] == TABLE else 0.0), 0.0
+            count = n_cells(flat, f) if flat.kind[f] == TABLE else int(flat.kind[f] == POTTS)
+            for value in flat.values[at : at + count]:
+                least, most = min(least, value), max(most, value)
+        out[0, f], out[1, f] = weighted(flat, f, least), weighted(flat, f, most)
+    return out
 
 
 @inline

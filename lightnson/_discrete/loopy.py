@@ -1,0 +1,86 @@
+"""Loopy belief propagation, in which a factor rests until its variables have news for it."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.discrete import beliefs
+from lightnson.backends.discrete.flat import Flat, energy, extremes, table
+
+from .feasibility import feasible
+from .results import Solution
+
+_N_PARTS = 16  # stretches of the variables, whose own factors are renewed side by side
+_LEAST_PARALLEL_FACTORS = 50_000
+_ROUNDING = 1e-9
+
+
+def factor_marginal(state: beliefs.State, f: int) -> Array:
+    """Return p ∝ exp(-factor f's energies - what its variables tell it), with an axis for each."""
+    along_axes = np.ix_(*beliefs.inputs(state, f))
+    parts = [table(state.flat, f), *along_axes]
+    energies: Array = sum(part - part.min() for part in parts)
+    weights = np.exp(energies.min() - energies)
+    return weights / weights.sum()
+
+
+def _parts(flat: Flat) -> tuple[list[Array], Array]:
+    """Return the factors within each stretch, and those between, by their lowest variables."""
+    lowest = np.minimum.reduceat(flat.variable, flat.first_slot[:-1])
+    order = np.argsort(lowest, kind="stable")
+    if len(order) < _LEAST_PARALLEL_FACTORS:
+        return [], order
+    highest = np.maximum.reduceat(flat.variable, flat.first_slot[:-1])
+    low, high = (
+        ends[order] * _N_PARTS // (len(flat.first_state) - 1) for ends in (lowest, highest)
+    )
+    inside = low == high
+    ends = np.searchsorted(low[inside], np.arange(1, _N_PARTS))
+    return np.split(order[inside], ends), order[~inside]
+
+
+def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
+    """Return bounds on log Z: from the likeliest states, and from each factor's least energy."""
+    first = flat.first_state[:-1]
+    sizes = np.diff(flat.first_state)
+    peaks = np.flatnonzero(
+        probabilities == np.repeat(np.maximum.reduceat(probabilities, first), sizes)
+    )
+    lower = -energy(flat, peaks[np.searchsorted(peaks, first)] - first)
+    upper = float(np.logaddexp.reduceat(-flat.unary, first).sum() - extremes(flat)[0].sum())
+    return lower - _ROUNDING * abs(lower), upper + _ROUNDING * (1 + abs(upper))
+
+
+def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) -> Solution:
+    """Sweep until a sweep each way changes no marginal by `tol`.
+
+    It also stops after so many sweeps, or after the `work` of so many with no factor at rest.
+    """
+    state = beliefs.start(flat, soft=True)
+    news = beliefs.no_news(flat, tol * (1 - damping))
+    parts, between = _parts(flat)
+    tasks = [(beliefs.with_own_scratch(state), part) for part in parts]
+    before = beliefs.probabilities(state)
+    change = math.inf
+    renewals = work * len(flat.kind)
+    for sweep in range(sweeps):
+        renew = partial(beliefs.renew, backwards=sweep % 2 == 1, damping=damping, news=news)
+        counts = threads.run(lambda task: renew(*task), tasks, threads.available_cores())  # noqa: B023
+        renewals -= sum(counts) + renew(state, between)
+        if sweep % 2 or sweep == sweeps - 1:
+            after = beliefs.probabilities(state)
+            # Without the division, heavy damping would pass for convergence.
+            change = feasible(np.abs(after - before).max(initial=0)) / (1 - damping)
+            before = after
+            if change < tol or renewals < 0:
+                break
+    log_z = -feasible(float(beliefs.bethe_terms(state).sum()))
+    lower, upper = rough_bounds(flat, before)
+    sound = lower <= log_z <= upper and not beliefs.saturated(state)
+    if not sound:
+        log_z = lower if log_z < upper and lower > -math.inf else upper
+    factor = partial(factor_marginal, state)
+    return Solution(before, log_z, bool(change < tol) and sound, "loopy", factor, (lower, upper))

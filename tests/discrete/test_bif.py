@@ -1,0 +1,101 @@
+"""Bayesian networks from BIF files, by name."""
+
+import gzip
+import pickle
+
+import numpy as np
+import pytest
+from discrete_builders import NETWORK
+
+import lightnson as ln
+from lightnson._discrete import bif
+
+RAIN = np.array([0.7, 0.3])
+HOSE = np.array([[0.5, 0.3, 0.2], [0.9, 0.1, 0]])
+WET = np.array([[0.1, 0.8, 1], [0.8, 0.8, 0.8]])  # by rain and hose
+
+
+def read(text, folder, name="garden.bif"):
+    (folder / name).write_bytes(
+        gzip.compress(text.encode()) if name.endswith("gz") else text.encode()
+    )
+    return ln.read_bif(folder / name)
+
+
+@pytest.mark.parametrize("name", ["garden.bif", "garden.bif.gz"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        str,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(" ,", "").replace("|", "").replace("rain", '"rain"'),
+        lambda text: (
+            "/* a\ncomment */" + text.replace(" ,", ",").replace(" ;", ";").replace("( ", "(")
+        ),
+    ],
+)
+def test_answers_by_name_match_enumeration(form, name, tmp_path):
+    graph = pickle.loads(pickle.dumps(read(form(NETWORK), tmp_path, name)))
+    assert graph.variable_names == ["rain", "hose", "grass"]
+    assert graph.state_names[1] == ["off", "<half", "full"]
+    joint = RAIN[:, None] * HOSE * WET
+    found = graph.marginals({"grass": "wet"})
+    assert found.log_z_bounds == pytest.approx([np.log(joint.sum())] * 2)
+    assert found.by_name()["rain"]["yes"] == pytest.approx(joint[1].sum() / joint.sum())
+    assert graph.map({"grass": 1}).by_name() == {"rain": "yes", "hose": "off", "grass": "wet"}
+    scope, energies = graph.factor(2)
+    assert scope == (1, 0, 2)
+    np.testing.assert_allclose(np.exp(-energies[..., 1]), WET.T)
+    np.testing.assert_allclose(np.exp(-graph.factor(0)[1]), RAIN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[ 3 ]", "[ 4 ]", "line 3: 'hose' must list 4 different states"),
+        ("( off , no )", "( of , no )", "line 7: .* no states of 'hose', 'rain'"),
+        ("( off , no )", "( full , no )", "line 7: .* this row twice"),
+        ("default 0.2 , 0.8 ;", "", "given 'off', 'yes' are missing"),
+        ("0.7 , 0.3", "0.7 , 0.7", "'rain' add up to 1.4"),
+        ("0.7 , 0.3", "0.7", "line 10: expected a number"),
+        ("( rain ) { table 0.7 , 0.3", "( rain | grass ) { default 0.7 , 0.3", "cycle"),
+        ("probability ( rain ) { table 0.7 , 0.3 ; }", "", "no probability for 'rain'"),
+        ("hose | rain", "hose | snow", "'snow' has not been declared"),
+    ],
+)
+def test_a_bad_file_is_named(old, new, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read(NETWORK.replace(old, new), tmp_path)
+
+
+def test_small_files_that_would_be_huge_are_refused(tmp_path, monkeypatch):
+    names = [f"v{i}" for i in range(30)]
+    text = "".join(f"variable {name} {{ type discrete [2] {{a, b}}; }}" for name in names)
+    with pytest.raises(ValueError, match="tables have more than"):
+        read(text + f"probability ({' '.join(names)}) {{ default 0.5, 0.5; }}", tmp_path)
+    monkeypatch.setattr(bif, "TEXT", 10_000)
+    with pytest.raises(ValueError, match="unpacking"):
+        read(" " * 100_000 + NETWORK, tmp_path, "bomb.gz")
+
+
+def test_wrong_names_are_named(tmp_path):
+    graph = read(NETWORK, tmp_path)
+    with pytest.raises(ValueError, match=r"unknown variable 'Rain'.*'rain'"):
+        graph.map({"Rain": "yes"})
+    with pytest.raises(ValueError, match=r"unknown state 'true'.*'no', 'yes'"):
+        graph.map({"rain": "true"})
+    with pytest.raises(ValueError, match="2 different strings"):
+        ln.FactorGraph([2, 2], variable_names=["a", "a"])
+
+
+def test_alarm_matches_a_contraction_of_its_tables(shared_data):
+    graph = ln.read_bif(shared_data / "bif" / "alarm.bif.gz")
+    rate, asked = map(graph.variable_names.index, ["HR", "ANAPHYLAXIS"])
+    operands = []
+    for scope, energies in map(graph.factor, range(graph.n_factors)):
+        operands += [np.exp(-energies), list(scope)]
+    joint = np.einsum(*operands, [rate, asked], optimize=("greedy", 10**7))
+    high = joint[graph.state_names[rate].index("HIGH")]
+    found = graph.marginals({"HR": "HIGH"})
+    np.testing.assert_allclose(found.variables[asked], high / high.sum())
+    assert found.by_name()["HYPOVOLEMIA"]["TRUE"] == pytest.approx(0.2)
