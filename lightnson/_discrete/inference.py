@@ -11,7 +11,7 @@ import numpy as np
 
 from lightnson._base import checks, limits
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, cut, labelings
+from lightnson.backends.discrete import beliefs, cut, labelings, trws
 from lightnson.backends.discrete.flat import TABLE, Flat, energy
 
 from . import feasibility, loopy, ordering, searching, wide
@@ -222,7 +222,8 @@ class Question:
         sweeps = self._max_sweeps()
         if expands and not self.options.max_sweeps and len(self.graph.n_states) > _LARGE:
             sweeps = _SWEEPS_BEFORE_EXPANSION
-        best, sweeps = searching.by_messages(flat, links, sweeps)
+        dual = trws.start(flat)
+        best, sweeps = searching.by_messages(flat, links, dual, sweeps)
         best, method = searching.made_feasible(flat, links, best), "trws"
         if expands and (self._allows("expansion") or not best.proved):
             best, method = searching.expanded(flat, best, _MOST_CYCLES), "expansion"
@@ -231,7 +232,8 @@ class Question:
         goes_on = not best.proved and not (expands and len(best.labels) > _LARGE)
         graph = self._wide() if goes_on and self._allows("auto", "mini_buckets") else None
         if graph and self._uses_mini_buckets(graph):
-            best, method = searching.searched(graph, best), "mini_buckets"
+            best = searching.searched(graph, links, trws.margins(flat, links, dual), best)
+            method = "mini_buckets"
         if best.energy == math.inf:
             raise ValueError(
                 "found no feasible labeling, but could not prove that there is none; "

@@ -12,7 +12,7 @@ from lightnson.backends.discrete.flat import Flat, Links, energy
 
 from . import ordering
 from .arranging import arrange
-from .feasibility import feasible, find_labels
+from .feasibility import Infeasible, certain_states, feasible, find_labels, narrowed
 from .junction import JunctionTree
 from .minibuckets import MiniBuckets
 from .wide import FULL, QUICK, Wide
@@ -24,6 +24,8 @@ _ABSOLUTE_ROUNDING = 1e-9
 _RELATIVE_ROUNDING = 1e-13
 _FIRST_TEMPERATURE = 3  # of annealing, as a multiple of the gap per variable
 
+_DOUBT_SHARES = np.geomspace(1e-6, 1, 13)  # of the gap: a state with a smaller margin is in doubt
+_DOUBT_CELLS = 1 << 24
 _BEAM_WORK = 2e9  # the beam's width times the square of the variables
 _BEAM_WIDTHS = 8, 4096
 _PATCH_CELLS = 1 << 22  # of the exact inference on a part of the graph
@@ -55,9 +57,8 @@ class Best(NamedTuple):
         return self._replace(labels=labels.copy(), energy=found) if found < self.energy else self
 
 
-def by_messages(flat: Flat, links: Links, sweeps: int) -> tuple[Best, int]:
+def by_messages(flat: Flat, links: Links, dual: trws.Dual, sweeps: int) -> tuple[Best, int]:
     """Run TRW-S until its bound stalls. Also return the sweeps that are left."""
-    dual = trws.start(flat)
     best = None
     bound = -math.inf
     while True:
@@ -116,6 +117,30 @@ def expanded(flat: Flat, best: Best, most_cycles: int) -> Best:
     return best
 
 
+def _by_doubts(wide: Wide, links: Links, margins: Array, best: Best) -> Best:
+    """Solve exactly among the states that TRW-S leaves in doubt, with ever more of them.
+
+    Where its bound is tight, only ties keep it from the best labels, and this settles them.
+    """
+    budget = min(ordering.BYTES_PER_CELL * _DOUBT_CELLS, wide.memory)
+    gap = min(best.energy - best.bound, margins.max(initial=0, where=margins < math.inf))
+    for share in _DOUBT_SHARES:
+        flat = wide.flat._replace(unary=np.where(margins <= share * gap, wide.flat.unary, math.inf))
+        try:
+            flat = narrowed(flat, links)
+            fixed = certain_states(flat)
+        except Infeasible:
+            continue
+        order, memory, _ = ordering.plan(flat, np.flatnonzero(fixed < 0), budget, budget, False)
+        if order is None or memory > budget:
+            break
+        tree = JunctionTree(flat, arrange(flat, order), fixed, soft=False)
+        best = best.offered(wide.flat, tree.labels(1, None)[0])
+        if best.proved:
+            break
+    return best
+
+
 def _by_beam(flat: Flat, guide: MiniBuckets, best: Best) -> Best:
     """Keep the partial labelings of least bound. Those that are dropped bound the optimum."""
     width = int(np.clip(_BEAM_WORK / len(guide.fixed) ** 2, *_BEAM_WIDTHS))
@@ -167,8 +192,9 @@ def _by_patches(wide: Wide, best: Best) -> Best:
     return best
 
 
-def searched(wide: Wide, best: Best) -> Best:
-    """Search on from mini-buckets' bounds, and then in parts of the graph."""
+def searched(wide: Wide, links: Links, margins: Array, best: Best) -> Best:
+    """Search on from TRW-S's margins, from mini-buckets' bounds, and then in parts of the graph."""
+    best = _by_doubts(wide, links, margins, best)
     for most_cells, _ in QUICK, FULL:
         if not best.proved:
             best = _by_beam(wide.flat, wide.guide(most_cells, soft=False), best)

@@ -63,12 +63,19 @@ def _read_inputs(flat: Flat, dual: Dual, work: Work, f: int, slot: int) -> None:
 
 def ascend(flat: Flat, links: Links, dual: Dual) -> float:
     """Pass over the variables forwards and backwards, and return the bound."""
-    return max(_pass(flat, links, dual, backwards) for backwards in (False, True))
+    return max(_pass(flat, links, dual, backwards, np.empty(0)) for backwards in (False, True))
+
+
+def margins(flat: Flat, links: Links, dual: Dual) -> Array:
+    """Return how much worse than its variable's best each state looks, like `Flat.unary`."""
+    out = np.empty(len(flat.unary))
+    _pass(flat, links, dual, False, out)
+    return out
 
 
 @kernel
-def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
-    """Visit each variable in turn, and return the lower bound.
+def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool, out: Array) -> float:
+    """Visit each variable in turn, and return the lower bound. Any `out` gets the `margins`.
 
     A variable gathers messages from the factors that the pass has already entered. It then hands
     equal shares of its belief to the factors that have a variable still to come.
@@ -109,6 +116,8 @@ def _pass(flat: Flat, links: Links, dual: Dual, backwards: bool) -> float:
         if least == math.inf:
             return least
         bound += least
+        for x in range(n if len(out) else 0):
+            out[flat.first_state[v] + x] = belief[x] - least
         for x in range(n):
             belief[x] = 0.0 if forbidden[x] else share * min(belief[x] - least, LARGEST_MESSAGE)
         for slot in slots:
