@@ -41,7 +41,6 @@ _USABLE_MEMORY = 0.8  # the share of the budget that "auto" gives to tables
 # To bound its time, "auto" allows all cliques together so many cells for each byte of the budget.
 _CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
-_NEAR_MISS = 1e4  # up to so many times the budget, "auto" looks for a better order
 _LARGE = 4_000  # variables, from which converged propagation is taken at its word
 
 
@@ -112,7 +111,7 @@ class Question:
         auto = self._allows("auto")
         budget = self.options.memory * (_USABLE_MEMORY if auto else 1)
         most_cells = _CELLS_PER_BYTE * self.options.memory
-        most = _NEAR_MISS * budget if auto else max(budget, _MOST_COUNTED)
+        most = ordering.NEAR_MISS * budget if auto else max(budget, _MOST_COUNTED)
         self._order, memory, cells = ordering.plan(flat, np.flatnonzero(fixed < 0), budget, most)
         if self._order is not None and memory <= budget and (cells <= most_cells or not auto):
             tree = JunctionTree(flat, arrange(flat, self._order), fixed, soft)

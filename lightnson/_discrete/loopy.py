@@ -15,6 +15,7 @@ from .results import Solution
 
 _N_PARTS = 16  # stretches of the variables, whose own factors are renewed side by side
 _LEAST_PARALLEL_FACTORS = 50_000
+_CHECK_EVERY = 10  # sweeps of such a graph, most of which cost less than a look at the marginals
 _ROUNDING = 1e-9
 
 
@@ -55,7 +56,7 @@ def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
 
 
 def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) -> Solution:
-    """Sweep until a sweep each way changes no marginal by `tol`.
+    """Sweep until a few sweeps change no marginal by `tol`.
 
     It also stops after so many sweeps, or after the `work` of so many with no factor at rest.
     """
@@ -70,7 +71,7 @@ def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) 
         renew = partial(beliefs.renew, backwards=sweep % 2 == 1, damping=damping, news=news)
         counts = threads.run(lambda task: renew(*task), tasks, threads.available_cores())  # noqa: B023
         renewals -= sum(counts) + renew(state, between)
-        if sweep % 2 or sweep == sweeps - 1:
+        if (sweep + 1) % (_CHECK_EVERY if parts else 2) == 0 or sweep == sweeps - 1:
             after = beliefs.probabilities(state)
             # Without the division, heavy damping would pass for convergence.
             change = feasible(np.abs(after - before).max(initial=0)) / (1 - damping)

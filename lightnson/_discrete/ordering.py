@@ -11,6 +11,7 @@ from lightnson.backends.discrete.fill import Neighbours, Rule, eliminate
 from lightnson.backends.discrete.flat import Flat
 
 BYTES_PER_CELL = 16  # of a message or a factor, with its marginal
+NEAR_MISS = 1e3  # up to so many times the budget, a better order is looked for
 _FIRST_PART = 4_000  # variables in the first part of a large graph that is tried
 _PART_GROWTH = 4  # how many times larger each further part is
 _POOL_PER_VARIABLE = 4_000  # enough for cliques of hundreds; only what is used takes memory
@@ -55,8 +56,11 @@ def _follow(graph: sparse.csr_array, sizes: Array, rule: Rule, most: float) -> P
     return Plan(order if done == n else None, memory, float(cells.sum()))
 
 
-def _best_order(graph: sparse.csr_array, sizes: Array, most: float, search: bool) -> Plan:
-    """Return the cheapest of the given order, that of least fill, and random variants of that."""
+def _best_order(graph: sparse.csr_array, sizes: Array, most: float, hopeless: float) -> Plan:
+    """Return the cheapest of the given order, that of least fill, and random variants of that.
+
+    No variants are tried if the first two take `hopeless` bytes.
+    """
     n = len(sizes)
     ones = np.ones(n)
     places = np.arange(n) / n
@@ -71,7 +75,11 @@ def _best_order(graph: sparse.csr_array, sizes: Array, most: float, search: bool
             graph, sizes, rule, min(most, best.memory) if best.order is not None else most
         )
         best = min(best, found, key=lambda plan: (plan.order is None, plan.memory))
-        if not search or best.order is None or best.cells < (turn + 1) * _CELLS_PER_TRY * n:
+        if (
+            best.order is None
+            or best.memory >= hopeless
+            or best.cells < (turn + 1) * _CELLS_PER_TRY * n
+        ):
             break
     return best
 
@@ -94,10 +102,11 @@ def plan(flat: Flat, free: Array, budget: float, most: float, search: bool = Tru
     whole = adjacency(flat, free)
     banded = csgraph.reverse_cuthill_mckee(whole, symmetric_mode=True)
     count = _FIRST_PART
+    hopeless = NEAR_MISS * budget if search and len(free) <= _FIRST_PART else 0
     while True:
         part = banded[-count:]
         sizes = np.diff(flat.first_state)[free[part]].astype(float)
-        best = _best_order(whole[part][:, part], sizes, most, search and len(free) <= _FIRST_PART)
+        best = _best_order(whole[part][:, part], sizes, most, hopeless)
         if best.order is not None and count >= len(free):
             memory = best.memory + BYTES_PER_CELL * factor_cells(flat, free)
             return Plan(free[part[best.order]], memory, best.cells)
@@ -111,5 +120,5 @@ def any_order(flat: Flat, free: Array) -> Array:
     whole = adjacency(flat, free)
     banded = csgraph.reverse_cuthill_mckee(whole, symmetric_mode=True)
     sizes = np.diff(flat.first_state)[free[banded]].astype(float)
-    order = _best_order(whole[banded][:, banded], sizes, _MOST_ORDERED_BYTES, search=False).order
+    order = _best_order(whole[banded][:, banded], sizes, _MOST_ORDERED_BYTES, 0).order
     return free[banded if order is None else banded[order]]

@@ -10,7 +10,7 @@ from lightnson.backends.cpu.access import item, load_narrow, store
 from lightnson.backends.cpu.jit import inline, kernel
 from lightnson.backends.cpu.lanes import where
 
-from .flat import Flat, Links, n_states, scope
+from .flat import Flat, Links, n_states, pair_energy, scope
 from .messages import LARGEST_MESSAGE, Work, make_work, send
 from .vectors import STEP, exponentiate, minimum
 
@@ -131,6 +131,44 @@ def _deliver(state: State, f: int, slot: int, damping: float, largest: float) ->
     return change
 
 
+@inline
+def _is_binary_pair(flat: Flat, f: int) -> bool:
+    first = flat.first_slot[f]
+    binary = n_states(flat, flat.variable[first]) == n_states(flat, flat.variable[first + 1]) == 2
+    return binary and flat.first_slot[f + 1] - first == 2
+
+
+@inline
+def _softer(a: float, b: float) -> float:
+    """Return -log(exp(-a) + exp(-b))."""
+    least = min(a, b)
+    return least - math.log(1 + math.exp(-abs(a - b))) if least < math.inf else least
+
+
+@inline
+def _renew_binary_pair(state: State, f: int, damping: float, news: News) -> None:
+    """Do a loopy sweep's work for two variables of two states, for which lanes are too wide."""
+    flat, beliefs, work = state
+    first = flat.first_slot[f]
+    for position in range(2):
+        for x in range(2):
+            energy = item(beliefs.energies, flat.first_state[flat.variable[first + position]] + x)
+            message = item(beliefs.messages, beliefs.first_message[first + position] + x)
+            work.inputs[position, x] = energy - message if energy < math.inf else energy
+            work.terms[2 * position + x] = pair_energy(flat, f, position, x)
+    for position in range(2):
+        other, step = 1 - position, 1 + position  # the step between that one's states in the table
+        for y in range(2):
+            at = y * (2 - position)
+            off = work.inputs[other, 0] + work.terms[at]
+            work.out[y] = _softer(off, work.inputs[other, 1] + work.terms[at + step])
+        least = min(work.out[0], work.out[1])
+        for y in range(2 if least < math.inf else 0):
+            work.out[y] -= least
+        change = _deliver(state, f, first + position, damping, LARGEST_MESSAGE)
+        news.totals[flat.variable[first + position]] += change
+
+
 @kernel
 def _propagate(
     state: State, factors: Array, slots: Array, inwards: bool, damping: float, news: News
@@ -154,6 +192,9 @@ def _propagate(
                 continue
             news.heard[f] = heard
         count += 1
+        if loopy and _is_binary_pair(flat, f):
+            _renew_binary_pair(state, f, damping, news)
+            continue
         read_inputs(flat, beliefs, work, f)
         for slot in range(flat.first_slot[f], flat.first_slot[f + 1]):
             if loopy or (slot == slots[i]) == inwards:
