@@ -33,6 +33,13 @@ def read_names(variables: Any, states: Any, n_states: Array) -> Names | None:
     return dict(zip(_distinct("variable_names", variables, len(sizes)), each, strict=True))
 
 
+def _number(argument: str, key: Any, names: list[str], what: str) -> int:
+    """Return a name's place. An integer is always a place, even among names such as "1" and "2"."""
+    if checks.is_integer(key) and 0 <= key < len(names):
+        return int(key)
+    return checks.position(argument, key, names, what)
+
+
 def numbered(evidence: Any, names: Names | None) -> Any:
     """Return evidence with numbers in place of any names."""
     if names is None or not isinstance(evidence, Mapping):
@@ -40,10 +47,10 @@ def numbered(evidence: Any, names: Names | None) -> Any:
     variables = list(names)
     result = {}
     for key, state in evidence.items():
-        v = checks.position("evidence", key, variables, "variable")
+        v = _number("evidence", key, variables, "variable")
         if v in result:
             raise ValueError(f"evidence names the variable {variables[v]!r} twice")
-        result[v] = checks.position(f"evidence[{key!r}]", state, names[variables[v]], "state")
+        result[v] = _number(f"evidence[{key!r}]", state, names[variables[v]], "state")
     return result
 
 

@@ -78,6 +78,11 @@ def test_small_files_that_would_be_huge_are_refused(tmp_path, monkeypatch):
         read(" " * 100_000 + NETWORK, tmp_path, "bomb.gz")
 
 
+def test_an_integer_is_a_place_and_a_string_is_a_name():
+    graph = ln.FactorGraph([3], state_names=[["1", "2", "3"]])
+    assert [graph.map({0: state}).labels.item() for state in (1, "1")] == [1, 0]
+
+
 def test_wrong_names_are_named(tmp_path):
     graph = read(NETWORK, tmp_path)
     with pytest.raises(ValueError, match=r"unknown variable 'Rain'.*'rain'"):
