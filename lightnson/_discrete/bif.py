@@ -1,6 +1,7 @@
 """Bayesian networks in the Bayesian Interchange Format, as bnlearn and pgmpy write it."""
 
 import gzip
+import io
 import math
 import os
 import re
@@ -20,8 +21,8 @@ from .words import MOST_SCOPE, Words
 
 _MARKS = "{}()[];|"
 _WORD = re.compile(r'"[^"\n]*"|[{}()\[\];|]|[^\s{}()\[\];|,]+')
-_COMMENT = re.compile(r'"[^"\n]*"|(?<![^\s;{}])(//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)
-_SUM_TOLERANCE = 0.05  # files round their probabilities, some to two digits
+_COMMENT = re.compile(r'"[^"\n]*"|(?<![^\s;{}()\[\],|\d])(//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)
+_SUM_TOLERANCE = 0.0501  # files round their probabilities, some to two digits
 _MOST_CELLS = TEXT / 8  # in all tables; a `default` row could else make a small file huge
 
 
@@ -37,7 +38,7 @@ def _text(path: FilePath) -> str:
             for piece in pieces:
                 data += piece
                 refuse_bytes(f"unpacking {name!r}", len(data), TEXT)
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise ValueError(
             f"cannot read {name!r}: it must be UTF-8 text, gzipped if named .gz ({error})"
@@ -132,6 +133,8 @@ class _Reader:
                     raise self.words.error(f"{what} have this row twice")
                 table[row] = self.words.energies(shape[-1], what)
             elif word == "table":  # in which the child's state changes most slowly
+                if not np.isnan(table).all():
+                    raise self.words.error(f"{what} are given twice")
                 table = (
                     self.words.energies(table.size, what).reshape(shape[-1], -1).T.reshape(shape)
                 )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -82,7 +82,7 @@ class Cutset:
         trees = [tree for tree, _ in found]
         log_zs = np.array([-tree.minimum for tree in trees])
         log_z = -feasible(-float(logsumexp(np.append(log_zs, -math.inf))))
-        shares = np.exp(log_zs - log_z)
+        shares = softmax(log_zs)
         probabilities = shares @ [own for _, own in found]
         return Solution(probabilities, log_z, True, "conditioning", partial(_mixed, trees, shares))
 

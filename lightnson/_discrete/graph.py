@@ -103,6 +103,8 @@ class FactorGraph:
 
         The factors are the cells', and then the edges' by direction: horizontal, vertical, in
         depth, and then any diagonals. In an image those are down to the right, and to the left.
+        In a volume their steps (z, y, x) follow ``itertools.product((0, 1, -1), repeat=3)``,
+        of which those count that lead to a later cell.
 
         Args:
             unary: Each cell's energies, (H, W, K) or (Z, H, W, K).
@@ -318,7 +320,7 @@ class FactorGraph:
         method: str = "auto",
         memory: float = MEMORY,
     ) -> NDArray[np.int64]:
-        """Return n labelings, (n, V) or (n, H, W).
+        """Return n labelings, (n, V), or with a grid's axes in place of V.
 
         They are independent and exact, except with "mini_buckets" and "gibbs". If "auto" comes to
         those, it warns.

@@ -162,24 +162,32 @@ class Question:
         sweeps = self.options.max_sweeps or _MOST_SWEEPS
         settings = self._max_sweeps(), self.options.damping, self.options.tol
         found = loopy.propagate(self.flat, sweeps, *settings)
-        assert found.bounds
-        plausible = not self._is_hard and found.bounds[0] < found.log_z < found.bounds[1]
+        low, high = found.bounds or (-math.inf, math.inf)
+        checks_itself = self._allows("auto") and self.options.thorough
+        if (
+            checks_itself
+            and found.converged
+            and loopy.misses_a_twin(self.flat, found.probabilities)
+        ):
+            found = found._replace(converged=False)
+        plausible = not self._is_hard and low < found.log_z < high
         large = found.converged and len(self.graph.n_states) > _LARGE and self._allows("auto")
         if plausible and (large or self._allows("loopy") or not self.options.thorough):
             return found
         if (graph := self._wide()) is None:
             return found
+        good = searching.quickly(graph, self.graph.links)
         rng = np.random.default_rng(0)  # so that the same question always has the same answer
-        if self._uses_mini_buckets(graph):
-            if estimate := graph.best_estimate(rng):
-                return wide.solution(self.flat, estimate, found)
-        elif estimate := graph.estimate(wide.QUICK, rng):
-            return wide.within(found, estimate)
-        labels = feasibility.find_labels(graph.flat, self.graph.links, -found.probabilities)
-        lower = -math.inf if labels is None else -energy(self.flat, labels)
+        wanted = self._uses_mini_buckets(graph)
+        if not wanted and (quick := graph.estimate(wide.QUICK, good.labels, rng)):
+            wanted = checks_itself and wide.disagree(found, quick)
+            if not wanted:
+                return wide.within(found, quick)
+        if wanted and (estimate := graph.best_estimate(good.labels, rng)):
+            return wide.solution(self.flat, estimate, found)
         upper = -graph.guide(wide.QUICK[0], soft=True).minimum
-        log_z = min(max(found.log_z, lower), upper)
-        return found._replace(log_z=log_z, bounds=(lower, upper), converged=False)
+        log_z = min(max(found.log_z, -good.energy), upper)
+        return found._replace(log_z=log_z, bounds=(-good.energy, upper), converged=False)
 
     def _marginals(self) -> Solution:
         if forest := self._on_forest():
@@ -216,7 +224,7 @@ class Question:
         if self._allows("expansion") and not expands:
             raise ValueError(
                 "method='expansion' needs variables with equally many states, and factors of at "
-                "most two whose energies are a metric, as those of Potts and TruncatedLinear are"
+                "most two whose energies are finite and a metric, like Potts and TruncatedLinear"
             )
         sweeps = self._max_sweeps()
         if expands and not self.options.max_sweeps and len(self.graph.n_states) > _LARGE:
@@ -265,7 +273,9 @@ class Question:
 
     def _approximate_samples(self, n: int, rng: "np.random.Generator") -> Array:
         graph = None if self._allows("gibbs") else self._wide()
-        estimate = graph.best_estimate(rng) if graph and self._uses_mini_buckets(graph) else None
+        estimate = None
+        if graph and self._uses_mini_buckets(graph):
+            estimate = graph.best_estimate(searching.quickly(graph, self.graph.links).labels, rng)
         if self._allows("auto"):
             source = "one Gibbs chain, which may miss modes. method='gibbs'"
             if estimate:

@@ -16,6 +16,9 @@ from .results import Solution
 _N_PARTS = 16  # stretches of the variables, whose own factors are renewed side by side
 _LEAST_PARALLEL_FACTORS = 50_000
 _CHECK_EVERY = 10  # sweeps of such a graph, most of which cost less than a look at the marginals
+_MOST_SHIFTS = 8
+_ABOUT_AS_GOOD = 4.0  # nats
+_RULED_OUT = 30.0
 _ROUNDING = 1e-9
 
 
@@ -43,14 +46,36 @@ def _parts(flat: Flat) -> tuple[list[Array], Array]:
     return np.split(order[inside], ends), order[~inside]
 
 
+def _likeliest(flat: Flat, probabilities: Array) -> Array:
+    first = flat.first_state[:-1]
+    highest = np.repeat(np.maximum.reduceat(probabilities, first), np.diff(flat.first_state))
+    peaks = np.flatnonzero(probabilities == highest)
+    return peaks[np.searchsorted(peaks, first)] - first
+
+
+def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
+    """Return whether marginals rule out a labeling that is about as good as their likeliest.
+
+    Only that one with its states shifted round is tried. A symmetric model has such twins, and
+    propagation settles on one of them.
+    """
+    sizes = np.diff(flat.first_state)
+    first = flat.first_state[:-1]
+    labels = _likeliest(flat, probabilities)
+    least = energy(flat, labels)
+    logs = np.log(np.maximum(probabilities, 1e-300))
+    for shift in range(1, min(sizes.max(initial=0), _MOST_SHIFTS)):
+        twin = (labels + shift) % sizes
+        ruled_out = (logs[first + labels] - logs[first + twin]).sum() > _RULED_OUT
+        if ruled_out and energy(flat, twin) < least + _ABOUT_AS_GOOD:
+            return True
+    return False
+
+
 def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
     """Return bounds on log Z: from the likeliest states, and from each factor's least energy."""
     first = flat.first_state[:-1]
-    sizes = np.diff(flat.first_state)
-    peaks = np.flatnonzero(
-        probabilities == np.repeat(np.maximum.reduceat(probabilities, first), sizes)
-    )
-    lower = -energy(flat, peaks[np.searchsorted(peaks, first)] - first)
+    lower = -energy(flat, _likeliest(flat, probabilities))
     upper = float(np.logaddexp.reduceat(-flat.unary, first).sum() - extremes(flat)[0].sum())
     return lower - _ROUNDING * abs(lower), upper + _ROUNDING * (1 + abs(upper))
 

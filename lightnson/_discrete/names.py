@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from lightnson._base import checks
+from lightnson._columns.frames import row_index
 from lightnson.backends.arrays import Array
 
 # Each variable's name, with those of its states.
@@ -42,6 +43,9 @@ def _number(argument: str, key: Any, names: list[str], what: str) -> int:
 
 def numbered(evidence: Any, names: Names | None) -> Any:
     """Return evidence with numbers in place of any names."""
+    index = row_index(evidence)
+    if names is not None and index is not None and all(isinstance(key, str) for key in index):
+        evidence = dict(evidence.dropna())  # a row of a frame
     if names is None or not isinstance(evidence, Mapping):
         return evidence
     variables = list(names)

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -18,6 +18,7 @@ from .minibuckets import MiniBuckets
 N_RUNS = 32
 _RISK = 1e-9  # that the lower bound is wrong
 _STAKE = 0.8
+_MISSED = 0.02  # the probability from which a labeling must be among the particles
 _KEPT_CELLS = 1 << 24  # of the labelings that are kept
 
 
@@ -63,7 +64,7 @@ def _run(guide: MiniBuckets, n: int, n_kept: int, seed: int) -> Run | None:
                 log_weights = np.zeros(n)
         labels[v] = (potentials[:-1] <= rng.random(n) * potentials[-1]).sum(axis=0)
     total = logsumexp(log_weights)
-    weights = np.exp(log_weights - total)
+    weights = softmax(log_weights)
     sizes = guide.plan.sizes.tolist()
     counts = [np.bincount(row, weights, size) for row, size in zip(labels, sizes, strict=True)]
     kept = labels[:, _resampled(weights, n_kept, rng)]
@@ -95,6 +96,27 @@ class Estimate(NamedTuple):
     labels: Array  # (V, n) of many particles
     weights: Array  # (n,) with a sum of 1
 
+    def checked(self, labels: Array, energy: float, first_state: Array) -> "Estimate":
+        """Return it with a known labeling as a lower bound, and added if the runs have missed it.
+
+        They then have no error that can be trusted.
+        """
+        lower = max(self.bounds[0], min(-energy, self.bounds[1]))
+        result = self._replace(bounds=(lower, self.bounds[1]))
+        seen = self.weights @ (self.labels == labels[:, None]).all(axis=0)
+        if -energy - self.log_z <= math.log(2 * seen + _MISSED):
+            return result
+        others, share = softmax([self.log_z, -energy])
+        probabilities = others * self.probabilities
+        probabilities[first_state[:-1] + labels] += share
+        return result._replace(
+            log_z=min(float(np.logaddexp(self.log_z, -energy)), self.bounds[1]),
+            relative_error=math.inf,
+            probabilities=probabilities,
+            labels=np.column_stack([self.labels, labels.astype(self.labels.dtype)]),
+            weights=np.append(others * self.weights, share),
+        )
+
 
 def estimate(guide: MiniBuckets, n: int, rng: "np.random.Generator") -> Estimate | None:
     """Take N_RUNS runs of n particles. Return None if none has found a feasible labeling."""
@@ -105,7 +127,7 @@ def estimate(guide: MiniBuckets, n: int, rng: "np.random.Generator") -> Estimate
     if not runs:
         return None
     log_zs = np.array([run.log_z for run in runs] + [-math.inf] * (N_RUNS - len(runs)))
-    shares = np.exp(log_zs - logsumexp(log_zs))
+    shares = softmax(log_zs)
     relative_error = math.sqrt(N_RUNS) * float(shares.std(ddof=1))
     shares = shares[: len(runs)]
     each = np.array([run.probabilities for run in runs])

@@ -33,8 +33,8 @@ class Marginals:
     """The result of `FactorGraph.marginals`.
 
     Attributes:
-        variables: ``variables[v][state]`` is p(y_v = state | evidence). It is an array (V, K), or
-            (H, W, K) for a grid; or a list, where the variables differ in their number of states.
+        variables: ``variables[v][state]`` is p(y_v = state | evidence). It is an array (V, K), with
+            a grid's axes in place of V; or a list, where the variables differ in their states.
         log_z: The log of Σ exp(-energy) over the labelings that agree with the evidence.
         exact: False if all this is approximate.
         converged: Whether loopy marginals had stopped changing, or the particles' runs agree.
@@ -74,7 +74,7 @@ class Labeling:
     """The result of `FactorGraph.map`.
 
     Attributes:
-        labels: A state for each variable: (V,), or (H, W) for a grid.
+        labels: A state for each variable: (V,), or with a grid's shape.
         energy: The energy of these labels.
         lower_bound: No labeling that agrees with the evidence has less energy.
         exact: Whether the labels are proved to be optimal.

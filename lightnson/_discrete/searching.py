@@ -24,6 +24,8 @@ _ABSOLUTE_ROUNDING = 1e-9
 _RELATIVE_ROUNDING = 1e-13
 _FIRST_TEMPERATURE = 3  # of annealing, as a multiple of the gap per variable
 
+_QUICK_MESSAGES = 2e6  # in the sweeps of a quick search
+_QUICK_SWEEPS = 2, 300
 _DOUBT_SHARES = np.geomspace(1e-6, 1, 13)  # of the gap: a state with a smaller margin is in doubt
 _DOUBT_CELLS = 1 << 24
 _BEAM_WORK = 2e9  # the beam's width times the square of the variables
@@ -199,3 +201,15 @@ def searched(wide: Wide, links: Links, margins: Array, best: Best) -> Best:
         if not best.proved:
             best = _by_beam(wide.flat, wide.guide(most_cells, soft=False), best)
     return _by_patches(wide, best) if best.energy < math.inf else best
+
+
+def quickly(wide: Wide, links: Links) -> Best:
+    """Return a good labeling, in about the time of a quick estimate."""
+    flat = wide.flat
+    sweeps = int(np.clip(_QUICK_MESSAGES / max(len(flat.variable), 1), *_QUICK_SWEEPS))
+    best, _ = by_messages(flat, links, trws.start(flat), min(sweeps, _DECODE_EVERY))
+    best = made_feasible(flat, links, best)
+    if not best.proved:
+        best = annealed(flat, links, best, sweeps)
+        best = _by_beam(flat, wide.guide(QUICK[0], soft=False), best)
+    return best

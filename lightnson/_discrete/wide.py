@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat, scope
+from lightnson.backends.discrete.flat import Flat, energy, scope
 
 from . import ordering
 from .feasibility import feasible
@@ -25,6 +25,7 @@ _LEAST_PARTICLES = 32
 _MOST_PARTICLES = 16_384
 _CLOSE_ERROR = 0.01  # of Z and, a fifth of that, of the marginals: then the quick try is enough
 _CONVERGED_ERROR = 0.2  # of Z
+_DISAGREEMENT = 0.1
 _ROUNDING = 1e-9
 
 
@@ -56,19 +57,28 @@ class Wide:
         feasible(guide.minimum)
         return guide
 
-    def estimate(self, effort: tuple[float, float], rng: "np.random.Generator") -> Estimate | None:
-        """Sample with this effort."""
+    def estimate(
+        self, effort: tuple[float, float], good: Array, rng: "np.random.Generator"
+    ) -> Estimate | None:
+        """Sample with this effort, and check the outcome against a `good` labeling."""
         most_cells, most_states = effort
         n = most_states / N_RUNS / np.diff(self.flat.first_state)[self.order].sum()
         n = np.clip(n, _LEAST_PARTICLES, _MOST_PARTICLES * most_states / FULL[1] * 2)
-        return estimate(self.guide(most_cells, soft=True), int(n), rng)
+        found = estimate(self.guide(most_cells, soft=True), int(n), rng)
+        return found and found.checked(good, energy(self.flat, good), self.flat.first_state)
 
-    def best_estimate(self, rng: "np.random.Generator") -> Estimate | None:
+    def best_estimate(self, good: Array, rng: "np.random.Generator") -> Estimate | None:
         """Return the quick estimate if it is close, and else a full one."""
-        quick = self.estimate(QUICK, rng)
+        quick = self.estimate(QUICK, good, rng)
         if quick and max(quick.relative_error, 5 * math.sqrt(quick.variance)) < _CLOSE_ERROR:
             return quick
-        return self.estimate(FULL, rng) or quick
+        return self.estimate(FULL, good, rng) or quick
+
+
+def disagree(found: Solution, other: Estimate) -> bool:
+    """Return whether two sets of marginals differ by much, and beyond the particles' noise."""
+    difference = np.abs(found.probabilities - other.probabilities)
+    return bool(difference.max() > _DISAGREEMENT and np.mean(difference**2) > 4 * other.variance)
 
 
 def within(found: Solution, other: Estimate) -> Solution:

@@ -4,6 +4,7 @@ import gzip
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from discrete_builders import NETWORK
 
@@ -27,6 +28,7 @@ def read(text, folder, name="garden.bif"):
     "form",
     [
         str,
+        lambda text: text.replace("\n", "\r").replace("0.7 , ", "0.7,/* dry */"),
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace(" ,", "").replace("|", "").replace("rain", '"rain"'),
         lambda text: (
@@ -60,6 +62,7 @@ def test_answers_by_name_match_enumeration(form, name, tmp_path):
         ("0.7 , 0.3", "0.7", "line 10: expected a number"),
         ("( rain ) { table 0.7 , 0.3", "( rain | grass ) { default 0.7 , 0.3", "cycle"),
         ("probability ( rain ) { table 0.7 , 0.3 ; }", "", "no probability for 'rain'"),
+        ("default 0.2 , 0.8", "table 1 1 1 1 1 1 0 0 0 0 0 0", "are given twice"),
         ("hose | rain", "hose | snow", "'snow' has not been declared"),
     ],
 )
@@ -81,6 +84,12 @@ def test_small_files_that_would_be_huge_are_refused(tmp_path, monkeypatch):
 def test_an_integer_is_a_place_and_a_string_is_a_name():
     graph = ln.FactorGraph([3], state_names=[["1", "2", "3"]])
     assert [graph.map({0: state}).labels.item() for state in (1, "1")] == [1, 0]
+
+
+def test_a_row_of_a_frame_is_evidence_by_name(tmp_path):
+    row = pd.Series({"grass": "dry", "hose": None, "rain": 1})
+    found = read(NETWORK, tmp_path).map(row).by_name()
+    assert found == {"rain": "yes", "hose": "off", "grass": "dry"}
 
 
 def test_wrong_names_are_named(tmp_path):

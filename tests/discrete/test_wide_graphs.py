@@ -175,3 +175,34 @@ def test_loopy_propagation_in_parts_is_the_same_on_any_threads(monkeypatch):
     assert found[0].converged
     np.testing.assert_array_equal(found[0].variables, found[1].variables)
     np.testing.assert_allclose(found[0].variables, whole.variables, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_particles_that_miss_the_best_mode_do_not_pass_for_converged(seed):
+    graph = ln.FactorGraph([2] * 18)
+    tables = 10 * np.random.default_rng(seed).normal(size=(153, 2, 2))
+    graph.add_factors(list(itertools.combinations(range(18), 2)), tables)
+    found = graph.marginals(memory=20_000, method="mini_buckets")
+    error = np.abs(found.variables - graph.marginals().variables).max()
+    assert error < 0.1 or not found.converged
+
+
+def test_auto_does_not_settle_on_one_of_two_mirror_images(monkeypatch):
+    graph = ln.FactorGraph([2] * 12)
+    graph.add_factors(list(itertools.combinations(range(12), 2)), ln.Potts(1))
+    graph.add_factor([0], [0, 0.1])
+    np.testing.assert_allclose(graph.marginals(memory=1000).variables[5], [0.525, 0.475], atol=0.03)
+    monkeypatch.setattr(wide, "_MOST_VARIABLES", 0)
+    unary = np.zeros((64, 64, 2))
+    unary[0, 0, 1] = 0.1
+    with pytest.warns(UserWarning, match="has not converged"):
+        ln.FactorGraph.grid(unary, ln.Potts(1.5)).marginals()
+
+
+@pytest.mark.parametrize("offset", [1e12, 1e17])
+def test_particles_add_up_to_one_at_huge_energies(offset):
+    graph = ln.FactorGraph([2] * 3)
+    graph.add_factors([(0, 1), (1, 2), (0, 2)], ln.Potts(1))
+    graph.add_factor([0], [offset, offset])
+    np.testing.assert_allclose(graph.marginals(method="mini_buckets").variables.sum(axis=1), 1)
+    assert graph.sample(2, method="mini_buckets").shape == (2, 3)
