@@ -29,7 +29,7 @@ def has_hard_factors(flat: Flat) -> bool:
     return bool(np.isinf(flat.values).any() and np.isinf(extremes(flat)[1]).any())
 
 
-def _domains(flat: Flat) -> constraints.Domains:
+def _domains(flat: Flat) -> constraints.Remaining:
     domains = constraints.start(flat, np.isinf(extremes(flat)[1]))
     if not domains.counts.all():
         raise Infeasible

@@ -43,7 +43,7 @@ class _Set(NamedTuple):
     labels: Array  # a good one
 
 
-class _Search:
+class _Labelings:
     """A graph in which `labels`, which is like `Flat.unary`, gives each state's label."""
 
     def __init__(self, flat: Flat, solver: Solver, labels: Array) -> None:
@@ -111,7 +111,7 @@ def rank(flat: Flat, solver: Solver, labels: Array, n: int) -> Ranking:
     n_variables = len(flat.first_state) - 1
     if not solver.exact:
         solver = Solver(flat, np.array([n_variables]), _MOST_CELLS)
-    search = _Search(flat, solver, labels)
+    search = _Labelings(flat, solver, labels)
     sets_left = n * min(_MOST_SETS, _MOST_STATES / len(labels)) if search.sums else math.inf
     turns = itertools.count()
     # An entry is minus the bound, its turn, the set, and the arguments of `part` that make it.

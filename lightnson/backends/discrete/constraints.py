@@ -14,7 +14,7 @@ FOUND, NONE_EXISTS, GAVE_UP = range(3)
 _N_STRUCK, _N_QUEUED, _CELLS_READ = range(3)
 
 
-class Domains(NamedTuple):
+class Remaining(NamedTuple):
     """The states that are left, and how to put back those that were struck."""
 
     hard: Array  # (F,) whether a factor forbids anything
@@ -28,18 +28,18 @@ class Domains(NamedTuple):
     tallies: Array  # at _N_STRUCK, _N_QUEUED and _CELLS_READ
 
 
-def start(flat: Flat, hard: Array) -> Domains:
+def start(flat: Flat, hard: Array) -> Remaining:
     """Return the states of finite energy, with every hard factor yet to be looked at."""
     allowed = flat.unary < math.inf
     queue = np.argsort(~hard, kind="stable")
     counts = np.add.reduceat(allowed, flat.first_state[:-1], dtype=np.int64)
     struck = np.empty((len(allowed), 2), np.int64)
     scratch = np.ones(len(counts)), np.zeros_like(allowed), np.array([0, hard.sum(), 0])
-    return Domains(hard, allowed, counts, struck, queue, hard.copy(), *scratch)
+    return Remaining(hard, allowed, counts, struck, queue, hard.copy(), *scratch)
 
 
 @subroutine
-def _strike(links: Links, domains: Domains, v: int, place: int) -> None:
+def _strike(links: Links, domains: Remaining, v: int, place: int) -> None:
     tallies = domains.tallies
     domains.allowed[place] = False
     domains.counts[v] -= 1
@@ -55,7 +55,7 @@ def _strike(links: Links, domains: Domains, v: int, place: int) -> None:
 
 
 @subroutine
-def _revise(flat: Flat, links: Links, domains: Domains, f: int) -> bool:
+def _revise(flat: Flat, links: Links, domains: Remaining, f: int) -> bool:
     """Strike the states that are in no possible cell of a factor. Return whether any is left."""
     scope = flat.variable[flat.first_slot[f] : flat.first_slot[f + 1]]
     any_left = False
@@ -82,7 +82,7 @@ def _revise(flat: Flat, links: Links, domains: Domains, f: int) -> bool:
 
 
 @subroutine
-def _propagate(flat: Flat, links: Links, domains: Domains) -> bool:
+def _propagate(flat: Flat, links: Links, domains: Remaining) -> bool:
     """Empty the queue, and return whether every variable has a state left."""
     consistent = True
     while domains.tallies[_N_QUEUED]:
@@ -94,7 +94,7 @@ def _propagate(flat: Flat, links: Links, domains: Domains) -> bool:
 
 
 @inline
-def _put_back(domains: Domains, n_struck: int) -> None:
+def _put_back(domains: Remaining, n_struck: int) -> None:
     for i in range(n_struck, domains.tallies[_N_STRUCK]):
         domains.counts[domains.struck[i, 0]] += 1
         domains.allowed[domains.struck[i, 1]] = True
@@ -102,7 +102,7 @@ def _put_back(domains: Domains, n_struck: int) -> None:
 
 
 @inline
-def _most_constrained(domains: Domains) -> int:
+def _most_constrained(domains: Remaining) -> int:
     """Return the open variable with the fewest states for its conflicts, or -1."""
     chosen = -1
     least = math.inf
@@ -115,7 +115,7 @@ def _most_constrained(domains: Domains) -> int:
 
 
 @kernel
-def search(flat: Flat, links: Links, domains: Domains, costs: Array, most_failures: int) -> int:
+def search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_failures: int) -> int:
     """Narrow the domains to one state each, trying those of low cost first, with backtracking.
 
     After `most_failures`, or with -1 before any choice, it takes its choices back and gives up.
@@ -150,6 +150,6 @@ def search(flat: Flat, links: Links, domains: Domains, costs: Array, most_failur
                 _strike(links, domains, v, place)
 
 
-def cells_read(domains: Domains) -> int:
+def cells_read(domains: Remaining) -> int:
     """Return a measure of the work that has been done."""
     return int(domains.tallies[_CELLS_READ])
