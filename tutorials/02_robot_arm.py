@@ -29,8 +29,8 @@ ROWS, EPOCHS = (3_000, 30) if args.quick else (10_000, 150)
 # Going from angles to the hand is plain geometry. So we move the arm at random, note where the
 # hand is, give or take a centimetre, and learn the way back: `X` is the hand, and `y` the angles.
 #
-# The joints are limited, as real ones are. That also suits the model, which has no notion of an
-# angle that wraps round.
+# The joints are limited, as real ones are, so their angles are plain numbers. For a joint that
+# turns all the way round, you would declare an `"angle"` in `output_kinds`.
 
 # %%
 LENGTHS = np.array([1.0, 0.8])  # metres

@@ -55,7 +55,8 @@ print(pd.concat([X, y], axis=1).head())
 # that `fit` holds out itself.
 #
 # Afterwards, look at how the columns were read. The model has noticed which outputs were rounded,
-# and to what step, so that it does not mistake ties for sharp peaks.
+# and to what step, so that it does not mistake ties for sharp peaks. Tutorial 8 has outputs that
+# are labels, counts or censored times.
 #
 # From here on, columns are matched by name, so we can hand over the whole test frame.
 
@@ -64,7 +65,6 @@ model = ln.NSON(n_members=2 if args.quick else "auto", backend=args.backend, ran
 model.fit(X, y)
 print("inputs:", model.input_kinds_)
 print("rounded to:", {name: round(step, 3) for name, step in model.resolution_.items()})
-print(f"held-out log density: {model.score(test, test):.2f}")
 
 # %% [markdown]
 # ## Intervals, and whether to believe them
@@ -72,16 +72,20 @@ print(f"held-out log density: {model.score(test, test):.2f}")
 # `posterior` holds a distribution for each row, and every question is put to that. Answers are
 # arrays with a column for each output.
 #
-# A 90% interval promises to hold the truth for nine patients in ten. Count whether it does. With
-# 130 patients, chance alone moves the count by up to five points or so.
+# A 90% interval promises to hold the truth for nine patients in ten, and `evaluate` counts whether
+# it does. With 130 patients, chance alone moves that coverage by up to five points or so. The CRPS
+# judges each output's whole distribution, in its own units, and lower is better. If coverage falls
+# short on your table, `conformalize` corrects it, as in tutorial 9.
 
 # %%
 p = model.posterior(test)
-lower, upper = p.interval(0.9)
-truth = test[outputs].to_numpy()
-covered = ((lower <= truth) & (truth <= upper)).mean(axis=0, where=~np.isnan(truth))
-report = {"first patient: low": lower[0], "high": upper[0], "true": truth[0]}
-print(pd.DataFrame(report | {"all: % covered": 100 * covered}, index=outputs).round())
+lower, upper = p[0].interval(0.9)
+first = {"first patient: low": lower[0], "high": upper[0], "true": test[outputs].iloc[0]}
+print(pd.DataFrame(first).round())
+
+report = model.evaluate(test, test, level=0.9)
+print(pd.DataFrame({key: report[key] for key in ("coverage", "width", "rmse", "crps")}).round(2))
+print(f"held-out log density: {report['log_prob']:.2f}")
 
 # %% [markdown]
 # ## What if?
@@ -118,7 +122,7 @@ print(f"the loaded model scores {loaded.score(test, test):.2f}")
 # ## The picture
 #
 # On the left is the first patient, before and after the cholesterol is known. The calibration
-# curves repeat our count for every level, and should stay within the grey band. The history shows
+# curves show the coverage at every level, and should stay within the grey band. The history shows
 # how soon so small a table is learned by heart: training scores rise while held-out ones fall.
 # That does no harm, since each member then goes back to its best held-out epoch, which is the
 # jump, and finishes from there with smaller steps.

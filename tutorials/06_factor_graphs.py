@@ -5,6 +5,8 @@
 #
 # Here the outputs are labels, one for each pixel. We first write their distribution down by hand,
 # as a factor graph, and ask it two questions. Then a conditional random field learns a better one.
+# Last, the same ideas find a figure whose parts hang together by springs.
+#
 # The photograph, of Greek coins from Pompeii, ships in scikit-image and has no known copyright
 # restrictions. Discrete models always run on the CPU, so there is no `--backend`.
 
@@ -139,6 +141,58 @@ for name, held_out in graphs.items():
 learned = crf.factor_graph(features(photograph), edge_features=contrast(photograph)).map()
 print(f"learned map: by {learned.method}, exact: {learned.exact}")
 
+# %% [markdown]
+# ## Parts on springs
+#
+# A label need not be a class. In a *pictorial structure* each variable is a part of a body, and its
+# states are all the places in the picture. One factor says how much each place looks like the part,
+# and a spring ties the part to the torso. The graph is a tree, so inference is exact.
+#
+# Our figures are five faint patterns of 3×3 pixels, hidden in noise.
+
+# %%
+SIDE = 32
+RESTS = {"torso": (0, 0), "head": (-7, 0), "left": (-1, -7), "right": (-1, 7), "legs": (8, 0)}
+LOOKS = rng.choice([-1.0, 1.0], (len(RESTS), 3, 3))
+
+
+def hidden_figure() -> tuple[np.ndarray, np.ndarray]:
+    """Return a picture, and each part's place in it as a flat index."""
+    picture = rng.normal(size=(SIDE, SIDE))
+    places = rng.integers(10, 22, 2) + rng.integers(-1, 2, (len(RESTS), 2)) + list(RESTS.values())
+    for (row, column), look in zip(places, LOOKS, strict=True):
+        picture[row - 1 : row + 2, column - 1 : column + 2] += look
+    return picture, np.ravel_multi_index(places.T, picture.shape)
+
+
+# %% [markdown]
+# A `CRF` has no springs, so we describe the graph ourselves. A `FeatureGraph` is a factor graph
+# with features in place of energies, and with a name for the weights of each factor. `LogLinear`
+# learns those weights: here what each part looks like, and where each spring rests.
+
+
+# %%
+def parts_in(picture: np.ndarray, springs: bool) -> ln.FeatureGraph:
+    """Return a picture's graph. A place's features are the nine pixels round it."""
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(picture, 1), (3, 3)).reshape(-1, 9)
+    graph = ln.FeatureGraph([picture.size] * len(RESTS))
+    for v, part in enumerate(RESTS):
+        graph.add_factor([v], patches, weights=part)
+        if springs and part != "torso":
+            graph.add_spring((0, v), picture.shape, weights=f"spring to {part}")
+    return graph
+
+
+noise, places = zip(*(hidden_figure() for _ in range(150)), strict=True)
+parts_found, guesses = {}, {}
+for name, springs in ("each part alone", False), ("with springs", True):
+    examples = [parts_in(picture, springs) for picture in noise]
+    finder = ln.LogLinear().fit(examples[:100], places[:100])
+    parts_found[name] = finder.score(examples[100:], places[100:])
+    guesses[name] = finder.predict(examples[-1:])[0]
+    print(f"{name}: {parts_found[name]:.0%} of the parts are found to the pixel")
+print("the head rests at", finder.weights_["spring to head"]["offset"].round(1), "from the torso")
+
 # %%
 panels = {
     "the photograph, with noise": photograph,
@@ -148,9 +202,17 @@ panels = {
     "a simulated training scene": pictures[0],
     "learned: the most probable labeling": learned.labels,
 }
-figure, axes = plt.subplots(2, 3, figsize=(12, 6.8), layout="constrained")
-for ax, (title, image) in zip(axes.flat, panels.items(), strict=True):
+figure, axes = plt.subplots(2, 4, figsize=(15, 6.8), layout="constrained")
+for ax, (title, image) in zip(axes[:, :3].flat, panels.items(), strict=True):
     ax.imshow(image, cmap="gray", vmin=0, vmax=1)
     ax.set(title=title, xticks=[], yticks=[])
+true_rows, true_columns = np.divmod(places[-1], SIDE)
+for ax, (title, guess) in zip(axes[:, 3], guesses.items(), strict=True):
+    ax.imshow(noise[-1], cmap="gray")
+    ax.plot(true_columns, true_rows, "o", color="gold", markersize=13)
+    rows, columns = np.divmod(guess, SIDE)
+    for v in range(1, len(RESTS)):
+        ax.plot(columns[[0, v]], rows[[0, v]], "o-", color="red")
+    ax.set(title=f"{title} (gold is the truth)", xticks=[], yticks=[])
 figure.savefig(args.figure, dpi=90)
 print(f"saved {args.figure}")
