@@ -90,13 +90,3 @@ def arrange(flat: Flat, order: Array, most_cells: float = math.inf) -> Buckets:
     return Buckets(
         sizes, first_axis, axes, starts(cells), starts(list(map(len, inputs))), joined, own
     )
-
-
-def message_cells(plan: Buckets) -> Array:
-    """Return the size of each bucket's message."""
-    return np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])
-
-
-def clique_cells(plan: Buckets) -> Array:
-    """Return the cells that each bucket works through."""
-    return message_cells(plan) * plan.sizes[plan.own].astype(float)

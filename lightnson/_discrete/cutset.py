@@ -11,10 +11,10 @@ from scipy.special import logsumexp, softmax
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.buckets import Buckets
+from lightnson.backends.discrete.buckets import Buckets, clique_cells
 from lightnson.backends.discrete.flat import Flat
 
-from .arranging import arrange, clique_cells
+from .arranging import arrange
 from .feasibility import feasible
 from .junction import JunctionTree
 from .ordering import BYTES_PER_CELL

@@ -8,10 +8,8 @@ from lightnson.backends.discrete import buckets
 from lightnson.backends.discrete.buckets import Buckets
 from lightnson.backends.discrete.flat import Flat
 
-from .arranging import message_cells
-
 _CELLS_PER_CALL = 1 << 24  # between two chances for Ctrl-C
-FORWARDS = np.empty(0)
+_FORWARDS = np.empty(0)
 
 
 class Elimination:
@@ -44,13 +42,12 @@ class Elimination:
         constants = plan.start[np.flatnonzero(np.diff(plan.first_axis[: n_factors + 1]) == 0)]
         self.constant = float(flat.unary[self.known].sum() + self.memory[constants].sum())
         self._walk = buckets.make_walk(plan)
-        self._message_cells = message_cells(plan)
+        self._message_cells = buckets.message_cells(plan)
 
-    def visit(self, chosen: Array, weights: Array, marginals: Array = FORWARDS) -> Array:
+    def visit(self, chosen: Array, weights: Array, marginals: Array = _FORWARDS) -> Array:
         """Visit some buckets as `buckets.visit` does, and return their messages' least entries."""
-        ends = (
-            np.flatnonzero(np.diff(np.cumsum(self._message_cells[chosen]) // _CELLS_PER_CALL)) + 1
-        )
+        call = np.cumsum(self._message_cells[chosen]) // _CELLS_PER_CALL
+        ends = np.flatnonzero(np.diff(call)) + 1
         floors = []
         for part in np.split(chosen, ends):
             threads.checkpoint()

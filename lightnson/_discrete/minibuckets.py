@@ -7,10 +7,10 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete import buckets
-from lightnson.backends.discrete.buckets import Buckets
+from lightnson.backends.discrete.buckets import Buckets, clique_cells
 from lightnson.backends.discrete.flat import Flat
 
-from .arranging import arrange, clique_cells
+from .arranging import arrange
 from .elimination import Elimination
 from .ordering import BYTES_PER_CELL
 

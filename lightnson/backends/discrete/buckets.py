@@ -246,17 +246,32 @@ def visit(
     return floors
 
 
+def message_cells(plan: Buckets) -> Array:
+    """Return the size of each bucket's message."""
+    return np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])
+
+
+def clique_cells(plan: Buckets) -> Array:
+    """Return the cells that each bucket works through."""
+    return message_cells(plan) * plan.sizes[plan.own].astype(float)
+
+
 def make_walk(plan: Buckets) -> Walk:
     """Allocate the scratch for any of the buckets."""
     n_inputs = np.diff(plan.first_input)
     n_states = plan.sizes[plan.own]
-    message_cells = np.diff(plan.start[len(plan.start) - len(plan.own) - 1 :])
-    cells = np.minimum(n_states * message_cells, np.maximum(n_states, BLOCK))
+    cells = np.minimum(n_states * message_cells(plan), np.maximum(n_states, BLOCK))
     n_axes = 1 + np.diff(plan.first_axis).max(initial=0)
     most = n_inputs.max(initial=0)
-    shapes = len(plan.sizes), (most, n_axes), n_axes, most, most, (n_inputs * cells).max(initial=0)
-    indices = (np.zeros(shape, np.int64) for shape in shapes)
-    return Walk._make([*indices, np.zeros((6, cells.max(initial=0) + STEP))])
+    return Walk(
+        place=np.zeros(len(plan.sizes), np.int64),
+        strides=np.zeros((most, n_axes), np.int64),
+        digits=np.zeros(n_axes, np.int64),
+        bases=np.zeros(most, np.int64),
+        changes=np.zeros(most, np.int64),
+        offsets=np.zeros((n_inputs * cells).max(initial=0), np.int64),
+        blocks=np.zeros((6, cells.max(initial=0) + STEP)),
+    )
 
 
 @kernel
