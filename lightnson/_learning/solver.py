@@ -51,7 +51,7 @@ class Solver:
         self._forest = self._graph.forest
         self._unfixed = np.full(len(flat.first_state) - 1, -1)
         self._springs = np.flatnonzero(flat.kind == DISTANCE).tolist()
-        self._linked = chains.find_links(flat)
+        self._chained = chains.find_chained(flat)
         self._plan = None
         if self._forest is None:
             everyone = np.arange(len(self._unfixed))
@@ -82,7 +82,7 @@ class Solver:
         return trws.decode(flat, self._graph.links, dual)
 
     def _along_chains(self, flat: Flat, importance: Array) -> tuple[Array, Array, Array] | None:
-        return None if self._linked is None else chains.solve(flat, self._linked, importance)
+        return None if self._chained is None else chains.solve(flat, self._chained, importance)
 
     def _propagate(self, flat: Flat) -> tuple[beliefs.State, Array]:
         state = beliefs.start(flat, soft=True)

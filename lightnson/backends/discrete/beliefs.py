@@ -16,7 +16,7 @@ from .vectors import STEP, exponentiate, minimum
 
 
 class Beliefs(NamedTuple):
-    """What the variables have been told."""
+    """The messages to the variables, and their sums."""
 
     energies: Array  # like `Flat.unary`: that, plus the messages to each variable
     messages: Array  # for each slot, an energy for each state of its variable
@@ -44,7 +44,7 @@ class News(NamedTuple):
 
     totals: Array  # (V,) the changes of all messages to a variable so far
     heard: Array  # (F,) the sum of those over a factor's variables, when it last sent
-    least: float  # by which that must have grown for it to send again
+    least: float  # a factor sends again once that sum has grown by this much
 
 
 def start(flat: Flat, soft: bool) -> State:
@@ -139,7 +139,7 @@ def _is_binary_pair(flat: Flat, f: int) -> bool:
 
 
 @inline
-def _softer(a: float, b: float) -> float:
+def _soft_minimum(a: float, b: float) -> float:
     """Return -log(exp(-a) + exp(-b))."""
     least = min(a, b)
     return least - math.log(1 + math.exp(-abs(a - b))) if least < math.inf else least
@@ -157,11 +157,12 @@ def _renew_binary_pair(state: State, f: int, damping: float, news: News) -> None
             work.inputs[position, x] = energy - message if energy < math.inf else energy
             work.terms[2 * position + x] = pair_energy(flat, f, position, x)
     for position in range(2):
-        other, step = 1 - position, 1 + position  # the step between that one's states in the table
+        other = 1 - position
+        step = 1 + position  # between the other variable's two states in the table
         for y in range(2):
             at = y * (2 - position)
             off = work.inputs[other, 0] + work.terms[at]
-            work.out[y] = _softer(off, work.inputs[other, 1] + work.terms[at + step])
+            work.out[y] = _soft_minimum(off, work.inputs[other, 1] + work.terms[at + step])
         least = min(work.out[0], work.out[1])
         for y in range(2 if least < math.inf else 0):
             work.out[y] -= least

@@ -21,7 +21,7 @@ from .vectors import STEP, lowest
 _MOST_GAIN = 1e100
 
 
-def find_links(flat: Flat) -> Array | None:
+def find_chained(flat: Flat) -> Array | None:
     """Return which variables are joined to the one before, if the graph is only such chains."""
     sizes = np.diff(flat.first_state)
     if len(flat.variable) != 2 * len(flat.kind) or not len(flat.kind) or np.ptp(sizes):
@@ -44,13 +44,14 @@ def _times(rows: Array, row: int, matrix: Array, column: int) -> Array:
 
 @kernel
 def _passes(
-    unary: Array, linked: Array, tables: Array, importance: Array, terms: Array, out: Array
+    unary: Array, chained: Array, tables: Array, importance: Array, terms: Array, out: Array
 ) -> bool:
     """Write the marginals to out[0], and add the pairs' to tables[2], but for their potentials.
 
     tables[0] has the potentials and tables[1] their transpose. Rows are padded to whole lanes.
     """
-    n, k, width = len(linked), tables.shape[1], tables.shape[2]
+    n = len(chained)
+    _, k, width = tables.shape
     forward, own = out[0], out[1]
     scales = np.empty(n)
     for v in range(n):
@@ -59,7 +60,7 @@ def _passes(
         for b in range(0, width, STEP):
             value = leading(k - b, exp_negative(least - load_narrow(unary, v * k + b)), 0.0)
             store(own, (v, b), value)
-            if linked[v]:
+            if chained[v]:
                 value *= _times(forward, v - 1, tables[0], b) * item(scales, v - 1)
             store(forward, (v, b), value)
             mass += total(value)
@@ -69,7 +70,7 @@ def _passes(
         terms[v] = least - math.log(mass)
     counts = tables[2]
     for v in range(n - 1, -1, -1):
-        joined = v + 1 < n and linked[v + 1]
+        joined = v + 1 < n and chained[v + 1]
         for b in range(0, width, STEP):
             backward = narrow_zeros(unary) + scales[v]
             if joined:
@@ -88,9 +89,9 @@ def _passes(
     return True
 
 
-def solve(flat: Flat, linked: Array, importance: Array) -> tuple[Array, Array, Array] | None:
+def solve(flat: Flat, chained: Array, importance: Array) -> tuple[Array, Array, Array] | None:
     """Return the terms (V,) of -log Z, the marginals, and the table's count by `importance`."""
-    n = len(linked)
+    n = len(chained)
     k = len(flat.unary) // n
     width = -(-k // STEP) * STEP
     floor = flat.values.min()
@@ -101,6 +102,6 @@ def solve(flat: Flat, linked: Array, importance: Array) -> tuple[Array, Array, A
     tables[:2, :, :k] = potentials, potentials.T
     terms = np.empty(n)
     out = np.empty((3, n, width))
-    if not _passes(flat.unary, linked, tables, importance, terms, out):
+    if not _passes(flat.unary, chained, tables, importance, terms, out):
         return None
-    return terms + floor * linked, out[0, :, :k].ravel(), (tables[2, :, :k] * potentials).ravel()
+    return terms + floor * chained, out[0, :, :k].ravel(), (tables[2, :, :k] * potentials).ravel()

@@ -56,7 +56,7 @@ def _count(flat: Flat, f: int, cell: int, amount: float, out: Array) -> None:
 
 @kernel
 def at_labels(flat: Flat, labels: Array, importance: Array, terms: Array, out: Array) -> None:
-    """Add that of one labeling, and add each factor's energy to the term of its first variable."""
+    """Add one labeling's derivative to `out`, and each factor's energy to its first variable."""
     for f in range(len(flat.kind)):
         v = flat.variable[flat.first_slot[f]]
         cell = cell_at(flat, f, labels)
@@ -66,7 +66,7 @@ def at_labels(flat: Flat, labels: Array, importance: Array, terms: Array, out: A
 
 @kernel
 def of_marginals(flat: Flat, start: Array, marginals: Array, importance: Array, out: Array) -> None:
-    """Add that of each factor's marginal, which begins at `start`."""
+    """Add the mean derivative under each factor's marginal, which begins at `start`."""
     for f in range(len(flat.kind)):
         weight = importance[flat.variable[flat.first_slot[f]]]
         for cell in range(start[f + 1] - start[f]):
@@ -100,7 +100,7 @@ def _by_enumeration(flat: Flat, work: Work, f: int, weight: float, out: Array) -
 
 @kernel
 def of_beliefs(state: State, importance: Array, out: Array) -> None:
-    """Add that of the tables' marginals, after propagation. Springs are left out."""
+    """Add the mean derivative under the beliefs of propagation. Springs are left out."""
     flat, beliefs, work = state
     # A pair's potentials are the same for all who share its table, so they are multiplied in last.
     counts = np.zeros(len(flat.values) + STEP)

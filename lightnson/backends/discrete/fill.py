@@ -1,4 +1,4 @@
-"""Eliminate a graph's variables on paper, to find an order and what it would cost."""
+"""Simulate elimination on a graph's edges alone, to find an order and what it would cost."""
 
 import math
 from typing import NamedTuple

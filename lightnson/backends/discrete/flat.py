@@ -137,11 +137,14 @@ def extremes(flat: Flat) -> Array:
         at = flat.start[f]
         if at != last:
             last = at
-            least, most = (math.inf if flat.kind[f] == TABLE else 0.0), 0.0
+            least = math.inf if flat.kind[f] == TABLE else 0.0
+            most = 0.0
             count = n_cells(flat, f) if flat.kind[f] == TABLE else int(flat.kind[f] == POTTS)
             for value in flat.values[at : at + count]:
-                least, most = min(least, value), max(most, value)
-        out[0, f], out[1, f] = weighted(flat, f, least), weighted(flat, f, most)
+                least = min(least, value)
+                most = max(most, value)
+        out[0, f] = weighted(flat, f, least)
+        out[1, f] = weighted(flat, f, most)
     return out
 
 

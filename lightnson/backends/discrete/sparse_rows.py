@@ -1,4 +1,4 @@
-"""Adds a gradient that is 0 in most rows, which NumPy's indexing does ten times more slowly."""
+"""Add a gradient that is 0 in most rows, which NumPy's indexing does ten times more slowly."""
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import kernel
