@@ -7,8 +7,8 @@ import numpy as np
 
 from lightnson._base.limits import ENERGY
 from lightnson._discrete.graph import FactorGraph
+from lightnson._discrete.states import restricted
 from lightnson._learning import answers
-from lightnson._learning.loss import restricted
 from lightnson._learning.ranking import rank
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
@@ -59,7 +59,8 @@ class CrfModel(NamedTuple):
 
         def run(batch: GraphBatch) -> tuple[Sequence[Any], bool]:
             flat = self._flat(backend, batch)
-            flat = restricted(flat, batch.allowed(allowed) if allowed else None)
+            if allowed:
+                flat = restricted(flat, batch.allowed(allowed))
             if len(self.states.forbidden):
                 for i in np.compress(answers.impossible(batch, flat), batch.indices):
                     given = f" with evidence[{i}]" if allowed else ""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.limits import refuse_large
+from lightnson._discrete.states import restricted
 from lightnson._learning import answers, optimizers
 from lightnson._learning.coordinates import Coordinates
-from lightnson._learning.loss import Truth, restricted
+from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Goal, Gradients, Objective, Weights
 from lightnson._learning.quasi_newton import memory_for
 from lightnson._networks.mlp import MLP

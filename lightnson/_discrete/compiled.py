@@ -15,6 +15,7 @@ from lightnson.backends.discrete.flat import DISTANCE, POTTS, TABLE, Flat, Links
 
 from .factors import Block
 from .forms import Potts, Spring, TruncatedLinear
+from .states import clamped
 
 
 def _distance_values(power: int, cap: float, axes: Array) -> Array:
@@ -179,12 +180,3 @@ class Compiled(Linked):
             .reshape(block.shape)
             .copy()
         )
-
-
-def clamped(flat: Flat, labels: Array) -> Flat:
-    """Forbid all other states of the variables whose label is not -1."""
-    known = labels >= 0
-    unary = np.where(np.repeat(known, np.diff(flat.first_state)), math.inf, flat.unary)
-    kept = (flat.first_state[:-1] + labels)[known]
-    unary[kept] = flat.unary[kept]
-    return flat._replace(unary=unary)

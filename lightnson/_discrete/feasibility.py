@@ -8,6 +8,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.discrete import constraints
 from lightnson.backends.discrete.flat import Flat, Links, extremes
 
+from .states import restricted
+
 _MOST_CELLS = 1e9  # that a search may read
 _FIRST_FAILURES = 30  # before it starts again, with what it has learned of the hard variables
 _GROWTH = 1.3
@@ -41,7 +43,7 @@ def narrowed(flat: Flat, links: Links) -> Flat:
     domains = _domains(flat)
     if constraints.search(flat, links, domains, flat.unary, -1) == constraints.NONE_EXISTS:
         raise Infeasible
-    return flat._replace(unary=np.where(domains.allowed, flat.unary, math.inf))
+    return restricted(flat, domains.allowed)
 
 
 def certain_states(flat: Flat) -> Array:

@@ -12,6 +12,7 @@ from lightnson.backends.discrete.flat import Flat, energy, extremes, table
 
 from .feasibility import feasible
 from .results import Solution
+from .states import likeliest
 
 _N_PARTS = 16  # stretches of the variables, whose own factors are renewed side by side
 _LEAST_PARALLEL_FACTORS = 50_000
@@ -46,13 +47,6 @@ def _parts(flat: Flat) -> tuple[list[Array], Array]:
     return np.split(order[inside], ends), order[~inside]
 
 
-def _likeliest(flat: Flat, probabilities: Array) -> Array:
-    first = flat.first_state[:-1]
-    highest = np.repeat(np.maximum.reduceat(probabilities, first), np.diff(flat.first_state))
-    peaks = np.flatnonzero(probabilities == highest)
-    return peaks[np.searchsorted(peaks, first)] - first
-
-
 def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
     """Return whether marginals rule out a labeling that is about as good as their likeliest.
 
@@ -61,7 +55,7 @@ def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
     """
     sizes = np.diff(flat.first_state)
     first = flat.first_state[:-1]
-    labels = _likeliest(flat, probabilities)
+    labels = likeliest(probabilities, flat.first_state)
     least = energy(flat, labels)
     logs = np.log(np.maximum(probabilities, 1e-300))
     for shift in range(1, min(sizes.max(initial=0), _MOST_SHIFTS)):
@@ -75,7 +69,7 @@ def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
 def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
     """Return bounds on log Z: from the likeliest states, and from each factor's least energy."""
     first = flat.first_state[:-1]
-    lower = -energy(flat, _likeliest(flat, probabilities))
+    lower = -energy(flat, likeliest(probabilities, flat.first_state))
     upper = float(np.logaddexp.reduceat(-flat.unary, first).sum() - extremes(flat)[0].sum())
     return lower - _ROUNDING * abs(lower), upper + _ROUNDING * (1 + abs(upper))
 

@@ -15,6 +15,7 @@ from .arranging import arrange
 from .feasibility import Infeasible, certain_states, feasible, find_labels, narrowed
 from .junction import JunctionTree
 from .minibuckets import MiniBuckets
+from .states import restricted
 from .wide import FULL, QUICK, Wide
 
 _DECODE_EVERY = 10  # sweeps of TRW-S
@@ -127,9 +128,8 @@ def _by_doubts(wide: Wide, links: Links, margins: Array, best: Best) -> Best:
     budget = min(ordering.BYTES_PER_CELL * _DOUBT_CELLS, wide.memory)
     gap = min(best.energy - best.bound, margins.max(initial=0, where=margins < math.inf))
     for share in _DOUBT_SHARES:
-        flat = wide.flat._replace(unary=np.where(margins <= share * gap, wide.flat.unary, math.inf))
         try:
-            flat = narrowed(flat, links)
+            flat = narrowed(restricted(wide.flat, margins <= share * gap), links)
             fixed = certain_states(flat)
         except Infeasible:
             continue

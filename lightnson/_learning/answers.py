@@ -9,12 +9,13 @@ from lightnson._base import checks
 from lightnson._discrete.compiled import Linked
 from lightnson._discrete.graph import MEMORY
 from lightnson._discrete.inference import Options, Question
+from lightnson._discrete.states import restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
-from .loss import B, Joined, restricted
+from .loss import B, Joined
 from .ranking import rank
 from .solver import at_labels
 

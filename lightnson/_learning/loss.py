@@ -12,15 +12,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from lightnson._discrete.states import restricted
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
 
 from .solver import Minimum, Solver, at_labels
-
-
-def restricted(flat: Flat, allowed: Array | None) -> Flat:
-    """Forbid the states that are not `allowed`, which is like `Flat.unary`."""
-    return flat if allowed is None else flat._replace(unary=np.where(allowed, flat.unary, np.inf))
 
 
 class Truth(NamedTuple):

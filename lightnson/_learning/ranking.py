@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._discrete.states import likeliest, restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat, energy
 
-from .loss import restricted
 from .solver import Solver
 
 _MOST_CELLS = 1e7  # in the cliques of a junction tree, which is used many times
@@ -78,9 +78,8 @@ class _Labelings:
         if total == -math.inf:
             return _Set(total, total, self.labels[:0])
         by_label = np.bincount(self.first_label[self.variables] + self.labels, probabilities)
-        peaks = np.maximum.reduceat(by_label, self.first_label[:-1])
-        places = np.flatnonzero(by_label == np.repeat(peaks, np.diff(self.first_label)))
-        labeling = places[np.searchsorted(places, self.first_label[:-1])] - self.first_label[:-1]
+        labeling = likeliest(by_label, self.first_label)
+        peaks = by_label[self.first_label[:-1] + labeling]
         return _Set(total + math.log(peaks.min()), total, labeling)
 
     def score(self, allowed: Array, found: _Set) -> tuple[Array, float]:

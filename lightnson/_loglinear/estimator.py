@@ -20,7 +20,7 @@ from lightnson.backends.protocol import Backend
 
 from .costs import Costs
 from .graph import FeatureGraph
-from .labels import allowed_states, read_states
+from .labels import read_states
 from .weights import energies, find_roles, read_graphs, shown
 
 if TYPE_CHECKING:
@@ -178,6 +178,7 @@ class LogLinear(Saved):
 
     def log_prob(self, X: Any, y: Any) -> NDArray[np.float64]:
         """Return each graph's log p(known states | x). It warns if any are approximate."""
+        from lightnson._discrete.states import allowed_states
         from lightnson._learning import answers
 
         graphs, _ = self._read(X, None)

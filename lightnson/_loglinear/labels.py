@@ -40,10 +40,3 @@ def read_states(name: str, y: Any, graphs: Sequence[FeatureGraph]) -> list[Array
     if len(rows) != len(graphs):
         raise ValueError(f"X has {len(graphs)} graphs, but {name} has {len(rows)}")
     return [_of_graph(f"{name}[{i}]", row, graphs[i]._n_states) for i, row in enumerate(rows)]
-
-
-def allowed_states(labels: Array, first_state: Array) -> Array:
-    """Return which states agree with labels (V,), placed like `Flat.unary`."""
-    allowed = np.repeat(labels < 0, np.diff(first_state))
-    allowed[(first_state[:-1] + labels)[labels >= 0]] = True
-    return allowed

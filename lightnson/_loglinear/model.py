@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lightnson._base.limits import ENERGY
+from lightnson._discrete.states import allowed_states, clamped
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._learning import answers, optimizers
-from lightnson._learning.loss import Truth, restricted
+from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Goal, Objective
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
@@ -19,7 +20,6 @@ from . import curvature
 from .batch import FeatureBatch, make_batches
 from .costs import Costs
 from .graph import FeatureGraph
-from .labels import allowed_states
 from .weights import Role, find_roles
 
 _Ask: TypeAlias = Callable[[FeatureBatch, Flat], tuple[Sequence[Any], bool]]
@@ -51,7 +51,7 @@ class LinearModel(NamedTuple):
             if not (abs(flat.unary).max() <= ENERGY and largest <= ENERGY):
                 raise ValueError(f"the energies overflow among X{batch.indices[:8]}")
             if evidence:
-                flat = restricted(flat, allowed_states(batch.join(evidence), flat.first_state))
+                flat = clamped(flat, batch.join(evidence))
             return ask(batch, flat)
 
         batches = make_batches(graphs, range(len(graphs)), size)

@@ -15,11 +15,11 @@ from sklearn.model_selection import cross_val_score
 from sklearn.svm import LinearSVC
 
 import lightnson as ln
+from lightnson._discrete.states import allowed_states
 from lightnson._learning import solver
 from lightnson._learning.optimizers import Found
 from lightnson._loglinear.batch import FeatureBatch
 from lightnson._loglinear.costs import Costs
-from lightnson._loglinear.labels import allowed_states
 from lightnson._loglinear.model import LinearModel
 from lightnson._loglinear.weights import find_roles
 
