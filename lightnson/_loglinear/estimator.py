@@ -19,9 +19,9 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .costs import Costs
-from .graph import FeatureGraph
+from .graph import FeatureGraph, read_graphs
 from .labels import read_states
-from .weights import energies, find_roles, read_graphs, shown
+from .weights import energies, find_roles, shown
 
 if TYPE_CHECKING:
     from .model import LinearModel
@@ -93,7 +93,7 @@ class LogLinear(Saved):
         """Learn the weights. An example with a `sample_weight` of 2 counts as two copies."""
         from lightnson._learning.objective import Goal
 
-        from .model import train
+        from .training import train
 
         goal = Goal.of(self)
         backend = self._backend()
@@ -119,21 +119,13 @@ class LogLinear(Saved):
         `evidence` has an item for each graph: states with -1 for the unknown ones,
         ``{variable: state}``, or None. `predict_best` gives the most probable labeling.
         """
-        from lightnson._learning import answers
-
         graphs, known = self._read(X, evidence)
-        if self._model.soft:
-            costs = self._costs(graphs)
-            decisions = map(costs.decide, self.predict_marginals(graphs, known))
-            given = known or [-1] * len(graphs)
-            return [np.where(a >= 0, a, b) for a, b in zip(given, decisions, strict=True)]
-
-        def ask(batch: Any, flat: Any) -> tuple[list[Array], bool]:
-            labels, exact = answers.best_labels(batch, flat)
-            return batch.split(labels), exact
-
-        empty = np.empty(0, np.int64)
-        return self._model.answer(self._backend(), graphs, known, empty, ask, answers.NOT_PROVED)
+        if not self._model.soft:
+            return self._model.best_labels(self._backend(), graphs, known)
+        costs = self._costs(graphs)
+        decisions = map(costs.decide, self._model.marginals(self._backend(), graphs, known))
+        given = known or [-1] * len(graphs)
+        return [np.where(a >= 0, a, b) for a, b in zip(given, decisions, strict=True)]
 
     def predict_best(
         self, X: Any, n: int, evidence: Any = None, *, latent: Sequence[int] = ()
@@ -142,8 +134,6 @@ class LogLinear(Saved):
 
         The `latent` variables are summed out, and have -1. It warns if any are approximate.
         """
-        from lightnson._learning import answers
-
         n = checks.integer("n", n, 1)
         graphs, known = self._read(X, evidence)
         if np.asarray(latent).dtype == bool:
@@ -154,44 +144,18 @@ class LogLinear(Saved):
         for i, graph in enumerate(graphs):
             if ((hidden < 0) | (hidden >= len(graph._n_states))).any():
                 raise ValueError(f"latent names a variable that X[{i}] does not have")
-
-        def ask(batch: Any, flat: Any) -> tuple[list[Any], bool]:
-            summed = np.isin(np.arange(batch.n_variables), hidden)
-            sizes = np.diff(flat.first_state)
-            states = np.arange(len(flat.unary)) - np.repeat(flat.first_state[:-1], sizes)
-            pairs, exact = answers.ranked(batch, flat, states * np.repeat(~summed, sizes), n)
-            return [[(np.where(summed, -1, labels), p) for labels, p in pairs]], exact
-
-        empty = [(np.empty(0, np.int64), 0.0)]
-        return self._model.answer(self._backend(), graphs, known, empty, ask, answers.NOT_PROVED, 1)
+        return self._model.ranked(self._backend(), graphs, known, n, hidden)
 
     def predict_marginals(self, X: Any, evidence: Any = None) -> list[list[NDArray[np.float64]]]:
         """Return p(state) for each variable of each graph. It warns if any are approximate."""
-        from lightnson._learning import answers
-
-        def ask(batch: Any, flat: Any) -> tuple[list[Any], bool]:
-            _, probabilities, exact = answers.marginals(batch, flat)
-            return batch.split_states(probabilities), exact
-
         graphs, known = self._read(X, evidence)
-        return self._model.answer(self._backend(), graphs, known, [], ask, answers.TOO_WIDE)
+        return self._model.marginals(self._backend(), graphs, known)
 
     def log_prob(self, X: Any, y: Any) -> NDArray[np.float64]:
         """Return each graph's log p(known states | x). It warns if any are approximate."""
-        from lightnson._discrete.states import allowed_states
-        from lightnson._learning import answers
-
         graphs, _ = self._read(X, None)
         labels = read_states("y", y, graphs)
-
-        def ask(batch: Any, flat: Any) -> tuple[Array, bool]:
-            return answers.log_prob(
-                batch, flat, allowed_states(batch.join(labels), flat.first_state)
-            )
-
-        return np.array(
-            self._model.answer(self._backend(), graphs, None, 0.0, ask, answers.TOO_WIDE)
-        )
+        return self._model.log_prob(self._backend(), graphs, labels)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the known states that `predict` gets right."""

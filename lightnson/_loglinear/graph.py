@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lightnson._base import checks
 from lightnson._base.limits import ENERGY, refuse_large
 from lightnson._discrete import factors
 from lightnson._discrete.forms import Spring
@@ -131,3 +132,13 @@ class FeatureGraph:
         self._blocks.append(Factors(name, scopes, shape, features))
         self._n_factors += len(scopes)
         return range(self._n_factors - len(scopes), self._n_factors)
+
+
+def read_graphs(graphs: Any) -> list[FeatureGraph]:
+    """Check that an argument lists graphs."""
+    if isinstance(graphs, FeatureGraph) or not np.iterable(graphs):
+        raise ValueError("X must be a list of FeatureGraphs; for a single one, pass a list of one")
+    graphs = list(graphs)
+    for i, graph in enumerate(graphs):
+        checks.instance(f"X[{i}]", graph, FeatureGraph)
+    return graphs

@@ -1,4 +1,4 @@
-"""A fitted log-linear model: its training, its answers, and how it is saved."""
+"""A fitted log-linear model: its answers to questions about checked graphs, and what is saved."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,17 +10,13 @@ from lightnson._discrete.states import allowed_states, clamped
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._learning import answers, optimizers
-from lightnson._learning.loss import Truth
-from lightnson._learning.objective import Goal, Objective
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
-from . import curvature
 from .batch import FeatureBatch, make_batches
-from .costs import Costs
 from .graph import FeatureGraph
-from .weights import Role, find_roles
+from .weights import Role
 
 _Ask: TypeAlias = Callable[[FeatureBatch, Flat], tuple[Sequence[Any], bool]]
 
@@ -33,7 +29,7 @@ class LinearModel(NamedTuple):
     soft: bool  # False for the margin
     approximation: str | None
 
-    def answer(
+    def _answer(
         self,
         backend: Backend,
         graphs: Sequence[FeatureGraph],
@@ -58,6 +54,60 @@ class LinearModel(NamedTuple):
         batches = answers.wide_ones_alone(batches, lambda i: FeatureBatch([i], graphs))
         return answers.ask_all(backend, batches, [empty] * len(graphs), run, why)
 
+    def best_labels(
+        self, backend: Backend, graphs: Sequence[FeatureGraph], evidence: Sequence[Array] | None
+    ) -> list[Array]:
+        """Return each graph's states of least energy."""
+
+        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Array], bool]:
+            labels, exact = answers.best_labels(batch, flat)
+            return batch.split(labels), exact
+
+        empty = np.empty(0, np.int64)
+        return self._answer(backend, graphs, evidence, empty, ask, answers.NOT_PROVED)
+
+    def ranked(
+        self,
+        backend: Backend,
+        graphs: Sequence[FeatureGraph],
+        evidence: Sequence[Array] | None,
+        n: int,
+        latent: Array,
+    ) -> list[list[tuple[Array, float]]]:
+        """Return each graph's n most probable labelings, with the `latent` variables summed out."""
+
+        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Any], bool]:
+            summed = np.isin(np.arange(batch.n_variables), latent)
+            sizes = np.diff(flat.first_state)
+            states = np.arange(len(flat.unary)) - np.repeat(flat.first_state[:-1], sizes)
+            pairs, exact = answers.ranked(batch, flat, states * np.repeat(~summed, sizes), n)
+            return [[(np.where(summed, -1, labels), p) for labels, p in pairs]], exact
+
+        empty = [(np.empty(0, np.int64), 0.0)]
+        return self._answer(backend, graphs, evidence, empty, ask, answers.NOT_PROVED, size=1)
+
+    def marginals(
+        self, backend: Backend, graphs: Sequence[FeatureGraph], evidence: Sequence[Array] | None
+    ) -> list[list[Array]]:
+        """Return p(state | evidence) for each variable of each graph."""
+
+        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Any], bool]:
+            _, probabilities, exact = answers.marginals(batch, flat)
+            return batch.split_states(probabilities), exact
+
+        return self._answer(backend, graphs, evidence, [], ask, answers.TOO_WIDE)
+
+    def log_prob(
+        self, backend: Backend, graphs: Sequence[FeatureGraph], labels: Sequence[Array]
+    ) -> Array:
+        """Return each graph's log probability of its known states."""
+
+        def ask(batch: FeatureBatch, flat: Flat) -> tuple[Array, bool]:
+            allowed = allowed_states(batch.join(labels), flat.first_state)
+            return answers.log_prob(batch, flat, allowed)
+
+        return np.array(self._answer(backend, graphs, None, 0.0, ask, answers.TOO_WIDE))
+
     def pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Return the model's header and arrays."""
         weights, objective, history = self.found
@@ -78,56 +128,3 @@ class LinearModel(NamedTuple):
         found = optimizers.Found(weights, float(header["objective"]), scores(header["history"]))
         approximation = header["approximation"] and str(header["approximation"])
         return cls(roles, found, parse(bool, header, "soft"), approximation)
-
-
-def _batches(
-    graphs: Sequence[FeatureGraph], order: Array, soft: bool, rng: "np.random.Generator"
-) -> tuple[list[FeatureBatch], bool]:
-    """Return the batches, and whether they are for L-BFGS. That needs an exact likelihood."""
-    if soft:
-        exact = optimizers.all_exact(make_batches(graphs, order, optimizers.LBFGS_BATCH))
-        if exact is not None:
-            return exact, True
-    return list(make_batches(graphs, rng.permutation(order), optimizers.ADAM_BATCH)), False
-
-
-def _typical_cost(truths: Sequence[Truth]) -> float:
-    """Return the size of a wrong state's cost, which is that of the energies after the margin."""
-    costs = [np.abs(truth.costs[truth.costs != 0]) for truth in truths if truth.costs is not None]
-    count = sum(map(len, costs))
-    return float(sum(part.sum() for part in costs) / count) if count else 1.0
-
-
-def train(
-    backend: Backend,
-    graphs: Sequence[FeatureGraph],
-    labels: Sequence[Array],
-    weights: Array,
-    goal: Goal,
-    costs: Costs,
-    rng: "np.random.Generator",
-    advance: Callable[[float], object],
-) -> LinearModel:
-    """Fit the weights, telling `advance` of each further share of the work."""
-    order = np.flatnonzero(weights)
-    roles = find_roles([graphs[i] for i in order.tolist()], None)
-    batches, use_lbfgs = _batches(graphs, order, goal.soft, rng)
-    truths = []
-    for batch in batches:
-        allowed = allowed_states(batch.join(labels), batch.flat.first_state)
-        rows = (costs.against(labels[i], graphs[i]._n_states) for i in batch.indices)
-        truths.append(batch.truth(allowed, weights, None if goal.soft else np.concatenate([*rows])))
-    objective = Objective(
-        backend,
-        lambda point, i, _: batches[i].gradient(point, truths[i]),
-        [truth.importance.sum() for truth in truths],
-        curvature.choose(batches, labels, roles, goal, _typical_cost(truths)),
-        goal,
-    )
-    latent = any(truth.labels is None for truth in truths)
-    point = objective.jittered(rng) if latent else objective.start
-    if use_lbfgs:
-        found = optimizers.lbfgs(objective, point, advance)
-    else:
-        found = optimizers.adam(objective, point, advance, rng, optimizers.Pace(most_epochs=3000))
-    return LinearModel(roles, found, goal.soft, optimizers.approximation(batches, goal.soft))

@@ -42,16 +42,6 @@ class Role(NamedTuple):
         return f"{self.size} features"
 
 
-def read_graphs(graphs: Any) -> list[FeatureGraph]:
-    """Check that an argument lists graphs."""
-    if isinstance(graphs, FeatureGraph) or not np.iterable(graphs):
-        raise ValueError("X must be a list of FeatureGraphs; for a single one, pass a list of one")
-    graphs = list(graphs)
-    for i, graph in enumerate(graphs):
-        checks.instance(f"X[{i}]", graph, FeatureGraph)
-    return graphs
-
-
 def find_roles(graphs: Sequence[FeatureGraph], known: Mapping[str, Role] | None) -> dict[str, Role]:
     """Return each name's role, and check that it has just one: the `known` one, if any are."""
     roles = dict(known or {})
