@@ -11,11 +11,10 @@ from lightnson._base.checks import Seed
 from lightnson._base.progress import progress
 from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._discrete.graph import FactorGraph
-from lightnson._files.saving import Saved
+from lightnson._learning.estimator import DiscreteEstimator
 from lightnson._nson.training.examples import mean_one, read_weights, warn_of_order
-from lightnson.backends import get_backend, threads
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
 from . import labels, tables
 from .examples import Example, read_examples
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from .model import Asked, CrfModel
 
 
-class CRF(Saved):
+class CRF(DiscreteEstimator):
     """A conditional random field: learns a factor graph's energies from labelled examples.
 
     X and y are lists with one item for each example. Or X is a table (n, F), and y has several
@@ -249,14 +248,6 @@ class CRF(Saved):
         if others:
             raise ValueError(f"factor_graph takes one row of a table, but got {1 + len(others)}")
         return self._model.factor_graph(self._backend(), example)
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import InputTags, Tags, TargetTags
-
-        return Tags(None, TargetTags(required=True), input_tags=InputTags(two_d_array=False))
-
-    def _backend(self) -> Backend:
-        return get_backend("cpu", self._n_threads())
 
     def _labels(self, name: str, y: Any, X: Any, examples: Sequence[Example]) -> list[list[Any]]:
         warn_of_other_order(name, row_index(y), "X", row_index(X))

@@ -1,6 +1,7 @@
 """Fit a CRF's weights: all together, or the variables' first and then the edges'."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -117,19 +118,6 @@ def _truth(batch: GraphBatch, data: Labelled, soft: bool) -> Truth:
     return batch.truth(allowed, data.weights, None if soft else ~allowed)
 
 
-def _batches(
-    data: Labelled, settings: CrfSettings, rng: "np.random.Generator"
-) -> tuple[list[GraphBatch], bool]:
-    """Return the batches, and whether they are for L-BFGS. That needs an exact likelihood."""
-    order = np.flatnonzero(data.weights)
-    if settings.goal.soft and not settings.hidden:
-        batches = make_batches(data.examples, order, optimizers.LBFGS_BATCH, data.states)
-        if (exact := optimizers.all_exact(batches)) is not None:
-            return exact, True
-    arguments = rng.permutation(order), optimizers.ADAM_BATCH, data.states, settings.hidden
-    return list(make_batches(data.examples, *arguments)), False
-
-
 def _solve(
     backend: Backend,
     data: Labelled,
@@ -140,7 +128,9 @@ def _solve(
 ) -> Fit:
     """Fit all the weights; or only the pairwise ones, beside a `frozen` network's others."""
     goal = settings.goal
-    batches, use_lbfgs = _batches(data, settings, rng)
+    make = partial(make_batches, data.examples, states=data.states, hidden=settings.hidden)
+    smooth = goal.soft and not settings.hidden
+    batches, use_lbfgs = optimizers.choose_batches(make, np.flatnonzero(data.weights), smooth, rng)
     truths = [_truth(batch, data, goal.soft) for batch in batches]
     start = _start(batches, settings, rng)
     counts = curvature.pair_counts(batches, truths)

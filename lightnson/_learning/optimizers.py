@@ -24,7 +24,7 @@ _STALL_GAIN = 10_000
 # L-BFGS may stop at any time, so each iteration reports this share of the progress that is left.
 _PROGRESS_SHARE = 0.02
 
-ADAM_BATCH = 256  # variables in a step
+_ADAM_BATCH = 256  # variables in a step
 _LEAST_EPOCHS = 2
 _MAX_GRADIENT_NORM = 10.0
 _AVERAGED_STEPS = 100  # the result is a running average of the weights over about so many steps
@@ -46,14 +46,25 @@ class Found(NamedTuple):
     history: list[float]  # its value by iteration or epoch
 
 
-def all_exact(batches: Iterable[B]) -> list[B] | None:
-    """Return the batches if each is solved exactly. Else return None, at the first that is not."""
-    exact = []
-    for batch in batches:
-        if not batch.solver.exact:
-            return None
-        exact.append(batch)
-    return exact
+def choose_batches(
+    make: Callable[[Array, int], Iterable[B]],
+    order: Array,
+    smooth: bool,
+    rng: "np.random.Generator",
+) -> tuple[list[B], bool]:
+    """Return the batches, and whether they are for L-BFGS, which needs a smooth and exact loss.
+
+    `make` groups the examples in some order into batches of about so many variables.
+    """
+    if smooth:
+        batches = []
+        for batch in make(order, LBFGS_BATCH):
+            if not batch.solver.exact:
+                break
+            batches.append(batch)
+        else:
+            return batches, True
+    return list(make(rng.permutation(order), _ADAM_BATCH)), False
 
 
 def approximation(batches: Sequence[Joined], soft: bool) -> str | None:

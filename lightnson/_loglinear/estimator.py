@@ -12,11 +12,10 @@ from lightnson._base.progress import progress
 from lightnson._discrete.factors import integers
 from lightnson._discrete.graph import FactorGraph
 from lightnson._files.archive import FilePath
-from lightnson._files.saving import Saved
+from lightnson._learning.estimator import DiscreteEstimator
 from lightnson._nson.training.examples import mean_one, read_weights
-from lightnson.backends import get_backend, threads
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
 from .costs import Costs
 from .graph import FeatureGraph, read_graphs
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from .model import LinearModel
 
 
-class LogLinear(Saved):
+class LogLinear(DiscreteEstimator):
     """Learns the weights of `FeatureGraph`s: p(y | x) ∝ exp(-Σ features @ weights - springs).
 
     X is a list of graphs, which may all differ. y has a state for each variable of each, counted
@@ -187,14 +186,6 @@ class LogLinear(Saved):
                 "set_params(loss='hamming'), and set it again after loading"
             )
         super().save(path)
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import InputTags, Tags, TargetTags
-
-        return Tags(None, TargetTags(required=True), input_tags=InputTags(two_d_array=False))
-
-    def _backend(self) -> Backend:
-        return get_backend("cpu", self._n_threads())
 
     def _costs(self, graphs: Sequence[FeatureGraph]) -> Costs:
         costs = Costs(self.loss)

@@ -1,6 +1,7 @@
 """Fit the weights and springs of a log-linear model."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,22 +13,11 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import curvature
-from .batch import FeatureBatch, make_batches
+from .batch import make_batches
 from .costs import Costs
 from .graph import FeatureGraph
 from .model import LinearModel
 from .weights import find_roles
-
-
-def _batches(
-    graphs: Sequence[FeatureGraph], order: Array, soft: bool, rng: "np.random.Generator"
-) -> tuple[list[FeatureBatch], bool]:
-    """Return the batches, and whether they are for L-BFGS. That needs an exact likelihood."""
-    if soft:
-        exact = optimizers.all_exact(make_batches(graphs, order, optimizers.LBFGS_BATCH))
-        if exact is not None:
-            return exact, True
-    return list(make_batches(graphs, rng.permutation(order), optimizers.ADAM_BATCH)), False
 
 
 def _typical_cost(truths: Sequence[Truth]) -> float:
@@ -50,7 +40,8 @@ def train(
     """Fit the weights, telling `advance` of each further share of the work."""
     order = np.flatnonzero(weights)
     roles = find_roles([graphs[i] for i in order.tolist()], None)
-    batches, use_lbfgs = _batches(graphs, order, goal.soft, rng)
+    make = partial(make_batches, graphs)
+    batches, use_lbfgs = optimizers.choose_batches(make, order, goal.soft, rng)
     truths = []
     for batch in batches:
         allowed = allowed_states(batch.join(labels), batch.flat.first_state)
