@@ -19,13 +19,12 @@ from .forms import Form
 from .grids import along_grid_edges, grid_edges
 from .labels import read_evidence, read_labels
 from .names import Names, numbered, read_names
+from .options import DAMPING, MEMORY, TOL, Options
 from .results import Labeling, Marginals, Solution
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
     from .inference import Question
-
-MEMORY = 2e9  # bytes that a junction tree may take
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
 _SOFT = ("loopy", "mini_buckets")
@@ -208,8 +207,8 @@ class FactorGraph:
         method: str = "auto",
         memory: float = MEMORY,
         max_sweeps: int | None = None,
-        damping: float = 0.3,
-        tol: float = 1e-6,
+        damping: float = DAMPING,
+        tol: float = TOL,
     ) -> Marginals:
         """Return the marginals and log Z. If "auto" has not converged, it warns.
 
@@ -350,11 +349,11 @@ class FactorGraph:
         other_methods: tuple[str, ...],
         memory: float,
         max_sweeps: int | None = None,
-        damping: float = 0.3,
-        tol: float = 1e-6,
+        damping: float = DAMPING,
+        tol: float = TOL,
     ) -> "Question":
         """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
-        from .inference import Options, Question
+        from .inference import Question
 
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
         method = checks.choice("method", method, _EXACT + other_methods)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from .compiled import Linked
 from .cutset import Cutset
 from .feasibility import Infeasible, feasible
 from .junction import JunctionTree
+from .options import Options
 from .results import Labeling, Solution
 
 _factor_marginal = loopy.factor_marginal  # pickles of 0.1.0 look for it here, and for `Solution`
@@ -42,17 +42,6 @@ _USABLE_MEMORY = 0.8  # the share of the budget that "auto" gives to tables
 _CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
 _LARGE = 4_000  # variables, from which converged propagation is taken at its word
-
-
-class Options(NamedTuple):
-    """The user's settings, checked."""
-
-    method: str
-    memory: float
-    max_sweeps: int | None = None
-    damping: float = 0.3
-    tol: float = 1e-6
-    thorough: bool = True  # False keeps "auto" from the methods that take many seconds
 
 
 class Question:

@@ -7,8 +7,8 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._discrete.compiled import Linked
-from lightnson._discrete.graph import MEMORY
-from lightnson._discrete.inference import Options, Question
+from lightnson._discrete.inference import Question
+from lightnson._discrete.options import Options
 from lightnson._discrete.states import restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -34,7 +34,7 @@ def wide_ones_alone(batches: Iterable[B], alone: Callable[[int], B]) -> Iterator
 
 def _question(flat: Flat) -> Question:
     """Return a wide graph with the memory that `FactorGraph` would give it, but less time."""
-    return Question(Linked(flat), None, Options("auto", MEMORY, thorough=False))
+    return Question(Linked(flat), None, Options("auto", thorough=False))
 
 
 def best_labels(batch: Joined, flat: Flat) -> tuple[Array, bool]:
