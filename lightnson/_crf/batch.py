@@ -32,6 +32,11 @@ class States(NamedTuple):
         """S, the number of states."""
         return self.n_classes * self.n_latent
 
+    @property
+    def always_feasible(self) -> bool:
+        """Whether some class may be its own neighbour, so that it can fill any graph."""
+        return bool(np.isfinite(self.barriers().diagonal()).any())
+
     def barriers(self) -> Array:
         """Return energies (S, S) that are infinite for the forbidden pairs, and else 0."""
         table = np.zeros((self.n_classes, self.n_classes))

@@ -56,12 +56,14 @@ class CrfModel(NamedTuple):
         backend, examples, allowed = asked
         hidden = self.fit.network.encoder.layer_widths
         batches = make_batches(examples, range(len(examples)), size, self.states, hidden)
+        has_rules = len(self.states.forbidden) > 0
+        may_be_impossible = has_rules and (allowed or not self.states.always_feasible)
 
         def run(batch: GraphBatch) -> tuple[Sequence[Any], bool]:
             flat = self._flat(backend, batch)
             if allowed:
                 flat = restricted(flat, batch.allowed(allowed))
-            if len(self.states.forbidden):
+            if may_be_impossible:
                 for i in np.compress(answers.impossible(batch, flat), batch.indices):
                     given = f" with evidence[{i}]" if allowed else ""
                     raise ValueError(
@@ -105,7 +107,7 @@ class CrfModel(NamedTuple):
         """Return p(y_v = class | x, evidence) for each variable v of each example."""
 
         def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            _, probabilities, exact = answers.marginals(batch, flat)
+            probabilities, exact = answers.marginals(batch, flat)
             by_class = probabilities.reshape(batch.n_variables, len(self.classes), -1).sum(axis=2)
             return batch.split(by_class), exact
 

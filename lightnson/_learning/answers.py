@@ -45,24 +45,30 @@ def best_labels(batch: Joined, flat: Flat) -> tuple[Array, bool]:
     return found.labels, found.exact
 
 
-def marginals(batch: Joined, flat: Flat) -> tuple[Array, Array, bool]:
-    """Return each example's log Z, the variables' marginals, and whether they are exact."""
+def marginals(batch: Joined, flat: Flat) -> tuple[Array, bool]:
+    """Return the variables' marginals, and whether they are exact."""
     if batch.solver.exact:
-        terms, probabilities = batch.solver.marginals(flat)
-        return -batch.by_example(terms), probabilities, True
+        return batch.solver.marginals(flat)[1], True
     found = _question(flat).marginals()
-    return np.array([found.log_z]), found.probabilities, found.exact
+    return found.probabilities, found.exact
+
+
+def _log_z(batch: Joined, flat: Flat) -> tuple[Array, bool]:
+    """Return each example's log Z, and whether it is exact."""
+    if batch.solver.exact:
+        return -batch.by_example(batch.solver.terms(flat)), True
+    found = _question(flat).marginals()
+    return np.array([found.log_z]), found.exact
 
 
 def impossible(batch: Joined, flat: Flat) -> Array:
     """Return which examples are found to have no labeling of finite energy."""
-    terms, _ = batch.solver.marginals(flat)
-    return ~(batch.by_example(terms) < np.inf)
+    return ~(batch.by_example(batch.solver.terms(flat)) < np.inf)
 
 
 def log_prob(batch: Joined, flat: Flat, allowed: Array) -> tuple[Array, bool]:
     """Return each example's log probability of the `allowed` states, and whether it is exact."""
-    log_z, _, exact = marginals(batch, flat)
+    log_z, exact = _log_z(batch, flat)
     truth = batch.truth(allowed, np.ones(max(batch.indices) + 1), None)
     if truth.labels is not None:
         energies = batch.by_example(at_labels(flat, truth.labels, truth.importance).terms)
@@ -70,7 +76,7 @@ def log_prob(batch: Joined, flat: Flat, allowed: Array) -> tuple[Array, bool]:
     flat = restricted(flat, allowed)
     if not batch.solver.exact and impossible(batch, flat).all():
         return np.array([-np.inf]), True
-    given, _, exact_given = marginals(batch, flat)
+    given, exact_given = _log_z(batch, flat)
     return np.fmax(np.minimum(given - log_z, 0), -np.inf), exact and exact_given
 
 
@@ -79,7 +85,7 @@ def ranked(
 ) -> tuple[list[tuple[Array, float]], bool]:
     """Return what `rank` finds for a batch of one example, with log probabilities as the scores."""
     found, proved = rank(flat, batch.solver, labels, n)
-    (log_z,), _, exact = marginals(batch, flat)
+    (log_z,), exact = _log_z(batch, flat)
     return [(y, min(float(score - log_z), 0.0)) for y, score in found], proved and exact
 
 

@@ -63,20 +63,20 @@ class _Labelings:
         states = self.solver.best_labels(flat)
         return self.labels[flat.first_state[:-1] + states], -energy(flat, states)
 
-    def total(self, allowed: Array) -> tuple[float, Array]:
-        """Return the score of all the labelings in a set together, and its states' marginals."""
-        terms, probabilities = self.solver.marginals(restricted(self.flat, allowed))
-        total = -float(terms.sum())
-        return (total if total > -math.inf else -math.inf), probabilities
+    def _summed(self, labeling: Array) -> float:
+        """Return a labeling's score, from the sum over its states."""
+        score = -float(self.solver.terms(restricted(self.flat, self.states_of(labeling))).sum())
+        return -math.inf if math.isnan(score) else score
 
     def look_at(self, allowed: Array) -> _Set:
-        """Bound a set."""
+        """Return a bound on the best score among the `allowed` labelings, and a good one."""
         if not self.sums:
             labeling, score = self._best_states(allowed)
             return _Set(score, math.inf, labeling)
-        total, probabilities = self.total(allowed)
-        if total == -math.inf:
-            return _Set(total, total, self.labels[:0])
+        terms, probabilities = self.solver.marginals(restricted(self.flat, allowed))
+        total = -float(terms.sum())
+        if not total > -math.inf:
+            return _Set(-math.inf, -math.inf, self.labels[:0])
         by_label = np.bincount(self.first_label[self.variables] + self.labels, probabilities)
         labeling = likeliest(by_label, self.first_label)
         peaks = by_label[self.first_label[:-1] + labeling]
@@ -86,11 +86,11 @@ class _Labelings:
         """Return a feasible labeling of a set, and its score."""
         if not self.sums:
             return found.labels, found.bound
-        score, _ = self.total(self.states_of(found.labels))
+        score = self._summed(found.labels)
         if score > -math.inf:
             return found.labels, score
         labeling, _ = self._best_states(allowed)
-        return labeling, self.total(self.states_of(labeling))[0]
+        return labeling, self._summed(labeling)
 
     def part(self, allowed: Array, labeling: Array, v: int) -> Array:
         """Return the labelings of a set that first differ from this one at variable v."""

@@ -95,6 +95,16 @@ class Solver:
             beliefs.renew(state, factors, sweep % 2 == 1, 0.0, news)
         return state, beliefs.bethe_terms(state)
 
+    def terms(self, flat: Flat) -> Array:
+        """Return the terms (V,) of -log Z. Most methods then need no pass back to the leaves."""
+        if found := self._along_chains(flat, np.ones(len(self._unfixed))):
+            return found[0]
+        if self._forest:
+            return beliefs.collect(beliefs.start(flat, soft=True), self._forest)
+        if self._plan:
+            return JunctionTree(flat, self._plan, self._unfixed, soft=True).terms
+        return self._propagate(flat)[1]
+
     def marginals(self, flat: Flat) -> tuple[Array, Array]:
         """Return the terms (V,) of -log Z, and the variables' marginals."""
         if found := self._along_chains(flat, np.ones(len(self._unfixed))):

@@ -92,7 +92,7 @@ class LinearModel(NamedTuple):
         """Return p(state | evidence) for each variable of each graph."""
 
         def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Any], bool]:
-            _, probabilities, exact = answers.marginals(batch, flat)
+            probabilities, exact = answers.marginals(batch, flat)
             return batch.split_states(probabilities), exact
 
         return self._answer(backend, graphs, evidence, [], ask, answers.TOO_WIDE)

@@ -184,3 +184,16 @@ def test_forbidden_takes_sets_and_no_iterator():
     assert np.isinf(crf.pairwise_energies_).tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
     with pytest.raises(ValueError, match="must list pairs"):
         ln.CRF(forbidden=zip("O", "I", strict=True)).fit(X, Y)
+
+
+def test_an_example_that_the_forbidden_pairs_rule_out_is_named():
+    """Two classes that must alternate can label a path, but no triangle."""
+    x = [np.eye(3)] * 2
+    path, triangle = [(0, 1), (1, 2)], [(0, 1), (1, 2), (2, 0)]
+    crf = ln.CRF(forbidden=[("a", "a"), ("b", "b")]).fit(x, ["aba"] * 2, edges=[path] * 2)
+    assert crf.predict(x[:1], edges=[path])[0].tolist() == ["a", "b", "a"]
+    with pytest.raises(ValueError, match=r"X\[1\] has no labeling that avoids"):
+        crf.predict(x, edges=[path, triangle])
+    crf = ln.CRF(forbidden=[("a", "a")]).fit(x, ["aba"] * 2, edges=[path] * 2)
+    with pytest.raises(ValueError, match=r"X\[1\] with evidence\[1\] has no labeling"):
+        crf.predict(x, [None, {0: "a", 2: "a"}], edges=[path, triangle])
