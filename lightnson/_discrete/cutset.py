@@ -16,7 +16,7 @@ from lightnson.backends.discrete.flat import Flat
 
 from .arranging import arrange
 from .feasibility import feasible
-from .junction import JunctionTree
+from .junction_tree import JunctionTree
 from .ordering import BYTES_PER_CELL
 from .results import Solution
 

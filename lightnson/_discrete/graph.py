@@ -1,4 +1,4 @@
-"""`FactorGraph`, which checks the user's arguments and hands each question to `inference`."""
+"""`FactorGraph`, which checks the user's arguments and hands them to a `Question`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from .results import Labeling, Marginals, Solution
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
-    from .inference import Question
+    from .question import Question
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
 _SOFT = ("loopy", "mini_buckets")
@@ -353,7 +353,7 @@ class FactorGraph:
         tol: float = TOL,
     ) -> "Question":
         """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
-        from .inference import Question
+        from .question import Question
 
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
         method = checks.choice("method", method, _EXACT + other_methods)

@@ -13,7 +13,7 @@ from lightnson.backends.discrete.flat import Flat, Links, energy
 from . import ordering
 from .arranging import arrange
 from .feasibility import Infeasible, certain_states, feasible, find_labels, narrowed
-from .junction import JunctionTree
+from .junction_tree import JunctionTree
 from .minibuckets import MiniBuckets
 from .states import restricted
 from .wide import FULL, QUICK, Wide

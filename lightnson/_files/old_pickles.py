@@ -6,6 +6,7 @@ Later pickles name only `lightnson`'s public classes, and hold plain data with a
 import importlib
 import sys
 import types
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,14 @@ class OldTuple(tuple[Any, ...]):
 
 
 # For each old module, its names and what they are now: a stand-in, or the module that has them.
+# A name that has changed follows its module after a colon.
 _OLD_PATHS: dict[str, dict[str, str | type]] = {
     "_columns.output_map": {"Wall": OldTuple},
+    "_discrete.inference": {
+        "Solution": "lightnson._discrete.results",
+        "_factor_marginal": "lightnson._discrete.loopy:factor_marginal",
+    },
+    "_discrete.junction": {"JunctionTree": "lightnson._discrete.junction_tree", "_Table": OldTuple},
     "_estimator": {"NSON": "lightnson"},
     "_features": {"Features": OldTuple},
     "_graph": {"Graph": "lightnson"},
@@ -53,14 +60,23 @@ _OWN_GROUPS = "shift", "log_scale", "centre", "log_bandwidth"
 _GROUPS = "logit", "slope", *_OWN_GROUPS, *(f"parent_{name}" for name in _OWN_GROUPS)
 
 
+def _look_up(path: str, name: str) -> Any:
+    """Return what an old name is now. Some need Numba, so this waits until a pickle asks."""
+    now = _OLD_PATHS[path].get(name)
+    if now is None:
+        raise AttributeError(f"module 'lightnson.{path}' has no attribute {name!r}")
+    if not isinstance(now, str):
+        return now
+    module, _, new_name = now.partition(":")
+    return getattr(importlib.import_module(module), new_name or name)
+
+
 def register_old_paths() -> None:
-    """Make the old names importable. The package's own modules must have been imported."""
-    for path, names in _OLD_PATHS.items():
-        path = f"lightnson.{path}"
-        module = sys.modules.setdefault(path, types.ModuleType(path))
-        for name, now in names.items():
-            found = getattr(importlib.import_module(now), name) if isinstance(now, str) else now
-            setattr(module, name, found)
+    """Make the old names importable. An old path that is still in use must have been imported."""
+    for path in _OLD_PATHS:
+        name = f"lightnson.{path}"
+        module = sys.modules.setdefault(name, types.ModuleType(name))
+        vars(module)["__getattr__"] = partial(_look_up, path)
 
 
 def _fields(record: Any, *names: str) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._discrete.compiled import Linked
-from lightnson._discrete.inference import Question
 from lightnson._discrete.options import Options
+from lightnson._discrete.question import Question
 from lightnson._discrete.states import restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array

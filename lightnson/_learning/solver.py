@@ -12,7 +12,7 @@ import numpy as np
 from lightnson._discrete import ordering
 from lightnson._discrete.arranging import arrange
 from lightnson._discrete.compiled import Linked
-from lightnson._discrete.junction import JunctionTree
+from lightnson._discrete.junction_tree import JunctionTree
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete import beliefs, chains, counts, cut, labelings, trws
 from lightnson.backends.discrete.flat import DISTANCE, Flat

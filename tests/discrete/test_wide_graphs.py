@@ -13,7 +13,7 @@ from discrete_builders import random_problem
 from hypothesis import given, settings
 
 import lightnson as ln
-from lightnson._discrete import cutset, inference, loopy, wide
+from lightnson._discrete import cutset, loopy, question, wide
 from lightnson.backends import threads
 
 
@@ -89,7 +89,7 @@ def test_the_search_finds_and_proves_the_best_labeling_with_no_memory(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_conditioning_is_exact(seed, monkeypatch):
-    monkeypatch.setattr(inference, "_CELLS_PER_BYTE", 100)
+    monkeypatch.setattr(question, "_CELLS_PER_BYTE", 100)
     monkeypatch.setattr(cutset, "_AT_ONCE", 1)
     rng = np.random.default_rng(seed)
     graph = ln.FactorGraph([2] * 12)

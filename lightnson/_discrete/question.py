@@ -18,11 +18,9 @@ from .arranging import arrange
 from .compiled import Linked
 from .cutset import Cutset
 from .feasibility import Infeasible, feasible
-from .junction import JunctionTree
+from .junction_tree import JunctionTree
 from .options import Options
 from .results import Labeling, Solution
-
-_factor_marginal = loopy.factor_marginal  # pickles of 0.1.0 look for it here, and for `Solution`
 
 # By default there are as many sweeps as fit into `_WORK`, which takes some 10 seconds. Its unit is
 # the time for one state of one message.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from lightnson._files.old_pickles import OldTuple
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete import buckets
 from lightnson.backends.discrete.buckets import Buckets
@@ -14,8 +13,6 @@ from lightnson.backends.discrete.flat import Flat, scope
 from .arranging import arrange
 from .elimination import Elimination
 from .results import Solution
-
-_Table = OldTuple  # the pickles of 0.1.0 hold some
 
 
 class JunctionTree:
