@@ -77,7 +77,7 @@ def _known(batch: GraphBatch, truth: Truth) -> Array:
 
 
 def _curvature(batches: Sequence[GraphBatch]) -> float:
-    """Return that of a standardised feature, whose weight then needs about no rescaling."""
+    """Return a standardised feature's curvature, at which its weight needs about no rescaling."""
     n_variables = sum(batch.n_variables for batch in batches)
     return n_variables * UNEXPLAINED_VARIANCE / batches[0].states.size
 
@@ -89,7 +89,7 @@ def for_unary(
     goal: Goal,
     all_pairs: bool,
 ) -> Coordinates:
-    """Return those of a linear model's unary weights.
+    """Return the coordinates of a linear model's unary weights.
 
     Without `all_pairs`, a feature has weights only for the classes with which it occurs; or for
     all, if it occurs with no known label.
@@ -120,6 +120,6 @@ def pair_counts(batches: Sequence[GraphBatch], truths: Sequence[Truth]) -> Array
 def for_pairwise(
     batches: Sequence[GraphBatch], counts: Array, shape: tuple[int, ...], goal: Goal
 ) -> Coordinates:
-    """Return those of the pairwise weights, given their `pair_counts`."""
+    """Return the coordinates of the pairwise weights, given their `pair_counts`."""
     designs = [batch.edge_features for batch in batches]
     return _choose(designs, shape, counts.sum(axis=0).ravel(), _curvature(batches), goal)

@@ -56,7 +56,7 @@ class Design:
         return Design(rows, self.n_groups, self._whole)
 
     def times(self, weights: Array) -> Array:
-        """Return (N, outputs)."""
+        """Return features @ weights, plus any intercept, (N, outputs)."""
         out = np.empty((self.size, weights.shape[2]))
         parts = self._by_group(self._rows, self._whole)
         for part, matrix, target in zip(parts, weights, self._by_group(out), strict=True):

@@ -84,9 +84,9 @@ class CRF(DiscreteEstimator):
     """
 
     _KIND = "CRF"
-    _UNASKED_BY_FIT = (
-        "sample_weight",
-    )  # programs route it to `score` alone, with no word of `fit`
+    # A program may request the weights for `score` and set no request for `fit`. scikit-learn
+    # would then raise, unless `fit` declines them by default.
+    _UNASKED_BY_FIT = ("sample_weight",)
     _model: "CrfModel"
 
     def __init__(

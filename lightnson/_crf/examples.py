@@ -29,7 +29,7 @@ class Example(NamedTuple):
 
     @property
     def size(self) -> int:
-        """V."""
+        """V, the number of variables."""
         return math.prod(self.shape)
 
 

@@ -66,9 +66,8 @@ def first_scheme(crf: "CRF", edges: Any) -> Scheme:
 
 def _read_forbidden(pairs: Any, classes: Array) -> Array:
     """Return the pairs (n, 2) as codes."""
-    listed: list[Any] = (
-        list(pairs) if isinstance(pairs, Collection) else [None]
-    )  # an iterator would be used up
+    # An iterator is refused, since the first fit would use it up.
+    listed: list[Any] = list(pairs) if isinstance(pairs, Collection) else [None]
     if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in listed):
         raise ValueError(f"forbidden must list pairs of labels, as [('O', 'I')]; got {pairs!r}")
     sides = ([side if isinstance(side, Set) else [side] for side in pair] for pair in listed)

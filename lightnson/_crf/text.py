@@ -26,13 +26,9 @@ _FORMS = ("O", 1), ("U", 2)  # of the arrays that may hold features by name
 def _variables(example: Any) -> Any:
     """Return an example's list of variables, also from CRFsuite's `ItemSequence` or from pandas."""
     kind = type(example).__name__
-    return (
-        example.items()
-        if kind == "ItemSequence"
-        else list(example)
-        if kind == "Series"
-        else example
-    )
+    if kind == "ItemSequence":
+        return example.items()
+    return list(example) if kind == "Series" else example
 
 
 def is_text(examples: Sequence[Any]) -> bool:
@@ -122,7 +118,9 @@ def read_text(examples: Sequence[Any], vocabulary: dict[str, int], grow: bool) -
                 f"{type(example).__name__}. For a single example, pass a list of one. For a "
                 "table of dicts with several labels each, use scikit-learn's DictVectorizer"
             )
-        columns, values, ends = array("i"), array("d"), array("i", [0])
+        columns = array("i")
+        values = array("d")
+        ends = array("i", [0])
         for t, variable in enumerate(example):
             try:
                 pairs = _pairs(variable)

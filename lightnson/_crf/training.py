@@ -84,10 +84,12 @@ def _scaling(batches: Sequence[GraphBatch]) -> Array:
 
     A constant feature has its own size as its scale, or 1 if that is more.
     """
-    n, sums = 0, 0
+    n = 0
+    sums = 0
     for batch in batches:
         rows = batch.features.dense()
-        n, sums = n + len(rows), sums + rows.sum(axis=0)
+        n += len(rows)
+        sums += rows.sum(axis=0)
     mean = sums / n
     variance = sum(np.square(batch.features.dense() - mean).sum(axis=0) for batch in batches) / n
     varies = variance > _CONSTANT_VARIANCE * mean**2
@@ -98,7 +100,8 @@ def _start(
     batches: Sequence[GraphBatch], settings: CrfSettings, rng: "np.random.Generator"
 ) -> Network:
     """Return a network with a random encoder, whose energies are all 0."""
-    features, edge_features = batches[0].features, batches[0].edge_features
+    features = batches[0].features
+    edge_features = batches[0].edge_features
     size = batches[0].states.size
     encoder = MLP(features.width, tuple(settings.hidden))
     weights = encoder.initial_weights(rng)

@@ -175,8 +175,5 @@ class Compiled(Linked):
         row = [i - self._ends[0][number]]
         energies = block.energies[row if len(block.energies) > 1 else [0]]
         weights = None if block.weights is None else block.weights[row]
-        return (
-            _weighted(Block(scope[None], block.shape, energies, weights))
-            .reshape(block.shape)
-            .copy()
-        )
+        alone = Block(scope[None], block.shape, energies, weights)
+        return _weighted(alone).reshape(block.shape).copy()

@@ -119,7 +119,8 @@ class FactorGraph:
                 f"unary must be (H, W, K) or (Z, H, W, K) and not empty, but is {tables.shape}"
             )
         diagonal = bool(checks.choice("diagonal", diagonal, (True, False)))
-        shape, k = tables.shape[:-1], tables.shape[-1]
+        shape = tables.shape[:-1]
+        k = tables.shape[-1]
         weights = None
         if edge_weights is not None:
             if pairwise is None:

@@ -48,8 +48,9 @@ class JunctionTree:
 
     @cached_property
     def marginals(self) -> Array:
-        """Those of the factors and the variables, placed as the plan's tables are."""
-        plan, tables = self.plan, self._tables
+        """The marginals of the factors and the variables, placed as the plan's tables are."""
+        plan = self.plan
+        tables = self._tables
         marginals = np.zeros(len(tables.memory))
         marginals[plan.start[np.flatnonzero(np.diff(plan.first_axis) == 0)]] = 1
         tables.visit(np.arange(len(plan.own) - 1, -1, -1), self._weights, marginals)

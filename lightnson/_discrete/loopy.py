@@ -1,4 +1,4 @@
-"""Loopy belief propagation, in which a factor rests until its variables have news for it."""
+"""Loopy belief propagation, in which a factor sends only if its variables' beliefs changed."""
 
 import math
 from functools import partial
@@ -19,7 +19,7 @@ _LEAST_PARALLEL_FACTORS = 50_000
 _CHECK_EVERY = 10  # sweeps of such a graph, most of which cost less than a look at the marginals
 _MOST_SHIFTS = 8
 _ABOUT_AS_GOOD = 4.0  # nats
-_RULED_OUT = 30.0
+_RULED_OUT = 30.0  # nats, under the product of the marginals
 _ROUNDING = 1e-9
 
 
@@ -47,11 +47,11 @@ def _parts(flat: Flat) -> tuple[list[Array], Array]:
     return np.split(order[inside], ends), order[~inside]
 
 
-def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
+def misses_a_mode(flat: Flat, probabilities: Array) -> bool:
     """Return whether marginals rule out a labeling that is about as good as their likeliest.
 
-    Only that one with its states shifted round is tried. A symmetric model has such twins, and
-    propagation settles on one of them.
+    Only the likeliest with its states shifted cyclically is tried. A symmetric model has several
+    such modes, and propagation settles on one of them.
     """
     sizes = np.diff(flat.first_state)
     first = flat.first_state[:-1]
@@ -59,9 +59,9 @@ def misses_a_twin(flat: Flat, probabilities: Array) -> bool:
     least = energy(flat, labels)
     logs = np.log(np.maximum(probabilities, 1e-300))
     for shift in range(1, min(sizes.max(initial=0), _MOST_SHIFTS)):
-        twin = (labels + shift) % sizes
-        ruled_out = (logs[first + labels] - logs[first + twin]).sum() > _RULED_OUT
-        if ruled_out and energy(flat, twin) < least + _ABOUT_AS_GOOD:
+        shifted = (labels + shift) % sizes
+        ruled_out = (logs[first + labels] - logs[first + shifted]).sum() > _RULED_OUT
+        if ruled_out and energy(flat, shifted) < least + _ABOUT_AS_GOOD:
             return True
     return False
 
@@ -77,7 +77,7 @@ def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
 def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) -> Solution:
     """Sweep until a few sweeps change no marginal by `tol`.
 
-    It also stops after so many sweeps, or after the `work` of so many with no factor at rest.
+    It also stops after so many sweeps, or after the `work` of so many in which every factor sends.
     """
     state = beliefs.start(flat, soft=True)
     news = beliefs.no_news(flat, tol * (1 - damping))

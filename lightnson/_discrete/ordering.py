@@ -47,7 +47,8 @@ def _follow(graph: sparse.csr_array, sizes: Array, rule: Rule, most: float) -> P
     pool[: graph.nnz] = graph.indices
     starts = graph.indptr.astype(np.int64)
     length, room, degree = np.tile(np.diff(starts), (3, 1))
-    gone, marks = np.zeros(n, bool), np.zeros(n, np.int8)
+    gone = np.zeros(n, bool)
+    marks = np.zeros(n, np.int8)
     lists = Neighbours(pool, starts[:-1], length, room, degree, gone, marks)
     order = np.zeros(n, np.int64)
     cells = np.zeros(n)
@@ -56,10 +57,10 @@ def _follow(graph: sparse.csr_array, sizes: Array, rule: Rule, most: float) -> P
     return Plan(order if done == n else None, memory, float(cells.sum()))
 
 
-def _best_order(graph: sparse.csr_array, sizes: Array, most: float, hopeless: float) -> Plan:
+def _best_order(graph: sparse.csr_array, sizes: Array, most: float, search_limit: float) -> Plan:
     """Return the cheapest of the given order, that of least fill, and random variants of that.
 
-    No variants are tried if the first two take `hopeless` bytes.
+    Variants are tried only while the best so far takes less than `search_limit` bytes.
     """
     n = len(sizes)
     ones = np.ones(n)
@@ -77,7 +78,7 @@ def _best_order(graph: sparse.csr_array, sizes: Array, most: float, hopeless: fl
         best = min(best, found, key=lambda plan: (plan.order is None, plan.memory))
         if (
             best.order is None
-            or best.memory >= hopeless
+            or best.memory >= search_limit
             or best.cells < (turn + 1) * _CELLS_PER_TRY * n
         ):
             break
@@ -102,11 +103,11 @@ def plan(flat: Flat, free: Array, budget: float, most: float, search: bool = Tru
     whole = adjacency(flat, free)
     banded = csgraph.reverse_cuthill_mckee(whole, symmetric_mode=True)
     count = _FIRST_PART
-    hopeless = NEAR_MISS * budget if search and len(free) <= _FIRST_PART else 0
+    search_limit = NEAR_MISS * budget if search and len(free) <= _FIRST_PART else 0
     while True:
         part = banded[-count:]
         sizes = np.diff(flat.first_state)[free[part]].astype(float)
-        best = _best_order(whole[part][:, part], sizes, most, hopeless)
+        best = _best_order(whole[part][:, part], sizes, most, search_limit)
         if best.order is not None and count >= len(free):
             memory = best.memory + BYTES_PER_CELL * factor_cells(flat, free)
             return Plan(free[part[best.order]], memory, best.cells)

@@ -39,7 +39,7 @@ _USABLE_MEMORY = 0.8  # the share of the budget that "auto" gives to tables
 # To bound its time, "auto" allows all cliques together so many cells for each byte of the budget.
 _CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
-_LARGE = 4_000  # variables, from which converged propagation is taken at its word
+_LARGE = 4_000  # variables, beyond which converged propagation is not checked by particles
 
 
 class Question:
@@ -154,7 +154,7 @@ class Question:
         if (
             checks_itself
             and found.converged
-            and loopy.misses_a_twin(self.flat, found.probabilities)
+            and loopy.misses_a_mode(self.flat, found.probabilities)
         ):
             found = found._replace(converged=False)
         plausible = not self._is_hard and low < found.log_z < high
@@ -206,7 +206,8 @@ class Question:
 
     def _search(self) -> tuple[searching.Best, str]:
         """Return the best labels that the approximate methods find, and the last one's name."""
-        flat, links = self.flat, self.graph.links
+        flat = self.flat
+        links = self.graph.links
         expands = self._allows("auto", "expansion") and cut.is_metric(flat)
         if self._allows("expansion") and not expands:
             raise ValueError(
@@ -218,9 +219,11 @@ class Question:
             sweeps = _SWEEPS_BEFORE_EXPANSION
         dual = trws.start(flat)
         best, sweeps = searching.by_messages(flat, links, dual, sweeps)
-        best, method = searching.made_feasible(flat, links, best), "trws"
+        best = searching.made_feasible(flat, links, best)
+        method = "trws"
         if expands and (self._allows("expansion") or not best.proved):
-            best, method = searching.expanded(flat, best, _MOST_CYCLES), "expansion"
+            best = searching.expanded(flat, best, _MOST_CYCLES)
+            method = "expansion"
         elif sweeps and not best.proved:
             best = searching.annealed(flat, links, best, sweeps)
         goes_on = not best.proved and not (expands and len(best.labels) > _LARGE)
@@ -241,7 +244,8 @@ class Question:
             labels = labelings.descend(state, forest, uniform=np.empty((0, 0)))[0]
             method = "tree"
         elif (found := self._graph_cut()) is not None:
-            labels, method = found, "graph_cut"
+            labels = found
+            method = "graph_cut"
         elif exact := self._by_elimination(soft=False):
             labels = exact.labels(1, None)[0]
             method = "conditioning" if isinstance(exact, Cutset) else "junction_tree"

@@ -24,7 +24,7 @@ class Solution(NamedTuple):
 
     @property
     def exact(self) -> bool:
-        """Whether they are."""
+        """Whether the marginals and log Z are exact."""
         return self.method not in ("loopy", "mini_buckets")
 
 

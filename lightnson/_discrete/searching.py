@@ -171,7 +171,9 @@ def _by_patches(wide: Wide, best: Best) -> Best:
     graph = ordering.adjacency(flat, free)
     budget = min(ordering.BYTES_PER_CELL * _PATCH_CELLS, wide.memory)
     rng = np.random.default_rng(0)
-    size, work, idle = 32.0, 0.0, 0.0
+    size = 32.0  # variables in a part; it grows while the parts fit the budget
+    work = 0.0
+    idle = 0.0
     while work < _PATCH_WORK and idle < _PATIENCE and not best.proved:
         near = csgraph.breadth_first_order(
             graph, rng.integers(len(free)), return_predecessors=False

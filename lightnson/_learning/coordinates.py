@@ -154,10 +154,10 @@ def _diagonal_scale(gram: Gram, l2: float) -> Array:
 
 
 def scaled(gram: Gram, l2: float) -> Whitened:
-    """Return those from the diagonal alone."""
+    """Return coordinates for all the weights, from the Hessian's diagonal alone."""
     return Whitened(None, _diagonal_scale(gram, l2))
 
 
 def selected(gram: Gram, l2: float, kept: Array) -> Selected:
-    """Return those from the diagonal, for some of the weights. Only they suit an L1 term."""
+    """Return coordinates for the `kept` weights, from the diagonal. Only these suit an L1 term."""
     return Selected(kept, _diagonal_scale(gram, l2)[kept])

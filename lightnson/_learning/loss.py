@@ -46,7 +46,7 @@ class Joined:
 
     @property
     def n_variables(self) -> int:
-        """V."""
+        """V, the number of variables of all the examples."""
         return int(self.first[-1])
 
     def join(self, parts: Sequence[Array]) -> Array:

@@ -29,7 +29,7 @@ class Goal(NamedTuple):
 
     @classmethod
     def of(cls, estimator: Any) -> "Goal":
-        """Check an estimator's."""
+        """Check an estimator's arguments, and return them."""
         l1, l2 = (
             0.0 if value == 0 else checks.number(f"{name}, unless it is 0,", value, 0)
             for name, value in [("l1", estimator.l1), ("l2", estimator.l2)]

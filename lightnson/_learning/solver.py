@@ -40,10 +40,10 @@ class Solver:
     Args:
         flat: The graph. Its energies are not read.
         sizes: The numbers of variables of the examples that it is made of.
-        least_cells: So many may the cliques of a junction tree have in any case.
+        least_cells: A junction tree whose cliques have up to so many cells is always allowed.
 
     Attributes:
-        exact: Whether the answers are.
+        exact: Whether the answers are exact.
     """
 
     def __init__(self, flat: Flat, sizes: Array, least_cells: float = 0) -> None:
@@ -90,7 +90,8 @@ class Solver:
             terms = beliefs.collect(state, self._forest)
             beliefs.distribute(state, self._forest)
             return state, terms
-        factors, news = np.arange(len(flat.kind)), beliefs.no_news(flat)
+        factors = np.arange(len(flat.kind))
+        news = beliefs.no_news(flat)
         for sweep in range(SWEEPS):
             beliefs.renew(state, factors, sweep % 2 == 1, 0.0, news)
         return state, beliefs.bethe_terms(state)
@@ -124,7 +125,8 @@ class Solver:
             terms, states, values = found
         elif self._plan:
             tree = JunctionTree(flat, self._plan, self._unfixed, soft)
-            terms, states = tree.terms, tree.probabilities()
+            terms = tree.terms
+            states = tree.probabilities()
             counts.of_marginals(flat, self._plan.start, tree.marginals, importance, values)
         else:
             state, terms = self._propagate(flat)

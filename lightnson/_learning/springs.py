@@ -34,7 +34,7 @@ def _gaps(size: int, offset: float, cyclic: bool) -> Array:
 
 
 def add_spring_derivative(state: beliefs.State, f: int, importance: Array, out: Array) -> None:
-    """Add that of factor f to `out`, which is like `Flat.values`, after propagation."""
+    """Add spring f's derivative to `out`, which is like `Flat.values`, after propagation."""
     flat = state.flat
     header = flat.start[f]
     first = header + HEADER_LENGTH

@@ -98,13 +98,13 @@ def choose(
     goal: Goal,
     energy: float,
 ) -> dict[str, Coordinates]:
-    """Return those of each name, given every example's labels and the energies' likely size."""
+    """Return each name's coordinates, given all the labels and the energies' likely size."""
     uses: dict[str, list[tuple[Factors, Array]]] = {name: [] for name in roles}
     for batch in batches:
         own = batch.join(labels)
         for block in batch.blocks:
             uses[block.name].append((block, own))
-    # That of a standardised feature, whose weight then needs about no rescaling.
+    # A standardised feature's curvature, at which its weight needs about no rescaling.
     curvature = UNEXPLAINED_VARIANCE * sum(batch.n_variables for batch in batches)
     in_units = goal._replace(l2=goal.l2 * energy)
     return {

@@ -25,7 +25,7 @@ class Role(NamedTuple):
 
     @classmethod
     def of(cls, block: Factors) -> "Role":
-        """Return how some factors use theirs."""
+        """Return how these factors use their name."""
         if isinstance(block.features, Spring):
             axes = tuple(sorted(set(np.ravel(block.features.cyclic).tolist())))
             return cls(len(block.features.shape), True, axes)
@@ -33,7 +33,7 @@ class Role(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of its array."""
+        """The shape of its array of weights."""
         return (2, self.size) if self.is_spring else (1, self.size, 1)
 
     def __str__(self) -> str:
