@@ -62,9 +62,10 @@ def probabilities(query: Query, output: int) -> Array:
         for component, particles, share in parts:
             cost = len(values) * component.layout.tables.most_kernels
             count = max(min(_MOST_TERMS // cost, round(share * query.engine.size)), _LEAST_POINTS)
-            z = particles.z[..., :count].copy()  # a first stretch of Sobol points is even
             if np.ptp(particles.weights) or informed.any():
                 z = particles.resampled(count, 0.5)
+            else:
+                z = particles.z[..., :count]  # the first Sobol points are evenly spread too
             each = _given_the_rest(query.backend, component, z, output, values, informed)
             chances += share * np.bincount(places, each[0].mean(axis=0))
         return chances

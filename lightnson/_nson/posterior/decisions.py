@@ -45,20 +45,23 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], kinds: Kinds
     along_axes = np.diag(deviations)[deviations > 0]
     along_cloud = (points[:4] - points[-4:]) / 2  # for losses that couple the outputs
     directions = [*along_axes, *along_cloud]
+
+    def keep_if_better(trial: Array) -> None:
+        nonlocal best, lowest
+        value = risk(trial)
+        if value < lowest:
+            best = trial
+            lowest = value
+
     step = _FIRST_STEP
     for _ in range(_MOST_PASSES):
         before = lowest
         for move in (sign * step * direction for direction in directions for sign in (1, -1)):
-            trial = possible(best + move)
-            value = risk(trial)
-            if value < lowest:
-                best = trial
-                lowest = value
+            keep_if_better(possible(best + move))
         for j in np.flatnonzero(deviations).tolist():
             classes = kinds.outputs[j].classes
             for value in () if classes is None else classes:
-                best = min(best, np.where(np.arange(len(best)) == j, value, best), key=risk)
-                lowest = risk(best)
+                keep_if_better(np.where(np.arange(len(best)) == j, value, best))
         if lowest == before:
             step /= 2
         if step < _FINEST_STEP:

@@ -44,9 +44,9 @@ def _starts(
     patterns = {}
     for i, cloud in engine.clouds(components, chunk.given):
         report(cloud.effective_size)
-        patterns[i] = cell_modes.commonest(
-            outputs, cloud, np.isnan(chunk.given[:, i]) & ~absent[:, i]
-        )
+        if absent[:, i].any():
+            asked = np.isnan(chunk.given[:, i]) & ~absent[:, i]
+            patterns[i] = cell_modes.commonest(outputs, cloud, asked)
         whole = cloud.weights is None and cloud.values.shape[1] == size
         clouds[i] = cloud if whole else cloud._replace(values=cloud.thinned(size), weights=None)
     points = np.stack([clouds[i].values for i in range(len(clouds))], axis=1)
@@ -59,7 +59,7 @@ def _starts(
     starts = list(np.concatenate(found, axis=2, dtype=np.float64).swapaxes(0, 1))
     for i in range(len(starts)) if any(domain.has_cells for domain in outputs.domains) else ():
         threads.checkpoint()
-        if absent[:, i].any():
+        if i in patterns:
             starts[i] = np.hstack([starts[i], patterns[i]])
         else:
             row = at_row(components, i)

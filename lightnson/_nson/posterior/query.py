@@ -98,13 +98,13 @@ class Query:
         possible = affordable and all(exact.applies(layout) for layout in layouts)
         return np.full(len(self.x), possible) & ~self.informed.any(axis=0)
 
-    @property
+    @cached_property
     def given_mask(self) -> Array:
         """Which outputs are given, (D, n)."""
         shape = len(self.model.outputs), len(self.x)
         return np.broadcast_to(False, shape) if self.known is None else ~np.isnan(self.known)
 
-    @property
+    @cached_property
     def informed(self) -> Array:
         """Which outputs are given, or known to lie in a range, (D, n)."""
         given = self.given_mask
@@ -114,9 +114,12 @@ class Query:
         """Return z in the model's float type, and log dz/dy, for y (D, ...)."""
         with np.errstate(over="ignore"):
             z, log_slope = self.model.outputs.forward(y)
-        for j, column in enumerate(self.model.outputs.columns):
-            if column.domain.kind == LINE and column.kind != "discrete":  # a wall may overhang
-                log_slope[j] = np.where(column.possible(y[j]), log_slope[j], -np.inf)
+            # `forward` allows values a little beyond a bound, where training spreads rounded ones.
+            for j, column in enumerate(self.model.outputs.columns):
+                if column.domain.kind == LINE and column.kind != "discrete":
+                    low, high = column.support
+                    value = column.spelt(y[j])
+                    log_slope[j] = np.where((value < low) | (value > high), -np.inf, log_slope[j])
         return np.clip(z, -FARTHEST_Z, FARTHEST_Z).astype(self.model.dtype), log_slope
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:

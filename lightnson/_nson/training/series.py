@@ -44,7 +44,6 @@ def _values(examples: Examples, inputs: list[int], rows: Array) -> Array:
 
 def _next_column(column: int, rows: Array, following: Array) -> int | None:
     """Return the column in which this one's values stand in the following rows, if any."""
-    rows, following = (part.astype(np.float32) for part in (rows, following))  # X or y may be
     known = ~np.isnan(rows[:, column])
     values = rows[known, column]
     changed = values != following[known, column]
@@ -127,8 +126,10 @@ def find_windows(examples: Examples, categorical: list[int], fixed: list[int]) -
         return Windows(0, [])
     rng = np.random.default_rng(0)
     firsts = np.sort(rng.choice(x.n_rows - 1, min(_PAIRS, x.n_rows - 1), replace=False))
-    pairs = (_values(examples, inputs, rows) for rows in (firsts, firsts + 1))
-    chains = _chains(next(pairs), next(pairs), n_inputs)
+    # Values are compared in float32, since only one of X and y may have been rounded to it.
+    rows = _values(examples, inputs, firsts).astype(np.float32)
+    following = _values(examples, inputs, firsts + 1).astype(np.float32)
+    chains = _chains(rows, following, n_inputs)
     overlap = max((sum(column >= n_inputs for column in chain) for chain in chains), default=1) - 1
     if all(min(chain) >= n_inputs for chain in chains):
         return Windows(overlap, [])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -51,19 +52,15 @@ class Split:
     first_group: int = 0
     margin: int = 0  # the runs beside each held-out one that share its outputs, and do not train
 
-    @property
-    def _is_held(self) -> Array:
+    @cached_property
+    def held(self) -> Array:
+        """The runs that stop training, and weigh the members."""
         by_group = np.roll(np.arange(len(self.starts) - 1) < self.n_groups, self.first_group)
         is_held = np.zeros(len(self.order), bool)
         is_held[: self.starts[-1]] = by_group.repeat(np.diff(self.starts))
-        return is_held
+        return self.order[is_held]
 
-    @property
-    def held(self) -> Array:
-        """The runs that stop training, and weigh the members."""
-        return self.order[self._is_held]
-
-    @property
+    @cached_property
     def train(self) -> Array:
         """The runs to learn from."""
         return apart_from(self.order, self.held, self.margin)
