@@ -254,18 +254,17 @@ class NSON(Saved):
 
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
-        x, table = self._read_rows(X, y)
+        x, table, rows = self._read_rows(X, y)
         result = np.zeros(table.n_rows)
-        rows = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
         result[rows] = self._log_prob(x if X is None else x[rows], table, rows)
         return result
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the mean log density of the rows that have outputs. Higher is better."""
-        x, table = self._read_rows(X, y)
+        x, table, rows = self._read_rows(X, y)
         weights = mean_one(read_weights(sample_weight, table.n_rows))
         warn_of_order("sample_weight", sample_weight, X, y)
-        rows = np.flatnonzero((weights > 0) & ~np.isnan(table.numbers()).all(axis=1))
+        rows = rows[weights[rows] > 0]
         if not len(rows):
             raise ValueError("y has no rows with values to score")
         log_prob = self._log_prob(x if X is None else x[rows], table, rows)
@@ -369,15 +368,18 @@ class NSON(Saved):
         )
         return table
 
-    def _read_rows(self, X: Any, y: Any, strict: bool = False) -> tuple[Array, Table]:
-        """Return compact inputs, and the outputs as numbers. `strict` refuses a new label."""
+    def _read_rows(self, X: Any, y: Any, strict: bool = False) -> tuple[Array, Table, Array]:
+        """Return compact inputs, the outputs as numbers, and the rows that have any output.
+
+        `strict` refuses a new label.
+        """
         inputs, x = self._encode(X)
         coder = self._model.outputs.coder(as_in_fit=True, strict=strict)
         table = coder(self._read_outputs(X, y, inputs))
+        rows = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
         if X is not None:
-            scored = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
-            warn_of_unfamiliar(self._model.inputs, inputs.take(scored), x[scored])
-        return x, table
+            warn_of_unfamiliar(self._model.inputs, inputs.take(rows), x[rows])
+        return x, table, rows
 
     def _log_prob(self, x: Array, y: Table, rows: Array) -> Floats:
         """Return the log densities of some rows of y, for their inputs or for one row of them."""
@@ -392,13 +394,11 @@ class NSON(Saved):
 
     def _observed(self, X: Any, y: Any, strict: bool = False) -> tuple[Query, Floats]:
         """Return a query about the rows that have some outputs, and those outputs."""
-        x, table = self._read_rows(X, y, strict)
+        x, table, rows = self._read_rows(X, y, strict)
         refuse_ranges(table.ends())
-        values = table.numbers()
-        rows = np.flatnonzero(~np.isnan(values).all(axis=1))
         if not len(rows):
             raise ValueError("y has no rows with values")
-        return self._query(x[np.zeros_like(rows) if X is None else rows]), values[rows]
+        return self._query(x[np.zeros_like(rows) if X is None else rows]), table.numbers()[rows]
 
     def _query(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Query:
         model = self._model

@@ -170,11 +170,14 @@ def epoch_cost(recipe: Recipe, shape: Shape) -> float:
     return for_rows + math.ceil(shape.rows / recipe.batch_size) * per_step + _PER_EPOCH
 
 
-def scheduled(recipe: Recipe, shape: Shape, work: float, fixed: dict[str, Any]) -> Recipe:
-    """Give a recipe as many epochs as this work pays for, unless the user has set them."""
+def scheduled(
+    recipe: Recipe, shape: Shape, work: float, fixed: dict[str, Any], most_epochs: int | None = None
+) -> Recipe:
+    """Give a recipe the epochs that this work pays for, up to `most_epochs`, or else the user's."""
     steps = math.ceil(shape.rows / recipe.batch_size)
     epochs = min(max(round(work / epoch_cost(recipe, shape)), _LEAST_EPOCHS), _MOST_EPOCHS)
     for_steps = min(math.ceil(_PATIENT_STEPS / steps), _MOST_PATIENCE_FOR_STEPS)
     for_length = max(epochs, fixed.get("max_epochs", 0)) // _EPOCHS_PER_PATIENCE
     patience = max(for_steps, for_length, _LEAST_PATIENCE)
+    epochs = min(epochs, most_epochs or epochs)
     return replace(replace(recipe, max_epochs=epochs, patience=patience), **fixed)

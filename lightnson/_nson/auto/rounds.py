@@ -7,7 +7,6 @@ from another root.
 
 import math
 from concurrent.futures import Executor
-from dataclasses import replace
 
 import numpy as np
 
@@ -72,11 +71,12 @@ class _Planner:
             work = share * costs.budget(shape)
         else:
             work = (_BLIND_MEMBER_SHARE if blind else _MEMBER_SHARE) * costs.budget(shape)
+        most_epochs = _MOST_BLIND_EPOCHS if blind else None
         jobs = []
         for i in range(count):
-            recipe = costs.scheduled(candidates[i % len(candidates)], shape, work, fixed)
-            if blind and "max_epochs" not in fixed:
-                recipe = replace(recipe, max_epochs=min(recipe.max_epochs, _MOST_BLIND_EPOCHS))
+            recipe = costs.scheduled(
+                candidates[i % len(candidates)], shape, work, fixed, most_epochs
+            )
             jobs.append(self._job(recipe, self._measured.sample, random_root=i > 0))
         return jobs
 

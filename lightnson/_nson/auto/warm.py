@@ -93,9 +93,8 @@ def _continued(
 ) -> Member:
     """Return the member with the recipe for its further training."""
     chosen = {name: settings.fixed[name] for name in settings.fixed.keys() & costs.SCHEDULE}
-    recipe = costs.scheduled(replace(member.recipe, **chosen), shape, work, chosen)
-    if blind and "max_epochs" not in chosen:
-        recipe = replace(recipe, max_epochs=min(recipe.max_epochs, _MOST_BLIND_EPOCHS))
+    most_epochs = _MOST_BLIND_EPOCHS if blind else None
+    recipe = costs.scheduled(replace(member.recipe, **chosen), shape, work, chosen, most_epochs)
     return Member(recipe, member.features, member.layout, member.weights)
 
 

@@ -171,19 +171,19 @@ class Marginal(NamedTuple):
             np.where(y >= high, 1.0, inside),
         )
 
+    def _bracket(self, levels: Array) -> tuple[Array, Array]:
+        """Return the lowest and the highest of the kernels' own quantiles, as z (n, levels)."""
+        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        return each.min(axis=1), each.max(axis=1)
+
     def reach(self, tail: float) -> tuple[Array, Array]:
         """Return the values of y (n,) below and above which no kernel has more mass than `tail`."""
-        levels = np.array([tail, 1 - tail])
-        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
-        low = each.min(axis=(1, 2))
-        high = each.max(axis=(1, 2))
-        return self.output.inverse(low), self.output.inverse(high)
+        low, high = self._bracket(np.array([tail, 1 - tail]))
+        return self.output.inverse(low.min(axis=1)), self.output.inverse(high.max(axis=1))
 
     def quantile(self, levels: Array) -> Array:
         """Return the quantiles of y (levels, n), by bisection between the kernels' own."""
-        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
-        low = each.min(axis=1)
-        high = each.max(axis=1)
+        low, high = self._bracket(levels)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             below = self._cdf(middle) < levels

@@ -9,6 +9,7 @@ from lightnson._columns.between import outside, overlap
 from lightnson.backends.arrays import Array
 
 from .arguments import first_fault
+from .kinds import Kinds
 from .query import Query
 
 
@@ -16,9 +17,9 @@ def _refuse_values(query: Query, values: Array, before: Array, ranges: Array) ->
     """Raise if values (D, n) cannot be, or contradict those known before, or the ranges."""
     outputs = query.model.outputs.columns
     names = query.model.output_names
-    impossible: Array = ~np.array([o.possible(own) for o, own in zip(outputs, values, strict=True)])
+    impossible = Kinds(outputs).impossible(values.T)
     if impossible.any():
-        j, cell = first_fault(impossible.T, values.T, names)
+        j, cell = first_fault(impossible, values.T, names)
         raise ValueError(f"known has {cell}, {outputs[j].objection}")
     merged: Array = np.where(np.isnan(values), before, values)
     problems: dict[str, Array] = {

@@ -60,6 +60,15 @@ class Kinds(NamedTuple):
         """The places of those categories that are no booleans."""
         return [i for i in self.categories if not is_boolean(self.outputs[i])]
 
+    @property
+    def bounds(self) -> Array:
+        """The outputs' lowest values and their highest, (2, D)."""
+        return np.array([output.support for output in self.outputs]).T
+
+    def impossible(self, y: Array) -> Array:
+        """Return which values (n, D) their outputs cannot take. NaN counts as possible."""
+        return ~np.transpose([output.possible(y[:, i]) for i, output in enumerate(self.outputs)])
+
     def unrolled(self, cloud: Cloud) -> Cloud:
         """Return the cloud with each circle cut open opposite its mean."""
         if not self.angles:

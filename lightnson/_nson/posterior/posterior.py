@@ -148,7 +148,7 @@ class Posterior:
             lambda marginal, *_: marginal.moments()[0],
             lambda _, cloud: self._kinds.mean(cloud),
         )
-        return np.clip(means, *self._bounds.T)
+        return np.clip(means, *self._kinds.bounds)
 
     def std(self) -> Floats:
         """Return the standard deviation, (n, D).
@@ -410,11 +410,6 @@ class Posterior:
             (component,) = to_host(query.backend, [components[member]])
             parameters = joint_kernels(component, index)
         return KernelMixture(*parameters, kernel=chosen.recipe.kernel, backend=query.backend.name)
-
-    @property
-    def _bounds(self) -> Array:
-        """Each output's lowest and highest value, (D, 2)."""
-        return np.array([self._query.model.outputs.columns[j].support for j in self._columns])
 
     @property
     def _given(self) -> Array:

@@ -41,7 +41,7 @@ def _each_block(query: Query, columns: Sequence[int]) -> Iterator[tuple[slice, K
     step = max(_KNOTS_AT_ONCE // (len(LEVELS) * len(columns)), 1)
     for start in range(0, len(query.x), step):
         rows = slice(start, start + step)
-        block = replace(query, x=query.x[rows])
+        block = query.take(rows)
         found = np.empty((len(block.x), len(LEVELS), len(columns)))
         quantiles(block, found, columns, LEVELS)
         found[..., kinds.categories] = 0

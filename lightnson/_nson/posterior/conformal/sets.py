@@ -8,6 +8,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._nson.model.calibration import Calibration
 from lightnson._nson.model.ensemble import Ensemble
+from lightnson._nson.posterior.kinds import Kinds
 from lightnson._nson.posterior.query import Query
 from lightnson.backends.arrays import Array
 
@@ -15,22 +16,11 @@ from . import ranks
 from .scores import class_scores, density_scores, output_scores, output_values
 
 
-def _bounds(model: Ensemble, columns: Sequence[int]) -> Array:
-    """Return the lowest and the highest values, (2, columns)."""
-    return np.array([model.outputs.columns[j].support for j in columns]).T
-
-
-def _impossible(model: Ensemble, columns: Sequence[int], y: Array) -> Array:
-    return ~np.transpose(
-        [model.outputs.columns[j].possible(y[:, i]) for i, j in enumerate(columns)]
-    )
-
-
 def calibrated(query: Query, y: Array) -> Ensemble:
     """Return the query's model with the scores of its rows, whose outputs are y (n, D)."""
     model = query.model
     columns = range(y.shape[1])
-    for row, j in np.argwhere(_impossible(model, columns, y))[:1]:
+    for row, j in np.argwhere(Kinds.of(query, columns).impossible(y))[:1]:
         raise ValueError(
             f"y has {model.output_names[j]!r} = {y[row, j]:g}, "
             f"{model.outputs.columns[j].objection}, so no set could cover it. "
@@ -38,7 +28,7 @@ def calibrated(query: Query, y: Array) -> Ensemble:
         )
     complete = ~np.isnan(y).any(axis=1)
     density = np.full(len(y), np.nan)
-    density[complete] = density_scores(replace(query, x=query.x[complete]), columns, y[complete])
+    density[complete] = density_scores(query.take(complete), columns, y[complete])
     return replace(model, calibration=Calibration(output_scores(query, y), density))
 
 
@@ -83,18 +73,18 @@ def interval(query: Query, out: Array, columns: Sequence[int], level: float, joi
     boxes = [ranks.box(_complete_scores(query, group, level), level) for group in groups]
     corners = np.hstack(boxes).take(np.searchsorted(ordered, columns), axis=1, mode="clip")
     output_values(query, columns, corners, out)
-    return np.clip(out, *_bounds(query.model, columns), out=out)
+    return np.clip(out, *Kinds.of(query, columns).bounds, out=out)
 
 
 def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the least level (n,) whose conformal region holds each row of y (n, columns)."""
     every = _calibration(query).density
-    if [query.model.outputs.columns[j].kind for j in columns] == ["category"] and not np.isnan(
-        y
-    ).any():
+    kinds = Kinds.of(query, columns)
+    complete = not np.isnan(y).any()
+    if complete and len(columns) == 1 and kinds.categories:
         scores = _complete_scores(query, columns, 0.5)[:, 0]
         return ranks.levels(scores, class_scores(query, columns[0], y[:, 0]))
-    if len(columns) < len(query.model.outputs) or np.isnan(y).any():
+    if len(columns) < len(query.model.outputs) or not complete:
         raise ValueError(
             "credible_level with conformal=True needs all of the model's outputs, with no NaN and "
             "no marginal, since conformalize scored their joint density. For some of them, use "
@@ -107,4 +97,4 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
             f"the outputs, and a region of level 0.9 needs at least {ranks.rows_needed(0.9)}"
         )
     levels = ranks.levels(scores, density_scores(query, columns, y))
-    return np.where(_impossible(query.model, columns, y).any(axis=1), 1.0, levels)
+    return np.where(kinds.impossible(y).any(axis=1), 1.0, levels)
