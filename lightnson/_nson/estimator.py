@@ -242,7 +242,8 @@ class NSON(Saved):
         tol = None if tol is None else checks.number("tol", tol, 0)
         table, x = self._encode(X)
         warn_of_unfamiliar(self._model.inputs, table, x)
-        return self._posterior(x, table.index, tol, random_state)
+        query = self._query(x, tol, random_state)
+        return Posterior(query, range(len(self._model.outputs)), table.index)
 
     def predict(self, X: Any) -> Floats:
         """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y.
@@ -407,12 +408,6 @@ class NSON(Saved):
         if points is None or points.seed != seed:
             points = model.cache["points"] = PointSet(len(model.outputs), seed)
         return Query(model, self._backend(), x, None, tol, points, self.verbose)
-
-    def _posterior(
-        self, x: Array, index: Any = None, tol: float | None = None, random_state: Seed = 0
-    ) -> Posterior:
-        query = self._query(x, tol, random_state)
-        return Posterior(query, range(len(query.model.outputs)), index)
 
     def _adopt(self, model: Ensemble) -> None:
         """Keep a fitted or loaded model, and set the public attributes that describe it."""

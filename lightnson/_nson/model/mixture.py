@@ -148,7 +148,9 @@ class KernelMixture:
 
     def log_prob(self, y: ArrayLike) -> NDArray[Any]:
         """Return log p(y) for y (..., d)."""
-        return self._log_prob(self._whiten(self._points("y", y)))
+        u = self._whiten(self._points("y", y))
+        layout, theta, origin, log_mass = self._canonical(u, self._log_weights())
+        return self._backend.log_prob(layout, theta, origin).reshape(u.shape[:-2]) + log_mass
 
     def sample(self, n: int, *, random_state: Seed = None) -> NDArray[Any]:
         """Return n independent draws, (n, ..., d)."""
@@ -259,10 +261,6 @@ class KernelMixture:
             np.zeros(layout.n_parameters, u.dtype), np.ascontiguousarray(predicted), zeros
         )
         return layout, theta, zeros[..., None], np.logaddexp.reduce(logits, axis=-1)
-
-    def _log_prob(self, u: Array) -> Array:
-        layout, theta, origin, log_mass = self._canonical(u, self._log_weights())
-        return self._backend.log_prob(layout, theta, origin).reshape(u.shape[:-2]) + log_mass
 
     def _split(self, name: str, indices: Sequence[int]) -> tuple[list[int], list[int]]:
         d = self.centers.shape[-1]

@@ -1,6 +1,5 @@
 """A query as plain data with a version, for `Posterior`'s pickles, and back."""
 
-from dataclasses import replace
 from typing import Any
 
 from lightnson._files.old_pickles import as_version_1
@@ -39,7 +38,5 @@ def unpack_query(state: Any) -> Query:
     model = storage.unpack(*upgrade(*state["model"]))
     backend = get_backend(state["backend"], state["n_threads"])
     points = PointSet(len(model.outputs), state["seed"])
-    query = Query(
-        model, backend, state["x"], state["known"], state["tol"], points, state["verbose"]
-    )
-    return replace(query, ranges=state.get("ranges"))
+    fields = {name: state[name] for name in ("x", "known", "tol", "verbose")}
+    return Query(model, backend, points=points, ranges=state.get("ranges"), **fields)

@@ -35,11 +35,6 @@ from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantil
 Floats: TypeAlias = NDArray[np.float64]
 
 
-def _allocate(*shape: int) -> Array:
-    refuse_large(f"a result of shape {shape}", math.prod(shape))
-    return np.empty(shape)
-
-
 class Posterior:
     """The distribution p(y | x) for n rows of inputs, from `NSON.posterior`.
 
@@ -221,7 +216,7 @@ class Posterior:
         y may be a dict, as for `condition`. NaN, or an output that the dict lacks, gives NaN,
         and so does a category. An angle counts from its lower bound.
         """
-        values = self._read_rows(y, "y")
+        values = self._read_rows(y)
         values[:, self._kinds.categories] = np.nan
         for i, output in enumerate(self._kinds.outputs):
             values[:, i] = output.spelt(values[:, i])  # 0.1 + 0.2 is the value 0.3
@@ -277,7 +272,7 @@ class Posterior:
         of a conformal `interval`. That needs all the model's outputs or one category, and no
         `condition`.
         """
-        values = self._read_rows(y, "y")
+        values = self._read_rows(y)
         if checks.choice("conformal", conformal, (False, True)):
             return sets.credible_level(self._query, self._columns, values)
         if self._kinds.categories == [0] and len(self._columns) == 1:
@@ -291,7 +286,7 @@ class Posterior:
         Angles differ by the shorter arc, and classes by 1, which gives half the Brier score.
         y is read as by `marginal_cdf`, and NaN gives NaN.
         """
-        return scoring.crps(self._query, self._columns, self._read_rows(y, "y"))
+        return scoring.crps(self._query, self._columns, self._read_rows(y))
 
     def energy_score(self, y: Any, *, scale: Any = None) -> Floats:
         """Return the energy score, the CRPS of all outputs together, (n,). Lower is better.
@@ -304,7 +299,7 @@ class Posterior:
             scale: A positive number for each output, (D,) or by name, that divides it first.
                 Without it, the output with the largest numbers dominates.
         """
-        values = self._read_rows(y, "y")
+        values = self._read_rows(y)
         scales = arguments.scales(scale, self.output_names, self._named)
         return scoring.energy_score(self._query, self._columns, values, scales)
 
@@ -423,7 +418,9 @@ class Posterior:
 
     def _empty(self, *middle: int) -> Array:
         """Return room for a result (n, ..., D)."""
-        return _allocate(len(self), *middle, len(self._columns))
+        shape = len(self), *middle, len(self._columns)
+        refuse_large(f"a result of shape {shape}", math.prod(shape))
+        return np.empty(shape)
 
     def _from_clouds(
         self, out: Array, summary: OfCloud, least: float = 0, far: bool = False
@@ -467,7 +464,8 @@ class Posterior:
         partial = labels is not None and needed <= {*labels} < {*self.output_names}
         return self._read(y, "y", optional=partial)
 
-    def _read_rows(self, y: Any, argument: str) -> Array:
-        values, ranges = self._read(y, argument)
+    def _read_rows(self, y: Any) -> Array:
+        """Return exact values for each row, (n, D)."""
+        values, ranges = self._read(y, "y")
         arguments.refuse_ranges(ranges)
-        return arguments.by_row(values, len(self), argument)
+        return arguments.by_row(values, len(self), "y")
