@@ -38,7 +38,7 @@ from .model import storage
 from .settings import read_settings
 from .training.continuing import prepare_again, with_fitted_columns
 from .training.fingerprints import warn_of_training_rows
-from .training.rows import prepare, read_validation
+from .training.preparing import prepare, read_validation
 
 Auto: TypeAlias = Literal["auto"]
 

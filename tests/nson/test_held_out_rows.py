@@ -11,7 +11,7 @@ import lightnson as ln
 from lightnson._nson.training import rows as rows_module
 from lightnson._nson.training.copies import is_tally, originals
 from lightnson._nson.training.examples import read_examples
-from lightnson._nson.training.rows import prepare
+from lightnson._nson.training.preparing import prepare
 from lightnson._nson.training.split import split_rows
 
 

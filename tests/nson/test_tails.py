@@ -12,7 +12,7 @@ from lightnson._graphs.graph import GraphNode
 from lightnson._nson.auto.stacking import Distances, stacking_weights
 from lightnson._nson.auto.tails import fit_taper
 from lightnson._nson.training.examples import read_examples
-from lightnson._nson.training.rows import prepare
+from lightnson._nson.training.preparing import prepare
 from lightnson._nson.training.validation import hold_out
 from lightnson._nson.training.widths import fit_width
 from lightnson.backends import get_backend

@@ -18,12 +18,9 @@ from lightnson._nson.settings import Settings
 from lightnson.backends.arrays import Array
 
 from .declared import read_bounds, read_kinds, read_resolution, refuse_impossible
-from .examples import (
-    Examples,
-    read_categorical,
-    read_grids,
-)
-from .rows import Rows, with_limits, with_sample
+from .examples import Examples, read_categorical, read_grids
+from .preparing import with_sample, without_wild_rows
+from .rows import Rows
 from .series import find_windows
 
 _AFRESH = "set warm_start=False to fit afresh"
@@ -133,4 +130,5 @@ def prepare_again(
         label = examples.x.column_label(j)
         drifts = any(j in drift.inputs for drift in inputs.drifts)
         _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label, drifts)
-    return replace(with_limits(examples, sample, inputs, outputs, model.dtype), overlap=overlap)
+    rows = without_wild_rows(examples, sample, inputs, outputs, model.dtype)
+    return replace(rows, overlap=overlap)
