@@ -121,6 +121,7 @@ _IMAGE_DILATIONS = (1, 1, 1)
 _SERIES_DILATIONS = (1, 2, 4, 1)
 _WITHOUT_CONVOLUTIONS = (1, 4)  # the candidates that suit inputs which are no pattern after all
 
+_PEAKED_ONE_IN = 3  # of the candidates, which are adapted where an output has a point mass
 _MOST_RAMPS = 512  # over all inputs, since each is a feature that the first layer must read
 _LEAST_BINS = 4  # fewer add little to the plain input
 _LEAST_ROWS_PER_GRADED_INPUT = 20
@@ -201,7 +202,7 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
         recipe = Recipe(**changes)
         if shape.skewed and recipe.kernel == "student_t":
             recipe = _for_skews(recipe)
-        if shape.peaked and i % 3 == 0 and not shape.whole_table:
+        if shape.peaked and i % _PEAKED_ONE_IN == 0 and not shape.whole_table:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)
         if shape.grid and (shape.placed or i not in _WITHOUT_CONVOLUTIONS):

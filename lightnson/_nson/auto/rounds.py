@@ -25,7 +25,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import costs, judging, recipes, second_round
-from .insurance import with_heavy_tails
+from .heavy_tails import with_heavy_tails
 from .measuring import Measured, measure
 from .tails import with_tapers
 

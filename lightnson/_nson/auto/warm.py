@@ -39,9 +39,8 @@ _MOST_MEMBER_SHARE = 0.25
 _LEAST_RATE = 0.2  # as a share of the recipe's rate, which applies in full if all rows are new
 _MOST_BLIND_EPOCHS = 4  # nothing would stop such a member from overfitting
 _MOST_HELD_OF_NEW = 0.3  # the share of the new rows that all members hold out, at the most
-_FEW_ROWS = (
-    1_000  # a model that does not know how many it has learned from is taken to have so many
-)
+# A model that does not know how many rows it has learned from is taken to have so many.
+_FEW_ROWS = 1_000
 _LEAST_WEIGHING_ROWS = 200  # fewer would give worse weights than the members have
 
 
@@ -119,9 +118,11 @@ def continue_ensemble(
     novelty, too_few = _novelty(model, rows, prints)
     fresh = [unseen(rows, prints, seen) for seen in model.seen]
     every = np.arange(rows.n_runs)
-    common, own = every[:0], [every[:0]] * len(fresh)
     if held is None:
         common, own = _held_runs(settings, rows, fresh, rng)
+    else:
+        common = every[:0]
+        own = [common] * len(fresh)
     learned = np.setdiff1d(every, common)
     if not too_few:
         rows = with_familiarity(rows, learned)

@@ -62,9 +62,8 @@ class Chains:
             inverse_variance = np.exp(-2 * np.clip(log_scale, -LOG_LIMIT, LOG_LIMIT))
             outputs = [*node.parents, *node.outputs]
             squares = node.frame[n_parents:, :, None] ** 2
-            self._precision[outputs] += counted[index] * (squares * inverse_variance[:, None]).sum(
-                0
-            )
+            precision = (squares * inverse_variance[:, None]).sum(axis=0)
+            self._precision[outputs] += counted[index] * precision
             for output in dict.fromkeys(outputs):
                 self._involved[output].append(i)
 
@@ -108,7 +107,9 @@ class Chains:
             placed = self._place(rows)
             step, least_gain, uniform = (numbers[i, j : j + size].reshape(shape) for i in range(3))
             if shape[0] > 1:
-                step, least_gain, uniform = step[placed], least_gain[placed], uniform[placed]
+                step = step[placed]
+                least_gain = least_gain[placed]
+                uniform = uniform[placed]
             component = self.component if len(rows) == z.shape[1] else self.component.take(rows)
             points = z.take(placed, axis=1)
             before = points[j].copy()
@@ -136,12 +137,12 @@ class Chains:
         hidden = self._hidden
         lengths = self._place(np.exp(rng.uniform(*_LEAP_LOG_FACTORS, size)).astype(z.dtype))
         factors = hidden * _LEAP_LENGTH / np.sqrt(np.maximum(hidden.sum(axis=0), 1))
-        first, second = (z.take(self._place(rng.permutation(size)), axis=2) for _ in range(2))
-        first -= second
-        first *= self._place(factors[..., None].astype(z.dtype))
-        first *= lengths
+        step = z.take(self._place(rng.permutation(size)), axis=2)
+        step -= z.take(self._place(rng.permutation(size)), axis=2)
+        step *= self._place(factors[..., None].astype(z.dtype))
+        step *= lengths
         u = loosen(self.component, z, hidden, sliding_window_view(rng.random(size + len(z)), size))
-        proposal, correction = settle(self.component, u + first, hidden)
+        proposal, correction = settle(self.component, u + step, hidden)
         if u is not z:
             correction -= np.nan_to_num(settle(self.component, u, hidden)[1], neginf=0)
         new = self.terms(proposal)

@@ -124,10 +124,9 @@ def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
     shapes = log_maps.shape, edges.shape, codes.shape
     wanted = (len(logged), 4), (len(ramped), 2), matched.shape
     require(shapes == wanted, "its features are malformed")
-    sound = (np.abs(log_maps) <= limits.WEIGHT).all() and (
-        log_maps[:, 1::2] >= 1 / limits.WEIGHT
-    ).all()
-    require(sound, "a logarithmic view has a bad width or scale")
+    bounded = (np.abs(log_maps) <= limits.WEIGHT).all()
+    positive = (log_maps[:, 1::2] >= 1 / limits.WEIGHT).all()
+    require(bounded and positive, "a logarithmic view has a bad width or scale")
     require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
     return features
 

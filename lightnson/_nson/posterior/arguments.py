@@ -83,9 +83,8 @@ class Reader(NamedTuple):
             )
         if array.dtype.kind == "f" and not np.isinf(array).any() and not any(self.coder.labels):
             return array
-        table = read_outputs(
-            array.reshape(-1, n_outputs), argument
-        )  # to convert it, or to find a fault
+        # Read as a table, its labels become codes, and a bad cell is named in the error.
+        table = read_outputs(array.reshape(-1, n_outputs), argument)
         return self._coded(table)[0].reshape(array.shape)
 
     def read(self, y: Any, argument: str, optional: bool) -> tuple[Array, Array | None]:
@@ -138,7 +137,8 @@ def by_row(y: Array, n_rows: int, argument: str) -> Array:
 
 def first_fault(found: Array, y: Array, names: Sequence[str]) -> tuple[int, str]:
     """Return the output of the first marked cell of y (..., n, D), and words for that cell."""
-    *_, row, j = place = np.argwhere(found)[0].tolist()
+    place = np.argwhere(found)[0].tolist()
+    *_, row, j = place
     return j, f"{names[j]!r} = {y[*place]:g} in row {row}"
 
 

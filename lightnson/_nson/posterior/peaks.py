@@ -91,9 +91,8 @@ def mode(query: Query, columns: Sequence[int]) -> Array:
 
     # Rows with no evidence, with values alone and with ranges begin differently, so each kind has
     # chunks of its own.
-    kinds = query.informed.any(axis=0).astype(int) + (query.informed != query.given_mask).any(
-        axis=0
-    )
+    has_ranges = (query.informed != query.given_mask).any(axis=0)
+    kinds = query.informed.any(axis=0).astype(int) + has_ranges
     with query.watching_weights() as report:
         for kind in np.unique(kinds):
             query.each_chunk(run, np.flatnonzero(kinds == kind))

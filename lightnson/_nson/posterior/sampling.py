@@ -105,10 +105,8 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
         draws = result[..., i]
         rounded = query.model.outputs.columns[j].rounded(draws)
         if rounded is not draws:
-            kept = (
-                known[j]
-                if query.ranges is None
-                else known[j] | outside(query.ranges[:, j], rounded)
-            )
+            kept = known[j]
+            if query.ranges is not None:  # rounding must not take a draw out of its range
+                kept = kept | outside(query.ranges[:, j], rounded)
             np.copyto(draws, rounded, where=~kept)
     return result

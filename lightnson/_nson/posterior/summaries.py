@@ -102,7 +102,7 @@ def from_clouds(
     """
     backend = query.backend
     engine = query.engine_with(least)
-    on_device = not query.model.outputs.irregular  # the other kinds' maps and summaries are not
+    on_device = not query.model.outputs.irregular  # those are mapped and summarised on the host
 
     def without_evidence(chunk: Chunk) -> None:
         results = (backend if on_device else np).empty((len(chunk.rows), *out.shape[1:]), out.dtype)

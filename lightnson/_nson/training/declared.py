@@ -62,9 +62,8 @@ def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
 def read_kinds(kinds: Any, names: list[str]) -> list[str]:
     """Return each output's kind, or "auto" or "infer"."""
     if not isinstance(kinds, Mapping):
-        return [
-            checks.choice("output_kinds, unless it is a dict,", kinds, ("auto", "infer"))
-        ] * len(names)
+        kind = checks.choice("output_kinds, unless it is a dict,", kinds, ("auto", "infer"))
+        return [kind] * len(names)
     result = ["auto"] * len(names)
     for j, kind in _by_output("output_kinds", kinds, names).items():
         result[j] = checks.choice(

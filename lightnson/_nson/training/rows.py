@@ -98,7 +98,7 @@ class Rows:
         else:
             rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
             block = self._read(self.source, rows[rows < self.n_rows])[0]
-        # The near ends would flatten a trend in the latest rows, which are held out.
+        # Clipping at the training range would flatten a trend in the latest, held-out rows.
         return block._replace(x=self.inputs.clip(block.x, far=True))
 
     def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:

@@ -74,8 +74,11 @@ class Validation:
         if not missing.any():
             return np.ones((len(member.layout.nodes), len(self.x)), bool)
         unknown = missing & ~ranged(self.limits, missing.shape)
-        nodes = member.structure
-        return np.array([~missing[[*a, *b[:-1]]].any(axis=0) & ~unknown[b[-1]] for a, b in nodes])
+        seen = [
+            ~missing[[*parents, *outputs[:-1]]].any(axis=0) & ~unknown[outputs[-1]]
+            for parents, outputs in member.structure
+        ]
+        return np.array(seen)
 
     def log_density(self, backend: Backend, member: Member) -> Array:
         """Return each row's log density, with missing outputs integrated out."""

@@ -20,7 +20,7 @@ _WIDER = np.append(0.05 * np.arange(1, 6), 0.3 * 1.25 ** np.arange(12))
 # The prior on that logarithm. With few rows it leans to the wide side, where errors do less harm.
 _NARROWING_DEVIATION = 0.1  # of a Gaussian
 _MEAN_WIDENING = 0.15  # of an exponential
-_HOPELESS = 4.0  # nats below the best factor, at which the search in one direction ends
+_MOST_DROP = 4.0  # nats below the best factor, at which the search in one direction ends
 _MOST_CELLS = 20_000  # rows × outputs; these fix the factor to about a percent
 _LEAST_ROWS = 500
 
@@ -40,7 +40,7 @@ def _posterior_mean(log_likelihood: Callable[[float], float], may_narrow: bool) 
     for side in log_priors:
         for log_factor, log_prior in zip(*side, strict=True):
             log_posterior[log_factor] = log_prior + log_likelihood(log_factor)
-            if not log_posterior[log_factor] > max(log_posterior.values()) - _HOPELESS:
+            if not log_posterior[log_factor] > max(log_posterior.values()) - _MOST_DROP:
                 break
     grid, values = np.array(sorted(log_posterior.items())).T
     masses = np.exp(values - values.max()) * np.gradient(grid)
