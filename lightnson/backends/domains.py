@@ -1,6 +1,7 @@
 """What values an output can take, in the model's units, and what that does to its kernels.
 
-* On a line with walls, each kernel is divided by its mass between them.
+* A line may be truncated at one or two ends, its walls. Each kernel is then divided by its mass
+  between them.
 * A line may have cells. An observation there is its cell, and a kernel's term is its mass in it.
   The value that stands for the cell is what children see.
 * On a circle of length 2π, each kernel is cut off opposite its centre, and normalised likewise.
@@ -110,7 +111,7 @@ class Domain:
         return np.where(half > WHOLE / 4, 1.0, 2 * half)
 
     def loosen(self, z: Array, rng: "np.random.Generator") -> Array:
-        """Return values that are spread evenly over that width."""
+        """Return each value moved to a uniformly random place within its cell's `width`."""
         return z + self.width(z) * (rng.random(z.shape) - 0.5) if self.has_cells else z
 
 

@@ -208,9 +208,8 @@ class ReferenceBackend(Backend):
                 u_gradient = share * node.by_u[j]
                 c_gradient = share * node.by_log_c[j]
                 free = np.abs(node.log_bandwidth[j]) < LOG_LIMIT
-                full[rows.log_bandwidth[j]] = (
-                    -(c_gradient + u_gradient * node.u[j]) * free
-                )  # Eq. 30
+                bandwidth_gradient = -(c_gradient + u_gradient * node.u[j])  # Eq. 30
+                full[rows.log_bandwidth[j]] = bandwidth_gradient * free
                 residual_gradient = u_gradient * np.exp(-node.log_bandwidth[j])
                 for link, i in enumerate(range(node.first_link[j], j)):
                     full[rows.slope[j][link]] = -residual_gradient * node.d[i]  # Eq. 30
@@ -220,9 +219,8 @@ class ReferenceBackend(Backend):
                 v_gradient = d_gradient[j].sum(axis=0)
                 full[rows.shift[j]] = -v_gradient * np.exp(-node.log_scale[j])
                 free = np.abs(node.log_scale[j]) < LOG_LIMIT
-                full[rows.log_scale[j]] = (
-                    -(c_gradient.sum(axis=0) * own + v_gradient * node.v[j]) * free
-                )
+                scale_gradient = -(c_gradient.sum(axis=0) * own + v_gradient * node.v[j])
+                full[rows.log_scale[j]] = scale_gradient * free
             offset[rows.dims] = full[rows.shift, :, 0] * row_weights
 
         full = full[..., 0] * row_weights

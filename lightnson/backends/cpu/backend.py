@@ -38,8 +38,8 @@ from .program import Program, Stage
 
 _TILE_ROWS = 192  # predicted rows whose values and gradients, for a batch, stay in the cache
 _MOST_PARTS = 16
-_MOST_SHARDS = 8  # parts whose results must be added up
-_SHARD_WORK = 25_000  # that repays the adding
+_MOST_SHARDS = 8  # a shard is a part whose result must be added to the others'
+_SHARD_WORK = 25_000  # the least work for which a further shard repays that adding
 _PER_MULTIPLICATION = 1 / 50  # in a matrix product
 _PER_COPY = 0.2  # of a number
 _PER_FUNCTION = 0.6  # such as an exponential, or a parameter at a point
@@ -89,7 +89,7 @@ class CpuBackend(Backend):
     name = "cpu"
     summary_rows = 128
     rounds_by_batch = False
-    _least_work = 150_000  # that repays waking a thread
+    _least_work = 150_000  # a smaller part would not repay waking a thread
 
     def _parts(self, work: float, n_items: int) -> int:
         """Return how many parts to make of work whose bits do not depend on that."""
@@ -232,6 +232,7 @@ class CpuBackend(Backend):
         return out
 
     def _operand(self, n_rows: int, n_columns: int, like: Array) -> Array:
+        """Return zeros as `memory.padded` does, but from Python."""
         length: Any = padded_length
         return self.full((n_rows, length.py_func(n_columns, like.itemsize)), 0, like.dtype)
 
@@ -239,7 +240,8 @@ class CpuBackend(Backend):
         width, n = head.hidden.shape
         operands = self._operand(width, n, y), self._operand(n, width, y)
         hidden, transposed = self._in_c_order(head.hidden)
-        self._launch(products.both_operands, 2, hidden, *operands[:: 1 - 2 * transposed])
+        targets = operands[::-1] if transposed else operands
+        self._launch(products.both_operands, 2, hidden, *targets)
 
         tiling = _tiling(layout, n, width)
         n_shards = len(tiling[1]) - 1

@@ -45,7 +45,7 @@ _atanh_series = by_precision(*(tuple(2 / i for i in range(last, 0, -2)) for last
 
 
 def _alternating(degree: int) -> tuple[float, ...]:
-    """Return those of sin(x) / x, for an odd degree, or of cos(x), in powers of x²."""
+    """Return the coefficients in x² of sin(x) / x, for an odd degree, or else of cos(x)."""
     return tuple((-1) ** (i // 2) / math.factorial(i) for i in range(degree, -1, -2))
 
 
@@ -57,7 +57,7 @@ _exp_limit = by_precision(60.0, 600.0)
 
 @inline
 def polynomial(coefficients: Any, x: Lanes) -> Lanes:
-    """Return its value, for coefficients that begin with the highest."""
+    """Evaluate a polynomial whose coefficients begin with that of the highest power."""
     value = coefficients[0] * x + coefficients[1]
     for i in range(2, len(coefficients)):
         value = value * x + coefficients[i]
@@ -96,7 +96,7 @@ def log(x: Lanes) -> Lanes:
 
 @inline
 def cosine_and_sine(turns: Lanes) -> tuple[Lanes, Lanes]:
-    """Return those of 2π · turns, by way of half the angle, for which the series are short."""
+    """Return cos and sin of 2π · turns, by way of half the angle, whose series are short."""
     half = math.pi * (turns - round(turns))
     sine = half * polynomial(_sine_series(half), half * half)
     cosine = polynomial(_cosine_series(half), half * half)

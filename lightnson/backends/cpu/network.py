@@ -46,7 +46,7 @@ def activate_backward(part: Part, slope: Array, upstream: Array, bias_gradient: 
 
 @kernel
 def sum_of_squares(part: Part, values: Array, out: Array) -> None:
-    """Write this part's to its place in `out`, in a fixed order of summation."""
+    """Write this part's sum of squares to its place in `out`, adding in a fixed order."""
     start, stop = span(part, len(values), WIDTH)
     squares = splat(values.dtype.type(0))
     for i in range(start, stop, WIDTH):

@@ -70,13 +70,15 @@ def multiply(a: Array, transposed: bool, b: Array, out: Array, columns: Span, ad
     b is `padded`, holds only those columns, and says how many terms count. Six rows of narrow
     lanes fill the registers. Past the last row, that row is repeated.
     """
-    n, last, zero = a.shape[1], len(out) - 1, narrow_zeros(out)
+    n = a.shape[1]
+    last = len(out) - 1
+    zero = narrow_zeros(out)
     width = NARROW_BYTES // out.itemsize
     for first in range(0, max(len(b), 1), _DEPTH):
         terms = first, min(first + _DEPTH, len(b))
         for lane in range(columns[0], columns[1], width):
             own = lane - columns[0]
-            if b.shape[1] - own < width:  # never; but it spares the loads their own test
+            if b.shape[1] - own < width:  # never true, but the loads then need no test of their own
                 break
             for i in range(0, len(out), 6):
                 i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)

@@ -107,7 +107,7 @@ def _from_log_tail(family: int, log_tail: Lanes) -> Lanes:
 
 @inline
 def _log_mass(family: int, low: Lanes, high: Lanes, width: Lanes) -> tuple[Lanes, Lanes]:
-    """Return it, and by how much the log tail changes between the ends."""
+    """Return the log of the mass between two ends, and how much the log tail changes there."""
     upper = low + high > 0.0  # the difference is taken in the nearer tail
     _, near = _both_sides(family, where(upper, low, -high))
     gap = near - _log_tail(family, where(upper, high, -low))

@@ -98,7 +98,7 @@ class Blas:
         )
 
     def squared_length(self, vector: Array, out: Array) -> None:
-        """Write it to `out` on the device, so that the host need not wait."""
+        """Write vector · vector to `out` on the device, so that the host need not wait."""
         letter, _ = _TYPES[out.dtype.name]
         values = vector.data.ptr
         self._call("cublasSetPointerMode_v2", RESULT_ON_DEVICE)
