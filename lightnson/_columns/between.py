@@ -1,6 +1,5 @@
 """`Between`: outputs of which only a range is known."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,24 @@ import numpy as np
 from lightnson.backends.arrays import Array
 
 from . import frames
+from .kinds.base import open_ends
+
+
+def _is_single(end: Any) -> bool:
+    return np.isscalar(end) or end is None
 
 
 def _n_rows(end: Any) -> int:
     if isinstance(end, Mapping):
         return max(map(_n_rows, end.values()))
-    return 1 if np.isscalar(end) or end is None else len(end)
+    return 1 if _is_single(end) else len(end)
 
 
 def _take(end: Any, rows: Any) -> Any:
     """Return some rows of an end, by position. A single value holds for all of them."""
     if isinstance(end, Mapping):
         return {name: _take(part, rows) for name, part in end.items()}
-    if np.isscalar(end) or end is None:
+    if _is_single(end):
         return end
     if frames.is_tabular(end):
         return frames.wrap(end, "y")[np.arange(len(end))[rows].reshape(-1)].to_native()
@@ -83,7 +87,7 @@ def ends_of(data: Any) -> tuple[Any, Any]:
         pairs = {name: ends_of(p) if has_ranges(p) else (p, p) for name, p in data.items()}
         low, high = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
         return low, high
-    return -math.inf if data.low is None else data.low, math.inf if data.high is None else data.high
+    return open_ends(data.low, data.high)
 
 
 def resolve(low: Array, high: Array, label: str) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from .scaling import location_and_scale
 MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
 RARE = -1  # the code of a category that training saw, but too seldom to tell it apart
 NEW = -2  # and of one that it never saw
+_FEW_LEVELS = 20  # so few labels never count as mostly distinct, however few the rows
 _MOST_RARE_NAMES = 10_000  # that a model remembers; any others count as new
 _LEAST_REPEATED_SHARE = 0.02  # of the rows; if fewer have a level that repeats, it is an identifier
 _TIME_OR_QUANTITY = re.compile(r"\d.*[\s:]|[\s:].*\d")  # such as "12:30" or "5 kg"
@@ -56,6 +57,11 @@ def distinct_keys(values: Array) -> tuple[list[str | None], Array]:
     return max(options, key=lambda keys: len(set(keys))), inverse
 
 
+def hardly_repeat(n_distinct: int, n_rows: int) -> bool:
+    """Return whether so many different labels in so many rows are mostly distinct."""
+    return n_distinct > max(_FEW_LEVELS, n_rows / 2)
+
+
 def are_long_codes(values: Array) -> bool:
     """Return whether these are a few integers that floats cannot tell apart, so no quantity."""
     if values.dtype.kind not in "iuO":
@@ -84,8 +90,7 @@ def find_categories(values: Array, label: str) -> Categories:
         return Categories("constant", [], [])
     # A level that was seen once tells nothing that would carry over to other rows.
     # Where most values are distinct, a pair is likely to be chance too.
-    mostly_distinct = len(counts) > max(20, len(values) / 2)
-    least = 3 if mostly_distinct else 2
+    least = 3 if hardly_repeat(len(counts), len(values)) else 2
     by_count = [name for name, _ in counts.most_common()]
     n_repeated = sum(count >= least for count in counts.values())
     n_levels = min(n_repeated, MOST_LEVELS)

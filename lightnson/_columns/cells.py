@@ -46,6 +46,17 @@ def holds_numbers(values: Array) -> bool:
     return values.dtype.kind in "biuf"
 
 
+def are_whole(values: Array) -> bool:
+    """Return whether all these floats are whole numbers or NaN."""
+    return np.array_equal(values, np.round(values), equal_nan=True)
+
+
+def float_epsilon(values: Array) -> "np.floating":
+    """Return the relative precision of floats: float32's, if they passed through that."""
+    single = np.array_equal(values.astype(np.float32), values)
+    return np.finfo(np.float32 if single else np.float64).eps
+
+
 def _is_missing(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
@@ -92,9 +103,8 @@ def _from_objects(cells: list[Any], label: str) -> Column:
         seconds = [None if item is None else _duration(item) for item in items]
         return Column(np.array(seconds, np.float64), timed=bool(kinds))
     if all_are(numbers.Real | Decimal | np.bool_):
-        return Column(
-            _numbers(items), dtype=Dtype(boolean=bool(kinds) and all_are(bool | np.bool_))
-        )
+        boolean = bool(kinds) and all_are(bool | np.bool_)
+        return Column(_numbers(items), dtype=Dtype(boolean=boolean))
     if all_are(datetime.date | np.datetime64):
         values, zoned = to_datetime64(items, label)
         return Column(values, zoned=zoned)

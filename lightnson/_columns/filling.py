@@ -9,7 +9,7 @@ from lightnson.backends.arrays import Array
 
 from . import frames, text
 from .reading import by_name
-from .writing import CATEGORICAL, fits, new_series
+from .writing import fits, is_categorical, new_series
 
 Cells: TypeAlias = Mapping[int, Any]  # by row
 
@@ -31,9 +31,8 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     index = frames.row_index(series)
     present = series.to_list()
     cells = _as_spelt_in(cells, [*present, *dtype.levels])
-    categorical = dtype.name.lower().startswith(CATEGORICAL)
     new = list(cells.values())
-    if not categorical and (len(cells) < len(series) or fits(new, dtype.name)):
+    if not is_categorical(dtype.name) and (len(cells) < len(series) or fits(new, dtype.name)):
         if index is None:
             return series.scatter(
                 list(cells),

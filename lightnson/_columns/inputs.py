@@ -171,20 +171,23 @@ class Inputs:
     @cached_property
     def n_levels(self) -> list[int]:
         """For each compact column, its number of categories, or 0 for a number."""
-        counts = []
-        for column in self.columns:
-            counts += [len(column.levels)] if column.levels else [0] * len(column.numbers)
-        return counts + [0] * len(self.drifts)
+        return [len(self.columns[j].levels) for j in self.owners] + [0] * len(self.drifts)
 
     @cached_property
     def owners(self) -> list[int]:
-        """For each compact column but the levels, the user's column that it comes from."""
+        """For each compact column but those of `drifts`, the user's column that it comes from."""
         widths = [1 if column.levels else len(column.numbers) for column in self.columns]
         return np.arange(len(widths)).repeat(widths).tolist()
 
     @cached_property
+    def first_places(self) -> dict[int, int]:
+        """For each of the user's columns that is used, the first of its compact columns."""
+        used, firsts = np.unique(self.owners, return_index=True)
+        return dict(zip(used.tolist(), firsts.tolist(), strict=True))
+
+    @cached_property
     def _numbers(self) -> list[Number | None]:
-        """For each compact column, its number, or None for a category or a level."""
+        """For each compact column, its number, or None for a category or a drift."""
         numbers: list[Number | None] = []
         for column in self.columns:
             numbers += [None] if column.levels else column.numbers

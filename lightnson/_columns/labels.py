@@ -10,11 +10,10 @@ from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
 from . import categories, text
-from .cells import Dtype, holds_numbers
+from .cells import Dtype, are_whole, holds_numbers
 from .table import Table
 
 MOST_CLASSES = 1_000
-_FEW_CLASSES = 20  # with more, text that hardly repeats is taken for an identifier
 _DECLARE = "give the output the kind 'category' in output_kinds"
 _TYPES = {"text": str, "integer": int, "float": float, "boolean": lambda name: name == "1"}
 
@@ -48,8 +47,7 @@ def _type_of(values: Array, dtype: Dtype) -> str:
         return "boolean"
     if not holds_numbers(values):
         return "text"
-    numbers = values.astype(np.float64)
-    return "integer" if np.array_equal(np.round(numbers), numbers, True) else "float"
+    return "integer" if are_whole(values.astype(np.float64)) else "float"
 
 
 def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
@@ -72,7 +70,7 @@ def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
     ]
     if names and len(names) + len(unused) <= MOST_CLASSES:
         names.update(map(text.key, unused))
-    is_identifier = not declared and len(names) > max(_FEW_CLASSES, len(values) / 2)
+    is_identifier = not declared and categories.hardly_repeat(len(names), len(values))
     if len(names) > MOST_CLASSES or is_identifier:
         raise ValueError(
             f"{label} has {len(names)} different labels in {len(values)} rows, too many for a "

@@ -6,6 +6,8 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+from .cells import float_epsilon
+
 TOLERANCE = 0.02  # in steps: a value so near to a point of the lattice is that point
 _MOST_DECIMALS = 15
 _MOST_SPELLINGS = 10_000
@@ -48,8 +50,7 @@ class Lattice:
 
 def decimals_of(values: Array) -> int | None:
     """Return the fewest decimals that give all these values, up to float32's rounding."""
-    single = np.array_equal(values.astype(np.float32), values)
-    tolerance = 2 * np.finfo(np.float32 if single else np.float64).eps * np.abs(values)
+    tolerance = 2 * float_epsilon(values) * np.abs(values)
     for decimals in range(_MOST_DECIMALS):
         if (np.abs(np.round(values, decimals) - values) <= tolerance).all():
             return decimals

@@ -126,8 +126,7 @@ def measure_inputs(inputs: Inputs, x: Array, weights: Array) -> Inputs:
     """Return the inputs with the spans, doubts and stand-ins of these unclipped rows (n, C)."""
     sample = _Sample(weights)
     columns = list(inputs.columns)
-    used, firsts = np.unique(inputs.owners, return_index=True)
-    for j, first in zip(used.tolist(), firsts.tolist(), strict=True):
+    for j, first in inputs.first_places.items():
         column = columns[j]
         if column.levels:
             columns[j] = _measure_levels(column, x[:, first], sample)

@@ -4,6 +4,8 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+from .cells import float_epsilon
+
 _LEAST_TIED = 0.05  # with fewer tied rows no kernel can collapse, and the step does not matter
 _MOSTLY = 2 / 3  # the share of rows that a lattice must hold, if it does not hold every value
 _LEAST_POINTS = 8  # and the number of its points that they must then lie on
@@ -38,10 +40,8 @@ def _refined(offsets: Array, step: float, float_error: float) -> float:
 
 def _float_error(values: Array, distinct: Array) -> float:
     """Return the error that floating point leaves in the difference of two values."""
-    # Data that passed through float32 is that coarse, whatever its type is now.
-    single = np.array_equal(distinct.astype(np.float32), distinct)
     largest = np.quantile(np.abs(values), 0.99)
-    return 2 * float(largest * np.finfo(np.float32 if single else np.float64).eps)
+    return 2 * float(largest * float_epsilon(distinct))
 
 
 def _candidate_steps(distinct: Array, counts: Array) -> list[float]:

@@ -25,8 +25,7 @@ _ROUNDING = 1e-6  # of a compact value in float32
 
 def _by_column(inputs: Inputs, x: Array) -> Iterator[tuple[int, Input, Array]]:
     """Yield each column that is used, with its place, and the first of its compact columns."""
-    used, firsts = np.unique(inputs.owners, return_index=True)
-    for j, first in zip(used.tolist(), firsts.tolist(), strict=True):
+    for j, first in inputs.first_places.items():
         yield j, inputs.columns[j], x[:, first]
 
 

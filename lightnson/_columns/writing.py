@@ -7,23 +7,22 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
-from .cells import Dtype
+from .cells import Dtype, are_whole
 from .kinds.base import Output
 from .outputs import Outputs
 
 LIBRARIES = "pandas", "polars", "pyarrow"
-CATEGORICAL = "categor", "enum", "dictionary"
 _DURATIONS = "timedelta", "duration"
-_INTEGERS = "int", "uint"
-
-
-def _are_whole(values: Array) -> bool:
-    return np.array_equal(values, np.round(values), equal_nan=True)
 
 
 def is_integer(dtype: str) -> bool:
     """Return whether a dtype of this name holds integers."""
-    return dtype.lower().startswith(_INTEGERS)
+    return dtype.lower().startswith(("int", "uint"))
+
+
+def is_categorical(dtype: str) -> bool:
+    """Return whether a dtype of this name holds categories."""
+    return dtype.lower().startswith(("categor", "enum", "dictionary"))
 
 
 def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) -> list[Any]:
@@ -36,8 +35,8 @@ def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) 
         labels = output.labels.values
         return [None if value != value else labels[round(value)] for value in values.tolist()]
     if name.startswith(_DURATIONS):
-        return list((np.round(values * 1e6).astype("timedelta64[us]")).tolist())
-    convert = int if name.startswith(_INTEGERS) and _are_whole(values) else float
+        return np.round(values * 1e6).astype("timedelta64[us]").tolist()
+    convert = int if is_integer(name) and are_whole(values) else float
     return [None if value != value else convert(value) for value in values.tolist()]
 
 
@@ -45,7 +44,7 @@ def fits(cells: Sequence[Any], dtype: str) -> bool:
     """Return whether a dtype can hold these cells."""
     name = dtype.lower()
     kinds = {type(cell) for cell in cells} - {type(None)}
-    if name.startswith(_INTEGERS):
+    if is_integer(name):
         limits = np.iinfo(name.partition("[")[0].replace("128", "64"))
         inside = kinds <= {int} and all(limits.min <= c <= limits.max for c in cells if c)
         return inside and not (dtype.isalnum() and dtype.islower() and None in cells)
@@ -61,7 +60,7 @@ def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
     import narwhals.stable.v2 as nw
 
     levels = list(dict.fromkeys([*dtype.levels, *(cell for cell in cells if cell is not None)]))
-    categorical = dtype.name.lower().startswith(CATEGORICAL) and len(levels) == len(dtype.levels)
+    categorical = is_categorical(dtype.name) and len(levels) == len(dtype.levels)
     if library == "pandas":
         import pandas as pd
 

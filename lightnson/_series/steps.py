@@ -6,19 +6,20 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+from .times import TIME
+
 _MOST_STEPS_PER_ROW = 10  # with more, the times are not those of a regular series with gaps
-_TIME = "datetime64[us]"
 _LONG_WEEKEND = np.timedelta64(4, "D")  # by which a month's first or last business day may be off
 
 
 def _ticks(times: Array, monthly: bool) -> Array:
-    return times.astype("datetime64[M]" if monthly else _TIME).astype(np.int64)
+    return times.astype("datetime64[M]" if monthly else TIME).astype(np.int64)
 
 
 def _is_monthly(times: Array) -> bool:
     """Return whether all lie about equally far from their month's start, or all from its end."""
     months = times.astype("datetime64[M]")
-    return any(np.ptp(times - edge.astype(_TIME)) < _LONG_WEEKEND for edge in (months, months + 1))
+    return any(np.ptp(times - edge.astype(TIME)) < _LONG_WEEKEND for edge in (months, months + 1))
 
 
 class Clock(NamedTuple):

@@ -10,7 +10,7 @@ from lightnson._columns.cells import holds_numbers, read_cells
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
-_TIME = "datetime64[us]"
+TIME = "datetime64[us]"
 
 
 class Times(NamedTuple):
@@ -33,8 +33,8 @@ def _of_index(index: Any, argument: str) -> Times | None:
     if index.dtype.kind == "m":
         return Times(np.datetime64(0, "us") + index.to_numpy("timedelta64[us]"))
     if hasattr(index, "tz"):
-        utc = None if index.tz is None else index.tz_convert(None).to_numpy(_TIME)
-        return Times(index.tz_localize(None).to_numpy(_TIME), utc)
+        utc = None if index.tz is None else index.tz_convert(None).to_numpy(TIME)
+        return Times(index.tz_localize(None).to_numpy(TIME), utc)
     if index.dtype.kind in "iuf":
         return None
     label = f"the index of {argument}"
@@ -47,14 +47,14 @@ def _of_index(index: Any, argument: str) -> Times | None:
 
 
 def _of_column(data: Any, table: Table, j: int) -> Times:
-    values = table.columns[j].astype(_TIME)
+    values = table.columns[j].astype(TIME)
     if j not in table.zoned:
         return Times(values)
     found = frames.wrap(data, table.argument)
     column = found.get_column(found.columns[j]) if frames.is_frame(found) else found
     if not getattr(getattr(column, "dtype", None), "time_zone", None):
         return Times(values, values)
-    return Times(column.dt.replace_time_zone(None).to_numpy().astype(_TIME), values)
+    return Times(column.dt.replace_time_zone(None).to_numpy().astype(TIME), values)
 
 
 def find_times(data: Any, table: Table, needed: bool) -> Times | None:

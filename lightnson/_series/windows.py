@@ -13,7 +13,7 @@ from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
 from .steps import Clock
-from .times import Times, find_times, on_one_clock, warn_of_holes
+from .times import TIME, Times, find_times, on_one_clock, warn_of_holes
 
 _GAPS = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
 
@@ -126,7 +126,7 @@ def _as_array(columns: dict[str, Array], n_rows: int) -> Array:
     numeric = all(values.dtype.kind == "f" for values in columns.values())
     array = np.empty((n_rows, len(columns)), np.float64 if numeric else object)
     for j, values in enumerate(columns.values()):
-        array[:, j] = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
+        array[:, j] = values.astype(TIME) if values.dtype.kind == "M" else values
     return array
 
 

@@ -12,7 +12,7 @@ from lightnson.backends.domains import Domain
 
 
 def open_ends(low: float | None, high: float | None) -> tuple[float, float]:
-    """Return two ends with infinity for None, which stands for it in a file."""
+    """Return two ends with infinity for None, which stands for it in a file or a `Between`."""
     return -math.inf if low is None else low, math.inf if high is None else high
 
 

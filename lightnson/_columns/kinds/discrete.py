@@ -66,11 +66,16 @@ class DiscreteOutput(Output):
         heights = np.cumsum([0, *widths])
         return heights - np.interp(0, smooth, heights)
 
+    @property
+    def _widths(self) -> Array:
+        """For each stretch between knots, the width of its cells in z."""
+        return np.diff(self._heights) / np.diff(self.knots)
+
     @cached_property
     def _log_slopes(self) -> Array:
         """For each stretch between knots: the log width of cells that count by density, else 0."""
         heights = self._heights
-        widths = np.diff(heights) / np.diff(self.knots)
+        widths = self._widths
         fine = widths < _FINEST_CELL * (1 + np.minimum(abs(heights[:-1]), abs(heights[1:])))
         fine[[0, -1]] &= [self.first is None, self.last is None]
         return np.where(fine, np.log(widths), 0)
@@ -78,7 +83,7 @@ class DiscreteOutput(Output):
     @cached_property
     def domain(self) -> Domain:
         heights = self._heights
-        widths = np.diff(heights) / np.diff(self.knots)
+        widths = self._widths
         steps = np.where(self._log_slopes, 0, widths)
         for end, index in (0, self.first), (-1, self.last):
             if index is not None:

@@ -116,16 +116,12 @@ class PointMassOutput(RealOutput):
     def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
         low = self.spelt(low)
         high = self.spelt(high)
-        least, most = self.support
         found = []
         for side, end in enumerate([low, high]):
             index, on_mass = self._mass_at(end)
             with np.errstate(invalid="ignore"):
                 found.append(np.where(on_mass, self._edges[index, side], self._smooth(end)[0]))
-        below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, found[0]))
-        above = np.where(
-            high < least, -math.inf, np.where(high >= most, self.domain.high, found[1])
-        )
+        below, above = self._out_to_walls(low, high, *found)
         return np.maximum(below, self.domain.low), np.minimum(above, self.domain.high)
 
     def possible(self, y: Array) -> Array:

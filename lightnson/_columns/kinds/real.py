@@ -68,9 +68,18 @@ class RealOutput(Output):
         return y if self.low is None and self.high is None else np.clip(y, *self.support)
 
     def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
-        least, most = self.support
         with np.errstate(invalid="ignore"):
-            below, above = (self.map.forward(np.clip(end, least, most))[0] for end in (low, high))
+            below, above = (self.map.forward(np.clip(end, *self.support))[0] for end in (low, high))
+        return self._out_to_walls(low, high, below, above)
+
+    def _out_to_walls(
+        self, low: Array, high: Array, below: Array, above: Array
+    ) -> tuple[Array, Array]:
+        """Return the ends in z, `below` and `above`, of the ranges from `low` to `high` in y.
+
+        An end that reaches its bound moves to the wall, and a range beyond the bounds is empty.
+        """
+        least, most = self.support
         below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, below))
         above = np.where(high < least, -math.inf, np.where(high >= most, self.domain.high, above))
         return below, above
