@@ -19,6 +19,7 @@ from .labels import Labels
 from .measuring_cells import Tally, find_lattice, measure_discrete, rating
 from .output_map import OutputMap
 from .outputs import AnyOutput, Outputs
+from .relations import exactly_related
 from .rounding import find_step
 from .scaling import bulk_reach, location_and_scale
 from .table import Table
@@ -42,13 +43,6 @@ _LEAST_MASS_SHARE = 0.003
 _MASS_NEIGHBOURS = 5
 _MASS_RATIO = 5
 _MOST_MASSES = 128
-
-# The search for outputs that follow from others, in standardised units.
-_MOST_RELATED_ROWS = 5_000
-_LEAST_SPARE_ROWS = 5  # with no more rows than columns, any columns are related
-_LARGEST_VALUE = 1e3  # the rounding error of a larger one's square would hide a zero variance
-_ZERO_VARIANCE = 1e-12
-_ZERO_LINK = 1e-6  # a smaller entry of a projection is rounding error
 
 # A gross error lies this many times farther out than all but this share of the values.
 _OUTLIER_GAP = 30
@@ -229,21 +223,6 @@ def _warn_of_peak(label: str, output: RealOutput, exact: Tally) -> None:
         )
 
 
-def _exactly_related(z: Array) -> list[list[int]]:
-    """Return the sets of columns of z (n, D) in which one is a linear function of the others."""
-    z = z[~np.isnan(z).any(axis=1)][:_MOST_RELATED_ROWS]
-    z = z[np.abs(z).max(axis=1, initial=0) < _LARGEST_VALUE]
-    if len(z) < z.shape[1] + _LEAST_SPARE_ROWS:
-        return []
-    z = z - z.mean(axis=0)
-    variances, directions = np.linalg.eigh(z.T @ z / len(z))
-    null_space = directions[:, variances < _ZERO_VARIANCE]
-    # The projection onto the null space links two columns only if a relation has both.
-    related = np.abs(null_space @ null_space.T) > _ZERO_LINK
-    groups = {tuple(np.flatnonzero(row).tolist()) for row in related}
-    return sorted(list(group) for group in groups if len(group) > 1)
-
-
 def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyOutput]:
     """Warn of real outputs that are constant or exactly related, and give the latter a floor."""
     real = {j: column for j, column in enumerate(columns) if type(column) is RealOutput}
@@ -254,7 +233,7 @@ def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyO
     places = list(real)
     centres = [column.map.centre for column in real.values()]
     scales = [column.map.scale for column in real.values()]
-    for group in _exactly_related((values[:, places] - centres) / scales) if real else ():
+    for group in exactly_related((values[:, places] - centres) / scales) if real else ():
         related = [places[i] for i in group]
         warn(
             f"the columns {listed([y.labels[j] for j in related])} of y are exactly related, so "
