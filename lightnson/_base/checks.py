@@ -13,6 +13,8 @@ import numpy as np
 Label: TypeAlias = int | str  # a column, by index or by name
 Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
 
+_MOST_LISTED = 8  # items in a message
+
 
 def is_integer(value: Any) -> bool:
     """Return whether this is a whole-number type other than bool."""
@@ -95,10 +97,11 @@ def position(argument: str, label: Any, names: Sequence[str], what: str = "outpu
     )
 
 
-def listed(items: Sequence[Any], most: int = 8) -> str:
+def listed(items: Sequence[Any]) -> str:
     """Return the first few items, for a message."""
-    shown = ", ".join(repr(item) for item in items[:most])
-    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+    shown = ", ".join(repr(item) for item in items[:_MOST_LISTED])
+    n_more = len(items) - _MOST_LISTED
+    return f"{shown} and {n_more} more" if n_more > 0 else shown
 
 
 def warn(message: str) -> None:

@@ -14,7 +14,7 @@ from . import text
 from .cells import exceeds_floats, holds_numbers
 from .scaling import location_and_scale
 
-MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
+_MOST_LEVELS = 1_000  # of one category; rarer ones share the features of an unseen one
 RARE = -1  # the code of a category that training saw, but too seldom to tell it apart
 NEW = -2  # and of one that it never saw
 _FEW_LEVELS = 20  # so few labels never count as mostly distinct, however few the rows
@@ -72,7 +72,7 @@ def are_long_codes(values: Array) -> bool:
     codes = set(values.tolist()) - {None}
     known = floats[~np.isnan(floats)]
     merged = len(np.unique(known)) < len(codes) or not location_and_scale(known)[1]
-    return merged and 1 < len(codes) <= min(MOST_LEVELS, len(values) / 2)
+    return merged and 1 < len(codes) <= min(_MOST_LEVELS, len(values) / 2)
 
 
 def find_categories(values: Array, label: str) -> Categories:
@@ -93,7 +93,7 @@ def find_categories(values: Array, label: str) -> Categories:
     least = 3 if hardly_repeat(len(counts), len(values)) else 2
     by_count = [name for name, _ in counts.most_common()]
     n_repeated = sum(count >= least for count in counts.values())
-    n_levels = min(n_repeated, MOST_LEVELS)
+    n_levels = min(n_repeated, _MOST_LEVELS)
     levels = sorted(by_count[:n_levels], key=lambda name: name or "")
     if sum(counts[name] for name in levels) < _LEAST_REPEATED_SHARE * len(values):
         example = keys[0] or keys[-1] or ""
@@ -103,9 +103,9 @@ def find_categories(values: Array, label: str) -> Categories:
                 "If they are times or quantities, convert them to dates or numbers"
             )
         return Categories("identifier", [], [])
-    if n_repeated > MOST_LEVELS:
+    if n_repeated > _MOST_LEVELS:
         warn(
-            f"{label} has {len(counts)} categories; the {MOST_LEVELS} most frequent are told "
+            f"{label} has {len(counts)} categories; the {_MOST_LEVELS} most frequent are told "
             "apart, and the others are treated as one"
         )
     return Categories("categorical", levels, by_count[n_levels:][:_MOST_RARE_NAMES])

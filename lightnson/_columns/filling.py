@@ -34,21 +34,17 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     new = list(cells.values())
     if not is_categorical(dtype.name) and (len(cells) < len(series) or fits(new, dtype.name)):
         if index is None:
-            return series.scatter(
-                list(cells),
-                nw.new_series("", new, backend=series.implementation).cast(series.dtype),
-            )
+            values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
+            return series.scatter(list(cells), values)
         native = series.to_native().copy()
         native.iloc[list(cells)] = type(native)(new, dtype=native.dtype).array
         return nw.from_native(native, series_only=True)
     merged = [cells.get(row, cell) for row, cell in enumerate(present)]
     levels = tuple(dict.fromkeys([*dtype.levels, *merged]))
     result = new_series(library, series.name, merged, dtype._replace(levels=levels))
-    return (
-        result
-        if index is None
-        else nw.from_native(result.to_native().set_axis(index), series_only=True)
-    )
+    if index is None:
+        return result
+    return nw.from_native(result.to_native().set_axis(index), series_only=True)
 
 
 def _filled_array(array: Array, cells: Cells) -> Array:

@@ -100,7 +100,7 @@ class Cells:
         return distinct and len(self.columns) % (self.height * self.width) == 0
 
 
-def find_cells(grid: Any, names: Sequence[str], what: str) -> Cells | None:
+def _find_cells(grid: Any, names: Sequence[str], what: str) -> Cells | None:
     """Return the cells of the argument `input_grid` or `output_grid`, if it fits these columns."""
     if grid is None:
         return None
@@ -127,7 +127,7 @@ def find_grids(
     input_grid: Any, output_grid: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[Cells | None, Cells | None]:
     """Return the cells of both grids, for inputs and outputs of these names."""
-    cells = find_cells(input_grid, inputs, "input"), find_cells(output_grid, outputs, "output")
+    cells = _find_cells(input_grid, inputs, "input"), _find_cells(output_grid, outputs, "output")
     if output_grid is not None and (input_grid is None or input_grid.shape != output_grid.shape):
         raise ValueError(
             "output_grid gives each output a place on input_grid, so both need the same shape, "

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
-from .kinds.discrete import FEW_VALUES, PILE, DiscreteOutput
+from .kinds.discrete import FEW_VALUES, PILE, WIDEST_CELL, DiscreteOutput
 from .labels import MOST_CLASSES, Labels
 from .lattice import TOLERANCE, Lattice, decimals_of, lattice_of
 from .output_map import OutputMap
@@ -27,6 +27,9 @@ _WINDOW = 0.15  # in deviations, on each side: a value is compared with its neig
 _PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
 _LEAST_GAIN = 5.0  # nats over all the rows, from which the data are taken to favour some values
 _MOST_STEPS = 2.0**50  # beyond this, floats cannot count them
+# Values are short if they lie within so many steps of zero: steps of their last decimal, or of 1.
+_MOST_DECIMAL_STEPS = 1e6
+_MOST_WHOLE_STEPS = 1e12
 
 
 class Tally(NamedTuple):
@@ -52,7 +55,8 @@ def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
 def _decimal_lattice(tally: Tally) -> Lattice | None:
     """Return the lattice of the last decimal, if the values are short enough to show one."""
     decimals = decimals_of(tally.values)
-    if decimals is None or np.abs(tally.values).max() * 10**decimals > 1e6 ** (2 - (decimals > 0)):
+    most_steps = _MOST_DECIMAL_STEPS if decimals else _MOST_WHOLE_STEPS
+    if decimals is None or np.abs(tally.values).max() * 10**decimals > most_steps:
         return None
     return lattice_of(tally.values, 0.0, 10.0**-decimals)
 
@@ -74,9 +78,8 @@ def _is_closed(indices: Array, counts: Array) -> bool:
         return True
     inner = counts[1] if abs(indices[1] - indices[0]) == 1 else 0
     # Counts that fall off like Poisson's: each ratio of neighbours is about half the last.
-    return bool(
-        counts[0] * min(counts[0] / (inner + 1), 2) / 2 >= _LEAST_EXPECTED_ROWS + (inner == 0)
-    )
+    expected_beyond = counts[0] * min(counts[0] / (inner + 1), 2) / 2
+    return bool(expected_beyond >= _LEAST_EXPECTED_ROWS + (inner == 0))
 
 
 def _found_ends(tally: Tally, lattice: Lattice, declared: bool) -> tuple[int | None, int | None]:
@@ -130,9 +133,8 @@ def _factors(indices: Array, counts: Array, knots: Array, reach: int) -> Array:
     around, sizes = _expected_counts(indices, ordinary, indices[~piled], reach)
     own = counts[~piled, None]
     others_around = (around - 1 / sizes)[:, None]
-    gains = (own * np.log((own - 1 + _PSEUDO_COUNTS) / (others_around + _PSEUDO_COUNTS))).sum(
-        axis=0
-    )
+    ratios = (own - 1 + _PSEUDO_COUNTS) / (others_around + _PSEUDO_COUNTS)
+    gains = (own * np.log(ratios)).sum(axis=0)
     pseudo_count = _PSEUDO_COUNTS[gains.argmax()] if gains.max() > _LEAST_GAIN else math.inf
 
     held = np.diff(np.cumsum([0, *counts])[np.searchsorted(indices, knots)]) / np.diff(knots)
@@ -151,7 +153,7 @@ def _with_cells(
     counts = np.bincount(which, tally.counts).astype(int)
     piled = (counts > PILE * counts.sum()) & (len(indices) > FEW_VALUES)
     centre, scale = location_and_scale(indices[~piled].repeat(counts[~piled]))
-    scale = max(scale, 1 / 1.5)
+    scale = max(scale, 1 / WIDEST_CELL)
     outer = indices[0] - 1 if first is None else first, indices[-1] + 1 if last is None else last
     knotted = np.append(indices[np.argsort(-counts, kind="stable")[:_MOST_KNOTTED]], outer)
     knots = np.unique([knotted - 0.5, knotted + 0.5])

@@ -21,7 +21,7 @@ from lightnson.backends.curves import Skew as Skew
 from lightnson.backends.curves import Taper as Taper
 
 _POWER = 4  # `inverse` raises to this power by squaring twice
-TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
+_TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
 
 
 class Bound(NamedTuple):
@@ -82,7 +82,7 @@ class OutputMap:
         log_slope = np.full(y.shape, -math.log(self.scale))
         for bound, reach, margin in self.bounds:
             distance = (y - bound) / reach
-            near = np.where(distance <= TOUCHING, margin / abs(reach), np.minimum(distance, 1))
+            near = np.where(distance <= _TOUCHING, margin / abs(reach), np.minimum(distance, 1))
             stretch = near ** (-1 / _POWER)
             bent = (bound - self.centre + reach * (1 - _POWER * (stretch - 1))) / self.scale
             z = np.where(distance < 1, bent, z)

@@ -11,7 +11,7 @@ from .cells import Dtype, are_whole
 from .kinds.base import Output
 from .outputs import Outputs
 
-LIBRARIES = "pandas", "polars", "pyarrow"
+_LIBRARIES = "pandas", "polars", "pyarrow"
 _DURATIONS = "timedelta", "duration"
 
 
@@ -80,8 +80,8 @@ def to_frame(outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: 
     """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas."""
     import narwhals.stable.v2 as nw
 
-    library = outputs.library if outputs.library in LIBRARIES else "pandas"
-    known = outputs.dtypes and outputs.library in ("", *LIBRARIES)
+    library = outputs.library if outputs.library in _LIBRARIES else "pandas"
+    known = outputs.dtypes and outputs.library in ("", *_LIBRARIES)
     parts = {}
     for j, name, values in zip(columns, names, y.T, strict=True):
         output = outputs.columns[j]

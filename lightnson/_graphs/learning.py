@@ -60,10 +60,10 @@ class Dependence:
         marginal = np.diag(joint)
         return np.maximum(copula, marginal[:, None] + marginal - joint)
 
-    def _next(self, merits: Array, placed: Array) -> int:
-        """Return the best output that may come next."""
+    def _next(self, scores: Array, placed: Array) -> int:
+        """Return the output with the highest score, among those that may come next."""
         allowed = ~placed & ~self._last if (~placed & ~self._last).any() else ~placed
-        return int(np.argmax(np.where(allowed, merits, -np.inf)))
+        return int(np.argmax(np.where(allowed, scores, -np.inf)))
 
     def _root(self, wanted: int | None) -> int:
         """Return the wanted output if it may come first, or else the one that tells most."""
@@ -191,7 +191,8 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
         raise ValueError(f"learn_graph needs at least 2 rows of y, got {table.n_rows}")
     stride = math.ceil(table.n_rows / _MOST_ROWS)
     labels = [find_labels(table, j, declared=False) for j in range(len(table.columns))]
-    values = Coder(labels, True, True)(table).exact_numbers(slice(None, None, stride))
+    coder = Coder(labels, fitted_on_array=True, as_in_fit=True)
+    values = coder(table).exact_numbers(slice(None, None, stride))
     categories = {j: found for j, found in enumerate(labels) if found}
     codes = values.copy() if categories else values
     for j, found in categories.items():  # in the order in which they tell most about the others

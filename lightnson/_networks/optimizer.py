@@ -7,7 +7,8 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import BETA1, BETA2, Backend, Buffers, Step
 
-_YOUNG = 9  # until it reaches its horizon, the average spans about a ninth of the steps so far
+# Until it reaches its horizon, the average spans about a ninth of the steps so far.
+_EARLY_AVERAGING = 9
 
 
 class AdamW:
@@ -62,10 +63,11 @@ class AdamW:
         """Return a `Step` for each of the next updates, as rows on the host, and count them."""
         numbers = self.count + 1 + np.arange(len(rates))
         self.count += len(rates)
+        early_share = _EARLY_AVERAGING / (_EARLY_AVERAGING + numbers)
         fields = {
             "rate": rates,
             "max_norm": np.full(len(rates), self._max_norm),
-            "averaging": np.maximum(1 / self._horizon, _YOUNG / (_YOUNG + numbers)),
+            "averaging": np.maximum(1 / self._horizon, early_share),
             "first_unbias": 1 / (1 - BETA1**numbers),
             "second_unbias": 1 / (1 - BETA2**numbers),
         }

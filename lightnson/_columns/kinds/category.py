@@ -24,7 +24,7 @@ _PRIOR_ROWS = 3  # a class's mean is drawn towards the others' as if by so many 
 class CategoryOutput(Output):
     """Both y and z are the class's code."""
 
-    labels: Labels = field()  # it has no default here
+    labels: Labels = field()  # this hides the default of `Output`, so labels are required
     codes: list[list[float]]  # (views, classes): what children see
     kind: str = "category"
 
@@ -91,11 +91,8 @@ def class_scores(y: Array, j: int, n_classes: int, categories: Collection[int]) 
     sums = np.column_stack([np.bincount(classes, column, n_classes) for column in profiles.T])
     means = sums / (counts + _PRIOR_ROWS)
     _, sizes, directions = np.linalg.svd(means * np.sqrt(counts), full_matrices=False)
-    return (
-        (directions[:_N_SCORES] @ means.T)
-        / np.maximum(sizes[:_N_SCORES, None], 1e-9)
-        * np.sqrt(len(classes))
-    )
+    scores = directions[:_N_SCORES] @ means.T
+    return scores / np.maximum(sizes[:_N_SCORES, None], 1e-9) * np.sqrt(len(classes))
 
 
 def measure_category(
@@ -107,7 +104,6 @@ def measure_category(
     indicators = np.eye(n_classes)[np.argsort(-counts, kind="stable")]
     codes = indicators[min(1, n_classes - 1) :]
     if len(codes) > _MOST_INDICATORS:
-        codes = np.vstack([class_scores(y, j, n_classes, categories), indicators])[
-            :_MOST_INDICATORS
-        ]
+        scores = class_scores(y, j, n_classes, categories)
+        codes = np.vstack([scores, indicators])[:_MOST_INDICATORS]
     return CategoryOutput(labels, codes.tolist())

@@ -17,7 +17,7 @@ from .base import Output, open_ends
 
 FEW_VALUES = 12  # so few take no skew, and count as a rating even if an end is open
 PILE = 0.1  # the share of the rows from which one value says nothing of the others' shape
-_WIDEST_CELL = 1.5
+WIDEST_CELL = 1.5  # in z
 _FINEST_CELL = 1e-4  # times 1 + |z|; float32 could not tell finer ones, so they count by density
 
 
@@ -62,7 +62,7 @@ class DiscreteOutput(Output):
         """z at the knots."""
         counts = np.diff(self.knots)
         smooth, _ = self.map.forward(self.lattice.origin + self.lattice.step * np.array(self.knots))
-        widths = np.minimum(np.diff(smooth) * self.factors, _WIDEST_CELL * counts)
+        widths = np.minimum(np.diff(smooth) * self.factors, WIDEST_CELL * counts)
         heights = np.cumsum([0, *widths])
         return heights - np.interp(0, smooth, heights)
 

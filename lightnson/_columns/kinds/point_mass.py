@@ -62,20 +62,25 @@ class PointMassOutput(RealOutput):
         steps = WHOLE * (np.arange(len(origins)) % 2)
         walls = [y if math.isinf(y) else float(self._smooth(np.array(y))[0]) for y in self.walls]
         if self.masses[0] == self.low:
-            starts, origins, steps = np.delete(starts, 1), origins[1:], steps[1:]
+            starts = np.delete(starts, 1)
+            origins = origins[1:]
+            steps = steps[1:]
             walls[0] = -math.inf
         if self.masses[-1] == self.high:
-            starts, origins, steps = np.delete(starts, -2), origins[:-1], steps[:-1]
+            starts = np.delete(starts, -2)
+            origins = origins[:-1]
+            steps = steps[:-1]
             walls[1] = math.inf
         return Domain(LINE, walls[0], walls[1], Pieces(starts, origins, steps))
 
     @property
     def is_sound(self) -> bool:
         low, high = self.support
-        counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0 <= self.peak_width
+        counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0
         ordered = counted and (np.diff(self.masses) > 0).all()
         inside = ordered and low <= self.masses[0] and self.masses[-1] <= high
-        return bool(inside) and (not self.lattice or self.lattice.step > 0) and super().is_sound
+        widths_valid = self.peak_width >= 0 and (not self.lattice or self.lattice.step > 0)
+        return bool(inside) and widths_valid and super().is_sound
 
     def _mass_at(self, y: Array) -> tuple[Array, Array]:
         """Return the index of the nearest mass, and whether y is that mass."""
@@ -98,9 +103,8 @@ class PointMassOutput(RealOutput):
         edges = self._edges[index]
         clearance = _CLEARANCE * (1 + np.abs(z))
         above = np.maximum(z, edges[..., 1] + clearance)
-        z = np.where(
-            y > np.take(self.masses, index), above, np.minimum(z, edges[..., 0] - clearance)
-        )
+        below = np.minimum(z, edges[..., 0] - clearance)
+        z = np.where(y > np.take(self.masses, index), above, below)
         log_slope = np.where((y < low) | (y > high), -np.inf, log_slope)
         at_mass = -math.log(self.peak_width or 1)
         log_slope = np.where(on_mass, at_mass, np.where(np.isnan(y), 0, log_slope))
