@@ -18,13 +18,19 @@ from .times import TIME, Times, find_times, on_one_clock, warn_of_holes
 _GAPS = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
 
 
+def _as_text(label: Any) -> str | None:
+    """Return a label as text, or None for a gap. Integers have been read as floats."""
+    if label is None or label != label:
+        return None
+    return str(label).removesuffix(".0") if isinstance(label, float) else str(label)
+
+
 def _typed(table: Table, j: int) -> Array:
     """Return a column as floats, times or labels, each of which can hold a gap."""
     values = table.columns[j]
     label = table.column_label(j)
     if j in table.categorical:  # labels become text, which every library can hold as categories
-        cells = [None if cell != cell else cell for cell in values.tolist()]
-        return np.array([c if c is None else str(c).removesuffix(".0") for c in cells], object)
+        return np.array([_as_text(cell) for cell in values.tolist()], object)
     if not holds_numbers(values):
         is_dated = values.dtype.kind == "O" and text.holds_dates(values, label)
         return dates.parse_column(values, label)[0] if is_dated else values
@@ -72,7 +78,7 @@ def _covariates_by_step(
 ) -> dict[str, Array]:
     """Return the covariates at the series' steps, and with `horizon=0` at all later ones."""
     length = steps[-1] + 1
-    if clock and times is not None:
+    if clock and times is not None and len(times):
         own_steps = clock.steps(times, "covariates")
     else:
         own_steps = np.append(steps, length + np.arange(table.n_rows))[: table.n_rows]

@@ -63,6 +63,18 @@ def test_a_categorical_covariate_stays_one(frame):
     assert model.output_names_ == ["load[t+1]"]
 
 
+def test_labels_that_end_like_a_whole_float_stay_apart():
+    known = pd.DataFrame({"release": pd.Categorical(["v1", "v1.0"] * 2)})
+    X, _ = ln.windows(np.arange(4.0), history=1, horizon=1, covariates=known)
+    assert X["release[t+1]"].tolist() == ["v1.0", "v1", "v1.0"]
+
+
+def test_covariates_with_times_but_no_rows_are_refused_by_name():
+    series = pd.Series(np.arange(4.0), pd.date_range("2024", periods=4), name="load")
+    with pytest.raises(ValueError, match="covariates must cover"):
+        ln.windows(series, history=1, horizon=1, covariates=series[:0].rename("price"))
+
+
 TIMES = {
     "hours": pd.date_range("2024-03-30", periods=40, freq="h", tz="Europe/Berlin"),
     "days": pd.date_range("2024-03-10", periods=40, freq="D", tz="Europe/Berlin"),
