@@ -49,3 +49,8 @@ def test_a_noisy_parabola_is_bounded_from_below():
     density = stats.norm.pdf(grid[:, None] - squares).mean(axis=1)
     truth = -step * density @ np.log(density) - stats.norm.entropy()
     assert 0.7 * truth < information(a, a**2 + noise) < truth
+
+
+def test_an_empty_column_beside_a_category_gives_no_warning():
+    y = {"kind": ["a", "b"] * 10, "empty": np.full(20, np.nan), "size": np.arange(20.0)}
+    assert len(ln.learn_graph(y).edges) == 2

@@ -71,7 +71,7 @@ def _profiles(y: Array, categories: Collection[int]) -> Array:
         if j in categories:
             commonest = np.argsort(-np.bincount(column[known].astype(int)))[:_MOST_CONTRASTS]
             features += [np.where(known, column == code, np.nan) for code in commonest]
-        else:
+        elif known.any():
             features.append(np.where(known, np.searchsorted(np.sort(column), column), np.nan))
     table = np.column_stack(features)
     table = np.nan_to_num(table - np.nanmean(table, axis=0))
