@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test examples lint api gpu
+.PHONY: demo test examples lint api figures gpu
 
 demo: .venv/tutorials.installed
 	$(BIN)/python tutorials/01_image_patches.py $(ARGS)
@@ -14,6 +14,10 @@ examples: .venv/test.installed
 
 api: .venv/test.installed
 	$(BIN)/python docs/make_api.py
+
+figures: .venv/tutorials.installed
+	$(BIN)/python docs/make_figure.py
+	$(BIN)/python tutorials/01_image_patches.py --figure docs/patches.png
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import lightnson as ln
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "Continuous outputs": "NSON Posterior Between Graph learn_graph Grid windows "
+    "Tables of outputs": "NSON Posterior Between Graph learn_graph Grid windows "
     "KernelMixture MixtureGradient load",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "
     "Spring read_bif read_uai read_uai_evidence write_uai CRF FeatureGraph LogLinear",
@@ -48,6 +48,13 @@ def markdown(thing: Any) -> str:
     return "\n\n".join(paragraphs)
 
 
+def public_attributes(cls: type) -> list[str]:
+    """Return the names that lightnson's own classes give this one, each once and its own first."""
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("lightnson")]
+    names = dict.fromkeys(name for base in bases for name in vars(base))
+    return [name for name in names if not name.startswith("_")]
+
+
 def entry(name: str) -> Iterator[str]:
     """Yield the paragraphs for one public name, and for its methods and properties."""
     thing: Any = ln
@@ -58,15 +65,12 @@ def entry(name: str) -> Iterator[str]:
         if thing not in RESULTS:
             yield f"`{name}{signature(thing)}`"
     yield markdown(thing)
-    for base in thing.__mro__ if inspect.isclass(thing) else ():
-        for attribute in vars(base) if base.__module__.startswith("lightnson") else ():
-            member = getattr(thing, attribute, None)
-            if attribute.startswith("_"):
-                continue
-            if isinstance(member, property):
-                yield f"**`{name}.{attribute}`**: {markdown(member)}"
-            elif inspect.isroutine(member):
-                yield f"**`{name}.{attribute}{signature(member)}`**: {markdown(member)}"
+    for attribute in public_attributes(thing) if inspect.isclass(thing) else ():
+        member = getattr(thing, attribute, None)
+        if isinstance(member, property):
+            yield f"**`{name}.{attribute}`**: {markdown(member)}"
+        elif inspect.isroutine(member):
+            yield f"**`{name}.{attribute}{signature(member)}`**: {markdown(member)}"
 
 
 def page() -> str:

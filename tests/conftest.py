@@ -1,3 +1,4 @@
+import gc
 import os
 
 import cupy_on_host
@@ -26,6 +27,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in folders or item.path.stem.removeprefix("test_") in names:
             item.add_marker(pytest.mark.xdist_group("discrete"))
+
+
+def pytest_collection_finish():
+    """Collect garbage less often: with Numba's compiler, that takes a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -16,12 +16,14 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 # What the text says of each example's results. It is checked after the example has run.
 CLAIMS = {
-    "README": "-2.0 < model.score(X[900:], y[900:]) < -1.3",  # the true density gives -1.63
+    "README": "0.8 < model.evaluate(X[400:], y[400:])['coverage']['s2'] < 0.99 "
+    "and (what_if.std()[:, 1] < 0.7 * p.std()[:, 1]).mean() > 0.9",
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
     "grids": "model.input_kinds_['demand[t]'] == 'drifting' "
     "and abs(week.mean() - future.to_numpy()).mean() < 2 and (upper - lower).max() < 14",
-    "guide": "abs(inside - 0.9).max() < 0.08 and narrow[0, 0] < 0.6 * wide[0, 0] "
-    "and 0 < risk.max() < 1",
+    "guide": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
+    "and narrow[0, 0] < 0.6 * wide[0, 0] and 0 < risk.max() < 1 "
+    "and min(importance.values()) > 1 and (np.diff(fare) > 0).all() and gain > 0.3",
     "judging": "max(report['coverage'].values()) < 0.7 and abs(inside - 0.9).max() < 0.05 "
     "and abs(in_region.mean() - 0.9) < 0.05",
     "kinds": "abs(dry - 0.14 / 0.44) < 0.07 and quiet[0, 1] > 0.95 "
@@ -34,12 +36,25 @@ CLAIMS = {
     "02_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
     "and 3 * misses['kernel mixture', 'mode'] < misses['kernel mixture', 'mean']",
     "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1",
-    "04_your_table": "abs(covered - 0.9).max() < 0.08 and risks[1] > 2 * risks[0] "
-    "and 2 * errors[1] < errors[0]",
+    "04_your_table": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
+    "and risks[1] > 2 * risks[0] and 2 * errors[1] < errors[0]",
     "05_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
     "06_factor_graphs": "best.exact and not beliefs.exact and accuracy['learned'] > 0.95 "
-    "and accuracy['learned'] > accuracy['by hand']",
+    "and accuracy['learned'] > accuracy['by hand'] "
+    "and parts_found['with springs'] > parts_found['each part alone'] + 0.2",
     "07_backends": "disagreement < 1e-2 and np.array_equal(*on_cpu)",
+    "08_mixed_table": "stages_right > 0.75 and errors['impute'] < 0.6 * max(errors.values()) "
+    "and abs(zeros[0] - zeros[1]) < 0.04 "
+    "and abs(chances.iloc[:, ::2].to_numpy() - chances.iloc[:, 1::2].to_numpy()).max() < 0.1 "
+    "and all(abs(curves[stage] - true_curves[stage]).max() < 0.07 for stage in curves)",
+    "09_forecast": "shares['daily intervals'] < 0.8 < 0.87 < shares['joint band'] "
+    "and shares['joint band, rough times'] < 0.8 "
+    "and abs(shares['conformal band, rough times'] - 0.9) < 0.06 "
+    "and totals.std() > 1.5 * if_independent",
+    "10_simulator": "min(overlaps.values()) > 0.8 "
+    "and all(abs(share - 0.9) < 0.05 for share in report['coverage'].values())",
+    "11_tagging": "right['the chain'] > 0.85 > 0.6 > right['each word alone'] "
+    "and all(0.2 < np.exp(log_p) < 0.8 for _, log_p in readings[:2]) and settled[-1] == 'I-FROM'",
 }
 
 

@@ -119,19 +119,21 @@ print(f"{zeros[0]:.0%} of the synthetic bills are zero, and {zeros[1]:.0%} of th
 # %% [markdown]
 # ## What if?
 #
-# `condition` takes labels, numbers and ranges. Suppose that a patient has a marker of 30, and has
-# gone two years without a relapse. That good news makes an early stage likelier. We check it by
-# picking such patients out of a million simulated ones.
+# `condition` takes labels, numbers and ranges. Suppose that a patient has made three visits. Which
+# stage is it? And what if two years then pass without a relapse? That good news should make an
+# early stage likelier. We check both by picking such patients out of a million simulated ones.
 
 # %%
-crowd = patients(1_000_000)
-alike = crowd[((crowd["marker"] - 30).abs() < 0.5) & (crowd["months"] > 24)]
-patient = anyone.condition({"marker": 30})
+patient = anyone.condition({"visits": 3})
 survivor = patient.condition({"months": ln.Between(24, np.inf)})
+
+crowd = patients(1_000_000)
+alike = crowd[crowd["visits"] == 3]
 chances = {
-    "marker 30": patient.probabilities("stage")[0],
+    "3 visits": patient.probabilities("stage")[0],
+    "truth": alike["stage"].value_counts(normalize=True),
     "and no relapse": survivor.probabilities("stage")[0],
-    "the truth": alike["stage"].value_counts(normalize=True),
+    "truth then": alike.loc[alike["months"] > 24, "stage"].value_counts(normalize=True),
 }
 chances = pd.DataFrame(chances, index=model.output_classes_["stage"])
 print(chances.round(2))
@@ -151,7 +153,7 @@ for stage in "early", "middle", "late":
     true_curves[stage] = np.array([(true_times > t).mean() for t in months])
 
 # %%
-figure, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 4.2), layout="constrained")
+figure, (left, middle, right) = plt.subplots(1, 3, figsize=(14, 4.2), layout="constrained")
 middle.sharex(left)
 middle.sharey(left)
 for color, stage in zip(["C0", "C1", "C3"], curves, strict=True):
@@ -167,6 +169,6 @@ right.plot([], "k:", label="ignoring the censoring")
 left.set(title="the records", xlabel="marker", ylabel="bill")
 middle.set(title="synthetic rows", xlabel="marker")
 right.set(title="the chance of no relapse, by stage", xlabel="months")
-right.legend()
+right.legend(loc="upper left", bbox_to_anchor=(1, 1))
 figure.savefig(args.figure, dpi=90)
 print(f"saved {args.figure}")

@@ -54,7 +54,7 @@ def shops(n: int, n_days: int, unrest: float = 1.0) -> tuple[pd.DataFrame, pd.Da
 
 
 X, y = shops(SHOPS, 365)
-print(y.head(3).round())
+print(y.head(3).round().to_string())
 
 # %% [markdown]
 # ## Fit
@@ -82,17 +82,17 @@ print("the history is read as:", model.input_kinds_["sales[t]"])
 ONE_WINDOW = HISTORY + HORIZON
 
 
-def weeks_held(band: tuple[np.ndarray, np.ndarray], sales: pd.DataFrame) -> float:
-    """Return the share of the weeks that lie wholly inside a band."""
+def inside(band: tuple[np.ndarray, np.ndarray], sales: pd.DataFrame) -> pd.Series:
+    """Return which weeks lie wholly inside a band."""
     lower, upper = band
-    return ((lower <= sales) & (sales <= upper)).all(axis=1).mean()
+    return ((lower <= sales) & (sales <= upper)).all(axis=1)
 
 
 X_test, y_test = shops(400, ONE_WINDOW)
 p = model.posterior(X_test)
 held = {
-    "daily intervals": weeks_held(p.interval(0.9), y_test),
-    "joint band": weeks_held(p.interval(0.9, joint=True), y_test),
+    "daily intervals": inside(p.interval(0.9), y_test),
+    "joint band": inside(p.interval(0.9, joint=True), y_test),
 }
 
 # %% [markdown]
@@ -125,26 +125,33 @@ bands = {
     "conformal band": rough.interval(0.9, joint=True, conformal=True),
     "joint band": rough.interval(0.9, joint=True),
 }
-held["joint band, rough times"] = weeks_held(bands["joint band"], y_rough)
-held["conformal band, rough times"] = weeks_held(bands["conformal band"], y_rough)
-for name, share in held.items():
+held["joint band, rough times"] = inside(bands["joint band"], y_rough)
+held["conformal band, rough times"] = inside(bands["conformal band"], y_rough)
+shares = {name: weeks.mean() for name, weeks in held.items()}
+for name, share in shares.items():
     print(f"{name:28} {share:.0%} of the weeks are inside")
 
 # %%
+shown = int(np.argmax(held["conformal band, rough times"] & ~held["joint band, rough times"]))
 figure, (left, right) = plt.subplots(
     1, 2, figsize=(13, 4.2), width_ratios=[2, 1], layout="constrained"
 )
 ahead = np.arange(1, HORIZON + 1)
 for color, (name, (lower, upper)) in zip(["#d5e6f4", "#9cc3e4"], bands.items(), strict=True):
-    left.fill_between(ahead, lower[0], upper[0], color=color, label=name)
-paths = left.plot(ahead, rough[0].sample(8, random_state=0)[:, 0].T, color="C0", linewidth=0.6)
+    left.fill_between(ahead, lower[shown], upper[shown], color=color, label=name)
+weeks = rough[shown].sample(8, random_state=0)[:, 0]
+paths = left.plot(ahead, weeks.T, color="C0", linewidth=0.6)
 paths[0].set_label("sampled weeks")
-left.plot(np.arange(1 - HISTORY, 1), X_rough.iloc[0, :HISTORY], "k.-", label="sales so far")
-left.plot(ahead, y_rough.iloc[0], "o", color="C3", label="what happened")
-left.set(title="one shop in rough times", xlabel="days from today", ylabel="sales")
+left.plot(np.arange(1 - HISTORY, 1), X_rough.iloc[shown, :HISTORY], "k.-", label="sales so far")
+left.plot(ahead, y_rough.iloc[shown], "o", color="C3", label="what happened")
+left.set(
+    title="a rough week that only the conformal band holds",
+    xlabel="days from today",
+    ylabel="sales",
+)
 left.legend(loc="upper left", ncols=2)
 left.margins(y=0.2)
-bars = right.barh(list(held), list(held.values()), color=["C7", "C0", "C7", "C0"])
+bars = right.barh(list(shares), list(shares.values()), color=["C7", "C0", "C7", "C0"])
 right.bar_label(bars, fmt="{:.0%}", label_type="center", color="white")
 right.axvline(0.9, color="black", linestyle="--")
 right.set(title="weeks wholly inside a 90% band", xlim=(0, 1))

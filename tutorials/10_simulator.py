@@ -121,7 +121,9 @@ fresh = simulate(500)
 report = model.evaluate(*fresh, level=0.9)
 for name, (low, high) in PRIOR.items():
     narrowing = report["width"][name] / (0.9 * (high - low))
-    print(f"{name}: {report['coverage'][name]:.0%} covered, at {narrowing:.0%} of the prior's width")
+    print(
+        f"{name}: {report['coverage'][name]:.0%} covered, at {narrowing:.0%} of the prior's width"
+    )
 
 
 # %%

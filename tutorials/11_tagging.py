@@ -27,7 +27,7 @@ SENTENCES = 500 if args.quick else 3_000
 #
 # The tags follow the usual scheme: `B-TO` begins a destination, `I-TO` goes on with it, and `O` is
 # any other word. The towns are made up, so most of those in the test are new. People type in lower
-# case, and some towns have "on" in their name. In the last two patterns the order is only a habit.
+# case, and some towns have "on" in their name. After "fares", the order of the towns is a habit.
 
 # %%
 PATTERNS = [
@@ -37,9 +37,9 @@ PATTERNS = [
     "how do i get from FROM to TO",
     "book two seats to TO WHEN leaving FROM",
     "FROM to TO WHEN",
-    "fares between FROM and TO",
-    "fares between FROM and TO",
-    "fares between TO and FROM",
+    "fares FROM TO",
+    "fares FROM TO",
+    "fares TO FROM",
 ]
 SYLLABLES = ["al", "bur", "cam", "dor", "el", "fen", "gil", "har", "kin", "lan", "mor", "ton"]
 TOWNS = ["{}", "{}", "port {}", "upper {} bridge", "{} on sea", "{} on the hill", "st {} cross"]
@@ -87,7 +87,8 @@ X_test = [features(words) for words in test_sentences]
 # ## Fit
 #
 # An `I-` tag can only follow a tag of the same slot. The CRF would learn that this is usual, and
-# `forbidden` makes it certain. `l1` sets the weights of useless features to exactly zero.
+# `forbidden` makes it certain. `l1` sets the weights of rare and useless features to exactly zero,
+# so that the tagger does not learn the towns by heart.
 #
 # To see what the chain is worth, we also tag each word alone, as a sentence of one word with the
 # same features. In "to upper morton bridge", nothing near "bridge" says whether it is FROM or TO.
@@ -95,9 +96,9 @@ X_test = [features(words) for words in test_sentences]
 # %%
 TAGS = ["O", "B-FROM", "I-FROM", "B-TO", "I-TO", "B-WHEN", "I-WHEN"]
 forbidden = [(a, b) for a in TAGS for b in TAGS if b.startswith("I-") and a[2:] != b[2:]]
-tagger = ln.CRF(l1=0.05, l2=0.1, forbidden=forbidden).fit(X, y)
+tagger = ln.CRF(l1=1.0, l2=0.1, forbidden=forbidden).fit(X, y)
 
-alone = ln.CRF(l1=0.05, l2=0.1)
+alone = ln.CRF(l1=1.0, l2=0.1)
 alone.fit([[word] for x in X for word in x], [[tag] for tags in y for tag in tags])
 
 predictions = {
@@ -124,26 +125,26 @@ for tag, energies in zip(tagger.classes_, tagger.unary_energies_.T, strict=True)
 # ask the traveller back, and hand the answer in as `evidence`, which then settles the other town.
 
 # %%
-words = ["fares", "between", "port", "ellen", "and", "walton", "on", "sea"]
+words = ["fares", "ellen", "on", "sea", "port", "walton"]
 query = [features(words)]
 readings = tagger.predict_best(query, 3)[0]
 for tags, log_probability in readings:
     print(f"{np.exp(log_probability):4.0%}", *tags)
 
-answer = [{words.index("port"): "B-TO"}]
+answer = [{words.index("ellen"): "B-TO"}]
 settled = tagger.predict(query, evidence=answer)[0]
 print("told that the first town is the destination:", *settled)
 
 # %%
 beliefs = {
     "each tag's probability": tagger.predict_marginals(query)[0],
-    'told that "port" is B-TO': tagger.predict_marginals(query, evidence=answer)[0],
+    'told that "ellen" is B-TO': tagger.predict_marginals(query, evidence=answer)[0],
 }
 rows = [list(tagger.classes_).index(tag) for tag in TAGS]
 figure, panels = plt.subplots(1, 2, figsize=(12, 4), sharey=True, layout="constrained")
 for panel, (title, probabilities) in zip(panels, beliefs.items(), strict=True):
     shown = probabilities[:, rows].T
-    panel.imshow(shown, cmap="Blues", vmin=0, vmax=1.5, aspect="auto")
+    panel.imshow(shown, cmap="Blues", vmin=0, vmax=1.8, aspect="auto")
     for row, column in np.argwhere(shown > 0.02):
         panel.text(column, row, f"{shown[row, column]:.0%}", ha="center", va="center")
     panel.set_xticks(range(len(words)), words)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import lightnson as ln
 from lightnson._graphs.learning import Dependence
 
 N = 8000
