@@ -12,6 +12,7 @@ from .scaling import bulk_reach, location_and_scale
 N_FILLS = 32  # values kept of each input, to stand in for a cell that training hardly saw
 _LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
 _FARTHEST = 1e6  # times the range; so far out, a greater distance changes nothing
+_MOST_DEVIATIONS = 1e30  # a logarithmic view divides by as little as 1e-6, and must fit float32
 # An outlier lies this many times farther out than all but this share of a column's values.
 _OUTLIER_GAP = 4
 _OUTLIER_SHARE = 0.005
@@ -36,6 +37,11 @@ def decompress(x: Array) -> Array:
     """Undo `compress`."""
     inside = np.clip(x, -_LINEAR_REACH, _LINEAR_REACH)
     return inside + np.sinh(x - inside)
+
+
+def _standardised(values: Array, centre: float, scale: float, limit: float) -> Array:
+    with np.errstate(over="ignore"):
+        return np.clip((values - centre) / scale, -limit, limit)
 
 
 def _upper_ends(x: Array) -> tuple[float, float]:
@@ -100,12 +106,10 @@ class Number:
         centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
         if not scale:
             return cls(centre, 0.0, 0.0)
-        z = (known - centre) / scale
+        z = _standardised(known, centre, scale, _MOST_DEVIATIONS)
         reach = bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
-        return cls(centre, scale, (2 if cyclic else _FARTHEST) * reach)
+        return cls(centre, scale, min((2 if cyclic else _FARTHEST) * reach, _MOST_DEVIATIONS))
 
     def encode(self, values: Array) -> Array:
         """Standardise, and compress the tails."""
-        with np.errstate(over="ignore"):
-            z = np.clip((values - self.centre) / (self.scale or 1.0), -self.limit, self.limit)
-        return compress(z)
+        return compress(_standardised(values, self.centre, self.scale or 1.0, self.limit))

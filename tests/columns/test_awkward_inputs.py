@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import pickle
 import tracemalloc
 import uuid
 import warnings
@@ -11,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from builders import quick, regression
+from scipy import stats
 
 from lightnson._nson.training import trainer
 from lightnson.backends.cpu import conditional, head, network
@@ -397,3 +399,14 @@ def test_codes_with_one_short_name_stay_apart(codes):
     model.fit({"code": [codes[i] for i in levels]}, 5 * levels + rng.normal(size=300))
     alone = [model.predict({"code": code}).item() for code in codes]
     np.testing.assert_allclose(alone, [0, 5, 10], atol=0.5)
+
+
+@pytest.mark.parametrize("largest", [40, 300])
+def test_inputs_that_blow_up_in_many_rows_leave_the_others_right(largest):
+    rng = np.random.default_rng(0)
+    y = rng.uniform(size=1000)
+    x = y[:, None] + 0.05 * rng.normal(size=(1000, 1))
+    x[::4, 0] = 10 ** rng.uniform(3, largest, 250)
+    model = pickle.loads(pickle.dumps(quick(max_epochs=100).fit(x, y)))
+    truth = stats.norm(0.5, 0.05).interval(0.9)
+    np.testing.assert_allclose(np.ravel(model.posterior([[0.5]]).interval(0.9)), truth, atol=0.04)

@@ -220,3 +220,12 @@ def test_counts_on_a_bound_give_a_warning_whose_remedy_works():
         quick(bounds={0: (0, None)}, max_epochs=1).fit(None, counts)
     model = quick(bounds={0: (0, None)}, output_kinds={0: "discrete"}).fit(None, counts)
     assert model.predict(None).item() == pytest.approx(counts.mean(), abs=0.05)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 60), ("float64", 300)])
+def test_outputs_that_blow_up_in_many_rows_are_refused_by_name(dtype, largest):
+    rng = np.random.default_rng(0)
+    size = rng.normal(size=400)
+    size[::4] = 10 ** rng.uniform(3, largest, 100)
+    with pytest.raises(ValueError, match=f"'size' .*too many orders of magnitude for {dtype}"):
+        quick(dtype=dtype).fit(None, {"size": size})

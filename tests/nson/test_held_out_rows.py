@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from builders import coverage, quick
+from builders import coverage, quick, regression
 from scipy import stats
 
 import lightnson as ln
@@ -236,3 +236,9 @@ def test_a_few_heavy_rows_get_their_share(n_inputs):
 def test_a_tiny_table_is_not_learned_by_heart():
     models = [ln.NSON(n_members=1, random_state=seed).fit(*noisy(60, seed)) for seed in range(4)]
     assert np.mean([coverage(model, *FRESH) for model in models]) > 0.75
+
+
+def test_weights_that_leave_few_rows_are_warned_of():
+    weights = np.where(np.arange(400) < 7, 1e6, 1)
+    with pytest.warns(UserWarning, match="these 400 rows are worth about 7 of equal weight"):
+        quick(max_epochs=1).fit(*regression(400), weights)

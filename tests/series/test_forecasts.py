@@ -73,7 +73,8 @@ def test_each_drifting_series_is_found_with_its_columns():
     overlap, drifts = found(X, y)
     assert overlap == 1
     assert [(d.inputs, d.outputs) for d in drifts] == [([0, 3, 6], [0, 3]), ([2, 5, 8], [2, 5])]
-    assert [d.outputs for d in found(X, y, bounded=[3]).drifts] == [[2, 5]]
+    with pytest.warns(UserWarning, match="column 3 of y belongs to a series whose level drifts"):
+        assert [d.outputs for d in found(X, y, bounded=[3]).drifts] == [[2, 5]]
 
 
 def test_windows_that_begin_every_few_steps_share_one_level():

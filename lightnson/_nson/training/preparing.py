@@ -9,9 +9,10 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._columns.drifts import refuse_drifting_ranges
 from lightnson._columns.inputs import Inputs
+from lightnson._columns.kinds.real import RealOutput
 from lightnson._columns.labels import Coder
 from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
-from lightnson._columns.outputs import Outputs
+from lightnson._columns.outputs import AnyOutput, Outputs
 from lightnson.backends.arrays import Array
 
 from . import copies
@@ -19,6 +20,11 @@ from .declared import read_declared, refuse_impossible, refuse_out_of_bounds
 from .examples import Examples, read_categorical, read_examples, read_grids
 from .rows import Rows, sample_size
 from .series import find_windows
+
+# Weights are too uneven if they leave the rows worth fewer than this, and than this share of them.
+_FEW_EFFECTIVE_ROWS = 50
+_SMALL_EFFECTIVE_SHARE = 0.1
+_MOST_DEVIATIONS = {"float32": 1e30, "float64": 1e100}  # of an output; its tail must fit as well
 
 
 def _sample_rows(examples: Examples) -> tuple[Array, int]:
@@ -45,9 +51,24 @@ def _observations(examples: Examples) -> Examples:
     return copies.with_partial_copies_grouped(examples, sample)
 
 
+def _warn_of_uneven_weights(weights: Array) -> None:
+    """Warn if a few rows have nearly all the weight, by Kish's effective sample size."""
+    shares = weights[weights > 0] / weights.max()
+    effective = shares.sum() ** 2 / np.square(shares).sum()
+    if effective < min(_FEW_EFFECTIVE_ROWS, _SMALL_EFFECTIVE_SHARE * len(shares)):
+        checks.warn(
+            f"sample_weight is so uneven that these {len(shares):,} rows are worth about "
+            f"{effective:.0f} of equal weight. The answers may be narrow and wrong; cap the "
+            "largest weights, or add rows like the heaviest ones"
+        )
+
+
 def with_sample(examples: Examples) -> tuple[Examples, Array]:
     """Return the independent observations and a sample of them, if there are enough to fit."""
+    is_weighted = examples.weights.min() < examples.weights.max()
     examples = _observations(examples)
+    if is_weighted:
+        _warn_of_uneven_weights(examples.weights)
     y = examples.y
     sample, n_usable = _sample_rows(examples)
     empty = [y.labels[j] for j in np.flatnonzero(np.isnan(y.numbers(sample)).all(axis=0)).tolist()]
@@ -81,6 +102,18 @@ def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     return replace(without_wild_rows(examples, sample, inputs, outputs, dtype), overlap=overlap)
 
 
+def _refuse_vast_range(label: str, output: AnyOutput, kept: Array, dtype: str) -> None:
+    """Raise if the values that are not wild span more than the model's floats could."""
+    if not isinstance(output, RealOutput) or not len(kept):
+        return
+    farthest = kept[np.abs(kept - output.map.centre).argmax()]
+    if abs(farthest - output.map.centre) / _MOST_DEVIATIONS[dtype] > output.map.scale:
+        raise ValueError(
+            f"{label} spans too many orders of magnitude for {dtype}: it reaches {farthest:g}, "
+            f"where most values lie near {output.map.centre:g}. Fit its logarithm, or its asinh"
+        )
+
+
 def without_wild_rows(
     examples: Examples, sample: Array, inputs: Inputs, outputs: Outputs, dtype: str
 ) -> Rows:
@@ -89,7 +122,10 @@ def without_wild_rows(
     values = y.numbers(sample)
     limits = wild_limits(outputs, values)
     for j, (low, high) in enumerate(limits):
-        wild = sample[(values[:, j] < low) | (values[:, j] > high)]
+        column = values[:, j]
+        kept = column[(column >= low) & (column <= high)]
+        _refuse_vast_range(y.column_label(j), outputs.columns[j], kept, dtype)
+        wild = sample[(column < low) | (column > high)]
         if len(wild):
             checks.warn(
                 f"{y.column_label(j)} has wild values, such as {y.columns[j][wild[0]]:g} in row "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._base.checks import warn
 from lightnson._columns.cells import holds_numbers
 from lightnson._columns.drifts import Drift, level_of
 from lightnson.backends.arrays import Array
@@ -127,8 +128,9 @@ def find_windows(examples: Examples, categorical: list[int], fixed: list[int]) -
     rng = np.random.default_rng(0)
     firsts = np.sort(rng.choice(x.n_rows - 1, min(_PAIRS, x.n_rows - 1), replace=False))
     # Values are compared in float32, since only one of X and y may have been rounded to it.
-    rows = _values(examples, inputs, firsts).astype(np.float32)
-    following = _values(examples, inputs, firsts + 1).astype(np.float32)
+    with np.errstate(over="ignore"):
+        rows = _values(examples, inputs, firsts).astype(np.float32)
+        following = _values(examples, inputs, firsts + 1).astype(np.float32)
     chains = _chains(rows, following, n_inputs)
     overlap = max((sum(column >= n_inputs for column in chain) for chain in chains), default=1) - 1
     if all(min(chain) >= n_inputs for chain in chains):
@@ -140,7 +142,14 @@ def find_windows(examples: Examples, categorical: list[int], fixed: list[int]) -
         history = sorted(column for column in columns if column < n_inputs)
         outputs = sorted(column - n_inputs for column in columns if column >= n_inputs)
         level = level_of(values[:, history])
-        if not {*outputs} & {*fixed}:
-            moments = float(np.nanmean(level)), float(np.nanstd(level))
-            drifts.append(Drift([inputs[column] for column in history], outputs, *moments))
+        if unshiftable := {*outputs} & {*fixed}:
+            warn(
+                f"{examples.y.column_label(min(unshiftable))} belongs to a series whose level "
+                "drifts, but its bounds, ranges or kind keep it from being read relative to that "
+                "level. Forecasts at new levels may be biased and wide. To keep a series "
+                "positive, forecast its logarithm instead"
+            )
+            continue
+        moments = float(np.nanmean(level)), float(np.nanstd(level))
+        drifts.append(Drift([inputs[column] for column in history], outputs, *moments))
     return Windows(overlap, drifts)
