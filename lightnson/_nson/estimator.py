@@ -105,8 +105,8 @@ class NSON(Saved):
             relative to its level; or to "constant" or "identifier", which are not used.
         output_names_: The outputs' names.
         output_kinds_: Such a dict from each output to its kind.
-        output_classes_: Such a dict from each category and rating to an array of its values.
-            In arrays, a category is its index there.
+        output_classes_: Such a dict from each category, rating and small count to an array of its
+            values. In arrays, a category is its index there.
         output_transforms_: Such a dict from each output to "asinh" or None.
         resolution_: Such a dict from each output to its rounding step, or 0.
 
@@ -355,7 +355,13 @@ class NSON(Saved):
         if X is None and inputs.columns:
             raise ValueError(f"X is None, but the model was fitted on {len(inputs.columns)} inputs")
         count = len(inputs.columns)
-        table = read_inputs(X, 1, inputs.names, count).select(inputs.names, count)
+        table = read_inputs(X, 1, inputs.names, count)
+        if table.columns and not count:
+            raise ValueError(
+                "the model was fitted with no inputs, so X must be None. To say what is known of "
+                "its outputs, use posterior().condition(known), or impute(None, y)"
+            )
+        table = table.select(inputs.names, count)
         return table, inputs.encode(table, self._model.dtype)
 
     def _read_outputs(self, X: Any, y: Any, inputs: Table) -> Table:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from lightnson._columns.kinds.discrete import DiscreteOutput
 from lightnson._nson.posterior import arguments
 from lightnson._nson.posterior.classes import likelier_mass, own_chance
 from lightnson._nson.posterior.posterior import Posterior
@@ -41,11 +42,8 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     for i, output in enumerate(kinds.outputs):
         if output.kind == "point_mass":  # far enough not to be taken for the mass
             before[:, i] -= _BESIDE_MASS * output.map.scale
-        if output.kind == "discrete":
-            classes = output.classes
-            before[:, i] -= (
-                output.step or np.diff([] if classes is None else classes).min(initial=1)
-            ) / 2
+        if isinstance(output, DiscreteOutput):
+            before[:, i] -= output.least_gap / 2
     has_masses = [o.domain.has_cells or np.isfinite(o.support).any() for o in kinds.outputs]
     below = posterior.marginal_cdf(before) if any(has_masses) else at_most
     found = below + (at_most - below) * rng.random(y.shape)

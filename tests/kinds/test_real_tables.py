@@ -456,3 +456,27 @@ def test_impute_keeps_a_value_that_the_model_cannot_take(model):
         filled = model.impute(x, odd)
     assert filled.drop(columns="mass").equals(odd.drop(columns="mass"))
     assert filled["mass"].item() == pytest.approx(5, abs=0.3)
+
+
+@pytest.mark.parametrize("values", [[0, 250, 500, 950, 1000], [0, 1000, 2000, 3000, 4000]])
+def test_a_limit_beside_a_value_does_not_reach_it(values):
+    y = np.random.default_rng(1).choice(values, 1000, p=[0.5, 0.2, 0.1, 0.1, 0.1])
+    p = quick(output_kinds="infer").fit(None, y).posterior()
+    second = values[1]
+    limits = -1, 0, second - 1, second * (1 - 1e-7)
+    found = [p.marginal_cdf([limit]).item() for limit in limits]
+    np.testing.assert_allclose(found, [0, 0.5, 0.5, 0.7], atol=0.06)
+    ranges = (1, second), (0, second - 1), (second + 1, np.inf), (-np.inf, np.inf)
+    found = [np.exp(p.log_prob(ln.Between([low], [high]))).item() for low, high in ranges]
+    np.testing.assert_allclose(found, [0.2, 0.5, 0.3, 1], atol=0.06)
+    _, curve = ln.plot.calibration(p, y[:, None]).lines[-1].get_data()
+    np.testing.assert_allclose(curve, np.linspace(0, 1, len(curve)), atol=0.08)
+
+
+def test_a_table_without_inputs_says_how_to_ask_and_has_more_particles():
+    _, table = penguins(200)
+    model = quick(output_kinds=KINDS, bounds={"heading": (0, 360)}, n_kernels=40, max_epochs=1)
+    model.fit(None, table)
+    assert model.posterior().effective_sample_size == 16_384
+    with pytest.raises(ValueError, match=r"X must be None.*condition"):
+        model.predict(table)

@@ -18,6 +18,7 @@ from .base import Output, open_ends
 FEW_VALUES = 12  # so few take no skew, and count as a rating even if an end is open
 PILE = 0.1  # the share of the rows from which one value says nothing of the others' shape
 WIDEST_CELL = 1.5  # in z
+_SAME = 1e-6  # a few roundings of float32, as a share of a value
 _FINEST_CELL = 1e-4  # times 1 + |z|; float32 could not tell finer ones, so they count by density
 
 
@@ -56,6 +57,11 @@ class DiscreteOutput(Output):
         ends = open_ends(self.first, self.last)
         low, high = (end if math.isinf(end) else float(self._value(np.array(end))) for end in ends)
         return low, high
+
+    @property
+    def least_gap(self) -> float:
+        """The distance between the two closest values."""
+        return float(np.diff(self.levels).min()) if len(self.levels) > 1 else self.lattice.step
 
     @cached_property
     def _heights(self) -> Array:
@@ -146,8 +152,8 @@ class DiscreteOutput(Output):
 
     def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
         first, last = open_ends(self.first, self.last)
-        lowest = np.ceil(self._position(low) - TOLERANCE)
-        highest = np.floor(self._position(high) + TOLERANCE)
+        lowest = self._index(self._position(low)) + (self.nearest(low) < self.spelt(low))
+        highest = self._index(self._position(high)) - (self.nearest(high) > self.spelt(high))
         below = np.where(lowest <= first, -math.inf, self._height(lowest - 0.5))
         above = np.where(highest >= last, math.inf, self._height(highest + 0.5))
         return np.where(lowest > last, math.inf, below), np.where(highest < first, -math.inf, above)
@@ -169,7 +175,11 @@ class DiscreteOutput(Output):
         return self._value(self._index(self._position(y)))
 
     def spelt(self, y: Array) -> Array:
-        return np.where(self.possible(y), self.nearest(y), y)
+        # `possible` allows more, but as a limit 999 is not 1,000, whatever the step.
+        nearest = self.nearest(y)
+        with np.errstate(invalid="ignore"):
+            same = np.abs(y - nearest) <= _SAME * np.maximum(np.abs(nearest), self.least_gap)
+            return np.where(same & self.possible(y), nearest, y)
 
     def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
         if self.levels or len(self.factors) <= FEW_VALUES:

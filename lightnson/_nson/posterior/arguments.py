@@ -115,8 +115,9 @@ def refuse_ranges(ranges: Array | None) -> None:
     """Raise if there are ranges, for a question that needs exact values."""
     if ranges is not None:
         raise ValueError(
-            "y has ranges, which only fit, score, log_prob, condition and impute take; "
-            "give exact values here, with NaN for the others"
+            "y has ranges, which only fit, score, log_prob, condition and impute take. "
+            "Judge censored outputs by score, and give NaN for their whole columns here: to leave "
+            "out only the censored values would bias coverages and conformal intervals"
         )
 
 

@@ -235,9 +235,10 @@ class Posterior:
         return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
 
     def probabilities(self, output: Label) -> Floats:
-        """Return the probabilities (n, K) of a category's or a rating's `output_classes_`.
+        """Return the probabilities (n, K) of a category's or a discrete output's classes.
 
-        Where a rating has an open end, its outermost class takes all that lies beyond.
+        They are in the order of `output_classes_`. Where a count has an open end, its last class
+        means "this many or more", and likewise its first.
         """
         j = self._columns[checks.position("output", output, self.output_names)]
         column = self._query.model.outputs.columns[j]
