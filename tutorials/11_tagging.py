@@ -86,7 +86,7 @@ X_test = [features(words) for words in test_sentences]
 # %% [markdown]
 # ## Fit
 #
-# An `I-` tag can only follow a tag of the same slot. The CRF would learn that this is usual, and
+# The tag before an `I-` tag must be of the same slot. The CRF would learn that this is usual, and
 # `forbidden` makes it certain. `l1` sets the weights of rare and useless features to exactly zero,
 # so that the tagger does not learn the towns by heart.
 #

@@ -27,7 +27,10 @@ def _of_example(name: str, labels: Any, shape: tuple[int, ...]) -> list[Any]:
         if isinstance(labels, np.ma.MaskedArray):
             array[np.ma.getmaskarray(labels)] = None
     if array.shape != shape:
-        raise ValueError(f"{name} must have the shape {shape}, like its features: {array.shape}")
+        raise ValueError(
+            f"{name} must have the shape {shape}, with a label for each variable, but has the "
+            f"shape {array.shape}"
+        )
     return [frozenset(label) if type(label) is set else label for label in array.ravel().tolist()]
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from lightnson._base.checks import warn
 from lightnson._base.limits import ENERGY
 from lightnson.backends.arrays import Array
 
@@ -111,6 +112,7 @@ def read_text(examples: Sequence[Any], vocabulary: dict[str, int], grow: bool) -
     from scipy import sparse
 
     parts = []
+    unknown = None  # one name that was left out
     for i, example in enumerate(map(_variables, examples)):
         if not isinstance(example, list | tuple | np.ndarray):
             raise ValueError(
@@ -130,9 +132,16 @@ def read_text(examples: Sequence[Any], vocabulary: dict[str, int], grow: bool) -
                 column = vocabulary.get(name)
                 if column is None and grow:
                     column = vocabulary[str(name)] = len(vocabulary)
-                if column is not None:
+                if column is None:
+                    unknown = name
+                else:
                     columns.append(column)
                     values.append(value)
             ends.append(len(columns))
         parts.append((np.array(values), np.array(columns), np.array(ends)))
+    if unknown is not None and not any(len(found) for found, _, _ in parts):
+        warn(
+            f"fit saw none of X's features, such as {unknown!r}, so the answers ignore X. "
+            f"Those that it saw are named like {next(iter(vocabulary), None)!r}"
+        )
     return [sparse.csr_array(part, (len(part[2]) - 1, len(vocabulary))) for part in parts]

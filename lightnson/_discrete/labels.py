@@ -52,7 +52,8 @@ def find_variable(
     index = key if isinstance(key, tuple) else (key,)
     sizes = shape if isinstance(key, tuple) else (math.prod(shape),)
     if len(index) != len(sizes) or not all(map(in_range, index, sizes)):
-        raise ValueError(f"{name} names variable {key!r}, but the variables are {shape}")
+        count = " × ".join(map(str, shape))
+        raise ValueError(f"{name} names variable {key!r}, but there are {count}, counted from 0")
     return key if isinstance(key, tuple) else np.unravel_index(int(key) % sizes[0], shape)
 
 

@@ -197,3 +197,10 @@ def test_an_example_that_the_forbidden_pairs_rule_out_is_named():
     crf = ln.CRF(forbidden=[("a", "a")]).fit(x, ["aba"] * 2, edges=[path] * 2)
     with pytest.raises(ValueError, match=r"X\[1\] with evidence\[1\] has no labeling"):
         crf.predict(x, [None, {0: "a", 2: "a"}], edges=[path, triangle])
+
+
+def test_a_call_with_no_known_feature_is_warned_of():
+    crf = ln.CRF().fit(X, Y)
+    with pytest.warns(UserWarning, match="none of X's features, such as 'w:the'.*like 'word:"):
+        crf.predict([[{"w": "the"}], []])
+    crf.predict([[{"w": "the"}], [{"word": "the"}]])
