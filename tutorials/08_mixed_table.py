@@ -68,7 +68,8 @@ print(f"{1 - relapsed.mean():.0%} of the times are censored")
 # ## Fit
 #
 # There are no inputs, so X is None and every column is an output. `output_kinds="infer"` finds
-# which are labels, which are counts, and which have exact zeros.
+# which are labels, which are counts, and which have exact zeros. It gives a real number no bound,
+# so we say that a time cannot be negative.
 #
 # `Between` takes two tables, with the least and the most that each cell can be. They are equal,
 # except that a censored time has no upper end.

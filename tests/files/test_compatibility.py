@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from released import pickles
+from released import files, pickles
 
 import lightnson as ln
 from lightnson._files.upgrade import FORMAT_VERSION
 
 RELEASED = Path(__file__).parents[1] / "released"
-VERSIONS = sorted(int(path.stem.removeprefix("nson-")) for path in RELEASED.glob("nson-*.npz"))
+VERSIONS = sorted(int(path.stem.removeprefix("nson-")) for path in RELEASED.glob("nson-?.npz"))
 PICKLES = sorted(RELEASED.glob("*/*.pickle"))
 
 
@@ -24,15 +24,14 @@ def test_only_the_newest_version_may_lack_a_file():
     assert VERSIONS in (list(range(1, FORMAT_VERSION)), list(range(1, FORMAT_VERSION + 1)))
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("kind", ["nson", "crf"])
-def test_a_file_of_every_version_gives_its_log_densities(kind, version, tmp_path):
-    expected = json.loads((RELEASED / f"{kind}-{version}.json").read_text(encoding="utf-8"))
-    model = ln.load(RELEASED / f"{kind}-{version}.npz")
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.npz")), ids=lambda path: path.stem)
+def test_a_file_of_every_version_gives_its_log_densities(path, tmp_path):
+    expected = files.stored(path.stem)
+    model = ln.load(path)
     model.save(tmp_path / "again.npz")
-    x, y = (pd.DataFrame(expected[key]) if kind == "nson" else expected[key] for key in "Xy")
+    x, y, keywords = files.rows(path.stem)
     for copy in model, ln.load(tmp_path / "again.npz"):
-        found = copy.log_prob(x, y, **expected["keywords"])
+        found = copy.log_prob(x, y, **keywords)
         np.testing.assert_allclose(found, expected["log_prob"], rtol=1e-5, atol=1e-4)
         assert repr(copy) == expected["repr"]
         for name, value in expected["attributes"].items():
@@ -44,7 +43,7 @@ def test_a_released_pickle_gives_its_answers(path):
     expected = json.loads(path.with_name("answers.json").read_text(encoding="utf-8"))[path.stem]
     thing = pickle.loads(path.read_bytes())
     for copy in thing, pickle.loads(pickle.dumps(thing)):
-        found = pickles.answers(copy)
+        found = pickles.answers(path.stem, copy)
         assert found.keys() == expected.keys()
         for question, answer in expected.items():
             if isinstance(answer, str):

@@ -1,7 +1,6 @@
 """A damaged file gives a clear error or a working model: never a crash or a huge allocation."""
 
 import gzip
-import json
 import re
 import shutil
 import tracemalloc
@@ -9,11 +8,11 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from builders import rewrite, seeds
 from discrete_builders import MODEL, NETWORK
 from hypothesis import given, settings
+from released import files
 
 import lightnson as ln
 
@@ -96,7 +95,8 @@ def read_carefully(read, path):
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    ln.load(RELEASED / "crf-1.npz")  # imports, which would count as allocations
+    for released in RELEASED.glob("*.npz"):
+        ln.load(released)  # imports, which would count as allocations
     return tmp_path_factory.mktemp("mangled") / "mangled.bin"
 
 
@@ -114,38 +114,29 @@ def test_an_error_from_deep_inside_is_not_taken_for_a_refusal():
     assert names_an_argument(refusal.value)
 
 
-@pytest.fixture(scope="module")
-def originals(path):
-    """The released files, and one in today's format, which is read without an upgrade."""
-    ln.load(RELEASED / "nson-1.npz").save(path.with_name("nson-today.npz"))
-    files = RELEASED / "nson-1.npz", RELEASED / "crf-1.npz", path.with_name("nson-today.npz")
-    return {file.stem: file for file in files}
-
-
-@pytest.mark.parametrize("name", ["nson-1", "crf-1", "nson-today"])
-@settings(max_examples=150)
+@pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("*.npz")))
+@settings(max_examples=70)
 @given(seed=seeds)
-def test_a_mangled_model(seed, name, originals, path):
+def test_a_mangled_model(seed, name, path):
     rng = np.random.default_rng(seed)
-    kind = name.partition("-")[0]
-    expected = json.loads((RELEASED / f"{kind}-1.json").read_bytes())
-    shutil.copy(originals[name], path)
+    shutil.copy(RELEASED / f"{name}.npz", path)
     if alter := pick(rng, [alter_header, alter_header, alter_array, None]):
         rewrite(path, lambda header, arrays: alter(rng, header, arrays))
     else:
         alter_bytes(rng, path)
     if model := read_carefully(ln.load, path):
-        x, y = (pd.DataFrame(expected[key]) if kind == "nson" else expected[key] for key in "Xy")
+        x, y, keywords = files.rows(name)
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                found = model.log_prob(x, y, **expected["keywords"])
+                found = model.log_prob(x, y, **keywords)
         except ValueError as error:  # it may now be a model of other data, or have a bad setting
             if not names_an_argument(error):
                 raise
         else:
             assert not np.isnan(found).any()
             if not alter:  # checksums guard every byte that matters
-                np.testing.assert_allclose(found, expected["log_prob"], rtol=1e-5, atol=1e-4)
+                expected = files.stored(name)["log_prob"]
+                np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
 
 
 @settings(max_examples=300)

@@ -1,25 +1,23 @@
 """Small objects of every public class, and the questions that they must go on answering.
 
-Run this at a release, to add that release's pickles and answers to this folder.
+Run this at a release, after files.py, to add that release's pickles and answers to this folder.
 """
 
 import json
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-import pandas as pd
 
 import lightnson as ln
 
+from . import files
+
 HERE = Path(__file__).parent
-
-
-def rows(kind):
-    """Return the x, y and keywords that go with the first released file of this kind."""
-    stored = json.loads((HERE / f"{kind}-1.json").read_text(encoding="utf-8"))
-    x, y = (pd.DataFrame(stored[key]) if kind == "nson" else stored[key] for key in "Xy")
-    return x, y, stored["keywords"]
+# The pickles that hold the model of a released file, and so can score its rows.
+FILES = {"nson": "nson-1", "crf": "crf-1"}
+FILES |= {path.stem: path.stem for path in HERE.glob("*-[2-9].npz")}
 
 
 def factor_graph():
@@ -37,7 +35,7 @@ def objects():
     """Return what is to be pickled, by name."""
     rng = np.random.default_rng(0)
     nson = ln.load(HERE / "nson-1.npz")
-    x, y, _ = rows("nson")
+    x, y, _ = files.rows("nson-1")
     asked = nson.posterior(x, tol=0.05, random_state=3).condition(y[["plain"]])
     asked = asked.marginal(["share", "price"])
     asked.mean()  # fills its caches, which are pickled too
@@ -47,39 +45,59 @@ def objects():
     bandwidths = np.tril(np.eye(2) + 0.3 * rng.normal(size=(3, 2, 2)))
     mixture = ln.KernelMixture([1, 2, 3], rng.normal(size=(3, 2)), bandwidths, kernel="laplace")
     chain = ln.FactorGraph.grid(rng.normal(size=(1, 4, 3)), rng.normal(size=(3, 3)))
+    named = ln.FactorGraph([2] * 3, variable_names=[*"abc"], state_names=[["no", "yes"]] * 3)
+    named.add_factors([(0, 1), (1, 2), (2, 0)] * 3, rng.normal(size=(9, 2, 2)))
+    ranged = y[["price", "count", "share"]].to_dict("list") | {"plain": ln.Between(-1, 2)}
+    wide = ln.FactorGraph.grid(rng.normal(size=(10, 10, 2)), ln.Potts(0.3))
+    with mock.patch("lightnson._discrete.wide._MOST_PARTICLES", 32):  # for a small pickle
+        by_particles = factor_graph().marginals(method="mini_buckets")
     try:
         ln.NSON().predict(x)
     except ValueError as error:
         not_fitted = error
     return {
-        "nson": nson,
+        **{name: ln.load(HERE / f"{file}.npz") for name, file in FILES.items()},
         "nson-unfitted": ln.NSON(graph=ln.Graph([(0, 1)]), n_kernels=3),
-        "crf": ln.load(HERE / "crf-1.npz"),
+        "crf-unfitted": ln.CRF(l1=0.1, forbidden=[("a", "b")]),
+        "loglinear-unfitted": ln.LogLinear(objective="max_margin"),
+        "between": ln.Between([1.0, 2.0], None),
+        "grid": ln.Grid((2,), channels=2, columns=range(4)),
+        "feature-graph": files.rows("loglinear-2")[0][0],
         "graph": nson.graph,
         "mixture": mixture,
         "mixture-gradient": mixture.log_prob_grad([0.1, 0.2]),
         "posterior": nson.posterior(x),
         "posterior-asked": asked,
         "posterior-numpy": plain.posterior(train[:3, :1]),
+        "posterior-ranged": nson.posterior(x).condition(ranged),
         "factor-graph": factor_graph(),
+        "factor-graph-named": named,
+        "labeling-named": named.map({"a": "yes"}),
+        "marginals-named": named.marginals({"a": "yes"}),
+        "marginals-mini-buckets": by_particles,
+        "marginals-conditioning": wide.marginals(method="exact", memory=3e5),
         "labeling": factor_graph().map(),
         "marginals-junction-tree": factor_graph().marginals({0: 1}),
         "marginals-loopy": factor_graph().marginals(method="loopy"),
         "marginals-tree": chain.marginals({2: 0}),
         "not-fitted": not_fitted,
         "functions": [ln.load, ln.learn_graph, ln.read_uai, ln.read_uai_evidence, ln.write_uai],
+        "functions-for-series-and-networks": [ln.windows, ln.read_bif],
     }
 
 
-def answers(thing):
+def answers(name, thing):
     """Return what an object says, by the name of the question."""
+    if name in FILES:
+        x, y, keywords = files.rows(FILES[name])
+        found = {"repr": repr(thing), "log_prob": thing.log_prob(x, y, **keywords)}
+        if name == "nson-2":
+            numbers = thing.posterior(x).marginal(["price", "share"])
+            found["conformal"] = np.array(numbers.interval(0.8, conformal=True))
+        return found
     match thing:
-        case ln.NSON() if hasattr(thing, "graphs_"):
-            x, y, _ = rows("nson")
-            return {"repr": repr(thing), "log_prob": thing.log_prob(x, y)}
-        case ln.CRF():
-            x, y, keywords = rows("crf")
-            return {"repr": repr(thing), "log_prob": thing.log_prob(x, y, **keywords)}
+        case ln.FeatureGraph():
+            return {"log_prob": ln.load(HERE / "loglinear-2.npz").log_prob([thing], [[1, 4]])}
         case ln.Posterior():
             point = np.full(len(thing.output_names), 0.5)
             return {"repr": repr(thing), "log_prob": thing.log_prob(point), "mean": thing.mean()}
@@ -91,6 +109,10 @@ def answers(thing):
         case ln.FactorGraph():
             found = thing.marginals()
             return {"repr": repr(thing), "log_z": found.log_z, "variables": found.variables}
+        case ln.Labeling() if name == "labeling-named":
+            return thing.by_name()
+        case ln.Marginals() if name == "marginals-named":
+            return thing.by_name()["c"]
         case ln.Labeling():
             return {"repr": repr(thing), "labels": thing.labels}
         case ln.Marginals():
@@ -107,6 +129,6 @@ if __name__ == "__main__":
     expected = {}
     for name, thing in objects().items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing))
-        expected[name] = answers(thing)
+        expected[name] = answers(name, thing)
     text = json.dumps(expected, default=np.ndarray.tolist)
     (folder / "answers.json").write_text(text + "\n", encoding="utf-8")
