@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import cupy_on_host
 import pytest
@@ -42,6 +43,14 @@ def require():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this needs {tool}")
 
     return skip_unless
+
+
+@pytest.fixture
+def ctrl_c():
+    """Let Ctrl-C raise, although a shell starts its background jobs with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

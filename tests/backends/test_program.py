@@ -44,6 +44,7 @@ def test_every_part_is_done_once_in_every_turn(n_threads):
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_ends_a_program_that_would_run_for_days(n_threads):
     repeat, total, _ = summing(n_threads)
     threading.Timer(0.3, _thread.interrupt_main).start()

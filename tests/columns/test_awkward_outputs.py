@@ -113,11 +113,10 @@ def test_every_seed_finds_three_separate_modes(seed):
 
 @pytest.mark.skipif(os.name == "nt", reason="there os.kill ends the process")
 @pytest.mark.parametrize("n_threads", [1, 2])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_within_a_few_stretches_of_steps_and_leaves_the_old_model(
-    n_threads, monkeypatch, request
+    n_threads, monkeypatch
 ):
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     model = quick(n_members=4, n_threads=n_threads).fit(X, Y)
     before, steps, step, lock = model.score(X, Y), [], program.Program._repeat, threading.Lock()
 
