@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from .blas_limit import is_held
 from .blas_limit import serial_blas as serial_blas
@@ -122,26 +122,36 @@ def together(work: Callable[[int, int], object], most: int, n_threads: int) -> N
         raise
 
 
+class _Queue(Generic[T, R]):
+    """The items of one `run`. As closures, its methods would form a cycle that held the results."""
+
+    def __init__(self, work: Callable[[T], R], items: Sequence[T], n_threads: int) -> None:
+        self.results: dict[int, R] = {}
+        self._work = work
+        self._items = items
+        self._n_threads = n_threads
+        self._pending = iter(range(len(items)))
+
+    def drain(self, index: int, count: int) -> None:
+        """Work on items until none is left."""
+        for i in self._pending:
+            checkpoint()
+            self.results[i] = self._work(self._items[i])
+            together(self._reinforce, len(self._items) - 1 - i, self._n_threads)
+
+    def _reinforce(self, index: int, count: int) -> None:
+        """Go on with the threads that have become spare, if there are any."""
+        if count > 1:
+            self.drain(index, count)
+
+
 def run(work: Callable[[T], R], items: Sequence[T], n_threads: int) -> list[R]:
     """Map `work` over `items` on up to `n_threads` threads, as `together` shares them out."""
     if n_threads == 1 or len(items) <= 1:
         return [work(item) for item in items]
-    results: dict[int, R] = {}
-    pending = iter(range(len(items)))
-
-    def drain(index: int, count: int) -> None:
-        for i in pending:
-            checkpoint()
-            results[i] = work(items[i])
-            together(reinforce, len(items) - 1 - i, n_threads)
-
-    def reinforce(index: int, count: int) -> None:
-        """Go on with the threads that have become spare, if there are any."""
-        if count > 1:
-            drain(index, count)
-
-    together(drain, len(items), n_threads)
-    return [results[i] for i in range(len(items))]
+    queue = _Queue(work, items, n_threads)
+    together(queue.drain, len(items), n_threads)
+    return [queue.results[i] for i in range(len(items))]
 
 
 def checkpoint() -> None:

@@ -1,7 +1,9 @@
 """The CPU's recorded programs, and the team of threads that runs them."""
 
 import _thread
+import gc
 import threading
+import weakref
 
 import numba
 import numpy as np
@@ -87,3 +89,11 @@ def test_a_thread_that_has_run_out_of_work_helps_the_others():
 
     threads.run(work, [True, False], 2)
     assert max(teams) == 2
+
+
+def test_finished_work_is_freed_without_a_collection(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    freed = threading.Event()  # a helper may need a moment to let go
+    weakref.finalize(threads.run(np.zeros, [1, 2, 3], 2)[0], freed.set)
+    assert freed.wait(10)
