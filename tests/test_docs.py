@@ -50,7 +50,7 @@ CLAIMS = {
     "09_forecast": "shares['daily intervals'] < 0.8 < 0.87 < shares['joint band'] "
     "and shares['joint band, rough times'] < 0.8 "
     "and abs(shares['conformal band, rough times'] - 0.9) < 0.06 "
-    "and totals.std() > 1.5 * if_independent",
+    "and totals.std() > 1.5 * if_independent and model.input_kinds_['sales[t]'] == 'drifting'",
     "10_simulator": "min(overlaps.values()) > 0.8 "
     "and all(abs(share - 0.9) < 0.05 for share in report['coverage'].values())",
     "11_tagging": "right['the chain'] > 0.85 > 0.6 > right['each word alone'] "

@@ -22,7 +22,7 @@ parser.add_argument("--backend", help="cpu (the default), gpu or numpy")
 parser.add_argument("--quick", action="store_true", help="a smaller, rougher run")
 parser.add_argument("--figure", default="forecast.png", help="where to save the picture")
 args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook has its own
-SHOPS, MEMBERS = (12, 1) if args.quick else (24, "auto")
+DAYS, MEMBERS = (365, 1) if args.quick else (730, "auto")
 
 # %% [markdown]
 # ## The shops
@@ -34,7 +34,7 @@ SHOPS, MEMBERS = (12, 1) if args.quick else (24, "auto")
 # the sales of those 7 days.
 
 # %%
-HISTORY, HORIZON = 21, 7
+SHOPS, HISTORY, HORIZON = 12, 21, 7
 rng = np.random.default_rng(0)
 
 
@@ -53,7 +53,7 @@ def shops(n: int, n_days: int, unrest: float = 1.0) -> tuple[pd.DataFrame, pd.Da
     return pd.concat(X, ignore_index=True), pd.concat(y, ignore_index=True)
 
 
-X, y = shops(SHOPS, 365)
+X, y = shops(SHOPS, DAYS)
 print(y.head(3).round().to_string())
 
 # %% [markdown]
@@ -114,7 +114,8 @@ print(f"independent days would give ± {if_independent:.0f}")
 #
 # The guarantee needs those weeks and the next to be *exchangeable*, like draws from one urn. One
 # week from each of many shops is. Overlapping windows of a single series are not: there the
-# correction often helps, but it promises nothing.
+# correction often helps, but it promises nothing. And it is a guarantee on average: with some
+# hundreds of weeks, chance moves the count by two or three points.
 
 # %%
 model.conformalize(*shops(500, ONE_WINDOW, unrest=1.5))
