@@ -16,8 +16,8 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 # What the text says of each example's results. It is checked after the example has run.
 CLAIMS = {
-    "README": "0.8 < model.evaluate(X[400:], y[400:])['coverage']['s2'] < 0.99 "
-    "and (what_if.std()[:, 1] < 0.7 * p.std()[:, 1]).mean() > 0.9",
+    "README": "np.median(what_if.std()[:, 1] / p.std()[:, 1]) < 0.6 "
+    "and abs(what_if.mean() - y[400:])['s2'].mean() < 0.6 * abs(p.mean() - y[400:])['s2'].mean()",
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
     "grids": "model.input_kinds_['demand[t]'] == 'drifting' "
     "and abs(week.mean() - future.to_numpy()).mean() < 2 and (upper - lower).max() < 14",

@@ -22,7 +22,7 @@ parser.add_argument("--backend", help="cpu (the default), gpu or numpy")
 parser.add_argument("--quick", action="store_true", help="a smaller, rougher run")
 parser.add_argument("--figure", default="forecast.png", help="where to save the picture")
 args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook has its own
-DAYS, MEMBERS = (365, 1) if args.quick else (730, "auto")
+DAYS, WEEKS, MEMBERS = (500, 400, 1) if args.quick else (1_000, 1_500, "auto")
 
 # %% [markdown]
 # ## The shops
@@ -34,7 +34,7 @@ DAYS, MEMBERS = (365, 1) if args.quick else (730, "auto")
 # the sales of those 7 days.
 
 # %%
-SHOPS, HISTORY, HORIZON = 12, 21, 7
+SHOPS, HISTORY, HORIZON = 8, 21, 7
 rng = np.random.default_rng(0)
 
 
@@ -74,7 +74,7 @@ print("the history is read as:", model.input_kinds_["sales[t]"])
 # %% [markdown]
 # ## A day is not a week
 #
-# We test on one week from each of 400 other shops. A plain interval holds its own day nine times in
+# We test on one week from each of many other shops. A plain interval holds its own day nine times in
 # ten, but far more than one week in ten has some day outside. `joint=True` widens them until the
 # whole path is inside.
 
@@ -88,7 +88,7 @@ def inside(band: tuple[np.ndarray, np.ndarray], sales: pd.DataFrame) -> pd.Serie
     return ((lower <= sales) & (sales <= upper)).all(axis=1)
 
 
-X_test, y_test = shops(400, ONE_WINDOW)
+X_test, y_test = shops(WEEKS, ONE_WINDOW)
 p = model.posterior(X_test)
 held = {
     "daily intervals": inside(p.interval(0.9), y_test),
@@ -114,13 +114,13 @@ print(f"independent days would give ± {if_independent:.0f}")
 #
 # The guarantee needs those weeks and the next to be *exchangeable*, like draws from one urn. One
 # week from each of many shops is. Overlapping windows of a single series are not: there the
-# correction often helps, but it promises nothing. And it is a guarantee on average: with some
-# hundreds of weeks, chance moves the count by two or three points.
+# correction often helps, but it promises nothing. And it is a guarantee on average: in any one
+# run, chance moves the count by a point or two.
 
 # %%
-model.conformalize(*shops(500, ONE_WINDOW, unrest=1.5))
+model.conformalize(*shops(WEEKS, ONE_WINDOW, unrest=1.5))
 
-X_rough, y_rough = shops(400, ONE_WINDOW, unrest=1.5)
+X_rough, y_rough = shops(WEEKS, ONE_WINDOW, unrest=1.5)
 rough = model.posterior(X_rough)
 bands = {
     "conformal band": rough.interval(0.9, joint=True, conformal=True),
