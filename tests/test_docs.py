@@ -16,7 +16,7 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 # What the text says of each example's results. It is checked after the example has run.
 CLAIMS = {
-    "README": "np.median(what_if.std()[:, 1] / p.std()[:, 1]) < 0.6 "
+    "README": "(what_if.std()[:, 1] / p.std()[:, 1]).mean() < 0.6 "
     "and abs(what_if.mean() - y[400:])['s2'].mean() < 0.6 * abs(p.mean() - y[400:])['s2'].mean()",
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
     "grids": "model.input_kinds_['demand[t]'] == 'drifting' "
