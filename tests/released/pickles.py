@@ -9,10 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from released import files
 
 import lightnson as ln
-
-from . import files
 
 HERE = Path(__file__).parent
 # The pickles that hold the model of a released file, and so can score its rows.
