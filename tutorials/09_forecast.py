@@ -74,7 +74,7 @@ print("the history is read as:", model.input_kinds_["sales[t]"])
 # %% [markdown]
 # ## A day is not a week
 #
-# We test on one week from each of many other shops. A plain interval holds its own day nine times in
+# We test on one week from each of many new shops. A plain interval holds its own day nine times in
 # ten, but far more than one week in ten has some day outside. `joint=True` widens them until the
 # whole path is inside.
 
