@@ -53,7 +53,8 @@ def are_whole(values: Array) -> bool:
 
 def float_epsilon(values: Array) -> "np.floating":
     """Return the relative precision of floats: float32's, if they passed through that."""
-    single = np.array_equal(values.astype(np.float32), values)
+    with np.errstate(over="ignore"):
+        single = np.array_equal(values.astype(np.float32), values)
     return np.finfo(np.float32 if single else np.float64).eps
 
 

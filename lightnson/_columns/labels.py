@@ -1,7 +1,9 @@
 """Outputs whose values are labels, and the codes that stand for them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
 from . import categories, text
-from .cells import Dtype, are_whole, holds_numbers
+from .cells import Dtype, are_whole, exceeds_floats, holds_numbers
 from .table import Table
 
 MOST_CLASSES = 1_000
@@ -24,17 +26,29 @@ class Labels:
 
     names: list[str]  # as `text.key` gives them
     type: str  # a key of _TYPES
-    ordered: bool = False  # whether their dtype said so
+    ordered: bool  # whether their dtype said so
+    spellings: list[str]  # as the user typed them, with all their spaces and digits
 
     @property
     def values(self) -> list[Any]:
         """The labels as the user gave them."""
-        return [_TYPES[self.type](name) for name in self.names]  # type: ignore[operator]
+        return [_TYPES[self.type](name) for name in self.spellings]  # type: ignore[operator]
+
+    @cached_property
+    def numbers(self) -> Array | None:
+        """The labels as floats, if an array of numbers can hold them in place of their codes."""
+        if self.type not in ("integer", "float"):
+            return None
+        numbers = np.array(self.values, np.float64)
+        return None if self.type == "integer" and exceeds_floats(numbers) else numbers
 
     @property
     def is_sound(self) -> bool:
         """Whether the fields are valid. Those of a damaged file may not be."""
-        return self.type in _TYPES and len({*self.values}) == len(self.names) > 0
+        return (
+            self.type in _TYPES
+            and len({*self.values}) == len(self.spellings) == len(self.names) > 0
+        )
 
     def encode(self, values: Array) -> Array:
         """Return the codes of some labels: NaN for a missing one, and negative for a new one."""
@@ -48,6 +62,24 @@ def _type_of(values: Array, dtype: Dtype) -> str:
     if not holds_numbers(values):
         return "text"
     return "integer" if are_whole(values.astype(np.float64)) else "float"
+
+
+def _spellings(names: list[str], kind: str, values: Array, dtype: Dtype) -> list[str]:
+    """Return how each class was typed most often."""
+    if kind not in ("text", "float"):
+        return names
+    typed: dict[str, str] = {}
+    for value, _ in Counter([*values.tolist(), *dtype.levels]).most_common():
+        if isinstance(value, str if kind == "text" else float):
+            for exact in True, False:
+                typed.setdefault(text.key(value, exact), str(value))
+    return [typed.get(name, name) for name in names]
+
+
+def has_labels(y: Table, j: int) -> bool:
+    """Return whether a column's type says that it holds no quantities."""
+    is_boolean = y.dtypes.get(j, Dtype()).boolean
+    return j in y.categorical or is_boolean or not holds_numbers(y.columns[j])
 
 
 def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
@@ -86,7 +118,7 @@ def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
     order = sorted(
         names, key=lambda name: (place.get(name, 0), name if kind == "text" else float(name))
     )
-    return Labels(order, kind, dtype.ordered)
+    return Labels(order, kind, dtype.ordered, _spellings(order, kind, values, dtype))
 
 
 def _refuse_text(y: Table, j: int) -> None:
@@ -102,38 +134,26 @@ def _refuse_text(y: Table, j: int) -> None:
 class Coder(NamedTuple):
     """Turns tables of outputs into numbers.
 
-    Frames and dicts hold labels, and results hold codes. An array is read as whichever more of its
-    values can be, so that both the user's own y and samples can be scored.
+    Labels always stand for themselves. Only where an array of numbers could not hold them, as with
+    text, do its numbers stand for their codes.
     """
 
     labels: Sequence[Labels | None]
-    fitted_on_array: bool = False
-    as_in_fit: bool = False  # whether an array that could be either holds labels
     strict: bool = True  # whether a new label is an error, and not just impossible
 
     def holds_labels(self, y: Table, j: int) -> bool:
         """Return whether a column has labels, and not numbers or codes."""
         labels = self.labels[j]
         values = y.columns[j]
-        if labels is None or not holds_numbers(values):
+        if labels is None or labels.type == "boolean" or labels.numbers is not None:
             return labels is not None
+        if not holds_numbers(values):
+            return True
         if labels.type == "text" and not any(name.isdecimal() for name in labels.names):
             return False
-        if y.library or y.names or not all(map(holds_numbers, y.columns)):
-            return True
-        numbers = values.astype(np.float64)
-        codes = labels.encode(values)
-        n_labels = np.count_nonzero(codes >= 0)
-        n_codes = np.count_nonzero(np.isin(numbers, range(len(labels.names))))
-        if n_labels != n_codes or np.array_equal(codes, numbers, equal_nan=True):
-            return bool(n_labels > n_codes)
-        if n_labels and not (self.as_in_fit and self.fitted_on_array):
-            warn(
-                f"{y.column_label(j)} could hold the labels {listed(labels.values)} or their "
-                f"indices, and is read as {'labels' if self.as_in_fit else 'indices'}. In a frame "
-                "or a dict they are always labels"
-            )
-        return self.as_in_fit
+        # Digits that were text in fit may be numbers in a later file, and long codes always are.
+        is_table = y.library or y.names or not all(map(holds_numbers, y.columns))
+        return bool(is_table or exceeds_floats(values.astype(np.float64)))
 
     def _codes(self, y: Table, j: int, labels: Labels) -> Array:
         codes = labels.encode(y.columns[j])

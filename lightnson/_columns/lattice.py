@@ -57,8 +57,11 @@ def decimals_of(values: Array) -> int | None:
     return None
 
 
-def lattice_of(distinct: Array, origin: float, step: float) -> Lattice | None:
-    """Return the lattice with this origin and step, if it holds all these sorted values."""
+def lattice_of(distinct: Array, common: Array, origin: float, step: float) -> Lattice | None:
+    """Return the lattice with this origin and step, if it holds all these sorted values.
+
+    Only the `common` ones keep their spellings, so that no single row can be read off it.
+    """
     plain = Lattice(origin, step, None, [])
     if not plain.holds(distinct).all():
         return None
@@ -66,7 +69,8 @@ def lattice_of(distinct: Array, origin: float, step: float) -> Lattice | None:
     if decimals is not None and round(step, decimals):
         short = Lattice(round(origin, decimals), round(step, decimals), decimals, [])
         plain = short if short.holds(distinct).all() else replace(plain, decimals=decimals)
-    _, first = np.unique(np.round(plain.position(distinct)), return_index=True)
-    distinct = distinct[first]
-    odd = distinct[plain.nearest(distinct) != distinct]
+    spelt = distinct[common]
+    _, first = np.unique(np.round(plain.position(spelt)), return_index=True)
+    spelt = spelt[first]
+    odd = spelt[plain.nearest(spelt) != spelt]
     return replace(plain, spellings=odd[:_MOST_SPELLINGS].tolist())

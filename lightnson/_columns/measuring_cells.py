@@ -8,28 +8,29 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+from .cells import float_epsilon
 from .kinds.discrete import FEW_VALUES, PILE, WIDEST_CELL, DiscreteOutput
 from .labels import MOST_CLASSES, Labels
 from .lattice import TOLERANCE, Lattice, decimals_of, lattice_of
 from .output_map import OutputMap
 from .rounding import find_step
-from .scaling import location_and_scale
+from .scaling import MANY_ROWS, blended_median, location_and_scale
 
 _COUNTING = Lattice(0.0, 1.0, 0, [])
-# Unevenly spaced values are a rating if they are so few, and each was seen so often.
-_MOST_LEVELS = 64
-_LEAST_LEVEL_ROWS = 5
+_MOST_LEVELS = 64  # unevenly spaced values are a rating if they are so few, and all are common
 _LEAST_ROWS_BESIDE_HOLE = 10
 # An end is closed if the next value would have been expected in so many rows.
 _LEAST_EXPECTED_ROWS = 5
+# With more steps than this in a deviation, a density and rounded draws say the same as cells do.
+_MOST_STEPS_PER_DEVIATION = 100
 _MOST_KNOTTED = 4_096  # values that get a cell width of their own
+_N_BLENDS = 256  # further knots, by which the cells can follow a skew
 _WINDOW = 0.15  # in deviations, on each side: a value is compared with its neighbours so near
 _PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
 _LEAST_GAIN = 5.0  # nats over all the rows, from which the data are taken to favour some values
 _MOST_STEPS = 2.0**50  # beyond this, floats cannot count them
-# Values are short if they lie within so many steps of zero: steps of their last decimal, or of 1.
-_MOST_DECIMAL_STEPS = 1e6
-_MOST_WHOLE_STEPS = 1e12
+# Values show their last decimal if it is so many times their floats' own precision.
+_LEAST_ULPS = {np.dtype("float32"): 8, np.dtype("float64"): 4_000}
 
 
 class Tally(NamedTuple):
@@ -37,34 +38,58 @@ class Tally(NamedTuple):
 
     values: Array
     counts: Array
+    common: Array  # whether so many have the value that the model may single it out
+
+    @classmethod
+    def of(cls, values: Array, groups: Array | None = None) -> "Tally":
+        """Count the values that are not NaN. With groups, a common one must be in several."""
+        known = ~np.isnan(values)
+        distinct, which, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+        common = counts >= MANY_ROWS
+        if groups is not None:
+            pairs = np.unique(groups[known] * len(distinct) + which)
+            needed = min(MANY_ROWS, len(np.unique(groups)) / 2)
+            common &= np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct)) >= needed
+        return cls(distinct, counts, common)
 
     @property
     def rows(self) -> Array:
         """Each value as often as it occurs."""
         return self.values.repeat(self.counts)
 
+    def take(self, chosen: Array) -> "Tally":
+        """Return some of the values."""
+        return Tally(*(part[chosen] for part in self))
+
 
 def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
     """Return the lattice of a given step, or of the one that ties show, if it holds all values."""
-    origin = float(tally.values[tally.counts.argmax()])
+    values, counts, common = tally
     found = find_step(tally.rows) if step is None else step
-    lattice = lattice_of(tally.values, origin, found) if found else None
-    return _decimal_lattice(tally) if lattice is None and found and step is None else lattice
-
-
-def _decimal_lattice(tally: Tally) -> Lattice | None:
-    """Return the lattice of the last decimal, if the values are short enough to show one."""
-    decimals = decimals_of(tally.values)
-    most_steps = _MOST_DECIMAL_STEPS if decimals else _MOST_WHOLE_STEPS
-    if decimals is None or np.abs(tally.values).max() * 10**decimals > most_steps:
+    if not found:
         return None
-    return lattice_of(tally.values, 0.0, 10.0**-decimals)
+    origin = float(values[counts.argmax()])
+    if not common[counts.argmax()]:  # the lattice must not name a rare value
+        origin += found * round((blended_median(tally.rows) - origin) / found)
+    lattice = lattice_of(values, common, origin, found)
+    return decimal_lattice(tally) if lattice is None and step is None else lattice
+
+
+def decimal_lattice(tally: Tally) -> Lattice | None:
+    """Return the lattice of the last decimal, if the values are short enough to show one."""
+    decimals = decimals_of(tally.values) if np.abs(tally.values).max() < _MOST_STEPS else None
+    if decimals is None:
+        return None
+    epsilon = float_epsilon(tally.values) if decimals else np.finfo(np.float64).eps
+    if np.abs(tally.values).max() * epsilon * _LEAST_ULPS[epsilon.dtype] > 10.0**-decimals:
+        return None
+    return lattice_of(tally.values, tally.common, 0.0, 10.0**-decimals)
 
 
 def _is_rating(tally: Tally, lattice: Lattice | None) -> bool:
     """Return whether these few values are all that there are, with holes between them."""
-    values, counts = tally
-    if len(values) > _MOST_LEVELS or counts.min() < _LEAST_LEVEL_ROWS:
+    values, counts, common = tally
+    if len(values) > _MOST_LEVELS or not common.all():
         return False
     if lattice is None or (len(values) == 2 and lattice.step != 1):
         return True
@@ -84,26 +109,24 @@ def _is_closed(indices: Array, counts: Array) -> bool:
 
 def _found_ends(tally: Tally, lattice: Lattice, declared: bool) -> tuple[int | None, int | None]:
     """Return the least and the greatest index, as far as the values show them."""
-    values, counts = tally
+    values, counts, common = tally
     indices = np.round(lattice.position(values)).astype(int)
     if values.tolist() == [0, 1] and not declared:  # a flag, far more often than a rare count
         return int(indices[0]), int(indices[1])
     few = len(values) <= FEW_VALUES
     scale_of_ratings = few and values[0] == 1 and lattice.step == 1
     first = last = None
-    if _is_closed(indices, counts) or scale_of_ratings:
+    if (common[0] and _is_closed(indices, counts)) or scale_of_ratings:
         first = int(indices[0])
     elif values[0] >= 0:
         first = math.ceil(lattice.position(np.zeros(1))[0] - TOLERANCE)
-    if _is_closed(indices[::-1], counts[::-1]) or (
-        scale_of_ratings and counts[-1] >= _LEAST_LEVEL_ROWS
-    ):
+    if common[-1] and (_is_closed(indices[::-1], counts[::-1]) or scale_of_ratings):
         last = int(indices[-1])
     return first, last
 
 
-def _expected_counts(indices: Array, counts: Array, at: Array, reach: int) -> tuple[Array, Array]:
-    """Return the mean count of the points near each index, and their number.
+def _window_sums(indices: Array, columns: Array, at: Array, reach: int) -> tuple[Array, Array]:
+    """Return the sums of columns (k, values) over the points near each index, and their number.
 
     The window takes in at least the next value that was seen on each side.
     """
@@ -111,38 +134,52 @@ def _expected_counts(indices: Array, counts: Array, at: Array, reach: int) -> tu
     after = indices.take(np.searchsorted(indices, at, "right"), mode="clip")
     low = np.maximum(np.minimum(at - reach, before), indices[0])
     high = np.minimum(np.maximum(at + reach, after), indices[-1])
-    cumulative = np.cumsum([0, *counts])
-    within = (
-        cumulative[np.searchsorted(indices, high, "right")]
-        - cumulative[np.searchsorted(indices, low)]
-    )
-    sizes = np.maximum(high - low + 1, 1)
-    return within / sizes, sizes
+    cumulative = np.pad(np.cumsum(columns, axis=1), [(0, 0), (1, 0)])
+    up_to_high = cumulative[:, np.searchsorted(indices, high, "right")]
+    return up_to_high - cumulative[:, np.searchsorted(indices, low)], np.maximum(high - low + 1, 1)
 
 
-def _factors(indices: Array, counts: Array, knots: Array, reach: int) -> Array:
+def _factors(cells: Tally, piled: Array, knots: Array, reach: int) -> Array:
     """Return how much more often the values between two knots occur than their neighbours.
 
-    The ratio is shrunk by a pseudo-count, which leaving out each row in turn chooses.
+    Only a common value has its own count. The others share theirs evenly with their neighbours,
+    seen or not. The ratio is shrunk by a pseudo-count, which leaving out each row in turn chooses.
     """
-    piled = counts > PILE * counts.sum()
+    indices, counts, common = cells
     if not reach or piled.all():
         return np.ones(len(knots) - 1)
     ordinary = np.interp(indices, indices[~piled], counts[~piled])
-    ends = indices[[0, -1]]
-    around, sizes = _expected_counts(indices, ordinary, indices[~piled], reach)
-    own = counts[~piled, None]
-    others_around = (around - 1 / sizes)[:, None]
-    ratios = (own - 1 + _PSEUDO_COUNTS) / (others_around + _PSEUDO_COUNTS)
-    gains = (own * np.log(ratios)).sum(axis=0)
+    columns = np.array([ordinary, counts * ~common, common])
+    (rows, rare_rows, n_common), sizes = _window_sums(indices, columns, indices, reach)
+    rare_rate = (rare_rows - ~common) / np.maximum(sizes - n_common, 1)
+    own = np.where(common & (counts > MANY_ROWS), counts - 1, rare_rate)
+    ratios = (own + _PSEUDO_COUNTS[:, None]) / ((rows - 1) / sizes + _PSEUDO_COUNTS[:, None])
+    gains = np.log(ratios) @ (counts * ~piled)
     pseudo_count = _PSEUDO_COUNTS[gains.argmax()] if gains.max() > _LEAST_GAIN else math.inf
 
-    held = np.diff(np.cumsum([0, *counts])[np.searchsorted(indices, knots)]) / np.diff(knots)
     middles = np.round((knots[:-1] + knots[1:]) / 2)
-    expected, _ = _expected_counts(indices, ordinary, middles, reach)
-    pseudo_counts = np.where(held > PILE * counts.sum(), 1, pseudo_count)
-    factors = 1 + (held - expected) / (expected + pseudo_counts)
-    return np.where((middles < ends[0]) | (middles > ends[1]), 1, factors)
+    (rows, rare_rows, n_common), sizes = _window_sums(indices, columns, middles, reach)
+    place = np.minimum(np.searchsorted(indices, middles), len(indices) - 1)
+    is_common = common[place] & (indices[place] == middles) & (np.diff(knots) == 1)
+    held = np.where(is_common, counts[place], rare_rows / np.maximum(sizes - n_common, 1))
+    pseudo_counts = np.where(is_common & piled[place], 1, pseudo_count)
+    factors = 1 + (held - rows / sizes) / (rows / sizes + pseudo_counts)
+    return np.where((middles < indices[0]) | (middles > indices[-1]), 1, factors)
+
+
+def _knots(cells: Tally, first: int | None, last: int | None) -> Array:
+    """Return the edges of the common values, and others from which no rare value can be read."""
+    indices, counts, common = cells
+    coarse = 2 ** int(np.log2(max(np.ptp(indices) / FEW_VALUES, 1)))
+    low = np.floor(indices[0] / coarse) * coarse - 1 if first is None else first
+    high = np.ceil(indices[-1] / coarse) * coarse + 1 if last is None else last
+    commonest = indices[common][np.argsort(-counts[common], kind="stable")[:_MOST_KNOTTED]]
+    own = np.append(commonest, [low, high])
+    rows = cells.rows
+    blends = rows[: len(rows) // MANY_ROWS * MANY_ROWS].reshape(-1, MANY_ROWS).mean(axis=1)
+    levels = (1 - np.cos(np.linspace(0, np.pi, _N_BLENDS))) / 2  # they crowd towards the ends
+    blends = np.quantile(blends, levels, method="nearest") if len(blends) else blends
+    return np.unique(np.concatenate([own - 0.5, own + 0.5, np.floor(blends) + 0.5]))
 
 
 def _with_cells(
@@ -151,27 +188,40 @@ def _with_cells(
     """Measure the map and the cells, for values on a lattice."""
     indices, which = np.unique(np.round(lattice.position(tally.values)), return_inverse=True)
     counts = np.bincount(which, tally.counts).astype(int)
-    piled = (counts > PILE * counts.sum()) & (len(indices) > FEW_VALUES)
-    centre, scale = location_and_scale(indices[~piled].repeat(counts[~piled]))
-    scale = max(scale, 1 / WIDEST_CELL)
-    outer = indices[0] - 1 if first is None else first, indices[-1] + 1 if last is None else last
-    knotted = np.append(indices[np.argsort(-counts, kind="stable")[:_MOST_KNOTTED]], outer)
-    knots = np.unique([knotted - 0.5, knotted + 0.5])
-    factors = _factors(indices, counts, knots, int(_WINDOW * scale))
-    output_map = OutputMap(lattice.origin + lattice.step * centre, lattice.step * scale)
-    piles = indices[piled].astype(int).tolist()
+    cells = Tally(indices, counts, np.bincount(which, tally.common) > 0)
+    piled = cells.common & (counts > PILE * counts.sum())
+    shaping = cells.take(~piled).rows if len(indices) > FEW_VALUES else cells.rows
+    scale = max(location_and_scale(shaping)[1], 1 / WIDEST_CELL)
+    knots = _knots(cells, first, last)
+    factors = _factors(cells, piled, knots, int(_WINDOW * scale))
+    centre = lattice.origin + lattice.step * blended_median(shaping)
+    piles = indices[piled].astype(int).tolist() if len(indices) > FEW_VALUES else []
     return DiscreteOutput(
-        output_map, lattice, levels, first, last, knots.tolist(), factors.tolist(), piles
+        OutputMap(centre, lattice.step * scale),
+        lattice,
+        levels,
+        first,
+        last,
+        knots.tolist(),
+        factors.tolist(),
+        piles,
     )
 
 
 def rating(tally: Tally, labels: Labels | None = None) -> DiscreteOutput:
     """Return an output that takes just these values, or the codes of these labels."""
     levels = np.arange(float(len(labels.names))) if labels else tally.values
-    ranks = Tally(np.searchsorted(levels, tally.values).astype(float), tally.counts)
+    ranks = tally._replace(values=np.searchsorted(levels, tally.values).astype(float))
     return replace(
         _with_cells(ranks, _COUNTING, 0, len(levels) - 1, levels.tolist()), labels=labels
     )
+
+
+def needs_cells(output: DiscreteOutput, tally: Tally) -> bool:
+    """Return whether its steps are coarse, or rows that were left out favour many values."""
+    coarse = output.map.scale <= _MOST_STEPS_PER_DEVIATION * output.lattice.step
+    favoured = np.count_nonzero(np.not_equal(output.factors, 1)) > len(output.piles)
+    return bool(coarse or (favoured and tally.common.sum() > FEW_VALUES))
 
 
 def measure_discrete(
@@ -190,10 +240,10 @@ def measure_discrete(
     if not step and not (leaves_room and lattice) and _is_rating(tally, lattice):
         return rating(tally)
     if lattice is None and declared and not step:
-        lattice = _decimal_lattice(tally)
+        lattice = decimal_lattice(tally)
         if lattice is None and len(tally.values) <= min(MOST_CLASSES, tally.counts.sum() / 2):
             return rating(tally)
-    if lattice is None or np.ptp(tally.values) > _MOST_STEPS * lattice.step:
+    if lattice is None or np.abs(tally.values).max() > _MOST_STEPS * lattice.step:
         return None
     first, last = _found_ends(tally, lattice, declared)
     if bounds:

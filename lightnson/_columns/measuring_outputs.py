@@ -1,44 +1,48 @@
 """Decide each output's kind, measure it, and warn of what has no density."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
+from .cells import are_whole
 from .kinds.angle import AngleOutput
 from .kinds.category import measure_category
 from .kinds.discrete import DiscreteOutput
 from .kinds.point_mass import Z_RANGE, PointMassOutput
 from .kinds.real import RealOutput
 from .labels import Labels
-from .measuring_cells import Tally, find_lattice, measure_discrete, rating
+from .lattice import Lattice
+from .measuring_cells import (
+    Tally,
+    decimal_lattice,
+    find_lattice,
+    measure_discrete,
+    needs_cells,
+    rating,
+)
 from .output_map import OutputMap
 from .outputs import AnyOutput, Outputs
 from .relations import exactly_related
 from .rounding import find_step
-from .scaling import bulk_reach, location_and_scale
+from .scaling import MANY_ROWS, blended_median, bulk_reach, location_and_scale
 from .table import Table
 
 FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
 _FLOORED = "its density is set by a floor on the bandwidth"
 
-# A kernel can collapse onto a value that this share of the rows have, if they are so many.
-_TIED_SHARE = 0.02
-_LEAST_TIED_ROWS = 5
-_POINT_MASS_SHARE = 0.2  # the share of rows on one value that earns a warning
-# Counts pile up too, but hardly this many times as high as on any other value.
-_POINT_MASS_RATIO = 10
-# So few values in so many rows are plainly not real numbers.
-_FEW_ROUNDED = 5
-_LEAST_PLAIN_ROWS = 200
+_TIED_SHARE = 0.02  # a kernel can collapse onto a common value that this share of the rows have
+# Shares and percentages end here, if the values come as near as their highest ones are spread.
+_CEILINGS = 1.0, 100.0
+_HIGHEST_SHARE = 0.05
 
-# A value is modelled as a mass if it has this share of the rows. In an output that is declared to
-# have masses, it must also stand out from so many neighbours on each side by this ratio.
+# A common value is modelled as a mass if it has this share of the rows. Among rounded values, it
+# must also stand out from so many neighbours on each side by this ratio.
 _LEAST_MASS_SHARE = 0.003
 _MASS_NEIGHBOURS = 5
 _MASS_RATIO = 5
@@ -52,7 +56,7 @@ _OUTLIER_SHARE = 0.005
 class Declared(NamedTuple):
     """What the user's arguments, and a column's type, say about an output."""
 
-    kind: str  # one of KINDS, "auto" or "infer"
+    kind: str  # one of KINDS, or "auto"
     bounds: tuple[float, float] | None
     step: float | None  # None where it is to be looked for
     labels: Labels | None = None
@@ -63,14 +67,8 @@ class Declared(NamedTuple):
         return self.bounds or (-math.inf, math.inf)
 
 
-def _tally(values: Array) -> Tally:
-    return Tally(*np.unique(values[~np.isnan(values)], return_counts=True))
-
-
 def _is_tied(tally: Tally) -> bool:
-    return bool(
-        tally.counts.max(initial=0) >= max(_LEAST_TIED_ROWS, _TIED_SHARE * tally.counts.sum())
-    )
+    return bool((tally.common & (tally.counts >= _TIED_SHARE * tally.counts.sum())).any())
 
 
 def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
@@ -79,7 +77,8 @@ def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
     `values` include a typical one for each range.
     """
     low, high = declared.interval
-    centre, scale = location_and_scale(values)
+    centre = blended_median(values)
+    _, scale = location_and_scale(values)
     step = declared.step
     if step is None:
         step = find_step(exact.rows) if scale and len(exact.values) else 0.0
@@ -95,14 +94,41 @@ def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
     )
 
 
-def _masses(tally: Tally, declared: Declared) -> Array:
+def _found_ends(values: Array, reach: Array) -> tuple[float | None, float | None]:
+    """Return the ends that the values suggest. `reach` is how far they and their ranges go."""
+    if reach[0] < 0:
+        return None, (0.0 if reach[1] <= 0 else None)
+    highest = np.sort(values)[-max(MANY_ROWS, int(_HIGHEST_SHARE * len(values))) :]
+    return 0.0, next((end for end in _CEILINGS if 0 <= end - reach[1] <= np.ptp(highest)), None)
+
+
+def _with_ends(output: RealOutput, ends: tuple[float | None, float | None]) -> RealOutput:
+    """Return the output with these ends where it has none. They get no wall yet."""
+    own = output.low, output.high
+    low, high = (end if known is None else known for known, end in zip(own, ends, strict=True))
+    sides = zip(own, output.overhangs, strict=True)
+    overhangs = tuple(None if known is None else length for known, length in sides)
+    return replace(output, low=low, high=high, overhangs=overhangs)
+
+
+def _rounding(exact: Tally, step: float | None) -> Lattice | None:
+    """Return the lattice on which the values were recorded. A lone one shows no decimals."""
+    if step == 0 or not len(exact.values) or (len(exact.values) == 1 and exact.values[0] % 1):
+        return None
+    return find_lattice(exact, step) or decimal_lattice(exact)
+
+
+def _masses(tally: Tally, declared: Declared, rounded: bool) -> Array:
     """Return which values are masses."""
-    values, counts = tally
-    found = counts >= max(_LEAST_TIED_ROWS, _LEAST_MASS_SHARE * counts.sum())
-    if declared.kind == "point_mass":
+    values, counts, common = tally
+    found = common & (counts >= _LEAST_MASS_SHARE * counts.sum())
+    if rounded:
         padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
         near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
-        found &= counts >= _MASS_RATIO * np.quantile(near, 0.25, axis=1)
+        doubted = declared.kind == "auto"  # then chance must not explain it either
+        usual = np.median(near, axis=1) + 1 if doubted else np.quantile(near, 0.25, axis=1)
+        found &= counts >= _MASS_RATIO * usual
+    if declared.kind == "point_mass":
         found |= np.isin(values, declared.interval)
         found[counts.argmax()] |= not found.any() and counts.max() > 1
     found[np.argsort(-counts * found, kind="stable")[_MOST_MASSES:]] = False
@@ -110,39 +136,39 @@ def _masses(tally: Tally, declared: Declared) -> Array:
 
 
 def _point_mass(
-    values: Array, exact: Tally, found: Array, declared: Declared
+    values: Array, reach: Array, exact: Tally, found: Array, declared: Declared
 ) -> PointMassOutput | None:
     """Measure an output with masses at the values `found`, if any. An outermost one is a bound."""
     if not found.any():
         return None
     masses = exact.values[found]
     low, high = declared.interval
-    if values.min() < values.max():
-        low = float(masses[0]) if masses[0] == values.min() and not declared.bounds else low
-        high = float(masses[-1]) if masses[-1] == values.max() and not declared.bounds else high
-    rest = Tally(exact.values[~found], exact.counts[~found])
+    if reach[0] < reach[1] and not declared.bounds:
+        low = float(masses[0]) if masses[0] == reach[0] else low
+        high = float(masses[-1]) if masses[-1] == reach[1] else high
+    rest = exact.take(~found)
     others = values[~np.isin(values, masses)]
     real = _real(others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high)))
-    on_bound = np.isin([low, high], masses)
+    sides = zip((low, high), real.overhangs, strict=True)
     gaps = np.where(np.isin(masses, [low, high]), 1, Z_RANGE * exact.counts[found] / len(values))
     fields: dict[str, Any] = vars(real) | {
         "kind": "point_mass",
-        "overhangs": tuple((real.overhangs * ~on_bound).tolist()),
+        "overhangs": tuple(0.0 if end in masses else length for end, length in sides),
+        "lattice": _rounding(rest, declared.step),
     }
-    lattice = find_lattice(rest, real.step) if real.step and len(rest.values) else None
-    return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist(), lattice=lattice)
+    return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist())
 
 
-def _discrete(values: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
-    """Measure a discrete output. An end that it finds is opened if a range lies beyond it."""
+def _discrete(extremes: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
+    """Measure a discrete output. An end that it finds is opened if `extremes` lie beyond it."""
     found = measure_discrete(exact, declared.bounds, declared.step, declared.kind == "discrete")
     if found is None or declared.bounds:
         return found
     low, high = found.support
-    beyond = found.spelt(values) < low, found.spelt(values) > high
-    if not np.any(beyond):
+    least, most = found.spelt(extremes)
+    if low <= least and most <= high:
         return found
-    bounds = -math.inf if beyond[0].any() else low, math.inf if beyond[1].any() else high
+    bounds = -math.inf if least < low else low, math.inf if most > high else high
     return measure_discrete(exact, bounds, found.step or None, declared=True)
 
 
@@ -153,36 +179,61 @@ def _angle(exact: Tally, declared: Declared) -> AngleOutput:
     return AngleOutput(low, high, step, step or floor, find_lattice(exact, step))
 
 
-def _measure(label: str, values: Array, exact: Tally, declared: Declared) -> AnyOutput:
-    """Measure an output that is no category."""
+def _plain(values: Array, reach: Array, exact: Tally, declared: Declared) -> RealOutput:
+    """Measure an output that is to be real. A kernel would hardly settle on a peak at its wall."""
+    real = _real(values, exact, declared)
+    piled = np.isin(exact.values, declared.interval) & (exact.counts > 1) & (len(exact.values) > 1)
+    peaked = _point_mass(values, reach, exact, piled, declared._replace(step=0.0))
+    return replace(peaked, peak_width=FLOOR * real.map.scale) if peaked and not real.step else real
+
+
+def _inferred(
+    values: Array, reach: Array, exact: Tally, declared: Declared, drifts: bool
+) -> AnyOutput:
+    """Decide an output's kind. Cells and masses cannot move, so a series that `drifts` has none."""
+    allowed = tuple(end if math.isfinite(end) else None for end in declared.interval)
+    found: RealOutput | None = None
+    if len(exact.values) > 1 and not drifts:
+        # Counts that are known only to be small are still not negative.
+        discrete = _discrete(np.array([values.min(), reach[1]]), exact, declared)
+        if discrete and needs_cells(discrete, exact):
+            return replace(discrete, allowed=allowed)
+        masses = _masses(exact, declared, rounded=discrete is not None)
+        found = _point_mass(values, reach, exact, masses, declared)
+    if found is None:
+        found = replace(_real(values, exact, declared), lattice=_rounding(exact, declared.step))
+    ends = _found_ends(values, reach)
+    if drifts:  # it may go anywhere, unless it counts something or has rested on zero
+        ends = ends[0] if are_whole(values) or reach[0] == 0 else None, None
+    if not declared.bounds and reach[0] < reach[1]:
+        found = _with_ends(found, ends)
+    return replace(found, allowed=allowed)
+
+
+def _declared(label: str, values: Array, exact: Tally, declared: Declared) -> AnyOutput:
+    """Measure an output of the kind that the user has named, unless that is a category."""
     kind = declared.kind
+    extremes = np.array([values.min(), values.max()])
     if kind == "angle":
         return _angle(exact, declared)
+    if kind == "real":
+        return _plain(values, extremes, exact, declared)
     if declared.labels:
         return rating(exact, declared.labels)
     found: AnyOutput | None = None
-    if kind in ("discrete", "infer") and len(exact.values):
-        found = _discrete(values, exact, declared)
-    if found is None and kind in ("point_mass", "infer") and len(exact.values):
-        found = _point_mass(values, exact, _masses(exact, declared), declared)
-    if found is None and kind == "discrete":
-        _refuse_as_discrete(label, exact, declared.step)
-    if found is None and kind == "point_mass":
+    if kind == "discrete":
+        found = _discrete(extremes, exact, declared) if len(exact.values) else None
+        return found or _refuse_as_discrete(label, exact, declared.step)
+    if len(exact.values):
+        found = _point_mass(values, extremes, exact, _masses(exact, declared, True), declared)
+    if found is None:
         raise ValueError(
             f"{label} is of the kind 'point_mass', but no value repeats or lies on a bound"
         )
-    if found:
-        return found
-    real = _real(values, exact, declared)
-    if kind != "real":
-        _warn_of_peak(label, real, exact)
-    # A kernel would hardly settle on a narrow peak at its wall.
-    piled = np.isin(exact.values, declared.interval) & (exact.counts > 1) & (len(exact.values) > 1)
-    peaked = None if real.step else _point_mass(values, exact, piled, declared._replace(step=0.0))
-    return replace(peaked, peak_width=FLOOR * real.map.scale) if peaked else real
+    return found
 
 
-def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> None:
+def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> NoReturn:
     if not step or not len(exact.values):
         raise ValueError(
             f"{label} is of the kind 'discrete', but its values have no common step and hardly "
@@ -194,33 +245,6 @@ def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> None:
         f"{label} is of the kind 'discrete' with a resolution of {step:g}, but has the value "
         f"{float(off)!r}, which is off that step; round it, or correct the resolution"
     )
-
-
-def _warn_of_peak(label: str, output: RealOutput, exact: Tally) -> None:
-    """Warn where another kind would plainly suit a real output."""
-    values, counts = exact
-    if len(values) < 2:
-        return
-    share = counts.max() / counts.sum()
-    stands_out = len(values) > 3 and counts.max() > _POINT_MASS_RATIO * np.sort(counts)[-2]
-    on_bound = counts[np.isin(values, output.support)].sum() / counts.sum()
-    if _is_tied(exact) and share >= _POINT_MASS_SHARE and (stands_out or not output.step):
-        warn(
-            f"{label} has a point mass: {share:.0%} of its values are {values[counts.argmax()]:g}. "
-            "It is modelled as a narrow peak, which adds much to the log density; the kind "
-            "'point_mass' in output_kinds gives it a probability"
-        )
-    elif output.step and on_bound > _TIED_SHARE:
-        warn(
-            f"{label} is rounded to {output.step:g}, and {on_bound:.0%} of its values lie on a "
-            "bound. Samples are not rounded, which shifts their mean by up to "
-            f"{on_bound * output.step / 8:.2g}; the kind 'discrete' in output_kinds suits it better"
-        )
-    elif output.step and len(values) <= _FEW_ROUNDED and counts.sum() >= _LEAST_PLAIN_ROWS:
-        warn(
-            f"{label} has only {len(values)} different values, but is modelled as a real number; "
-            "the kind 'discrete' in output_kinds gives each a probability"
-        )
 
 
 def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyOutput]:
@@ -246,7 +270,9 @@ def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyO
     return [real.get(j, column) for j, column in enumerate(columns)]
 
 
-def fit_outputs(y: Table, declared: Sequence[Declared]) -> Outputs:
+def fit_outputs(
+    y: Table, declared: Sequence[Declared], groups: Array | None, drifting: Collection[int]
+) -> Outputs:
     """Measure a sample of coded outputs, and warn of what has no density."""
     low, high = np.transpose([entry.interval for entry in declared])
     values = np.clip(y.numbers(), low, high)
@@ -258,10 +284,15 @@ def fit_outputs(y: Table, declared: Sequence[Declared]) -> Outputs:
             columns.append(measure_category(entry.labels, values, j, categories))
             continue
         known = values[~np.isnan(values[:, j]), j]
-        tally = _tally(exact[:, j])
+        tally = Tally.of(exact[:, j], groups)
+        if entry.kind == "auto":
+            extent = np.append(known, y.ranges.get(j, []))
+            reach = np.array([np.nanmin(extent), np.nanmax(extent)])
+            columns.append(_inferred(known, reach, tally, entry, j in drifting))
+            continue
         if not len(tally.values) and entry.kind == "discrete":  # all of its values are ranges
-            tally = _tally(np.where(np.isinf(y.ranges[j]), np.nan, y.ranges[j]))
-        columns.append(_measure(y.column_label(j), known, tally, entry))
+            tally = Tally.of(np.where(np.isinf(y.ranges[j]), np.nan, y.ranges[j]))
+        columns.append(_declared(y.column_label(j), known, tally, entry))
     dtypes = [y.dtypes[j].name if j in y.dtypes else "" for j in range(len(columns))]
     return Outputs(_with_floors(columns, y, values), y.names, y.flat, None, y.library, dtypes)
 

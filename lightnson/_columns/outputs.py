@@ -13,6 +13,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.curves import Curve, Curves
 from lightnson.backends.domains import Domain
 
+from .between import typical
 from .grid import Cells
 from .kinds.angle import AngleOutput
 from .kinds.category import CategoryOutput
@@ -56,11 +57,6 @@ class Outputs:
         """Each output's values in the model's units."""
         return [column.domain for column in self.columns]
 
-    @property
-    def all_real(self) -> bool:
-        """Whether every output is of the kind "real"."""
-        return all(column.kind == "real" for column in self.columns)
-
     @cached_property
     def irregular(self) -> list[int]:
         """The outputs whose `inverse` is no `Curve`."""
@@ -74,10 +70,9 @@ class Outputs:
             each[j] = Curve()
         return Curves(each)
 
-    def coder(self, as_in_fit: bool = False, strict: bool = True) -> Coder:
+    def coder(self, strict: bool = True) -> Coder:
         """Return what turns tables of these outputs into numbers."""
-        on_array = not (self.library or self.names)
-        return Coder([column.labels for column in self.columns], on_array, as_in_fit, strict)
+        return Coder([column.labels for column in self.columns], strict)
 
     def with_maps(self, **fields: Sequence[Skew | Taper | None]) -> "Outputs":
         """Return the outputs with other steps in their maps: by field, a value for each output."""
@@ -96,6 +91,10 @@ class Outputs:
         for j, column in enumerate(self.columns):
             z[j], log_slope[j] = column.forward(y[j])
         return z, log_slope
+
+    def within_reach(self, y: Array) -> Array:
+        """Return the nearest values to y (D, n) that the kernels reach."""
+        return np.array([c.within_reach(own) for c, own in zip(self.columns, y, strict=True)])
 
     def limits(self, ranges: Array, dtype: str) -> Array:
         """Return the backends' limits (D, 2, n) for ranges (2, D, n) that are NaN where absent."""
@@ -116,6 +115,16 @@ class Outputs:
         """Return which ranges (2, D, n) hold none of their output's values."""
         low, high = np.moveaxis(self.limits(ranges, "float64"), 1, 0)
         return low >= high
+
+    def stranded(self, ranges: Array) -> Array:
+        """Return a typical value (D, n) for each range that holds only unforeseen ones, or NaN."""
+        values = np.where(self.are_empty(ranges), typical(ranges), np.nan)
+        found = [column.unforeseen(own) for column, own in zip(self.columns, values, strict=True)]
+        return np.where(found, values, np.nan)
+
+    def without_stranded(self, ranges: Array) -> Array:
+        """Return ranges (2, D, n) without those for which a `stranded` value stands."""
+        return np.where(np.isnan(self.stranded(ranges)), ranges, np.nan)
 
     def spread(self, y: Array, rng: "np.random.Generator") -> Array:
         """Return a copy of y (D, n) in which the rounded outputs are spread over their steps."""

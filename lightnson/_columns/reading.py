@@ -126,7 +126,9 @@ def _from_array(data: Any, argument: str) -> Table:
     if array.ndim not in (1, 2):
         raise ValueError(f"{argument} must have rows and columns, but its shape is {array.shape}")
     flat = array.ndim == 1
-    return _filled(Table(argument, [], len(array), flat=flat), [array] if flat else list(array.T))
+    window_shape = getattr(data, "window_shape", None)
+    table = Table(argument, [], len(array), flat=flat, window_shape=window_shape)
+    return _filled(table, [array] if flat else list(array.T))
 
 
 def _from_labelled(

@@ -4,6 +4,7 @@ import numpy as np
 
 from lightnson.backends.arrays import Array
 
+MANY_ROWS = 5  # a value in so many rows is the data's; in fewer, it is only those rows' own
 _GAUSSIAN_DECILE_RANGE = 2.563  # from the first decile to the last, in standard deviations
 _ROUNDING_ULPS = 4  # a value this few floats from the median counts as equal to it
 _NEVER_OUTLYING = 2.0  # in deviations; a gap nearer to the centre than this marks no outlier
@@ -30,6 +31,18 @@ def location_and_scale(values: Array) -> tuple[float, float]:
     typical = float(quantile(distances, 0.5))
     deviation = float(high - low) / _GAUSSIAN_DECILE_RANGE
     return float(centre), min(max(deviation, 0.5 * typical), 8 * typical)
+
+
+def blended_median(values: Array) -> float:
+    """Return the mean of the few middle values, which gives no single row away."""
+    n_outer = max((len(values) - MANY_ROWS) // 2, len(values) // 4)
+    middle = np.sort(values)[n_outer : len(values) - n_outer]
+    return float(middle[0] + np.mean(middle - middle[0]))
+
+
+def blurred(z: float) -> float:
+    """Round a standardised value outwards by up to 4%, so that it gives no single row away."""
+    return float(np.sign(z) * 2 ** (np.ceil(16 * np.log2(abs(z) or 1)) / 16))
 
 
 def bulk_reach(z: Array, gap: float, share: float) -> float:

@@ -76,8 +76,13 @@ def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
     return series.cast(getattr(nw, dtype.name)()) if castable else series
 
 
-def to_frame(outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array) -> Any:
-    """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas."""
+def to_frame(
+    outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array, index: Any
+) -> Any:
+    """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas.
+
+    Only pandas takes the index.
+    """
     import narwhals.stable.v2 as nw
 
     library = outputs.library if outputs.library in _LIBRARIES else "pandas"
@@ -91,4 +96,5 @@ def to_frame(outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: 
                 levels=tuple(output.labels.values), ordered=output.labels.ordered
             )
         parts[name] = new_series(library, name, cells_of(output, values, dtype.name), dtype)
-    return nw.from_dict(parts).to_native()
+    frame = nw.from_dict(parts).to_native()
+    return frame.set_axis(index) if library == "pandas" and index is not None else frame

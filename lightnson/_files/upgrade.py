@@ -11,7 +11,7 @@ from lightnson.backends.arrays import Array
 Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Array]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _N_FILLS_IN_VERSION_1 = 32
 # The shapes and types of a member's arrays that stay empty.
 _NOT_IN_VERSION_1 = {
@@ -85,8 +85,32 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     return header | changes, arrays | added
 
 
+def _output_from_version_2(column: Header) -> Header:
+    """Keep its answers: it refused all that it could not take, and a real one was not rounded."""
+    added: dict[str, Header] = {
+        "real": {"allowed": [], "lattice": None},
+        "point_mass": {"allowed": []},
+        "discrete": {"allowed": []},
+    }
+    column = column | added.get(column["kind"], {})
+    if labels := column.get("labels"):
+        column["labels"] = labels | {"spellings": labels["names"]}
+    return column
+
+
+def _from_version_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """Extend the records of an NSON's outputs."""
+    if header["kind"] != "NSON":
+        return header, arrays
+    columns = [_output_from_version_2(column) for column in header["outputs"]["columns"]]
+    return header | {"outputs": header["outputs"] | {"columns": columns}}, arrays
+
+
 # Each turns its version into the next.
-_STEPS: dict[int, Callable[[Header, Arrays], tuple[Header, Arrays]]] = {1: _from_version_1}
+_STEPS: dict[int, Callable[[Header, Arrays], tuple[Header, Arrays]]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+}
 
 
 def upgrade(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> tuple[Header, Arrays]:

@@ -191,7 +191,7 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
         raise ValueError(f"learn_graph needs at least 2 rows of y, got {table.n_rows}")
     stride = math.ceil(table.n_rows / _MOST_ROWS)
     labels = [find_labels(table, j, declared=False) for j in range(len(table.columns))]
-    coder = Coder(labels, fitted_on_array=True, as_in_fit=True)
+    coder = Coder(labels)
     values = coder(table).exact_numbers(slice(None, None, stride))
     categories = {j: found for j, found in enumerate(labels) if found}
     codes = values.copy() if categories else values

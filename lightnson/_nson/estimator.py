@@ -24,19 +24,23 @@ from lightnson._nson.auto.warm import continue_ensemble
 from lightnson._nson.inference.points import PointSet
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.posterior import densities, evaluation, imputing
-from lightnson._nson.posterior.arguments import refuse_ranges, warn_of_impossible
+from lightnson._nson.posterior.arguments import (
+    refuse_ranges,
+    warn_of_impossible,
+    warn_of_unforeseen,
+)
 from lightnson._nson.posterior.conditioning import with_evidence
 from lightnson._nson.posterior.conformal.sets import calibrated
 from lightnson._nson.posterior.posterior import Floats, Posterior
 from lightnson._nson.posterior.query import Query
-from lightnson._nson.training.examples import mean_one, read_examples, read_weights, warn_of_order
+from lightnson._nson.training.examples import mean_one, read_training, read_weights, warn_of_order
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from .model import storage
 from .settings import read_settings
-from .training.continuing import prepare_again, with_fitted_columns
+from .training.continuing import has_outgrown_kinds, prepare_again, with_fitted_columns
 from .training.fingerprints import warn_of_training_rows
 from .training.preparing import prepare, read_validation
 
@@ -65,13 +69,14 @@ class NSON(Saved):
         hidden: The widths of the MLP's layers.
         n_members: The size of the ensemble.
         output_transform: "auto" evens out skewed outputs; None only standardises them.
-        output_kinds: With "auto", text, categorical and boolean outputs are categories, and
-            numbers are real. "infer" also finds steps, point masses and the bounds that they sit
-            on. A dict gives some outputs one of those, or the kind "real", "discrete",
-            "point_mass", "category" or "angle".
+        output_kinds: "auto", or "infer", which is the same, finds the steps, point masses and
+            ends of numbers. A later value that it did not foresee gets a finite score and a
+            warning. "real" makes all numbers real. Text, categorical and boolean outputs are
+            categories. A dict gives some outputs the kind "real", "discrete", "point_mass",
+            "category" or "angle", and leaves the others to "auto".
         bounds: ``{output: (low, high)}``, with None for an open end. An angle needs both.
         resolution: "auto", None, or ``{output: step}``: the step to which outputs were rounded.
-            For a real output, `log_prob` stays a density, and samples are not rounded.
+            Under the kind "real", `log_prob` stays a density, and samples are not rounded.
         categorical: Input columns to read as categories, besides those whose dtype says so.
         input_grid: A `Grid`, where inputs are the cells of an image or the steps of a series.
             Convolutions then read them.
@@ -106,7 +111,7 @@ class NSON(Saved):
         output_names_: The outputs' names.
         output_kinds_: Such a dict from each output to its kind.
         output_classes_: Such a dict from each category, rating and small count to an array of its
-            values. In arrays, a category is its index there.
+            values. In arrays of numbers, a label that is text stands as its index there.
         output_transforms_: Such a dict from each output to "asinh" or None.
         resolution_: Such a dict from each output to its rounding step, or 0.
 
@@ -188,6 +193,7 @@ class NSON(Saved):
         y: Any,
         sample_weight: Any = None,
         *,
+        counts: Any = None,
         groups: Any = None,
         validation_data: tuple[Any, Any] | None = None,
         executor: Executor | None = None,
@@ -198,8 +204,9 @@ class NSON(Saved):
             X: Inputs (n, F), as an array, a frame or a list of dicts; None fits a plain density.
             y: Outputs (n, D) or (n,), or a `Between` for censored ones. NaN entries are
                 integrated out.
-            sample_weight: A weight for each row, which then counts like so many copies of it.
-                Only their ratios matter, except where they are a table of frequencies.
+            sample_weight: A weight for each row. Only their ratios matter.
+            counts: How often each row occurred, as in a table of frequencies. It is as if the
+                rows were repeated so often.
             groups: A label for each row. Rows of one group, such as one patient's visits, are
                 held out together, so that the intervals hold for a new group.
             validation_data: (X, y) to use in place of held-out rows; at most 5,000 of its
@@ -210,11 +217,13 @@ class NSON(Saved):
         rng = checks.generator(self.random_state)
         if executor is not None and not hasattr(executor, "submit"):
             raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
-        examples = read_examples(X, y, sample_weight, groups)
+        examples = read_training(X, y, sample_weight, counts, groups)
         earlier = None
         if checks.choice("warm_start", self.warm_start, (False, True)) and hasattr(self, "_model"):
-            earlier = self._model
-            examples = with_fitted_columns(examples, earlier)
+            continued = with_fitted_columns(examples, self._model)
+            if not has_outgrown_kinds(continued, self._model):
+                earlier = self._model
+                examples = continued
         params = self.get_params()
         names = earlier.output_names if earlier else examples.y.names_or("y")
         settings = read_settings(params, names)
@@ -245,12 +254,17 @@ class NSON(Saved):
         query = self._query(x, tol, random_state)
         return Posterior(query, range(len(self._model.outputs)), table.index)
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: Any) -> Array:
         """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y.
 
-        A boolean has its probability, and another category its likeliest index.
+        A boolean has its probability, and another category its likeliest label. Beside other
+        outputs, a label that is text stands as its index in `output_classes_`.
         """
-        mean = self.posterior(X).mean()
+        posterior = self.posterior(X)
+        mean = posterior.mean()
+        if posterior._kinds.unnumbered == [0] and mean.shape[1] == 1:
+            (classes,) = self.output_classes_.values()
+            mean = classes[posterior._kinds.to_codes(mean).astype(int)]
         return mean[:, 0] if self._model.outputs.flat else mean
 
     def log_prob(self, X: Any, y: Any) -> Floats:
@@ -286,7 +300,7 @@ class NSON(Saved):
         inputs, x = self._encode(X)
         raw = self._read_outputs(X, y, inputs)
         warn_of_unfamiliar(self._model.inputs, inputs, x)
-        coder = self._model.outputs.coder(as_in_fit=True, strict=False)
+        coder = self._model.outputs.coder(strict=False)
         table = coder(raw)
         query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
         known = imputing.evidence_in(table, self._model.outputs)
@@ -381,7 +395,7 @@ class NSON(Saved):
         `strict` refuses a new label.
         """
         inputs, x = self._encode(X)
-        coder = self._model.outputs.coder(as_in_fit=True, strict=strict)
+        coder = self._model.outputs.coder(strict=strict)
         table = coder(self._read_outputs(X, y, inputs))
         rows = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
         if X is not None:
@@ -392,6 +406,7 @@ class NSON(Saved):
         """Return the log densities of some rows of y, for their inputs or for one row of them."""
         outputs = self._model.outputs
         values = y.exact_numbers()
+        values[np.isin(np.arange(len(values)), rows, invert=True)] = np.nan
         warn_of_impossible(values, outputs.columns, self._model.output_names)
         columns = range(len(outputs))
         if len(x) == 1 and not y.ranges:
@@ -405,7 +420,9 @@ class NSON(Saved):
         refuse_ranges(table.ends())
         if not len(rows):
             raise ValueError("y has no rows with values")
-        return self._query(x[np.zeros_like(rows) if X is None else rows]), table.numbers()[rows]
+        values = table.numbers()
+        warn_of_unforeseen(values, self._model.outputs.columns, self._model.output_names)
+        return self._query(x[np.zeros_like(rows) if X is None else rows]), values[rows]
 
     def _query(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Query:
         model = self._model

@@ -12,6 +12,7 @@ from lightnson._columns.reading import read
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
+from .marks import Step, marked
 from .steps import Clock
 from .times import TIME, Times, find_times, on_one_clock, warn_of_holes
 
@@ -120,11 +121,11 @@ def _cut(columns: dict[str, Array], offsets: range, origins: range) -> dict[str,
     """Return, for each offset from the origins and each column, its values under a new name."""
     cut = {}
     for offset in offsets:
-        when = f"[t{offset:+}]" if offset else "[t]"
         for name, values in columns.items():
             # The first step's time says all that the later ones would.
             if values.dtype.kind != "M" or offset == offsets[0]:
-                cut[name + when] = values[origins.start + offset : origins.stop + offset]
+                rows = slice(origins.start + offset, origins.stop + offset)
+                cut[Step(name, offset).name] = values[rows]
     return cut
 
 
@@ -162,7 +163,8 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     Returns:
         X and y. If either argument is a frame or a series, they are frames of its library, with
         columns such as "load[t-1]", "load[t]" and "load[t+1]". pandas' index labels the step t,
-        or the last row before it where that was skipped.
+        or the last row before it where that was skipped. By these names `fit` knows the rows for
+        windows, in any order. Arrays carry a mark in their place, which `np.asarray` removes.
 
     >>> import lightnson as ln
     >>> X, y = ln.windows([1, 2, 3, 4, 5], history=2, horizon=2)
@@ -209,7 +211,8 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
 
     like = next((data for data in (series, covariates) if frames.is_tabular(data)), None)
     if like is None:
-        return _as_array(x, len(origins)), _as_array(y, len(origins))
+        shape = history, len(values)
+        return marked(_as_array(x, len(origins)), shape), marked(_as_array(y, len(origins)), shape)
     index = None if table.index is None else _origin_labels(table.index, steps, origins)
     labelled = [name for name in x if name.rpartition("[")[0] in categories]
     return frames.new_frame(x, like, index, labelled), frames.new_frame(y, like, index, [])

@@ -98,7 +98,8 @@ def calibration(
             ax.plot(_LEVELS, _coverage(needed[:, j]), color=color, alpha=0.25, linewidth=0.8)
     if joint:
         rows = present.any(axis=1)
-        curve(posterior[rows].credible_level(values[rows]), "all at once", linestyle="--")
+        labelled = posterior._kinds.to_labels(values[rows])
+        curve(posterior[rows].credible_level(labelled), "all at once", linestyle="--")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 0.08), fontsize="small")
     return ax
 

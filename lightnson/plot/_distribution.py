@@ -83,6 +83,7 @@ def _read(
     if len(observed) != 1:
         raise ValueError(f"y must be the one row that is shown, but has {len(observed)}")
     draws = posterior.sample(checks.integer("n_samples", n, 2), random_state=random_state)[:, 0]
+    draws = posterior._kinds.to_codes(draws)
     given = posterior._given[:, 0]
     kinds = posterior._kinds.outputs
     columns = zip(map(literal, names), draws.T, observed[0], given, kinds, strict=True)

@@ -36,9 +36,10 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     A value with a probability of its own gets a random level within it.
     """
     kinds = posterior._kinds
-    at_most = posterior.marginal_cdf(y)
-    before = np.nextafter(y, -np.inf)
-    before[:, kinds.categories] = np.nan
+    ordered = y.copy()
+    ordered[:, kinds.categories] = np.nan
+    at_most = posterior.marginal_cdf(ordered)
+    before = np.nextafter(ordered, -np.inf)
     for i, output in enumerate(kinds.outputs):
         if output.kind == "point_mass":  # far enough not to be taken for the mass
             before[:, i] -= _BESIDE_MASS * output.map.scale
@@ -49,6 +50,7 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
     found = below + (at_most - below) * rng.random(y.shape)
     if kinds.angles:  # an arc's levels count from opposite the mean
         means = posterior.mean()
+        means[:, kinds.categories] = np.nan
         for i, angle in kinds.angles.items():
             means[:, i] = angle.nearest(means[:, i] + angle.period / 2)
         seams = posterior.marginal_cdf(means)

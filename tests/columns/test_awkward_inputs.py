@@ -49,7 +49,7 @@ def test_a_power_of_two_gives_exactly_the_same_model(power):
     y, scale = np.column_stack([np.exp(2 * Y[:, 0]), Y[:, 1].round(1)]), 2.0**power
     before, after = (quick(bounds={0: (0, None)}).fit(X * s, y * s) for s in (1, scale))
     np.testing.assert_array_equal(after.predict(X[:5] * scale), before.predict(X[:5]) * scale)
-    moved = after.log_prob(X * scale, y * scale) + 2 * np.log(scale)
+    moved = after.log_prob(X * scale, y * scale) + np.log(scale)  # the second has probabilities
     np.testing.assert_allclose(moved, before.log_prob(X, y), rtol=0, atol=1e-12)
 
 
@@ -293,9 +293,10 @@ def test_empty_rows_do_no_harm():
 def test_published_tables_go_straight_in(shared_data, name, outputs, kinds, step):
     frame = pd.read_csv(shared_data / "raw" / f"{name}.csv")
     x, y = frame.drop(columns=outputs), frame[outputs]
+    model = quick(max_epochs=4, output_kinds="real").fit(x[500:], y[500:])
+    assert step is None or model.resolution_[outputs[0]] == step
     model = quick(max_epochs=4).fit(x[500:], y[500:])
     assert model.input_kinds_.items() >= kinds.items()
-    assert step is None or model.resolution_[outputs[0]] == step
     assert (
         model.score(x[:500], y[:500])
         > quick(max_epochs=4).fit(None, y[500:]).score(None, y[:500]) + 0.1

@@ -70,6 +70,7 @@ def test_the_rounding_step_is_found(values, step):
 def test_no_kernel_collapses_on_counts():
     counts = np.random.default_rng(0).poisson(2, 1000)
     settings = {"n_kernels": 8, "max_epochs": 200, "validation_fraction": 0}
+    settings |= {"output_kinds": "real"}
     model = quick(**settings).fit(None, counts)
     assert model.resolution_ == {0: 1}
     density = np.exp(model.log_prob(None, np.arange(5)))
@@ -78,11 +79,11 @@ def test_no_kernel_collapses_on_counts():
     assert quick(resolution={0: 2}, max_epochs=1).fit(None, counts).resolution_ == {0: 2}
 
 
-def test_mostly_zeros_give_a_warning_and_keep_both_parts():
+@pytest.mark.parametrize("kinds", ["auto", "real"])
+def test_mostly_zeros_keep_both_parts(kinds):
     rng = np.random.default_rng(0)
     y = np.where(rng.random(2000) < 0.85, 0, rng.gamma(3, size=2000))
-    with pytest.warns(UserWarning, match="column 0 of y has a point mass: 8.% of its values are 0"):
-        model = quick(max_epochs=300).fit(None, y)
+    model = quick(max_epochs=300, output_kinds=kinds).fit(None, y)
     assert np.isfinite(model.log_prob(None, y)).all()
     assert model.posterior().marginal_cdf([0.05]).item() == pytest.approx(0.85, abs=0.03)
     assert model.posterior().mean().item() == pytest.approx(y.mean(), rel=0.15)
@@ -176,7 +177,7 @@ def test_densities_integrate_to_one_and_moments_converge(name, kernel):
 
 def test_a_fitted_transform_is_a_density_in_the_users_units():
     y = 1000 * np.exp(1.5 * Y[:, 0] + Y[:, 1] - X[:, 1])
-    model = quick().fit(X, y)
+    model = quick(output_kinds="real").fit(X, y)
     assert model.output_transforms_ == {0: "asinh"}
     assert quick(output_transform=None).fit(X, y).output_transforms_ == {0: None}
     assert quick().fit(X, Y).output_transforms_ == {0: None, 1: None}
@@ -213,11 +214,9 @@ def test_rounding_errors_beside_a_bound_count_as_on_it():
     assert np.ptp(model.log_prob(None, [0, 1e-300, 1e-16])) == 0
 
 
-def test_counts_on_a_bound_give_a_warning_whose_remedy_works():
+def test_counts_on_a_bound_have_their_mean():
     counts = np.random.default_rng(0).poisson(0.5, 2000)
-    with pytest.warns(UserWarning, match="the kind .discrete."):
-        quick(bounds={0: (0, None)}, max_epochs=1).fit(None, counts)
-    model = quick(bounds={0: (0, None)}, output_kinds={0: "discrete"}).fit(None, counts)
+    model = quick(bounds={0: (0, None)}).fit(None, counts)
     assert model.predict(None).item() == pytest.approx(counts.mean(), abs=0.05)
 
 

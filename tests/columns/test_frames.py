@@ -182,7 +182,9 @@ def test_arrow_dictionaries_are_categories(levels):
 def test_polars_widest_integers_are_numbers():
     wide = pl.Series("x", LEVEL, dtype=pl.Int128)
     assert answers(wide) == answers(LEVEL)
-    assert tiny().fit(X, wide, wide).score(X, wide) == tiny().fit(X, LEVEL, LEVEL).score(X, LEVEL)
+    assert tiny().fit(X, wide, wide).score(X, wide, wide) == tiny().fit(X, LEVEL, LEVEL).score(
+        X, LEVEL, LEVEL
+    )
 
 
 def test_one_row_may_be_a_dict_or_a_series(model):

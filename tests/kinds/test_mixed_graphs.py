@@ -68,7 +68,7 @@ KINDS = {
         (0, 2),
     ),
     "category": (
-        CategoryOutput(Labels(["a", "b", "c"], "text"), [[0, 1, 0], [0, 0, 1]]),
+        CategoryOutput(Labels([*"abc"], "text", False, [*"abc"]), [[0, 1, 0], [0, 0, 1]]),
         counted(0, 1, 2),
         None,
     ),

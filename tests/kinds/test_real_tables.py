@@ -63,7 +63,7 @@ def test_samples_come_back_as_a_table_like_the_real_one(model):
 def test_summaries_suit_each_kind(model):
     posterior = model.posterior([[0.5]])
     species, _, male, cylinders, *_ = posterior.mean()[0]
-    assert (species, cylinders) == (0, 0)
+    assert (species, cylinders) == (0, 4)
     assert male == pytest.approx(stats.logistic.cdf(1), abs=0.08)
     np.testing.assert_allclose(posterior.probabilities("species"), [[0.6, 0.1, 0.3]], atol=0.06)
     adelie = posterior.condition({"species": "Adelie"})
@@ -213,17 +213,16 @@ def test_a_cap_and_a_value_inside_are_found_as_masses():
     y = np.where(rng.random(3000) < 0.2, 0.0, np.minimum(rng.normal(size=3000), 1.0))
     posterior = quick(output_kinds="infer").fit(None, y).posterior()
     expected = [0.2, 0.8 * stats.norm.sf(1), 0.8 * stats.norm.pdf(-1), 0]
-    np.testing.assert_allclose(np.exp(posterior.log_prob([0, 1, -1, 1.1])), expected, atol=0.03)
+    with pytest.warns(UserWarning, match="1.1 in row 3, which fit did not foresee"):
+        np.testing.assert_allclose(np.exp(posterior.log_prob([0, 1, -1, 1.1])), expected, atol=0.03)
 
 
-def test_numeric_labels_in_an_array_are_read_as_in_fit_and_samples_as_indices():
+def test_numeric_labels_in_an_array_are_scored_and_imputed():
     y = np.random.default_rng(0).choice([1, 2, 3], 600, p=[0.7, 0.2, 0.1])
     fitted = quick(output_kinds={0: "category"}).fit(None, y)
     chances = fitted.posterior().probabilities(0)[0]
     np.testing.assert_allclose(np.exp(fitted.log_prob(None, [1, 2])), chances[:2], rtol=1e-4)
-    with pytest.warns(UserWarning, match="could hold the labels 1, 2, 3 or their indices"):
-        fitted.posterior().log_prob([1, 2])
-    np.testing.assert_allclose(np.exp(fitted.posterior().log_prob([0, 1, 2])), chances, rtol=1e-4)
+    np.testing.assert_allclose(np.exp(fitted.posterior().log_prob([1, 2, 3])), chances, rtol=1e-4)
     assert fitted.impute(None, np.array([3, np.nan])).tolist() == [3, 1]
 
 
@@ -364,8 +363,7 @@ def test_an_array_of_a_frames_numeric_labels_scores_like_the_frame():
 
 def test_a_real_output_lands_on_its_bound_as_often_as_the_data():
     y = np.maximum(np.random.default_rng(0).normal(-0.5, 1, 2000), 0)
-    with pytest.warns(UserWarning, match="the kind 'point_mass'"):
-        fitted = quick(bounds={0: (0, None)}).fit(None, y)
+    fitted = quick(bounds={0: (0, None)}, output_kinds="real").fit(None, y)
     assert fitted.output_kinds_ == {0: "real"}
     assert fitted.posterior().marginal_cdf([0]).item() == pytest.approx(0.69, abs=0.04)
     assert fitted.posterior().interval(0.9)[0].item() == 0

@@ -138,7 +138,8 @@ def test_each_recipe_keeps_the_weight_that_it_earned(seed):
 
 
 def plain_rows(n):
-    return SimpleNamespace(n_rows=n, n_runs=n, run=1, groups=None, run_weights=np.ones(n))
+    each_alone = {"groups": None, "together": np.arange(n), "run_weights": np.ones(n)}
+    return SimpleNamespace(n_rows=n, n_runs=n, run=1, **each_alone)
 
 
 def split(n_runs, fraction):

@@ -139,7 +139,7 @@ def test_a_warm_start_keeps_its_grids(model):
     ],
 )
 def test_a_grid_that_does_not_fit_is_refused_before_any_work(settings, message, monkeypatch):
-    monkeypatch.delattr("lightnson._nson.training.preparing.with_sample")
+    monkeypatch.delattr("lightnson._nson.training.preparing.sample_rows")
     with pytest.raises(ValueError, match=message):
         ln.NSON(**settings).fit(*images(20))
 

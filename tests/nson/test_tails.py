@@ -80,7 +80,8 @@ def test_one_wild_row_costs_a_default_model_little():
     x = rng.normal(size=(600, 2))
     y = np.exp(0.5 * x[:, 0] + 0.7 * rng.normal(size=600))
     model = quick(n_members="auto", max_epochs=5).fit(x, y)
-    assert model.log_prob(x[:3], [-20, 500, 1e4]).min() > -60
+    with pytest.warns(UserWarning, match="did not foresee"):
+        assert model.log_prob(x[:3], [-20, 500, 1e4]).min() > -60
 
 
 def test_deviations_and_covariances_of_log_normals(backend):

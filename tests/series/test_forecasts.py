@@ -3,6 +3,8 @@
 import pickle
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from builders import quick
 from scipy import signal, stats
@@ -11,7 +13,7 @@ import lightnson as ln
 from lightnson._nson.auto import rounds, warm
 from lightnson._nson.training import jobs
 from lightnson._nson.training.examples import read_examples
-from lightnson._nson.training.series import find_windows
+from lightnson._nson.training.series import find_drifts, overlap_of
 
 
 def walk(n=1200, seed=0, channels=1):
@@ -62,7 +64,38 @@ def test_training_rows_are_known_again_at_their_level(model):
 
 
 def found(X, y, bounded=()):
-    return find_windows(read_examples(X, y), [], [*bounded])
+    examples, rows = read_examples(X, y), np.arange(len(X))
+    return overlap_of(examples, rows), find_drifts(examples, rows, [], bounded)
+
+
+@pytest.mark.parametrize("frame", [np.asarray, pd.DataFrame, pl.DataFrame])
+def test_windows_get_the_same_model_in_any_order(frame):
+    X, y = ln.windows(frame(walk()), 8, 1)
+    order = np.random.default_rng(0).permutation(len(X))
+    X, y = (part.iloc[order] if frame is pd.DataFrame else part[order] for part in (X, y))
+    recent, _ = ln.windows(frame(walk(200, seed=1) + 2000), 8, 0)
+    lower, upper = quick().fit(X, y).posterior(recent).interval(0.9)
+    assert np.mean(upper - lower) == pytest.approx(3.3, rel=0.1)
+
+
+@pytest.mark.parametrize("through_windows", [False, True])
+def test_a_decay_in_order_is_learned_at_every_level(through_windows):
+    noise = 0.05 * np.random.default_rng(0).normal(size=300)
+    s = signal.lfilter([1], [1, -0.99], np.append(100, noise))
+    X, y = ln.windows(s, 1, 1) if through_windows else (s[:-1, None], s[1:, None])
+    lower, upper = quick().fit(X, y).posterior([[90], [50], [10]]).interval(0.9)
+    np.testing.assert_allclose(lower[:, 0], np.array([89.1, 49.5, 9.9]) - 0.08, atol=0.04)
+    np.testing.assert_allclose(upper[:, 0], np.array([89.1, 49.5, 9.9]) + 0.08, atol=0.04)
+
+
+def test_arrays_stay_windows_when_stacked_or_pickled_and_are_else_plain():
+    parts = [ln.windows(walk(60, seed) + 100 * seed, 8, 2) for seed in range(20)]
+    X, y = (pickle.loads(pickle.dumps(np.vstack(side))) for side in zip(*parts, strict=True))
+    assert [len(found(*pair)[1]) for pair in [(X, y), (np.log(X), np.log(y)), (X, y[:, 0])]] == [
+        1
+    ] * 3
+    assert found(np.array(X), np.array(y)) == (0, [])
+    assert type(X.mean()) is np.float64
 
 
 def test_each_drifting_series_is_found_with_its_columns():
@@ -74,13 +107,14 @@ def test_each_drifting_series_is_found_with_its_columns():
     assert overlap == 1
     assert [(d.inputs, d.outputs) for d in drifts] == [([0, 3, 6], [0, 3]), ([2, 5, 8], [2, 5])]
     with pytest.warns(UserWarning, match="column 3 of y belongs to a series whose level drifts"):
-        assert [d.outputs for d in found(X, y, bounded=[3]).drifts] == [[2, 5]]
+        assert [d.outputs for d in found(X, y, bounded=[3])[1]] == [[2, 5]]
 
 
 def test_windows_that_begin_every_few_steps_share_one_level():
     X, y = ln.windows(walk(), 9, 6)
     overlap, (drift,) = found(X[::3], y[::3])
-    assert (overlap, drift.inputs, drift.outputs) == (1, [*range(9)], [*range(6)])
+    assert (overlap, drift.inputs, drift.outputs) == (5, [*range(9)], [*range(6)])
+    assert found(X[::6], y[::6])[0] == 0
 
 
 def test_other_tables_have_no_drift():
@@ -133,7 +167,7 @@ def test_too_short_a_series_to_hold_any_out_is_refused():
 
 
 def test_series_at_a_similar_level_keep_their_own():
-    assert [d.outputs for d in found(*ln.windows(walk(channels=2), 12, 2)).drifts] == [
+    assert [d.outputs for d in found(*ln.windows(walk(channels=2), 12, 2))[1]] == [
         [0, 2],
         [1, 3],
     ]

@@ -10,6 +10,10 @@ from lightnson._columns.output_map import OutputMap
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import Domain
 
+_LOG_EXCEPTION = math.log(
+    1e-3
+)  # how likely an unforeseen value is, beside the nearest foreseen one
+
 
 def open_ends(low: float | None, high: float | None) -> tuple[float, float]:
     """Return two ends with infinity for None, which stands for it in a file or a `Between`."""
@@ -24,6 +28,8 @@ class Output(ABC):
     step: float = 0.0  # the rounding; 0 for none
     spread_width: float = 0.0  # over which training spreads a value: its step, or else a floor
     labels: Labels | None = None
+    # Empty if the user declared the kind. Else the user's bounds, within which it refuses nothing.
+    allowed: tuple[float | None, ...] = ()
 
     @property
     @abstractmethod
@@ -72,15 +78,51 @@ class Output(ABC):
         """Why a value is not `possible`, to end a message."""
         return "outside its bounds ({:g}, {:g})".format(*self.support)
 
+    @property
+    def surprise(self) -> str:
+        """Why a value is `unforeseen`, to go into a message."""
+        reason = self.objection.removeprefix("which is ")
+        return f"which fit did not foresee, as it is {reason}; the kind 'real' would allow for it"
+
+    @property
+    def declared_bounds(self) -> tuple[float, float]:
+        """The ends beyond which it `refuses`."""
+        return open_ends(*self.allowed) if self.allowed else self.support
+
     def possible(self, y: Array) -> Array:
-        """Return which values it can take. NaN counts as possible."""
+        """Return which values its draws can take. NaN counts as possible."""
         low, high = self.support
-        with np.errstate(over="ignore"):
-            return ~((y < low) | (y > high) | np.isneginf(self.forward(y)[1]))
+        return ~((y < low) | (y > high))
+
+    def unforeseen(self, y: Array) -> Array:
+        """Return which values are not `possible`, but only by what fit has inferred."""
+        if not self.allowed:
+            return np.zeros(y.shape, bool)
+        low, high = self.declared_bounds
+        return (low <= y) & (y <= high) & ~self.possible(y)
+
+    def refuses(self, y: Array) -> Array:
+        """Return which values go against what the user has declared."""
+        return ~(self.possible(y) | self.unforeseen(y))
 
     def nearest(self, y: Array) -> Array:
         """Return the nearest values that it can take."""
         return np.clip(y, *self.support)
+
+    def within_reach(self, y: Array) -> Array:
+        """Return the nearest values that its kernels reach."""
+        return self.nearest(y)
+
+    def scored(self, y: Array) -> tuple[Array, Array]:
+        """Return `forward` for any values. An unforeseen one is a rare neighbour of the nearest."""
+        possible = self.possible(y)
+        if possible.all():
+            return self.forward(y)
+        reached = np.where(possible, y, self.within_reach(y))
+        z, log_slope = self.forward(reached)
+        distance = np.abs(y - reached) / self.map.scale
+        log_share = np.where(distance > 0, _LOG_EXCEPTION - 2 * np.log(np.hypot(1, distance)), 0)
+        return z, np.where(self.refuses(y), -np.inf, log_slope + log_share)
 
     def spelt(self, y: Array) -> Array:
         """Return y with each value that has a probability exactly as draws would have it."""

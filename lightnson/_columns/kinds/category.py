@@ -53,8 +53,10 @@ class CategoryOutput(Output):
         return f"which is no index of its classes, {listed(self.labels.values)}"
 
     def forward(self, y: Array) -> tuple[Array, Array]:
-        z = self.nearest(y)
-        return z, np.where(np.abs(z - y) > 0, -np.inf, 0)
+        return self.nearest(y), np.where(self.possible(y), 0, -np.inf)
+
+    def possible(self, y: Array) -> Array:
+        return ~(np.abs(self.nearest(y) - y) > 0)
 
     def inverse(self, z: Array) -> Array:
         return self.nearest(z.astype(np.float64))

@@ -46,6 +46,7 @@ class DiscreteOutput(Output):
     factors: list[float]  # for those widths
     piles: list[int]  # the indices that hold a large share of the rows
     labels: Labels | None = None
+    allowed: tuple[float | None, ...] = ()
     kind: str = "discrete"
 
     @property
@@ -163,10 +164,7 @@ class DiscreteOutput(Output):
         if self.levels:
             return f"which is none of its values, {listed(self.levels)}"
         low, high = self.support
-        return (
-            f"which is off its step of {self.step:g} or beyond its ends ({low:g}, {high:g}), "
-            "as resolution and bounds can set them"
-        )
+        return f"which is off its step of {self.step:g} or beyond its ends ({low:g}, {high:g})"
 
     def possible(self, y: Array) -> Array:
         return ~np.isneginf(self.forward(y)[1])

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from lightnson._columns.lattice import Lattice
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
 
@@ -25,7 +24,6 @@ class PointMassOutput(RealOutput):
 
     masses: list[float] = field(default_factory=list)  # sorted
     gaps: list[float] = field(default_factory=list)  # the widths of their cells
-    lattice: Lattice | None = None  # on which all the other values lie
     # Not 0 for a real output with many values on a bound, which count as a peak of this width.
     peak_width: float = 0.0
     kind: str = "point_mass"
@@ -79,8 +77,7 @@ class PointMassOutput(RealOutput):
         counted = len(self.masses) == len(self.gaps) > 0 and min(self.gaps) > 0
         ordered = counted and (np.diff(self.masses) > 0).all()
         inside = ordered and low <= self.masses[0] and self.masses[-1] <= high
-        widths_valid = self.peak_width >= 0 and (not self.lattice or self.lattice.step > 0)
-        return bool(inside) and widths_valid and super().is_sound
+        return bool(inside) and self.peak_width >= 0 and super().is_sound
 
     def _mass_at(self, y: Array) -> tuple[Array, Array]:
         """Return the index of the nearest mass, and whether y is that mass."""

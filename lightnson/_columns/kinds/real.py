@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lightnson._columns.lattice import Lattice
 from lightnson._columns.output_map import OutputMap
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import LINE, REAL_LINE, Domain
@@ -18,7 +19,8 @@ class RealOutput(Output):
     """Its kernels are truncated at walls, which are its bounds as a rule.
 
     A rounded value on a bound is spread both ways, like any other. The wall then stands farther
-    out, and what is drawn beyond the bound is moved onto it.
+    out, and what is drawn beyond the bound is moved onto it. An inferred end that the kernels
+    hardly reach has no wall at all, since truncating them takes time.
     """
 
     map: OutputMap
@@ -26,7 +28,9 @@ class RealOutput(Output):
     spread_width: float = 0.0
     low: float | None = None
     high: float | None = None
-    overhangs: tuple[float, ...] = (0.0, 0.0)  # how far each wall lies beyond its bound
+    overhangs: tuple[float | None, ...] = (0.0, 0.0)  # how far each wall lies beyond its bound
+    lattice: Lattice | None = None  # to which its draws are rounded
+    allowed: tuple[float | None, ...] = ()
     kind: str = "real"
 
     @property
@@ -37,11 +41,17 @@ class RealOutput(Output):
     def walls(self) -> tuple[float, float]:
         """The lowest and the highest value that training sees."""
         low, high = self.support
-        return low - self.overhangs[0], high + self.overhangs[1]
+        below, above = (math.inf if length is None else length for length in self.overhangs)
+        return low - below, high + above
+
+    @property
+    def has_walls(self) -> bool:
+        """Whether its kernels are truncated."""
+        return not self.map.bounds and self.walls != (-math.inf, math.inf)
 
     @cached_property
     def domain(self) -> Domain:
-        if self.low is None and self.high is None:
+        if not self.has_walls:
             return REAL_LINE
         low, high = (
             float(self.map.forward(np.array(y))[0]) if math.isfinite(y) else y for y in self.walls
@@ -51,13 +61,15 @@ class RealOutput(Output):
     @property
     def is_sound(self) -> bool:
         low, high = self.support
-        sound = len(self.overhangs) == 2 and min(*self.overhangs, self.step, self.spread_width) >= 0
+        lengths = [*filter(None, self.overhangs), self.step, self.spread_width]
+        sound = len(self.overhangs) == 2 and min(lengths) >= 0
+        sound &= not self.lattice or self.lattice.step > 0
         return (
             sound and low < high and self.map.is_increasing and self.domain.low < self.domain.high
         )
 
     def forward(self, y: Array) -> tuple[Array, Array]:
-        if self.low is None and self.high is None:
+        if not self.has_walls:
             return self.map.forward(y)
         low, high = self.walls
         z, log_slope = self.map.forward(np.clip(y, low, high))
@@ -83,6 +95,15 @@ class RealOutput(Output):
         below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, below))
         above = np.where(high < least, -math.inf, np.where(high >= most, self.domain.high, above))
         return below, above
+
+    def within_reach(self, y: Array) -> Array:
+        return np.clip(y, *self.walls) if self.allowed else self.nearest(y)
+
+    def rounded(self, y: Array) -> Array:
+        if self.lattice is None:
+            return y
+        nearest = self.lattice.nearest(y)
+        return np.where(self.possible(nearest), nearest, y)
 
     def spread(self, y: Array, rng: "np.random.Generator") -> Array:
         if not self.spread_width:

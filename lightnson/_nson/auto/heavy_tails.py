@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 from lightnson._nson.model.ensemble import Ensemble
-from lightnson._nson.model.member import Member
-from lightnson._nson.model.recipe import make_layout
 
 from .judging import LEAST_WEIGHT
 
@@ -18,12 +16,10 @@ def with_heavy_tails(model: Ensemble) -> Ensemble:
     if any(member.recipe.kernel == "student_t" for member in model.members):
         return model
     first = model.members[0]
-    recipe = replace(first.recipe, kernel="student_t")
-    frames = [node.frame for node in first.layout.nodes]
-    layout = make_layout(recipe, first.structure, frames, model.dtype, first.layout.domains)
+    twin = first.rebuilt(replace(first.recipe, kernel="student_t"), first.layout.domains)
     return replace(
         model,
-        members=[*model.members, Member(recipe, first.features, layout, first.weights)],
+        members=[*model.members, twin],
         weights=[*(weight * (1 - LEAST_WEIGHT) for weight in model.weights), LEAST_WEIGHT],
         histories=[*model.histories, model.histories[0]],
         seen=[*model.seen, model.seen[0]],

@@ -21,9 +21,6 @@ _DRAWS = 16
 _MOST_DRAWN_CELLS = 8_000  # rows × outputs
 _LEAST_DRAWN_ROWS = 200
 _MOST_PAIRED_MEMBERS = 16  # the CRPS costs the square of their number, so more go by density
-_NEIGHBOURS = 2_000  # rows, in which to see whether each is like the next
-_ALIKE = 0.3  # the mean correlation between their inputs from which they are
-_CHANCE = 3  # standard errors, which few rows add to that
 
 
 def weigh(
@@ -46,26 +43,15 @@ def weigh(
     return np.maximum(weights, LEAST_WEIGHT)
 
 
-def _neighbours_are_alike(rows: Rows) -> bool:
-    """Return whether each row's inputs are much like the next one's, as in a series."""
-    x = np.nan_to_num(rows.load_first(np.arange(rows.n_runs), _NEIGHBOURS).x).astype(np.float64)
-    x = x[:, x.std(axis=0) > 0]
-    if not x.size:
-        return False
-    x = (x - x.mean(axis=0)) / x.std(axis=0)
-    return bool(np.mean(x[1:] * x[:-1]) > max(_ALIKE, _CHANCE / np.sqrt(x.size)))
-
-
 def common_width(
     backend: Backend, members: Sequence[Member], weights: Array, validation: Validation, rows: Rows
 ) -> float:
     """Return the `log_factor` by which all the members' bandwidths should change.
 
-    A held-out row whose neighbours were trained on is easier than a new one, so such rows may
+    A held-out window whose neighbours were trained on is easier than a new one, so such rows may
     widen the members but not narrow them.
     """
-    may_narrow = not _neighbours_are_alike(rows)
-    return fit_width(backend, members, weights / weights.sum(), validation, may_narrow)
+    return fit_width(backend, members, weights / weights.sum(), validation, not rows.overlap)
 
 
 def warn_of_divergence(outcomes: Sequence[Outcome]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightnson._base.checks import warn
+from lightnson._columns.kinds.real import RealOutput
 from lightnson._columns.output_map import Skew
 from lightnson._graphs.learning import Dependence
 from lightnson._networks.features import plan_features
@@ -15,14 +16,20 @@ from lightnson._nson.training.rows import Rows
 from lightnson._nson.training.sample import Sample, draw_sample
 from lightnson._nson.training.split import Split, default_fraction, split_rows
 from lightnson._nson.training.validation import Validation, given_rows, hold_out
+from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES
 
 from .costs import Shape
 from .familiarity import with_familiarity
-from .skews import choose_skews
+from .skews import WIDTHS, WIDTHS_BESIDE_PILES, choose_skews
 
 _SKEW_ROWS = 4_000
 _LEAST_SKEW_ROWS = 20  # beside an output's masses
 _DEPENDENCE_ROWS = 10_000
+# An inferred end gets a wall if kernels of this width on the rows would spill this share over it.
+# One wall slows the queries of all the outputs, so the share grows with their number, squared.
+_SPILL_BANDWIDTH = 0.2
+_MOST_SPILLED = 1e-4, 0.03  # for one output, and for any number
 
 
 @dataclass(frozen=True)
@@ -49,14 +56,33 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads:
     design = sample.design(rows.inputs.n_levels)
     skews: list[Skew | None] = [None] * len(columns)
     if real.any():
-        found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), n_threads)
+        found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), WIDTHS, n_threads)
         for j, skew in zip(np.flatnonzero(real), found, strict=True):
             skews[j] = skew
     for j in np.flatnonzero(~real):
         w = columns[j].unskewed(columns[j].inverse(sample.z[:, j]), rng)
         if w is not None and (known := ~np.isnan(w)).sum() >= _LEAST_SKEW_ROWS:
-            (skews[j],) = choose_skews(design[known], w[known, None], [True])
+            widths = WIDTHS if known.all() else WIDTHS_BESIDE_PILES
+            (skews[j],) = choose_skews(design[known], w[known, None], [True], widths)
     return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
+
+
+def _with_walls(rows: Rows, z: Array) -> Rows:
+    """Return the rows with a wall at each inferred end that their outputs z (n, D) press on."""
+    drifting = {j for drift in rows.inputs.drifts for j in drift.outputs}
+    columns = list(rows.outputs.columns)
+    tolerated = min(_MOST_SPILLED[0] * len(columns) ** 2, _MOST_SPILLED[1])
+    for j, column in enumerate(columns):
+        if not isinstance(column, RealOutput) or None not in column.overhangs or j in drifting:
+            continue
+        overhangs = list(column.overhangs)
+        for side, end in enumerate([column.low, column.high]):
+            if end is not None and overhangs[side] is None:
+                distances = np.abs(z[:, j] - column.forward(np.array(end))[0])
+                spilled = FAMILIES["gaussian"].cdf(-distances / _SPILL_BANDWIDTH).mean()
+                overhangs[side] = column.spread_width / 2 if spilled > tolerated else None
+        columns[j] = replace(column, overhangs=tuple(overhangs))
+    return replace(rows, outputs=replace(rows.outputs, columns=columns))
 
 
 def shape_of(rows: Rows, sample: Sample) -> Shape:
@@ -96,6 +122,7 @@ def measure(
     if settings.transform:
         rows = _with_skews(rows, split, rng, n_threads)
     sample = draw_sample(rows, split.train, rng)
+    rows = _with_walls(rows, sample.z)
     validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
 
     dependence = None

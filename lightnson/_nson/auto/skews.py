@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lightnson._columns.output_map import Skew
-from lightnson._columns.scaling import location_and_scale, quantile
+from lightnson._columns.scaling import blurred, location_and_scale, quantile
 from lightnson._nson.training.linear import ridge_solver, whitening
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
 
 _LEAST_GAIN = 0.04  # nats a row; the network can learn a mild skew by itself
-_WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
+WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
+# A narrower one would put a pile of zeros so far from the rest that no kernel could serve both.
+WIDTHS_BESIDE_PILES = 0.3, 1.0
 _END_SHARE = 0.005  # a transform's centre has this share of the values beyond it
 _STANDARD_ERRORS = 2  # by which a gain must exceed the least one
 _INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not shrink its slope
@@ -20,13 +22,13 @@ _MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviati
 _BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 
 
-def _candidates(w: Array) -> Iterator[Skew]:
+def _candidates(w: Array, widths: Sequence[float]) -> Iterator[Skew]:
     """Yield transforms that act as a logarithm of the distance from either end of the data."""
     low, near_low, near_high, high = np.quantile(w, [0, _END_SHARE, 1 - _END_SHARE, 1]).tolist()
     for centre in near_low, near_high:
         # Past the near end the slope stays at its steepest, so no second tail opens there.
-        ends = (centre, high) if centre == near_low else (low, centre)
-        for width in _WIDTHS:
+        ends = (centre, blurred(high)) if centre == near_low else (blurred(low), centre)
+        for width in widths:
             skew = Skew(centre, width, *ends)
             shift, scale = location_and_scale(skew.forward(w)[0])
             yield skew._replace(shift=shift, scale=scale or 1.0)
@@ -46,9 +48,11 @@ def _transformed(skews: Sequence[Skew | None], columns: Sequence[Array]) -> tupl
     return z, log_slopes
 
 
-def _best_skew(column: Array, residuals_of: Callable[[Array], Array]) -> Skew | None:
+def _best_skew(
+    column: Array, widths: Sequence[float], residuals_of: Callable[[Array], Array]
+) -> Skew | None:
     """Return the transform under which one output is likeliest, if it clearly beats none."""
-    options = list(_candidates(column))
+    options = list(_candidates(column, widths))
     z, log_slopes = _transformed([None, *options], [column] * (1 + len(options)))
     residuals = residuals_of(z)
     scales = np.maximum(quantile(np.abs(residuals.T), 0.5) / _MEDIAN_PER_DEVIATION, 1e-6)
@@ -72,7 +76,7 @@ def _joint_score(
 
 
 def choose_skews(
-    design: Array, w: Array, eligible: Sequence[bool], n_threads: int = 1
+    design: Array, w: Array, eligible: Sequence[bool], widths: Sequence[float], n_threads: int = 1
 ) -> list[Skew | None]:
     """Return a skew or None for each standardised output in w (n, D), given features (n, F)."""
     n_rows, n_outputs = w.shape
@@ -84,7 +88,7 @@ def choose_skews(
         return residuals - quantile(residuals.T, 0.5)
 
     def choose(j: int) -> Skew | None:
-        return _best_skew(w[:, j], residuals_of) if eligible[j] else None
+        return _best_skew(w[:, j], widths, residuals_of) if eligible[j] else None
 
     skews = threads.run(choose, range(n_outputs), n_threads)
     # A transform bends the straight lines between outputs, which may cost more than it gains.

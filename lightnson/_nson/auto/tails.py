@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._columns.kinds.base import Output
-from lightnson._columns.kinds.point_mass import PointMassOutput
 from lightnson._columns.kinds.real import RealOutput
 from lightnson._columns.output_map import OutputMap, Taper
+from lightnson._columns.scaling import blurred
 from lightnson._nson.inference.components import draw
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.training.resampling import shuffle
@@ -91,9 +91,9 @@ def fit_taper(output: OutputMap, draws: Array, z: Array) -> Taper | None:
         error = output.inverse(taper.inverse(pooled.z)) @ pooled.shares - mean
         return _fit_of_shares(taper, pooled, data) - (error / allowed_error) ** 2 / 2
 
-    end = float(data.z[0])
+    end = blurred(data.z[0])
     shares = [share for share in _STARTS if share * len(z) >= _LEAST_ROWS_BEYOND]
-    starts = [start for start in data.beyond(np.array(shares)).tolist() if start != end]
+    starts = [start for start in map(blurred, data.beyond(np.array(shares))) if start != end]
     tapers = (Taper(start, end, slope - 1) for start in starts for slope in _SLOPES.tolist())
     best = max(tapers, key=fit, default=None)
     if best and fit(best) > fit(best._replace(growth=0.0)) + _LEAST_GAIN:
@@ -128,13 +128,10 @@ def _score(backend: Backend, model: Ensemble, rows: Rows, block: RowBlock) -> fl
 
 
 def _may_taper(output: Output) -> bool:
-    """Return whether it has a long tail with no wall or cell in it, which a taper would move."""
+    """Return whether it has a long tail that no wall or closed end cuts off."""
     skew = output.map.skew
-    if not skew or not isinstance(output, RealOutput):
-        return False
-    upper = skew.centre == skew.low
-    near, far = (output.low, output.high) if upper else (output.high, output.low)
-    return far is None and (not isinstance(output, PointMassOutput) or output.masses == [near])
+    ends = output.walls if isinstance(output, RealOutput) else output.support
+    return skew is not None and bool(np.isinf(ends[skew.centre == skew.low]))
 
 
 def with_tapers(
@@ -162,13 +159,13 @@ def with_tapers(
         known = ~np.isnan(z[j])
         if not _may_taper(column) or j in rows.censored or known.mean() < 1 - _MOST_MISSING:
             return
-        drawn = draws[j]
-        values = z[j]
-        if column.kind == "point_mass":  # its z has a cell for the mass, which its map has not
-            drawn, values = (
-                column.map.forward(column.inverse(part))[0] for part in (drawn, values)
-            )
-        if taper := fit_taper(column.map, drawn[known], values[known]):
+        drawn = draws[j][known].ravel()
+        values = z[j][known]
+        if column.kind != "real":  # its z has cells, and what piles up in one is not of the tail
+            own_rng = np.random.default_rng(j)
+            parts = [column.unskewed(column.inverse(part), own_rng) for part in (drawn, values)]
+            drawn, values = (part[~np.isnan(part)] for part in parts if part is not None)
+        if len(drawn) and (taper := fit_taper(column.map, drawn, values)):
             tapers[j] = taper
             effects[j] = _effect(column.map, taper, drawn)
 
@@ -178,7 +175,7 @@ def with_tapers(
     kept = sorted(effects, key=lambda j: (-effects[j], j))
     while kept:
         chosen = [tapers[j] if j in kept else None for j in range(len(columns))]
-        tapered_model = replace(model, outputs=model.outputs.with_maps(taper=chosen))
+        tapered_model = model.with_outputs(model.outputs.with_maps(taper=chosen))
         if _score(backend, tapered_model, rows, checked) >= least_score:
             return tapered_model
         kept = kept[: len(kept) // 2]

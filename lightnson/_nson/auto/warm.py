@@ -132,8 +132,9 @@ def continue_ensemble(
     shape = shape_of(rows, draw_sample(rows, learned, rng))
     weights = np.array(model.weights)
     shares = (_LEAST_SHARE + _SHARE_FOR_NEW_ROWS * novelty) * weights
+    untapered = model.with_outputs(rows.outputs)
     jobs = []
-    for member, runs, share in zip(model.members, own, shares, strict=True):
+    for member, runs, share in zip(untapered.members, own, shares, strict=True):
         validation = hold_out(rows, runs, rng) if held is None else shared
         work = min(share, _MOST_MEMBER_SHARE) * costs.budget(shape)
         start = _continued(member, shape, work, too_few or validation is None, settings)
@@ -162,11 +163,13 @@ def continue_ensemble(
     order = np.argsort(-weights, kind="stable")
     continued = Ensemble(
         inputs=rows.inputs,
-        outputs=model.outputs if too_few else rows.outputs,
+        outputs=rows.outputs,
         members=[members[i] for i in order],
         weights=(weights[order] / weights.sum()).tolist(),
         node_names=model.node_names,
         histories=[outcomes[i].history.after(model.histories[i]) for i in order],
         seen=[remembered(prints, jobs[i].runs, model.seen[i]) for i in order],
     )
-    return continued if too_few else with_tapers(backend, continued, rows, rng)
+    if too_few:
+        return continued.with_outputs(model.outputs)
+    return with_tapers(backend, continued, rows, rng)

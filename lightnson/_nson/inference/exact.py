@@ -28,6 +28,7 @@ _GAUSS_POINTS = 3  # in each piece of the grid
 _TOLERANCE_MARGIN = 50
 _ROUNDING_CHANGE = 2e-6
 _BISECTIONS = 44  # they narrow a quantile's bracket to 6e-14 of its width
+_SPILLED = 1e-4  # the mass beyond an output's ends that a closed form for its moments may ignore
 # Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
 _ASINH_GRID = (np.arange(-150, 150) + 0.5) / 20
 
@@ -165,11 +166,8 @@ class Marginal(NamedTuple):
         low, high = self.output.support
         z, _ = self.output.forward(y)
         inside = np.clip(self._cdf(z.reshape(len(y), -1)), 0, 1).reshape(y.shape)
-        return np.where(
-            y < low if self.output.domain.kind != PLAIN else y <= low,
-            0.0,
-            np.where(y >= high, 1.0, inside),
-        )
+        below = y <= low if self.output.map.bounds else y < low  # what falls beyond is moved there
+        return np.where(below, 0.0, np.where(y >= high, 1.0, inside))
 
     def _bracket(self, levels: Array) -> tuple[Array, Array]:
         """Return the lowest and the highest of the kernels' own quantiles, as z (n, levels)."""
@@ -193,10 +191,24 @@ class Marginal(NamedTuple):
 
     def moments(self) -> tuple[Array, Array]:
         """Return the mean and the standard deviation, each (n,)."""
+        result = np.empty((2, len(self.parts[0].weights)))
+        plain = np.full(
+            result.shape[1], self.output.map.affine and self.output.domain.kind == PLAIN
+        )
+        if plain.any() and np.isfinite(self.output.support).any():
+            ends, _ = self.output.forward(np.array([self.output.support]))
+            plain = np.diff(self._cdf(np.clip(ends, -FARTHEST, FARTHEST)))[:, 0] > 1 - _SPILLED
+        for in_closed_form in {*plain.tolist()}:
+            rows = plain == in_closed_form
+            some = self._replace(parts=[kernels.take(rows) for kernels in self.parts])
+            result[:, rows] = some._moments(in_closed_form)
+        return result[0], result[1]
+
+    def _moments(self, in_closed_form: bool) -> tuple[Array, Array]:
         means = []
         variances = []
         for kernels in self.parts:
-            if self.output.map.affine and self.output.domain.kind == PLAIN:
+            if in_closed_form:
                 means.append(self.output.inverse(kernels.centres))
                 spread = kernels.bandwidths * self.output.map.scale
                 variances.append(kernels.family.variance * spread**2)

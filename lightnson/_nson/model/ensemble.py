@@ -1,6 +1,6 @@
 """A fitted model: column maps, and a list of members with their weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,13 @@ class Ensemble:
     def cache(self) -> dict[str, Any]:
         """What one query works out that the next can use. It is never saved."""
         return {}
+
+    def with_outputs(self, outputs: Outputs) -> "Ensemble":
+        """Return the model under other maps, with which its members' walls and cells move."""
+        members = [
+            m if m.layout.plain else m.rebuilt(m.recipe, outputs.domains) for m in self.members
+        ]
+        return replace(self, outputs=outputs, members=members)
 
     @property
     def dtype(self) -> str:

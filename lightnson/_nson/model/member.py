@@ -10,11 +10,12 @@ from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._networks.features import Expansion, Features
 from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend, Batch, Head
 
 from .readout import Readout
-from .recipe import Recipe
+from .recipe import Recipe, make_layout
 
 
 class Member:
@@ -55,6 +56,12 @@ class Member:
     def with_weights(self, weights: Mapping[str, Array]) -> "Member":
         """Return the same member with other weights."""
         return Member(self.recipe, self.features, self.layout, weights)
+
+    def rebuilt(self, recipe: Recipe, domains: Sequence[Domain]) -> "Member":
+        """Return the member with the same weights, for other kernels or for cells that moved."""
+        frames = [node.frame for node in self.layout.nodes]
+        layout = make_layout(recipe, self.structure, frames, self.layout.dtype.name, domains)
+        return Member(recipe, self.features, layout, self.weights)
 
     @staticmethod
     def together_on(backend: Backend, members: Sequence["Member"]) -> list["Member"]:

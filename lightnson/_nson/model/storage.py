@@ -98,7 +98,7 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         require(all(outputs.columns[j].map.affine for j in drift.outputs), "a series cannot drift")
     for j, output in enumerate(outputs.columns):
         require(output.map.is_increasing, f"the map of output {j} is not increasing")
-        require(output.is_sound, f"output {j} is malformed")
+        require(output.is_sound and len(output.allowed) in (0, 2), f"output {j} is malformed")
     require(len(outputs.dtypes) in (0, n_outputs), "the dtypes do not fit the outputs")
 
 

@@ -143,12 +143,23 @@ def first_fault(found: Array, y: Array, names: Sequence[str]) -> tuple[int, str]
     return j, f"{names[j]!r} = {y[*place]:g} in row {row}"
 
 
+def warn_of_unforeseen(
+    y: Array, outputs: Sequence[Output], names: Sequence[str], argument: str = "y"
+) -> None:
+    """Warn if y (..., n, D) has a value that an inferred kind did not foresee."""
+    found = np.stack([output.unforeseen(y[..., j]) for j, output in enumerate(outputs)], axis=-1)
+    if found.any():
+        j, cell = first_fault(found, y, names)
+        checks.warn(f"{argument} has {cell}, {outputs[j].surprise}. It counts as a rare exception")
+
+
 def warn_of_impossible(y: Array, outputs: Sequence[Output], names: Sequence[str]) -> None:
-    """Warn if y (..., n, D) has a value that no discrete output or category can take."""
+    """Warn if y (..., n, D) has an unforeseen value, or one that has no probability."""
+    warn_of_unforeseen(y, outputs, names)
     found = np.zeros(y.shape, bool)
     for j, output in enumerate(outputs):
         if output.kind in ("discrete", "category"):  # a new label has had its warning
-            found[..., j] = ~output.possible(y[..., j]) & ((y[..., j] != NEW) | (not output.labels))
+            found[..., j] = output.refuses(y[..., j]) & ((y[..., j] != NEW) | (not output.labels))
     if found.any():
         j, cell = first_fault(found, y, names)
         checks.warn(f"y has {cell}, {outputs[j].objection}, so its probability is 0")

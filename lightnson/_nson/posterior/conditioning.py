@@ -8,7 +8,7 @@ import numpy as np
 from lightnson._columns.between import outside, overlap
 from lightnson.backends.arrays import Array
 
-from .arguments import first_fault
+from .arguments import first_fault, warn_of_unforeseen
 from .kinds import Kinds
 from .query import Query
 
@@ -17,7 +17,7 @@ def _refuse_values(query: Query, values: Array, before: Array, ranges: Array) ->
     """Raise if values (D, n) cannot be, or contradict those known before, or the ranges."""
     outputs = query.model.outputs.columns
     names = query.model.output_names
-    impossible = Kinds(outputs).impossible(values.T)
+    impossible = Kinds(outputs).refused(values.T)
     if impossible.any():
         j, cell = first_fault(impossible, values.T, names)
         raise ValueError(f"known has {cell}, {outputs[j].objection}")
@@ -41,13 +41,18 @@ def with_evidence(
     new[list(columns)] = values.T
     within = np.full((2, *shape), np.nan)
     within[:, list(columns)] = np.nan if ranges is None else ranges
+    outputs = query.model.outputs
+    if ranges is not None:
+        new = np.fmax(new, outputs.stranded(within))
+        within = outputs.without_stranded(within)
     within = overlap(within, query.ranges)
     _refuse_values(query, new, before, within)
+    warn_of_unforeseen(new.T, outputs.columns, query.model.output_names, "known")
     known = np.where(np.isnan(new), before, new)
     within[:, ~np.isnan(known)] = np.nan
     if np.isnan(within).all():
         return replace(query, known=known, ranges=None)
-    for j, row in np.argwhere(query.model.outputs.are_empty(within))[:1]:
+    for j, row in np.argwhere(outputs.are_empty(within))[:1]:
         low, high = within[:, j, row]
         raise ValueError(
             f"known leaves {query.model.output_names[j]!r} the range ({low:g}, {high:g}) in row "

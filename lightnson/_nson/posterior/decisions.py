@@ -21,11 +21,14 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], kinds: Kinds
 
     An output that does not vary in the cloud stays as it is.
     """
-    y = np.ascontiguousarray(cloud.values.T)
+    y = np.ascontiguousarray(kinds.to_labels(cloud.values.T))
     y.flags.writeable = False
+    is_fixed = np.ptp(cloud.values, axis=1) == 0
 
     def risk(candidate: Array) -> float:
-        losses = np.asarray(loss(y, np.broadcast_to(candidate, y.shape)), np.float64)
+        losses = np.asarray(
+            loss(y, np.broadcast_to(kinds.to_labels(candidate), y.shape)), np.float64
+        )
         if losses.shape != y.shape[:1] or np.isnan(losses).any():
             raise ValueError(
                 f"loss(y, candidate) must reduce the last axis and give no NaN: for shape "
@@ -34,7 +37,8 @@ def least_risk(cloud: Cloud, loss: Callable[[Array, Array], Array], kinds: Kinds
         return float(cloud.average(losses))
 
     def possible(point: Array) -> Array:
-        return np.array([o.nearest(np.array(v)) for o, v in zip(kinds.outputs, point, strict=True)])
+        nearest = [o.nearest(np.array(v)) for o, v in zip(kinds.outputs, point, strict=True)]
+        return np.where(is_fixed, cloud.values[:, 0], nearest)
 
     centred = cloud.centred()
     median = cloud.quantile(np.array([0.5]))[0]

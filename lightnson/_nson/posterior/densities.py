@@ -11,6 +11,7 @@ from lightnson._nson.inference.components import BATCH, at_row, depends_on_hidde
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
+from .arguments import warn_of_unforeseen
 from .query import Chunk, Query
 
 _CELLS = 1 << 20  # numbers that are evaluated in one call
@@ -31,6 +32,10 @@ def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | Non
     if ranges is not None:
         asked = np.full((2, len(outputs), len(query.x)), np.nan)
         asked[:, list(columns)] = ranges
+        stranded = outputs.stranded(asked)
+        warn_of_unforeseen(stranded.T, outputs.columns, query.model.output_names)
+        y = np.fmax(y, stranded[list(columns), :, None])
+        asked = outputs.without_stranded(asked)
         both = np.where(query.given_mask, np.nan, overlap(asked, query.ranges))
         empty = outputs.are_empty(both)
         impossible |= empty.any(axis=0)[:, None]

@@ -37,13 +37,13 @@ def _likeliest(query: Query) -> Array:
 
 
 def evidence_in(table: Table, outputs: Outputs) -> Array:
-    """Return a coded table's exact values (D, n), with the nearest in place of impossible ones.
+    """Return a coded table's exact values (D, n), with the nearest in place of refused ones.
 
     A new label has no nearest, and is taken for unknown.
     """
     known = table.exact_numbers().T.copy()
     for j, (output, values) in enumerate(zip(outputs.columns, known, strict=True)):
-        impossible = ~output.possible(values)
+        impossible = output.refuses(values)
         if impossible.any():
             row = impossible.argmax()
             warn(

@@ -7,6 +7,8 @@ import numpy as np
 
 from lightnson._columns.kinds.angle import AngleOutput
 from lightnson._columns.kinds.base import Output
+from lightnson._columns.labels import Coder
+from lightnson._columns.table import Table
 from lightnson._nson.inference.cloud import Cloud
 from lightnson.backends.arrays import Array
 
@@ -65,9 +67,31 @@ class Kinds(NamedTuple):
         """The outputs' lowest values and their highest, (2, D)."""
         return np.array([output.support for output in self.outputs]).T
 
-    def impossible(self, y: Array) -> Array:
-        """Return which values (n, D) their outputs cannot take. NaN counts as possible."""
-        return ~np.transpose([output.possible(y[:, i]) for i, output in enumerate(self.outputs)])
+    @property
+    def numeric_labels(self) -> dict[int, Array]:
+        """The labels of those categories that users' arrays hold as labels, by their places."""
+        labelled = ((i, output.labels) for i, output in enumerate(self.outputs) if output.labels)
+        return {i: labels.numbers for i, labels in labelled if labels.numbers is not None}
+
+    def to_labels(self, y: Array) -> Array:
+        """Return values (..., D) as users see them, with numeric labels in place of their codes."""
+        y = y.copy() if self.numeric_labels else y
+        for i, numbers in self.numeric_labels.items():
+            known = y[..., i] >= 0
+            y[..., i] = np.where(known, numbers[np.where(known, y[..., i], 0).astype(int)], np.nan)
+        return y
+
+    def to_codes(self, y: Array) -> Array:
+        """Undo `to_labels`. NaN stays, and any other value that is no label is an error."""
+        y = y.copy() if self.numeric_labels else y
+        for i in self.numeric_labels:
+            column = Table("y", [y[..., i].ravel()], y[..., i].size)
+            y[..., i] = Coder([self.outputs[i].labels])(column).columns[0].reshape(y.shape[:-1])
+        return y
+
+    def refused(self, y: Array) -> Array:
+        """Return which values (n, D) go against what the user has declared."""
+        return np.transpose([output.refuses(y[:, i]) for i, output in enumerate(self.outputs)])
 
     def unrolled(self, cloud: Cloud) -> Cloud:
         """Return the cloud with each circle cut open opposite its mean."""

@@ -39,22 +39,23 @@ class Posterior:
     """The distribution p(y | x) for n rows of inputs, from `NSON.posterior`.
 
     It is immutable, and computes nothing until it is asked. Results are in the user's units and
-    keep their axis of D outputs. Like a list it has a length, and can be indexed and iterated:
-    ``p[0]`` and ``p[:10]`` are posteriors of those rows.
+    keep their axis of D outputs. A label that is a number stands in them as itself, and other
+    labels as their index in `output_classes_`. Like a list it has a length, and can be indexed
+    and iterated: ``p[0]`` and ``p[:10]`` are posteriors of those rows.
     """
 
     def __init__(self, query: Query, columns: Sequence[int], index: Any = None) -> None:
         self._query = query
         self._columns = list(columns)
-        self._index = index  # pandas' labels of the rows of X, to compare with those of y
+        self._index = index  # pandas' labels of the rows of X
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_query": pack_query(self._query), "_columns": self._columns}
+        return vars(self) | {"_query": pack_query(self._query)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._query = unpack_query(state["_query"])
         self._columns = state["_columns"]
-        self._index = None
+        self._index = state.get("_index")
 
     def __len__(self) -> int:
         return len(self._query.x)
@@ -128,12 +129,12 @@ class Posterior:
         n = checks.integer("n", n, 0)
         rng = checks.generator(random_state)
         refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
-        return sampling.sample(self._query, self._columns, n, rng)
+        return self._kinds.to_labels(sampling.sample(self._query, self._columns, n, rng))
 
     def mean(self) -> Floats:
         """Return the mean, (n, D).
 
-        That is a boolean's probability, another category's likeliest index, and an angle's
+        That is a boolean's probability, another category's likeliest label, and an angle's
         circular mean.
         """
         means = summarise(
@@ -143,7 +144,7 @@ class Posterior:
             lambda marginal, *_: marginal.moments()[0],
             lambda _, cloud: self._kinds.mean(cloud),
         )
-        return np.clip(means, *self._kinds.bounds)
+        return self._kinds.to_labels(self._as_given(np.clip(means, *self._kinds.bounds)))
 
     def std(self) -> Floats:
         """Return the standard deviation, (n, D).
@@ -183,7 +184,7 @@ class Posterior:
         """
         levels = arguments.levels(q)
         result = quantiles(self._query, self._empty(levels.size), self._columns, levels.ravel())
-        by_level = np.ascontiguousarray(np.moveaxis(result, 1, 0))
+        by_level = np.ascontiguousarray(self._as_given(np.moveaxis(result, 1, 0)))
         return by_level.reshape(*levels.shape, *by_level.shape[1:])
 
     def interval(
@@ -208,7 +209,7 @@ class Posterior:
         else:
             lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
             return lower, upper
-        return box[:, 0], box[:, 1]
+        return self._as_given(box[:, 0]), self._as_given(box[:, 1])
 
     def marginal_cdf(self, y: Any) -> Floats:
         """Return each output's probability of being at most y, (n, D).
@@ -255,7 +256,8 @@ class Posterior:
         """Return a result (..., D), such as samples, as the rows of a frame.
 
         It has the labels and dtypes of y in `fit`, where they can hold the values. It is of the
-        same library if that was pandas, Polars or PyArrow, and else of pandas.
+        same library if that was pandas, Polars or PyArrow, and else of pandas. One answer for
+        each row gets the index that X had in pandas.
         """
         values = np.asarray(y, np.float64)
         d = len(self._columns)
@@ -263,8 +265,10 @@ class Posterior:
             raise ValueError(
                 f"y must have the {d} outputs on its last axis, but its shape is {values.shape}"
             )
+        codes = self._kinds.to_codes(values.reshape(-1, d))
+        index = self._index if len(codes) == len(self) else None
         outputs = self._query.model.outputs
-        return writing.to_frame(outputs, self._columns, self.output_names, values.reshape(-1, d))
+        return writing.to_frame(outputs, self._columns, self.output_names, codes, index)
 
     def credible_level(self, y: Any, *, conformal: bool = False) -> Floats:
         """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier.
@@ -306,7 +310,7 @@ class Posterior:
 
     def mode(self) -> Floats:
         """Return the joint maximum of `log_prob`, (n, D): the best of many local searches."""
-        return peaks.mode(self._query, self._columns)
+        return self._kinds.to_labels(peaks.mode(self._query, self._columns))
 
     def expect(self, f: Callable[[Floats], ArrayLike]) -> Floats:
         """Return the mean of f(samples) for each row, (n, ...).
@@ -317,7 +321,7 @@ class Posterior:
         means: dict[int, Array] = {}
 
         def visit(row: int, cloud: Cloud) -> None:
-            values = np.asarray(f(cloud.values.T[:, None]), np.float64)
+            values = np.asarray(f(self._kinds.to_labels(cloud.values.T[:, None])), np.float64)
             size = cloud.values.shape[1]
             # With as many rows as outputs, y[:, 0] would pass for a value for each row.
             ambiguous = values.shape[1:] == (len(self._columns),) != (1,)
@@ -347,14 +351,14 @@ class Posterior:
             medians = self.quantile(0.5)
             for i in self._kinds.categories:
                 medians[:, i] = self.probabilities(i).argmax(axis=1)
-            return medians
+            return self._kinds.to_labels(medians)
         result = self._empty()
 
         def visit(row: int, cloud: Cloud) -> None:
             result[row] = least_risk(cloud, loss, self._kinds)
 
         each_cloud(self._query, visit, self._columns, serial=True)
-        return result
+        return self._kinds.to_labels(result)
 
     def marginal(self, outputs: Label | Sequence[Label]) -> "Posterior":
         """Return the posterior over these outputs, by index or name, in this order."""
@@ -416,6 +420,13 @@ class Posterior:
     def _named(self) -> bool:
         """Whether the outputs' names are the user's own."""
         return self._query.model.outputs.names is not None
+
+    def _as_given(self, summary: Array) -> Array:
+        """Return a summary (..., n, D) with known outputs as given, even unforeseen ones."""
+        if self._query.known is None:
+            return summary
+        given = self._given.T & ~np.isnan(summary)
+        return np.where(given, self._query.known[self._columns].T, summary)
 
     def _empty(self, *middle: int) -> Array:
         """Return room for a result (n, ..., D)."""

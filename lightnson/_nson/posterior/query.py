@@ -22,7 +22,6 @@ from lightnson._nson.inference.predictor import Predictor
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.domains import LINE
 from lightnson.backends.protocol import Backend
 
 MOST_POINTS = 1 << 20
@@ -114,14 +113,10 @@ class Query:
 
     def to_model(self, y: Array) -> tuple[Array, Array]:
         """Return z in the model's float type, and log dz/dy, for y (D, ...)."""
+        z, log_slope = np.empty((2, *y.shape))
         with np.errstate(over="ignore"):
-            z, log_slope = self.model.outputs.forward(y)
-            # `forward` allows values a little beyond a bound, where training spreads rounded ones.
             for j, column in enumerate(self.model.outputs.columns):
-                if column.domain.kind == LINE and column.kind != "discrete":
-                    low, high = column.support
-                    value = column.spelt(y[j])
-                    log_slope[j] = np.where((value < low) | (value > high), -np.inf, log_slope[j])
+                z[j], log_slope[j] = column.scored(y[j])
         return np.clip(z, -FARTHEST_Z, FARTHEST_Z).astype(self.model.dtype), log_slope
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:

@@ -1,7 +1,6 @@
 """Read the rows and the settings of a warm start, which must suit the fitted model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,18 @@ from lightnson._base.checks import listed, warn
 from lightnson._columns.categories import NEW, distinct_keys
 from lightnson._columns.drifts import refuse_drifting_ranges
 from lightnson._columns.inputs import Input
-from lightnson._columns.kinds.base import Output
+from lightnson._columns.kinds.base import Output, open_ends
 from lightnson._columns.table import Table
 from lightnson._graphs.graph import separated
 from lightnson._nson.model.ensemble import Ensemble
 from lightnson._nson.settings import Settings
 from lightnson.backends.arrays import Array
 
-from .declared import read_bounds, read_kinds, read_resolution, refuse_impossible
+from .declared import read_bounds, read_kinds, read_resolution
 from .examples import Examples, read_categorical, read_grids
-from .preparing import with_sample, without_wild_rows
+from .fingerprints import n_remembered
+from .preparing import read_rows, sample_rows
 from .rows import Rows
-from .series import find_windows
 
 _AFRESH = "set warm_start=False to fit afresh"
 _BUILT_IN = "n_kernels", "kernel", "hidden", "bandwidth_form", "learn_weights", "learn_bandwidths"
@@ -43,11 +42,29 @@ def with_fitted_columns(examples: Examples, model: Ensemble) -> Examples:
     """Return the examples with the model's columns, in its order."""
     x = _as_in_fit(examples.x, model.inputs.names, len(model.inputs.columns), "X")
     y = _as_in_fit(examples.y, model.outputs.names, len(model.outputs), "y")
-    return examples._replace(x=x, y=model.outputs.coder(as_in_fit=True)(y))
+    return examples._replace(x=x, y=model.outputs.coder()(y))
+
+
+def has_outgrown_kinds(examples: Examples, model: Ensemble) -> bool:
+    """Return whether these rows, which may be all that the model knows, belie an inferred kind."""
+    y = examples.y
+    if y.n_rows < max(map(n_remembered, model.seen)):
+        return False
+    for j, output in enumerate(model.outputs.columns):
+        found = output.unforeseen(y.columns[j].astype(np.float64))
+        if found.any():
+            warn(
+                f"{y.column_label(j)} is {y.columns[j][found][0]:g} in row {found.argmax()}, which "
+                "the first fit did not foresee. So warm_start fits these rows afresh"
+            )
+            return True
+    return False
 
 
 def _has_bounds(output: Output, low: float, high: float) -> bool:
     """Return whether these bounds could have given this output. Some kinds find their own."""
+    if output.allowed:
+        return (low, high) == open_ends(*output.allowed)
     if output.shown_kind in ("real", "angle"):
         return (low, high) == output.support
     ends = np.array([low, high])
@@ -75,14 +92,13 @@ def _changed_settings(
     if settings.structure is not None:
         structure = separated(settings.structure, [not c.domain.ordered for c in outputs])
         changed["graph"] = any(member.structure != structure for member in members)
-    kinds = zip(read_kinds(params["output_kinds"], names), outputs, strict=True)
+    labelled = [column.labels is not None for column in outputs]
+    kinds = zip(read_kinds(params["output_kinds"], names, labelled), outputs, strict=True)
     bounds = zip(read_bounds(params["bounds"], names), outputs, strict=True)
     changed |= {
         "n_members": settings.n_members not in (None, len(members)),
         "dtype": settings.dtype != model.dtype,
-        "output_kinds": any(
-            kind not in ("auto", "infer", column.shown_kind) for kind, column in kinds
-        ),
+        "output_kinds": any(kind not in ("auto", column.shown_kind) for kind, column in kinds),
         "bounds": not all(_has_bounds(column, *pair) for pair, column in bounds),
         "resolution": any(step not in (None, column.step) for step, column in steps),
         "categorical": any(column.numbers for column in declared),
@@ -119,10 +135,8 @@ def prepare_again(
             f"restore that, or {_AFRESH}"
         )
     outputs = model.outputs.with_maps(taper=[None] * len(model.outputs))  # as in training
-    refuse_impossible(examples.y, outputs)
     refuse_drifting_ranges(model.inputs.drifts, examples.y.ranges)
-    overlap = find_windows(examples, [], []).overlap
-    examples, sample = with_sample(examples)
+    sample = sample_rows(examples)
     inputs = model.inputs
     x = inputs.encode(examples.x, model.dtype, sample)
     for j, column in enumerate(inputs.columns):
@@ -130,5 +144,4 @@ def prepare_again(
         label = examples.x.column_label(j)
         drifts = any(j in drift.inputs for drift in inputs.drifts)
         _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label, drifts)
-    rows = without_wild_rows(examples, sample, inputs, outputs, model.dtype)
-    return replace(rows, overlap=overlap)
+    return read_rows(examples, sample, inputs, outputs, model.dtype)

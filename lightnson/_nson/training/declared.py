@@ -9,10 +9,11 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._columns.between import refuse_unordered_ranges
 from lightnson._columns.cells import Dtype, holds_numbers
-from lightnson._columns.labels import find_labels
+from lightnson._columns.labels import find_labels, has_labels
 from lightnson._columns.measuring_outputs import Declared
 from lightnson._columns.outputs import KINDS, Outputs
 from lightnson._columns.table import Table
+from lightnson.backends.arrays import Array
 
 _AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, is an open end
 
@@ -59,17 +60,20 @@ def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
     return steps
 
 
-def read_kinds(kinds: Any, names: list[str]) -> list[str]:
-    """Return each output's kind, or "auto" or "infer"."""
-    if not isinstance(kinds, Mapping):
-        kind = checks.choice("output_kinds, unless it is a dict,", kinds, ("auto", "infer"))
-        return [kind] * len(names)
-    result = ["auto"] * len(names)
-    for j, kind in _by_output("output_kinds", kinds, names).items():
-        result[j] = checks.choice(
-            f"the kind of output {names[j]!r}", kind, (*KINDS, "auto", "infer")
+def read_kinds(kinds: Any, names: list[str], labelled: Sequence[bool]) -> list[str]:
+    """Return each output's kind, or "auto". A plain "real" spares the `labelled` outputs."""
+    if isinstance(kinds, Mapping):
+        given = _by_output("output_kinds", kinds, names)
+    else:
+        checks.choice("output_kinds, unless it is a dict,", kinds, ("auto", "infer", "real"))
+        given = {j: kinds for j, has_labels in enumerate(labelled) if not has_labels}
+    result = [
+        checks.choice(
+            f"the kind of output {name!r}", given.get(j, "auto"), (*KINDS, "auto", "infer")
         )
-    return result
+        for j, name in enumerate(names)
+    ]
+    return ["auto" if kind == "infer" else kind for kind in result]
 
 
 def _with_labels(y: Table, j: int, declared: Declared) -> Declared:
@@ -96,7 +100,8 @@ def _with_labels(y: Table, j: int, declared: Declared) -> Declared:
 def read_declared(params: Mapping[str, Any], y: Table) -> list[Declared]:
     """Check `output_kinds`, `bounds` and `resolution` against the outputs."""
     names = y.names_or("y")
-    kinds = read_kinds(params["output_kinds"], names)
+    labelled = [has_labels(y, j) for j in range(len(names))]
+    kinds = read_kinds(params["output_kinds"], names, labelled)
     intervals = read_bounds(params["bounds"], names)
     bounded = _by_output("bounds", params["bounds"] or {}, names)
     steps = read_resolution(params["resolution"], names)
@@ -129,22 +134,29 @@ def refuse_out_of_bounds(y: Table, bounds: Sequence[tuple[float, float]]) -> Non
                 )
 
 
-def refuse_impossible(y: Table, outputs: Outputs) -> None:
-    """Raise if a value or a range is one that these outputs cannot take."""
+def check_values(y: Table, outputs: Outputs, used: Array) -> None:
+    """Raise if these outputs refuse a value or a range, and warn of an unforeseen one.
+
+    Only the rows that are `used` must be on their steps.
+    """
     columns = outputs.columns
     refuse_unordered_ranges({y.column_label(j): columns[j].kind for j in y.ranges})
-    refuse_out_of_bounds(y, [column.support for column in columns])
-    for rows in () if outputs.all_real and not y.ranges else y.blocks():
+    refuse_out_of_bounds(y, [column.declared_bounds for column in columns])
+    unforeseen: dict[int, str] = {}
+    for rows in y.blocks():
         for j, (column, values) in enumerate(zip(columns, y.exact_numbers(rows).T, strict=True)):
-            for row in np.flatnonzero(~column.possible(np.clip(values, *column.support)))[:1]:
-                raise ValueError(
-                    f"{y.column_label(j)} is {float(values[row])!r} in row {rows.start + row}, "
-                    f"{column.objection}"
-                )
-        ranges = y.ends(rows)
+            values = np.clip(values, *column.declared_bounds)
+            for row in np.flatnonzero(~column.possible(values) & used[rows])[:1]:
+                cell = f"{y.column_label(j)} is {float(values[row])!r} in row {rows.start + row}"
+                if not column.allowed:
+                    raise ValueError(f"{cell}, {column.objection}")
+                unforeseen.setdefault(j, cell)
+        ranges = outputs.without_stranded(y.ends(rows)) if y.ranges else None
         for j, row in () if ranges is None else np.argwhere(outputs.are_empty(ranges))[:1]:
             low, high = y.ranges[j][:, rows.start + row]
             raise ValueError(
                 f"the range ({low:g}, {high:g}) in row {rows.start + row} of "
                 f"{y.column_label(j)} holds no value that this output can take"
             )
+    for j, cell in unforeseen.items():
+        checks.warn(f"{cell}, {columns[j].surprise}. Such values count as the nearest foreseen one")

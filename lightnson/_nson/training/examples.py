@@ -7,12 +7,18 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._columns.categories import distinct_keys
-from lightnson._columns.cells import holds_numbers
+from lightnson._columns.cells import are_whole, holds_numbers
 from lightnson._columns.frames import row_index, warn_of_other_order
 from lightnson._columns.grid import Cells, find_grids
 from lightnson._columns.reading import read, read_inputs, read_outputs
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
+
+_MOST_REPEATS = 50_000  # rows that `counts` adds; more would not change what the counts say
+# So few rows are too few to fit. Weights are too uneven if they leave the rows worth fewer than
+# that, and than this share of them.
+_FEW_ROWS = 50
+_SMALL_EFFECTIVE_SHARE = 0.1
 
 
 class Examples(NamedTuple):
@@ -28,22 +34,22 @@ class Examples(NamedTuple):
         return (self.weights[rows] > 0) & ~np.isnan(self.y.numbers(rows)).all(axis=1)
 
 
-def read_weights(sample_weight: Any, n_rows: int) -> Array:
+def read_weights(sample_weight: Any, n_rows: int, argument: str = "sample_weight") -> Array:
     """Return a weight for each row."""
     if sample_weight is None:
         return np.broadcast_to(1.0, n_rows)
-    table = read(sample_weight, "sample_weight")
+    table = read(sample_weight, argument)
     if not table.flat or table.n_rows != n_rows or not holds_numbers(table.columns[0]):
-        raise ValueError(f"sample_weight must hold one number for each of the {n_rows} rows")
+        raise ValueError(f"{argument} must hold one number for each of the {n_rows} rows")
     weights = table.numbers()[:, 0]
     bad = ~(np.isfinite(weights) & (weights >= 0))
     if bad.any():
         raise ValueError(
-            f"sample_weight must be finite and not negative, but is {weights[bad][0]} "
+            f"{argument} must be finite and not negative, but is {weights[bad][0]} "
             f"in row {bad.argmax()}"
         )
     if not weights.any():
-        raise ValueError("sample_weight is zero in every row; at least one must be positive")
+        raise ValueError(f"{argument} is zero in every row; at least one must be positive")
     return weights
 
 
@@ -82,14 +88,9 @@ def warn_of_order(argument: str, values: Any, x: Any, y: Any) -> None:
 
 
 def read_examples(
-    x: Any,
-    y: Any,
-    sample_weight: Any = None,
-    groups: Any = None,
-    x_names: Sequence[str] | None = None,
-    y_names: Sequence[str] | None = None,
+    x: Any, y: Any, x_names: Sequence[str] | None = None, y_names: Sequence[str] | None = None
 ) -> Examples:
-    """Read and check the arguments of `fit`. Given names, only those columns of frames are read."""
+    """Read and check X and y. Given names, only those columns of frames are read."""
     if y is None:
         raise ValueError("NSON requires y to be passed, but the target y is None")
     outputs = read_outputs(y, "y", y_names)
@@ -104,11 +105,61 @@ def read_examples(
             "Pass X=None to fit a density with no inputs"
         )
     warn_of_other_order("y", outputs.index, "X", inputs.index)
-    warn_of_order("sample_weight", sample_weight, x, y)
-    warn_of_order("groups", groups, x, y)
-    weights = read_weights(sample_weight, outputs.n_rows)
-    codes = None if groups is None else read_groups(groups, outputs.n_rows)
-    return Examples(inputs, outputs, weights, codes)
+    return Examples(inputs, outputs, np.broadcast_to(1.0, outputs.n_rows))
+
+
+def _warn_of_weights(weights: Array, counted: bool) -> None:
+    """Warn if they look like counts, or if a few rows have nearly all the weight (Kish)."""
+    positive = weights[weights > 0]
+    shares = positive / positive.max()
+    effective = shares.sum() ** 2 / np.square(shares).sum()
+    if not counted and len(positive) < _FEW_ROWS and are_whole(positive) and shares.min() < 1:
+        checks.warn(
+            f"sample_weight has whole numbers for only {len(positive)} rows. Just their ratios "
+            "count. If they say how often each row occurred, pass them as counts= instead; if "
+            "not, divide them by their sum"
+        )
+    elif effective < min(_FEW_ROWS, _SMALL_EFFECTIVE_SHARE * len(shares)):
+        checks.warn(
+            f"sample_weight is so uneven that these {len(shares):,} rows are worth about "
+            f"{effective:.0f} of equal weight. The answers may be narrow and wrong; cap the "
+            "largest weights, or add rows like the heaviest ones"
+        )
+
+
+def _repeated(examples: Examples, counts: Array) -> Examples:
+    """Write each row out as often as it occurred. Beyond a limit, weights make up the rest."""
+    if not are_whole(counts):
+        row = np.argmax(counts != np.round(counts))
+        raise ValueError(
+            f"counts must be whole numbers, but is {counts[row]} in row {row}; shares and other "
+            "ratios belong in sample_weight"
+        )
+    x, y, weights, groups = examples
+    weights = mean_one(weights) * counts
+    if not weights.any():
+        raise ValueError("no row has both a count and a sample_weight above zero")
+    if np.count_nonzero(counts) > _MOST_REPEATS:  # so a large table is not copied
+        return examples._replace(weights=weights)
+    repeats = np.ceil(counts / max((counts / _MOST_REPEATS).sum(), 1)).astype(int)
+    rows = np.arange(len(counts)).repeat(repeats)
+    groups = None if groups is None else groups[rows]
+    return Examples(x.take(rows), y.take(rows), weights[rows] / repeats[rows], groups)
+
+
+def read_training(x: Any, y: Any, sample_weight: Any, counts: Any, groups: Any) -> Examples:
+    """Read and check the arguments of `fit`."""
+    examples = read_examples(x, y)
+    n_rows = examples.y.n_rows
+    for name, values in ("sample_weight", sample_weight), ("counts", counts), ("groups", groups):
+        warn_of_order(name, values, x, y)
+    codes = None if groups is None else read_groups(groups, n_rows)
+    examples = examples._replace(weights=read_weights(sample_weight, n_rows), groups=codes)
+    if counts is not None:
+        examples = _repeated(examples, read_weights(counts, n_rows, "counts"))
+    if sample_weight is not None:
+        _warn_of_weights(examples.weights, counted=counts is not None)
+    return examples
 
 
 def read_categorical(categorical: Any, x: Table) -> list[int]:

@@ -11,8 +11,7 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson.backends.arrays import Array
 
-from .copies import hashes
-from .rows import RowBlock, Rows
+from .rows import RowBlock, Rows, hashes
 
 _MOST_KEPT = 1 << 14
 _LEAST_DISTINCT_SHARE = 0.9  # where rows repeat more, new ones equal old ones by chance
@@ -71,13 +70,30 @@ def unseen(rows: Rows, prints: Array | None, kept: Array) -> Array:
     return np.isin(rows.groups, np.setdiff1d(rows.groups[certain], rows.groups[seen]))
 
 
+def share_of_training_rows(x: Array, y: Array, all_kept: Sequence[Array]) -> float:
+    """Return what share of some rows was trained on, or 0 if they could be alike by chance."""
+    prints = fingerprints_of(x, y)
+    if len(np.unique(prints)) < _LEAST_DISTINCT_SHARE * len(prints):
+        return 0.0
+    return 1 - share_of_new_rows(prints, all_kept)
+
+
 def warn_of_training_rows(x: Array, y: Array, all_kept: Sequence[Array]) -> None:
     """Warn if many of the rows that are given to `conformalize` were trained on."""
-    prints = fingerprints_of(x, y)
-    share = 1 - share_of_new_rows(prints, all_kept)
-    distinct = len(np.unique(prints)) >= _LEAST_DISTINCT_SHARE * len(prints)
-    if distinct and share >= _LEAST_REPORTED_SHARE:
+    share = share_of_training_rows(x, y, all_kept)
+    if share >= _LEAST_REPORTED_SHARE:
         warn(
             f"about {share:.0%} of these rows are also training rows, so the conformal sets have "
             "no guarantee and may be too narrow; give rows that fit never saw"
+        )
+
+
+def warn_of_repeated_validation(held: Rows, rows: Rows) -> None:
+    """Warn if `validation_data` is nothing but training rows."""
+    block = held.source
+    kept = remembered(fingerprints(rows), np.arange(rows.n_runs))
+    if isinstance(block, RowBlock) and share_of_training_rows(block.x, block.y, [kept]) == 1:
+        warn(
+            "every row of validation_data is also a training row, so nothing stops the model from "
+            "overfitting, and its intervals may be too narrow; give other rows, or none"
         )

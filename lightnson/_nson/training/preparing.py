@@ -1,4 +1,4 @@
-"""Turn the examples of a fit into `Rows`: merge copies, and measure the columns on a sample."""
+"""Turn the examples of a fit into `Rows`: measure the columns on a sample, and encode them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,20 +15,17 @@ from lightnson._columns.measuring_outputs import fit_outputs, wild_limits
 from lightnson._columns.outputs import AnyOutput, Outputs
 from lightnson.backends.arrays import Array
 
-from . import copies
-from .declared import read_declared, refuse_impossible, refuse_out_of_bounds
+from .declared import check_values, read_declared, refuse_out_of_bounds
 from .examples import Examples, read_categorical, read_examples, read_grids
+from .fingerprints import warn_of_repeated_validation
 from .rows import Rows, sample_size
-from .series import find_windows
+from .series import find_drifts, overlap_of
 
-# Weights are too uneven if they leave the rows worth fewer than this, and than this share of them.
-_FEW_EFFECTIVE_ROWS = 50
-_SMALL_EFFECTIVE_SHARE = 0.1
 _MOST_DEVIATIONS = {"float32": 1e30, "float64": 1e100}  # of an output; its tail must fit as well
 
 
-def _sample_rows(examples: Examples) -> tuple[Array, int]:
-    """Return a random sample of the usable rows' indices, and how many rows are usable."""
+def sample_rows(examples: Examples) -> Array:
+    """Return a random sample of the usable rows' indices, if there are enough to fit."""
     y = examples.y
     wanted = sample_size(len(examples.x.columns) + len(y.columns))
     n_usable = sum(int(examples.usable(rows).sum()) for rows in y.blocks())
@@ -37,40 +34,7 @@ def _sample_rows(examples: Examples) -> tuple[Array, int]:
     for rows in y.blocks():
         usable = rows.start + np.flatnonzero(examples.usable(rows))
         picked.append(usable[rng.random(len(usable)) * n_usable < wanted])
-    return np.concatenate(picked), n_usable
-
-
-def _observations(examples: Examples) -> Examples:
-    """Return the table with one usable row for each independent observation."""
-    sample, n_usable = _sample_rows(examples)
-    if n_usable < 2:
-        return examples
-    if len(sample) == n_usable and copies.is_tally(examples, sample):
-        return copies.untallied(examples, sample)
-    examples = copies.without_copies(examples, sample)
-    return copies.with_partial_copies_grouped(examples, sample)
-
-
-def _warn_of_uneven_weights(weights: Array) -> None:
-    """Warn if a few rows have nearly all the weight, by Kish's effective sample size."""
-    shares = weights[weights > 0] / weights.max()
-    effective = shares.sum() ** 2 / np.square(shares).sum()
-    if effective < min(_FEW_EFFECTIVE_ROWS, _SMALL_EFFECTIVE_SHARE * len(shares)):
-        checks.warn(
-            f"sample_weight is so uneven that these {len(shares):,} rows are worth about "
-            f"{effective:.0f} of equal weight. The answers may be narrow and wrong; cap the "
-            "largest weights, or add rows like the heaviest ones"
-        )
-
-
-def with_sample(examples: Examples) -> tuple[Examples, Array]:
-    """Return the independent observations and a sample of them, if there are enough to fit."""
-    is_weighted = examples.weights.min() < examples.weights.max()
-    examples = _observations(examples)
-    if is_weighted:
-        _warn_of_uneven_weights(examples.weights)
-    y = examples.y
-    sample, n_usable = _sample_rows(examples)
+    sample = np.concatenate(picked)
     empty = [y.labels[j] for j in np.flatnonzero(np.isnan(y.numbers(sample)).all(axis=0)).tolist()]
     if empty:
         raise ValueError(
@@ -78,7 +42,7 @@ def with_sample(examples: Examples) -> tuple[Examples, Array]:
         )
     if n_usable < 2:
         raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
-    return examples, sample
+    return sample
 
 
 def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
@@ -86,20 +50,21 @@ def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     declared = read_declared(params, examples.y)
     categorical = read_categorical(params["categorical"], examples.x)
     cells, output_cells = read_grids(params, examples)
-    y = Coder([entry.labels for entry in declared], True, True)(examples.y)
+    y = Coder([entry.labels for entry in declared])(examples.y)
     examples = examples._replace(y=y)
     refuse_out_of_bounds(y, [entry.interval for entry in declared])
+    sample = sample_rows(examples)
     fixed = [
         j
         for j, entry in enumerate(declared)
         if np.isfinite(entry.interval).any() or entry.kind not in ("auto", "real") or j in y.ranges
     ]
-    overlap, drifts = find_windows(examples, categorical, fixed)
-
-    examples, sample = with_sample(examples)
+    drifts = find_drifts(examples, sample, categorical, fixed)
     inputs = Inputs.fit(examples.x, sample, categorical, cells, drifts)
-    outputs = replace(fit_outputs(examples.y.take(sample), declared), grid=output_cells)
-    return replace(without_wild_rows(examples, sample, inputs, outputs, dtype), overlap=overlap)
+    groups = None if examples.groups is None else examples.groups[sample]
+    drifting = {j for drift in drifts for j in drift.outputs}
+    outputs = replace(fit_outputs(y.take(sample), declared, groups, drifting), grid=output_cells)
+    return read_rows(examples, sample, inputs, outputs, dtype)
 
 
 def _refuse_vast_range(label: str, output: AnyOutput, kept: Array, dtype: str) -> None:
@@ -114,7 +79,21 @@ def _refuse_vast_range(label: str, output: AnyOutput, kept: Array, dtype: str) -
         )
 
 
-def without_wild_rows(
+def _warn_of_wild_rows(examples: Examples, limits: Array, argument: str) -> None:
+    """Say which rows of the whole table are left out for their wild outputs."""
+    y = examples.y
+    for j, (low, high) in enumerate(limits):
+        column = y.columns[j]
+        wild = np.flatnonzero(((column < low) | (column > high)) & (examples.weights > 0))
+        if len(wild):
+            checks.warn(
+                f"{y.column_label(j)} has wild values, such as {column[wild[0]]:g} in row "
+                f"{wild[0]}. The rows of {argument} beyond ({low:g}, {high:g}) are left out: "
+                f"{len(wild):,} of {y.n_rows:,}"
+            )
+
+
+def read_rows(
     examples: Examples, sample: Array, inputs: Inputs, outputs: Outputs, dtype: str
 ) -> Rows:
     """Return the rows without those whose outputs are wild, as judged on a sample of them."""
@@ -125,15 +104,10 @@ def without_wild_rows(
         column = values[:, j]
         kept = column[(column >= low) & (column <= high)]
         _refuse_vast_range(y.column_label(j), outputs.columns[j], kept, dtype)
-        wild = sample[(column < low) | (column > high)]
-        if len(wild):
-            checks.warn(
-                f"{y.column_label(j)} has wild values, such as {y.columns[j][wild[0]]:g} in row "
-                f"{wild[0]}. Training leaves out the rows beyond ({low:g}, {high:g})"
-            )
-    refuse_impossible(y, outputs)
+    check_values(y, outputs, examples.weights > 0)
+    _warn_of_wild_rows(examples, limits, "the training data")
     rows = Rows(inputs, outputs, examples, limits, dtype, y.n_rows, censored=tuple(y.ranges))
-    return rows.like(examples)
+    return replace(rows.like(examples), overlap=overlap_of(examples, sample))
 
 
 def read_validation(pair: Any, rows: Rows) -> Rows:
@@ -145,14 +119,17 @@ def read_validation(pair: Any, rows: Rows) -> Rows:
             pair[0], pair[1], x_names=rows.inputs.names, y_names=rows.outputs.names
         )
         x = x.select(rows.inputs.names, len(rows.inputs.columns))
-        y = rows.outputs.coder(as_in_fit=True)(y.select(rows.outputs.names, len(rows.outputs)))
-        refuse_impossible(y, rows.outputs)
+        y = rows.outputs.coder()(y.select(rows.outputs.names, len(rows.outputs)))
+        check_values(y, rows.outputs, weights > 0)
         refuse_drifting_ranges(rows.inputs.drifts, y.ranges)
-        held = rows.like(Examples(x, y, weights))
+        examples = Examples(x, y, weights)
+        held = rows.like(examples)
     except ValueError as error:
         raise ValueError(f"in validation_data, {error}") from None
     if not held.n_rows:
         raise ValueError(
             "validation_data has no rows with outputs anywhere near the training rows'"
         )
+    _warn_of_wild_rows(examples, rows.wild_limits, "validation_data")
+    warn_of_repeated_validation(held, rows)
     return held

@@ -1,17 +1,18 @@
 """The training rows, read in blocks from memory or from a table that stays where it is."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._base import checks
 from lightnson._columns.drifts import at_central_levels
 from lightnson._columns.inputs import Inputs
 from lightnson._columns.outputs import Outputs
+from lightnson._columns.scaling import MANY_ROWS
 from lightnson.backends.arrays import Array
 
-from . import copies
 from .examples import Examples, mean_one
 
 # The columns are measured on a sample of at most so many cells and rows.
@@ -22,7 +23,7 @@ _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
 # Long runs are read faster from a disk, and many runs are shuffled better.
 _WANTED_RUNS = 20_000
 _LONGEST_RUN = 256
-_LEAST_REPORTED_LEAK = 0.05  # many real tables have a few rows twice
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits well spread: 2⁶⁴ over the golden ratio
 
 
 class RowBlock(NamedTuple):
@@ -85,6 +86,15 @@ class Rows:
         """The weight of each run's rows together."""
         return np.add.reduceat(self.source.weights, np.arange(0, self.n_rows, self.run))
 
+    @cached_property
+    def together(self) -> Array:
+        """A code for each run, which those share that must be held out together."""
+        if self.groups is not None:
+            return self.groups
+        if isinstance(self.source, RowBlock):
+            return _twins(self.source.x, self.inputs.n_levels)
+        return np.arange(self.n_runs)
+
     def mean_weight(self, runs: Array) -> float:
         """Return the mean weight of those rows in these runs that have any."""
         starts = np.arange(0, self.n_rows, self.run)
@@ -104,13 +114,13 @@ class Rows:
     def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:
         """Return those of these rows that can be learned from, and which they are."""
         rows = rows[examples.usable(rows)]
-        low, high = np.transpose([column.support for column in self.outputs.columns])
-        y = np.clip(examples.y.numbers(rows), low, high)
+        y = self.outputs.within_reach(examples.y.numbers(rows).T).T
         outlying = ((y < self.wild_limits[:, 0]) | (y > self.wild_limits[:, 1])).any(axis=1)
         rows = rows[~outlying]
         x = self.inputs.encode(examples.x, self.dtype, rows)
         x, y = at_central_levels(self.inputs.drifts, x, np.ascontiguousarray(y[~outlying].T))
-        block = RowBlock(x, y, examples.weights[rows], examples.y.ends(rows))
+        ranges = self.outputs.without_stranded(examples.y.ends(rows)) if examples.y.ranges else None
+        block = RowBlock(x, y, examples.weights[rows], ranges)
         known = ~np.isnan(y).all(axis=0)
         return (block, rows) if known.all() else (block.take(known), rows[known])
 
@@ -143,22 +153,46 @@ def sample_size(n_columns: int) -> int:
     return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // n_columns, _LEAST_SAMPLE_ROWS))
 
 
-def without_training_rows(held: RowBlock, rows: Rows, rng: "np.random.Generator") -> RowBlock:
-    """Return the user's validation rows that are no copies of training rows, if there are any."""
-    train = rows.load_first(rng.permutation(rows.n_runs), _RESIDENT_CELLS // rows.n_columns)
-    pairs = zip([*train.x.T, *train.y], [*held.x.T, *held.y], strict=True)
-    columns = [np.append(known, copies.unrounded(values, known)) for known, values in pairs]
-    n_inputs = train.x.shape[1]
-    leaked = copies.originals(columns[:n_inputs], columns[n_inputs:])[len(train.x) :] < len(train.x)
-    if leaked.all():
-        checks.warn(
-            "every row of validation_data is also a training row, so nothing stops the model from "
-            "overfitting, and its intervals may be too narrow; give other rows, or none"
-        )
-        return held
-    if leaked.mean() > _LEAST_REPORTED_LEAK:
-        checks.warn(
-            f"{leaked.mean():.0%} of the rows of validation_data are also training rows. They are "
-            "left out of it, since they would hide overfitting"
-        )
-    return held.take(~leaked)
+def hashes(columns: Iterable[Array], n_rows: int) -> Array:
+    """Return a number for each row, which is the same where all these columns of floats are."""
+    result = np.zeros(n_rows, np.uint64)
+    for column in columns:
+        # Zero has two spellings, and NaN many.
+        bits = np.where(np.isnan(column), np.inf, column + 0.0).astype(np.float64)
+        result = (result ^ bits.view(np.uint64)) * _MIXER
+        result ^= result >> np.uint64(32)
+        result *= _MIXER
+    return result
+
+
+def _n_alike(values: Array) -> Array:
+    """Return for each value how often it occurs."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[which]
+
+
+def _twins(x: Array, n_levels: list[int]) -> Array:
+    """Return codes for compact inputs (n, C), which a few rows share if their inputs are the same.
+
+    A network could learn such rows by heart, and one of them would then be no test of the others.
+    Rare numbers tell a row, whatever else was added to it; a row with none is told by all its
+    values that recur. Many equal rows are a lookup, which the model has to learn. So are the rows
+    of a rare level, since the model knows when a level is new.
+    """
+    n_rows = len(x)
+    by_rare, by_recurring = np.zeros((2, n_rows), np.uint64)
+    has_rare, has_rare_level = np.zeros((2, n_rows), bool)
+    for values, levels in zip(x.T, n_levels, strict=True):
+        counts = _n_alike(values)
+        rare = (counts > 1) & (counts < MANY_ROWS)
+        if levels:
+            has_rare_level |= rare & (values >= 0)
+        else:
+            has_rare |= rare
+            by_rare = hashes([np.where(rare, values, np.nan)], n_rows) + _MIXER * by_rare
+        recurring = np.where(counts > 1, values, np.nan)
+        by_recurring = hashes([recurring], n_rows) + _MIXER * by_recurring
+    keys = np.where(has_rare, by_rare, by_recurring)
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    together = (_n_alike(which) < MANY_ROWS) & ~has_rare_level
+    return np.where(together, first[which], np.arange(n_rows))

@@ -1,155 +1,113 @@
-"""Tell whether the rows are windows of series, how far they overlap, and which series drift.
+"""Measure the series that `windows` has cut into rows: their overlap, and whether they drift.
 
-In such a table each value comes back in the next row, in the column of an earlier step.
+Nothing here depends on the order of the rows.
 """
 
-from typing import NamedTuple
+from collections.abc import Collection
 
 import numpy as np
 
 from lightnson._base.checks import warn
 from lightnson._columns.cells import holds_numbers
 from lightnson._columns.drifts import Drift, level_of
+from lightnson._series.marks import Step, steps_in
 from lightnson.backends.arrays import Array
 
 from .examples import Examples
 
-_PAIRS = 256  # of neighbouring rows that are compared
-_LEAST_CHANGES = 6  # values that stay the same from row to row show nothing
-_LEAST_AGREEMENT = 0.8  # rows may have been dropped, and one series may follow another
-_LEAST_AGREEMENT_IF_DISTINCT = 0.3  # such values hardly agree by chance
-_MOST_ROWS = 4_000  # on which levels are measured
-# A series drifts if so many stretches of the rows differ in level by enough to explain
-_STRETCHES = 8
-_SHARE_OF_LEVEL = 0.5  # this share of the level's variance,
-_SHARE_OF_FORECAST = 0.5  # and this share of the outputs' variance round it.
-# A column moves with a level if it typically lies so near: in the level's deviations, and as a
-# multiple of the distance of the series' own columns.
-_NEAR = 0.5
-_AS_OWN = 2.0
 _WILD = 3.0  # in interquartile ranges
+# A series drifts if its level varies by this share of the outputs' variance round it, unless it
+# plainly returns. By chance, a random walk passes this limit about once in 700 times.
+_SHARE_OF_FORECAST = 0.5
+_DICKEY_FULLER_LIMIT = -4.0
+_MOST_LAGS = 200
+_ROWS_PER_LAG = 5
 
 
-class Windows(NamedTuple):
-    """What the order of the rows shows."""
-
-    overlap: int  # the following rows with which a row shares outputs
-    drifts: list[Drift]
-
-
-def _values(examples: Examples, inputs: list[int], rows: Array) -> Array:
-    """Return some rows (n, inputs + D) of these inputs, and of all the outputs."""
-    columns = [*(examples.x.columns[j] for j in inputs), *examples.y.columns]
-    return np.array([column[rows] for column in columns], np.float64).T
+def _by_series(steps: dict[int, Step]) -> dict[str, list[int]]:
+    """Return each series' columns, the earliest first."""
+    columns: dict[str, list[int]] = {}
+    for j in sorted(steps, key=lambda j: steps[j].offset):
+        columns.setdefault(steps[j].series, []).append(j)
+    return columns
 
 
-def _next_column(column: int, rows: Array, following: Array) -> int | None:
-    """Return the column in which this one's values stand in the following rows, if any."""
-    known = ~np.isnan(rows[:, column])
-    values = rows[known, column]
-    changed = values != following[known, column]
-    if changed.sum() < _LEAST_CHANGES:
-        return None
-    same = following[known] == values[:, None]
-    agreement = np.minimum(same.mean(axis=0), same[changed].mean(axis=0))
-    distinct = len(np.unique(values)) > len(values) / 2
-    least = _LEAST_AGREEMENT_IF_DISTINCT if distinct else _LEAST_AGREEMENT
-    return int(agreement.argmax()) if agreement.max() >= least else None
+def overlap_of(examples: Examples, rows: Array) -> int:
+    """Return with how many later windows a window can share outputs, judged by these rows.
 
-
-def _chains(rows: Array, following: Array, n_inputs: int) -> list[list[int]]:
-    """Return the columns that each output's values go through, from the latest steps back."""
-    outputs = range(n_inputs, rows.shape[1])
-    steps = {column: _next_column(column, rows, following) for column in outputs}
-    chains = []
-    for first in sorted({*outputs} - {*steps.values()}):
-        chain = [first]
-        while (column := steps[chain[-1]]) is not None and column not in chain:
-            chain.append(column)
-            if column not in steps:
-                steps[column] = _next_column(column, rows, following)
-        chains.append(chain)
-    return chains
-
-
-def _tamed(values: Array) -> Array:
-    """Return the known values without those that a spike has thrown far out."""
-    known = values[~np.isnan(values)]
-    low, high = np.quantile(known, [0.25, 0.75])
-    return known[np.abs(known - (low + high) / 2) <= _WILD * (high - low)]
-
-
-def _drifts(level: Array, future: Array) -> bool:
-    """Return whether a level wanders slowly and far, beside its outputs (n, outputs)."""
-    stretches = np.array_split(level, min(_STRETCHES, len(level)))
-    wandering = np.var([_tamed(stretch).mean() for stretch in stretches])
-    forecast = _tamed(future - level[:, None]).var()
-    return bool(
-        wandering > max(_SHARE_OF_LEVEL * _tamed(level).var(), _SHARE_OF_FORECAST * forecast)
-    )
-
-
-def _drifting_columns(values: Array, chains: list[list[int]], n_inputs: int) -> list[set[int]]:
-    """Return the columns of each series that drifts.
-
-    Windows that begin every few steps give a series several chains, and a moving average is in
-    none. So a series also takes the columns that stay near its level, with their chains.
+    That is none where the user has kept only windows that lie a whole horizon apart.
     """
-    found: list[set[int]] = []
-    for chain in chains:
-        taken = set[int]().union(*found)
-        history = [column for column in chain if column < n_inputs]
-        if not history or taken.intersection(chain):
-            continue
-        level = level_of(values[:, history])
-        future = values[:, [column for column in chain if column >= n_inputs]]
-        known = ~np.isnan(level + level_of(future))
-        if known.sum() < _STRETCHES or not _drifts(level[known], future[known]):
-            continue
-        offsets = np.abs(values[known].T - level[known])
-        distances = np.array(
-            [np.nanmedian(row) if np.isfinite(row).any() else np.inf for row in offsets]
-        )
-        reach = min(_NEAR * _tamed(level).std(), _AS_OWN * distances[chain].max())
-        near = {*chain, *np.flatnonzero(distances < reach).tolist()}
-        near = near.union(*(other for other in chains if near.intersection(other)))
-        found.append(near - taken)
-    return found
+    y = examples.y
+    _, steps = steps_in(examples.x, y)
+    overlaps = [0]
+    for first, *later in _by_series(steps).values():
+        values = (y.columns[j][rows] for j in later)
+        if any(np.isin(own, y.columns[first]).sum() > np.isfinite(own).sum() / 2 for own in values):
+            overlaps.append(steps[later[-1]].offset - steps[first].offset)
+    return max(overlaps)
 
 
-def find_windows(examples: Examples, categorical: list[int], fixed: list[int]) -> Windows:
-    """Look at the rows in their order. Series with `fixed` outputs must not be shifted."""
-    x = examples.x
-    labels = {*categorical, *x.categorical}
-    inputs = [j for j, column in enumerate(x.columns) if j not in labels and holds_numbers(column)]
-    n_inputs = len(inputs)
-    if x.n_rows <= _LEAST_CHANGES:
-        return Windows(0, [])
-    rng = np.random.default_rng(0)
-    firsts = np.sort(rng.choice(x.n_rows - 1, min(_PAIRS, x.n_rows - 1), replace=False))
-    # Values are compared in float32, since only one of X and y may have been rounded to it.
-    with np.errstate(over="ignore"):
-        rows = _values(examples, inputs, firsts).astype(np.float32)
-        following = _values(examples, inputs, firsts + 1).astype(np.float32)
-    chains = _chains(rows, following, n_inputs)
-    overlap = max((sum(column >= n_inputs for column in chain) for chain in chains), default=1) - 1
-    if all(min(chain) >= n_inputs for chain in chains):
-        return Windows(overlap, [])
+def _is_tame(values: Array) -> Array:
+    """Return which values no spike has thrown far out."""
+    low, high = np.nanquantile(values, [0.25, 0.75])
+    return np.abs(values - (low + high) / 2) <= _WILD * (high - low or np.inf)
 
-    values = _values(examples, inputs, np.arange(0, x.n_rows, -(-x.n_rows // _MOST_ROWS)))
+
+def _dickey_fuller(history: Array, level: Array, change: Array) -> float:
+    """Return the t statistic of the level, in a regression of the next change on it and the lags.
+
+    A series that returns to a mean makes it very negative.
+    """
+    n_lags = min(history.shape[1], _MOST_LAGS, len(level) // _ROWS_PER_LAG + 1)
+    lags = np.nan_to_num(history[:, -n_lags:] - level[:, None])
+    design = np.column_stack([lags / (lags.std() or 1), np.ones(len(level))])
+    both = np.column_stack([level, change])
+    level, change = (both - design @ np.linalg.lstsq(design, both)[0]).T
+    correlation = level @ change / (np.linalg.norm(level) * np.linalg.norm(change) or np.inf)
+    degrees = max(len(level) - n_lags - 2, 0)
+    return float(correlation * np.sqrt(degrees / max(1 - correlation**2, np.finfo(float).eps)))
+
+
+def _drifts(history: Array, future: Array, lead: int) -> bool:
+    """Judge a series' windows (n, steps), whose first output lies `lead` steps after t."""
+    level = level_of(history)
+    changes = future - level[:, None]
+    kept = ~np.isnan(changes[:, 0])
+    if kept.sum() < _ROWS_PER_LAG:
+        return False
+    kept &= _is_tame(level) & _is_tame(changes[:, 0])
+    if level[kept].var() <= _SHARE_OF_FORECAST * changes[_is_tame(changes)].var():
+        return False
+    statistic = _dickey_fuller(history[kept], level[kept], changes[kept, 0])
+    return bool(statistic / np.sqrt(lead) > _DICKEY_FULLER_LIMIT)  # errors overlap by the lead
+
+
+def find_drifts(
+    examples: Examples, rows: Array, categorical: Collection[int], fixed: Collection[int]
+) -> list[Drift]:
+    """Return the series that drift in these rows. Those with `fixed` outputs cannot be shifted."""
+    x, y = examples.x, examples.y
+    x_steps, y_steps = steps_in(x, y)
+    labelled = {*categorical, *x.categorical}
+    numeric = {j for j in x_steps if j not in labelled and holds_numbers(x.columns[j])}
+    histories = _by_series({j: s for j, s in x_steps.items() if j in numeric and s.offset <= 0})
     drifts = []
-    for columns in _drifting_columns(values, chains, n_inputs):
-        history = sorted(column for column in columns if column < n_inputs)
-        outputs = sorted(column - n_inputs for column in columns if column >= n_inputs)
-        level = level_of(values[:, history])
+    for series, outputs in _by_series(y_steps).items():
+        inputs = histories.get(series)
+        if not inputs:
+            continue
+        history = np.array([x.columns[j][rows] for j in inputs], np.float64).T
+        future = np.array([y.columns[j][rows] for j in outputs], np.float64).T
+        if not _drifts(history, future, max(y_steps[outputs[0]].offset, 1)):
+            continue
         if unshiftable := {*outputs} & {*fixed}:
             warn(
-                f"{examples.y.column_label(min(unshiftable))} belongs to a series whose level "
-                "drifts, but its bounds, ranges or kind keep it from being read relative to that "
-                "level. Forecasts at new levels may be biased and wide. To keep a series "
-                "positive, forecast its logarithm instead"
+                f"{y.column_label(min(unshiftable))} belongs to a series whose level drifts, but "
+                "its bounds, ranges or kind keep it from being read relative to that level. "
+                "Forecasts at new levels may be biased and wide. To keep a series positive, "
+                "forecast its logarithm instead"
             )
             continue
-        moments = float(np.nanmean(level)), float(np.nanstd(level))
-        drifts.append(Drift([inputs[column] for column in history], outputs, *moments))
-    return Windows(overlap, drifts)
+        level = level_of(history)
+        drifts.append(Drift(inputs, outputs, float(np.nanmean(level)), float(np.nanstd(level))))
+    return drifts

@@ -42,7 +42,7 @@ def margin_of(rows: Rows, in_time: bool) -> int:
 class Split:
     """The runs of a `Rows`, in the order in which their groups are held out.
 
-    Without the user's groups, each run is a group of its own.
+    Without the user's groups, a group is one run, or a few rows that have the same inputs.
     """
 
     order: Array
@@ -73,9 +73,7 @@ class Split:
 
 def _n_independent(rows: Rows) -> float:
     """Return how many rows of equal weight, each in its own group, would tell as much (Kish)."""
-    weights = rows.run_weights
-    if rows.groups is not None:
-        weights = np.bincount(rows.groups, weights)
+    weights = np.bincount(rows.together, rows.run_weights)
     return float(rows.run * weights.sum() ** 2 / (weights @ weights))
 
 
@@ -110,7 +108,8 @@ def split_rows(
     `allowed` marks the runs that may be held out, if not all may.
     """
     runs = np.arange(rows.n_runs)
-    groups = runs if rows.groups is None else np.unique(rows.groups, return_inverse=True)[1]
+    by_time_alone = in_time and rows.groups is None
+    groups = runs if by_time_alone else np.unique(rows.together, return_inverse=True)[1]
     sizes = np.bincount(groups)
     if fraction and len(sizes) == 1 and rows.groups is not None:
         raise ValueError(

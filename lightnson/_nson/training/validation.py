@@ -18,7 +18,7 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .rows import RowBlock, Rows, without_training_rows
+from .rows import RowBlock, Rows
 from .split import MOST_HELD_ROWS
 
 _OUTLIER_GAP = 30.0  # nats an output below the median, beyond which a term is compressed
@@ -102,7 +102,7 @@ def given_rows(rows: Rows, held: Rows, rng: "np.random.Generator") -> Validation
     """Return the user's own validation rows, read as the training rows are."""
     held = replace(held, inputs=rows.inputs)
     runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
-    return Validation(rows, without_training_rows(held.load(runs), rows, rng), rng)
+    return Validation(rows, held.load(runs), rng)
 
 
 def _node_terms(member: Member, chunks: Iterable[Chunk], backend: Backend) -> list[Array]:

@@ -20,7 +20,7 @@ def calibrated(query: Query, y: Array) -> Ensemble:
     """Return the query's model with the scores of its rows, whose outputs are y (n, D)."""
     model = query.model
     columns = range(y.shape[1])
-    for row, j in np.argwhere(Kinds.of(query, columns).impossible(y))[:1]:
+    for row, j in np.argwhere(Kinds.of(query, columns).refused(y))[:1]:
         raise ValueError(
             f"y has {model.output_names[j]!r} = {y[row, j]:g}, "
             f"{model.outputs.columns[j].objection}, so no set could cover it. "
@@ -97,4 +97,4 @@ def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
             f"the outputs, and a region of level 0.9 needs at least {ranks.rows_needed(0.9)}"
         )
     levels = ranks.levels(scores, density_scores(query, columns, y))
-    return np.where(kinds.impossible(y).any(axis=1), 1.0, levels)
+    return np.where(kinds.refused(y).any(axis=1), 1.0, levels)
