@@ -108,7 +108,7 @@ def whole_table(data: Path, name: str, seed: int, impute: bool) -> list[str]:
     train, test = (part.dropna() for part in split(data, name, seed))
     test = one_each(test)
     start = time.perf_counter()
-    model = ln.NSON(output_kinds="infer", **DEFAULTS).fit(None, train, groups=groups_of(train))
+    model = ln.NSON(**DEFAULTS).fit(None, train, groups=groups_of(train))
     seconds = time.perf_counter() - start
     posterior = model.posterior()
     synthetic = posterior.to_frame(posterior.sample(len(test), random_state=0))
@@ -176,7 +176,7 @@ def ratings(data: Path, seed: int) -> list[str]:
     """Compare with an ordinal and a penalised logistic regression for each of `wq`'s ratings."""
     train, test = split(data, "wq", seed)
     inputs, outputs = train.columns[:-14], train.columns[-14:]
-    model = ln.NSON(output_kinds="infer", **DEFAULTS).fit(train[inputs], train[outputs])
+    model = ln.NSON(**DEFAULTS).fit(train[inputs], train[outputs])
     x, x_test = standardised(train[inputs], test[inputs])
     ordinal = logistic = 0.0
     for name in outputs:

@@ -22,7 +22,9 @@ def main() -> None:
             data = np.load(args.data / "uci" / f"{name}.npz")
             x, y, losses, start = data["x"], data["y"], [], time.perf_counter()
             for train, test in zip(data["train_idx"], data["test_idx"], strict=True):
-                model = ln.NSON(random_state=0, backend=args.backend, verbose=False)
+                model = ln.NSON(
+                    output_kinds="real", random_state=0, backend=args.backend, verbose=False
+                )
                 losses.append(-model.fit(x[train], y[train]).score(x[test], y[test]))
             error = np.std(losses, ddof=1) / np.sqrt(len(losses))
             seconds = (time.perf_counter() - start) / len(losses)

@@ -11,7 +11,7 @@ import jupytext
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 # What the text says of each example's results. It is checked after the example has run.

@@ -67,9 +67,9 @@ print(f"{1 - relapsed.mean():.0%} of the times are censored")
 # %% [markdown]
 # ## Fit
 #
-# There are no inputs, so X is None and every column is an output. `output_kinds="infer"` finds
-# which are labels, which are counts, and which have exact zeros. It gives a real number no bound,
-# so we say that a time cannot be negative.
+# There are no inputs, so X is None and every column is an output. `fit` finds which are labels,
+# which are counts, and which have exact zeros. What it finds is only a belief, which a later value
+# may overrule. That a time cannot be negative is certain, so we declare it.
 #
 # `Between` takes two tables, with the least and the most that each cell can be. They are equal,
 # except that a censored time has no upper end.
@@ -77,7 +77,6 @@ print(f"{1 - relapsed.mean():.0%} of the times are censored")
 # %%
 known = ln.Between(records, records.assign(months=records["months"].where(relapsed, np.inf)))
 model = ln.NSON(
-    output_kinds="infer",
     bounds={"months": (0, None)},
     n_members=MEMBERS,
     backend=args.backend,
