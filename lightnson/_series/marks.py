@@ -16,7 +16,7 @@ _NAME = re.compile(r"(.*)\[t([+-]\d+)?\]", re.DOTALL)
 _JOINS = np.concatenate, np.vstack, np.hstack, np.column_stack
 
 
-class Step(NamedTuple):
+class Lag(NamedTuple):
     """What a column of windows holds."""
 
     series: str
@@ -54,20 +54,20 @@ def marked(array: Array, window_shape: tuple[int, int] | None) -> WindowArray:
     return view
 
 
-def _named_steps(table: Table) -> dict[int, Step]:
+def _named_steps(table: Table) -> dict[int, Lag]:
     matches = enumerate(map(_NAME.fullmatch, table.names or []))
-    return {j: Step(match[1], int(match[2] or 0)) for j, match in matches if match}
+    return {j: Lag(match[1], int(match[2] or 0)) for j, match in matches if match}
 
 
-def steps_in(x: Table, y: Table) -> tuple[dict[int, Step], dict[int, Step]]:
+def steps_in(x: Table, y: Table) -> tuple[dict[int, Lag], dict[int, Lag]]:
     """Return the steps that the columns of X and of y hold, by their indices."""
     window_shape = x.window_shape or y.window_shape
     if window_shape is None:
         return _named_steps(x), _named_steps(y)
     history, n_series = window_shape
 
-    def from_offset(first: int, n_columns: int) -> dict[int, Step]:
-        return {j: Step(str(j % n_series), first + j // n_series) for j in range(n_columns)}
+    def from_offset(first: int, n_columns: int) -> dict[int, Lag]:
+        return {j: Lag(str(j % n_series), first + j // n_series) for j in range(n_columns)}
 
     n_past = min(history * n_series, len(x.columns))
     return from_offset(1 - history, n_past), from_offset(1, len(y.columns))

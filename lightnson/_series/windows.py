@@ -12,7 +12,7 @@ from lightnson._columns.reading import read
 from lightnson._columns.table import Table
 from lightnson.backends.arrays import Array
 
-from .marks import Step, marked
+from .marks import Lag, marked
 from .steps import Clock
 from .times import TIME, Times, find_times, on_one_clock, warn_of_holes
 
@@ -125,7 +125,7 @@ def _cut(columns: dict[str, Array], offsets: range, origins: range) -> dict[str,
             # The first step's time says all that the later ones would.
             if values.dtype.kind != "M" or offset == offsets[0]:
                 rows = slice(origins.start + offset, origins.stop + offset)
-                cut[Step(name, offset).name] = values[rows]
+                cut[Lag(name, offset).name] = values[rows]
     return cut
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from lightnson._base.checks import warn
 from lightnson._columns.cells import holds_numbers
 from lightnson._columns.drifts import Drift, level_of
-from lightnson._series.marks import Step, steps_in
+from lightnson._series.marks import Lag, steps_in
 from lightnson.backends.arrays import Array
 
 from .examples import Examples
@@ -24,7 +24,7 @@ _MOST_LAGS = 200
 _ROWS_PER_LAG = 5
 
 
-def _by_series(steps: dict[int, Step]) -> dict[str, list[int]]:
+def _by_series(steps: dict[int, Lag]) -> dict[str, list[int]]:
     """Return each series' columns, the earliest first."""
     columns: dict[str, list[int]] = {}
     for j in sorted(steps, key=lambda j: steps[j].offset):
