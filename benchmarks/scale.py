@@ -15,7 +15,7 @@ import numpy as np
 import report
 
 import lightnson as ln
-from lightnson._nson.training.trainer import Trainer
+from lightnson._estimators.training.trainer import Trainer
 
 
 def process_seconds(code: str) -> float:

@@ -16,16 +16,16 @@ import numpy as np
 import report
 from speed_peers import DECAY, RATE, STEPS_PER_WAIT
 
+from lightnson._estimators.member import Member
+from lightnson._estimators.recipe import Recipe
+from lightnson._estimators.training.rows import Sample
+from lightnson._estimators.training.steps import Steps
 from lightnson._graphs.graph import fixed_structure
-from lightnson._networks.features import plan_features
-from lightnson._networks.optimizer import AdamW
-from lightnson._nson.model.member import Member
-from lightnson._nson.model.recipe import Recipe
-from lightnson._nson.training.sample import Sample
-from lightnson._nson.training.start import start_member
-from lightnson._nson.training.steps import Steps
+from lightnson._head.start import start_member
 from lightnson.backends import get_backend, threads
 from lightnson.backends.protocol import Backend, Batch
+from lightnson.nn._features import plan_features
+from lightnson.nn._optimizer import AdamW
 
 SHAPES = {"small": (16, 8, 8), "medium": (100, 100, 16), "large": (100, 100, 100)}  # F, D, N
 PEERS = ("torch", "compile", "jax")

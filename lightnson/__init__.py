@@ -1,24 +1,24 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
 from . import plot
-from ._columns.between import Between
-from ._columns.grid import Grid
 from ._crf.estimator import CRF
 from ._discrete.bif import read_bif
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._discrete.graph import FactorGraph
 from ._discrete.results import Labeling, Marginals
 from ._discrete.uai import read_uai, read_uai_evidence, write_uai
+from ._estimators.nson import NSON
 from ._files import old_pickles as _old_pickles
+from ._graphs.chow_liu import learn_graph
 from ._graphs.graph import Graph
-from ._graphs.learning import learn_graph
+from ._graphs.mixture import KernelMixture, MixtureGradient
 from ._loading import load
 from ._loglinear.estimator import LogLinear
 from ._loglinear.graph import FeatureGraph
-from ._nson.estimator import NSON
-from ._nson.model.mixture import KernelMixture, MixtureGradient
-from ._nson.posterior.posterior import Posterior
-from ._series.windows import windows
+from ._posterior.posterior import Posterior
+from ._tables.between import Between
+from ._tables.grid import Grid
+from ._tables.windows import windows
 from ._version import __version__
 
 __all__ = [

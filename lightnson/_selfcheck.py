@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ._estimators.member import Member
+from ._estimators.nson import NSON
+from ._estimators.recipe import Recipe
+from ._estimators.training.rows import Sample
+from ._estimators.training.steps import Steps
 from ._graphs.graph import GraphNode
-from ._networks.features import NO_CELLS, plan_features
-from ._networks.optimizer import AdamW
-from ._nson.estimator import NSON
-from ._nson.inference.components import random_noise
-from ._nson.model.member import Member
-from ._nson.model.recipe import Recipe
-from ._nson.training.sample import Sample
-from ._nson.training.start import start_member
-from ._nson.training.steps import Steps
+from ._head.start import start_member
+from ._inference.components import random_noise
 from .backends import get_backend
 from .backends.arrays import Array
 from .backends.curves import Curve, Curves, Skew, Taper
 from .backends.domains import CIRCLE, CLASSES, LINE, REAL_LINE, Domain, Pieces
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
+from .nn._features import NO_CELLS, plan_features
+from .nn._optimizer import AdamW
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's largest entry
 SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their rounding

@@ -6,17 +6,17 @@ import numpy as np
 from hypothesis import strategies as st
 
 import lightnson as ln
-from lightnson._columns.inputs import Input, Inputs
-from lightnson._columns.kinds.real import RealOutput
-from lightnson._columns.numbers import Number
-from lightnson._columns.output_map import OutputMap
-from lightnson._columns.outputs import Outputs
+from lightnson._estimators.ensemble import Ensemble
+from lightnson._estimators.member import Member
+from lightnson._estimators.recipe import Recipe, make_layout, with_views
 from lightnson._graphs.graph import GraphNode, separated
-from lightnson._networks.features import plan_features
-from lightnson._nson.model.ensemble import Ensemble
-from lightnson._nson.model.member import Member
-from lightnson._nson.model.recipe import Recipe, make_layout, with_views
+from lightnson._outputs.maps import OutputMap
+from lightnson._outputs.outputs import Outputs
+from lightnson._outputs.real import RealOutput
+from lightnson._tables.inputs import Input, Inputs
+from lightnson._tables.numbers import Number
 from lightnson.backends.domains import CLASSES, REAL_LINE
+from lightnson.nn._features import plan_features
 
 seeds = st.integers(0, 2**32 - 1)
 N_INPUTS = 2

@@ -1,9 +1,13 @@
-"""scikit-learn's conventions, without depending on it."""
+"""scikit-learn's conventions and its metadata routing, without depending on it."""
 
 import inspect
 import sys
 from functools import cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+_ROUTED_METHODS = "fit", "predict", "score"
+# As scikit-learn's own splitters ask for groups unless told not to, so does the split inside a fit.
+_DEFAULT_REQUESTS = {"groups": True}
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -52,3 +56,68 @@ class Estimator:
         changed = [name for name, value in self._defaults().items() if shown[name] != repr(value)]
         arguments = ", ".join(f"{name}={shown[name]}" for name in changed)
         return f"{type(self).__name__}({arguments})"
+
+
+class Routed(Estimator):
+    """An estimator to which a pipeline or a search can pass its methods' further arguments."""
+
+    # By method and argument. They are plain data, so that a pickle does not need scikit-learn.
+    _requests: dict[str, dict[str, bool | str | None]]
+    _UNASKED_BY_FIT: ClassVar[tuple[str, ...]] = ()  # arguments that it declines unless told to
+
+    def set_fit_request(self, **requests: bool | str | None) -> Self:
+        """Say which arguments of `fit` scikit-learn's metadata routing is to pass on.
+
+        Each is True, False, the name under which the router is given it, or None for an error.
+        """
+        return self._request("fit", requests)
+
+    def set_score_request(self, **requests: bool | str | None) -> Self:
+        """Do as `set_fit_request` does, for `score`."""
+        return self._request("score", requests)
+
+    def get_metadata_routing(self) -> Any:
+        """Return the requests, as scikit-learn's `MetadataRequest`."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        routing = MetadataRequest(owner=type(self).__name__)
+        for method in _ROUTED_METHODS:
+            for name, alias in self._requests_of(method).items():
+                getattr(routing, method).add_request(param=name, alias=alias)
+        return routing
+
+    def __sklearn_clone__(self) -> Self:
+        from sklearn.base import clone
+
+        params = {name: clone(value, safe=False) for name, value in self.get_params().items()}
+        twin = type(self)(**params)
+        if hasattr(self, "_requests"):
+            twin._requests = self._requests
+        return twin
+
+    def _requests_of(self, method: str) -> dict[str, bool | str | None]:
+        """Return the request for each of a method's arguments, apart from the data."""
+        parameters = inspect.signature(getattr(self, method)).parameters.values()
+        named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        declined = dict.fromkeys(self._UNASKED_BY_FIT if method == "fit" else (), False)
+        chosen = _DEFAULT_REQUESTS | declined | getattr(self, "_requests", {}).get(method, {})
+        return {name: chosen.get(name) for name in named if name not in ("X", "y")}
+
+    def _request(self, method: str, requests: dict[str, bool | str | None]) -> Self:
+        from sklearn import get_config
+        from sklearn.utils.metadata_routing import UNCHANGED
+
+        if not get_config()["enable_metadata_routing"]:
+            raise RuntimeError(
+                f"set_{method}_request needs sklearn.set_config(enable_metadata_routing=True)"
+            )
+        chosen = self._requests_of(method)
+        for name, alias in requests.items():
+            if name not in chosen:
+                raise TypeError(f"{method} has no argument {name!r}; it has {', '.join(chosen)}")
+            if alias is not UNCHANGED:
+                # scikit-learn checks the value.
+                getattr(self.get_metadata_routing(), method).add_request(param=name, alias=alias)
+                chosen[name] = alias
+        self._requests = getattr(self, "_requests", {}) | {method: chosen}  # clones share the old
+        return self

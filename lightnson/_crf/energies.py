@@ -7,10 +7,9 @@ import numpy as np
 
 from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Gradients
-from lightnson._networks.mlp import MLP, Layer
-from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
+from lightnson.nn._layers import MLP, Layer, Masks
 
 from .batch import GraphBatch
 from .design import Design

@@ -8,10 +8,10 @@ import numpy as np
 
 from lightnson._base.checks import listed
 from lightnson._base.limits import ENERGY
-from lightnson._columns import frames
-from lightnson._columns.reading import read
 from lightnson._discrete.factors import integers
 from lightnson._discrete.grids import along_grid_edges, grid_edges
+from lightnson._tables import frames
+from lightnson._tables.reading import read
 from lightnson.backends.arrays import Array
 
 from .tables import is_table

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._columns import frames
 from lightnson._discrete.labels import find_variable, is_unknown
+from lightnson._tables import frames
 from lightnson.backends.arrays import Array
 
 from .examples import Example, items

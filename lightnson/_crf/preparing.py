@@ -8,9 +8,9 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.limits import refuse_large
-from lightnson._columns.frames import row_index, warn_of_other_order
+from lightnson._estimators.training.examples import read_weights, warn_of_order
 from lightnson._learning.objective import Goal
-from lightnson._nson.training.examples import read_weights, warn_of_order
+from lightnson._tables.frames import row_index, warn_of_other_order
 from lightnson.backends.arrays import Array
 
 from . import labels, tables

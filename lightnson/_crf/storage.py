@@ -10,8 +10,8 @@ from lightnson._base import checks
 from lightnson._base.limits import ENERGY
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
-from lightnson._networks.mlp import MLP
 from lightnson.backends.arrays import Array
+from lightnson.nn._layers import MLP
 
 from .batch import States
 from .energies import Network

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._columns import frames
+from lightnson._tables import frames
 
 
 def is_table(data: Any) -> bool:

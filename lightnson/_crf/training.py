@@ -13,10 +13,9 @@ from lightnson._learning.coordinates import Coordinates
 from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Goal, Gradients, Objective, Weights
 from lightnson._learning.quasi_newton import memory_for
-from lightnson._networks.mlp import MLP
-from lightnson._networks.noise import Masks, dropout_pool
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
+from lightnson.nn._layers import MLP, Masks, dropout_pool
 
 from . import curvature
 from .batch import GraphBatch, States, make_batches

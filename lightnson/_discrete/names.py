@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from lightnson._base import checks
-from lightnson._columns.frames import row_index
+from lightnson._tables.frames import row_index
 from lightnson.backends.arrays import Array
 
 # Each variable's name, with those of its states.

@@ -32,7 +32,10 @@ class OldTuple(tuple[Any, ...]):
 # For each old module, its names and what they are now: a stand-in, or the module that has them.
 # A name that has changed follows its module after a colon.
 _OLD_PATHS: dict[str, dict[str, str | type]] = {
-    "_columns.output_map": {"Wall": OldTuple},
+    "_columns": {},
+    "_columns.inputs": {"Input": OldObject, "Inputs": OldObject, "Number": OldObject},
+    "_columns.output_map": {"OutputMap": OldObject, "Skew": OldTuple, "Wall": OldTuple},
+    "_columns.outputs": {"Outputs": OldObject},
     "_discrete.inference": {
         "Solution": "lightnson._discrete.results",
         "_factor_marginal": "lightnson._discrete.loopy:factor_marginal",
@@ -44,10 +47,8 @@ _OLD_PATHS: dict[str, dict[str, str | type]] = {
     "_member": {"Member": OldObject},
     "_mixture": {"KernelMixture": "lightnson", "MixtureGradient": "lightnson"},
     "_model": {"Model": OldObject},
-    "_posterior": {},
     "_posterior.particles": {"ParticleEngine": OldTuple},
     "_posterior.points": {"PointSet": OldObject},
-    "_posterior.posterior": {"Posterior": "lightnson"},
     "_posterior.query": {"Query": OldObject},
     "_recipe": {"Recipe": OldObject},
     "_sklearn": {"not_fitted": "lightnson._base.conventions"},

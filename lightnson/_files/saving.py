@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._base.conventions import not_fitted
-from lightnson._base.routing import Routed
-from lightnson._columns.grid import Grid
+from lightnson._base.conventions import Routed, not_fitted
 from lightnson._graphs.graph import Graph
+from lightnson._tables.grid import Grid
 from lightnson.backends.arrays import Array
 
 from . import archive

@@ -1,1 +1,1 @@
-"""Directed graphs over the outputs, and learning one from data."""
+"""Directed graphs over the outputs, learning one from data, and a node's kernel mixture."""

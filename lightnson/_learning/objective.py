@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._networks.noise import Masks
 from lightnson.backends.arrays import Array
 from lightnson.backends.discrete.sparse_rows import add_rows
 from lightnson.backends.protocol import Backend
+from lightnson.nn._layers import Masks
 
 from .coordinates import Coordinates
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._networks.noise import N_STARTS, Masks
-from lightnson._networks.optimizer import AdamW
 from lightnson.backends.arrays import Array
+from lightnson.nn._layers import N_STARTS, Masks
+from lightnson.nn._optimizer import AdamW
 
 from .loss import B, Joined
 from .objective import Objective

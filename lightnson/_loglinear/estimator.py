@@ -11,9 +11,9 @@ from lightnson._base.checks import Seed
 from lightnson._base.progress import progress
 from lightnson._discrete.factors import integers
 from lightnson._discrete.graph import FactorGraph
+from lightnson._estimators.training.examples import mean_one, read_weights
 from lightnson._files.archive import FilePath
 from lightnson._learning.estimator import DiscreteEstimator
-from lightnson._nson.training.examples import mean_one, read_weights
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightnson._columns import frames
 from lightnson._discrete.labels import find_variable, is_unknown, read_labels
+from lightnson._tables import frames
 from lightnson.backends.arrays import Array
 
 from .graph import FeatureGraph

@@ -7,8 +7,8 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._crf.estimator import CRF
-from lightnson._nson.estimator import NSON
-from lightnson._nson.posterior.posterior import Posterior
+from lightnson._estimators.nson import NSON
+from lightnson._posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
 from ._axes import literal, single

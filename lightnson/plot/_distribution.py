@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._columns.kinds.base import Output
-from lightnson._nson.posterior.posterior import Posterior
+from lightnson._outputs.base import Output
+from lightnson._posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
 from ._axes import literal, pyplot, several

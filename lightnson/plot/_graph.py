@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lightnson._base.checks import Label, instance, listed
+from lightnson._estimators.nson import NSON
 from lightnson._graphs.graph import Graph, owners
-from lightnson._nson.estimator import NSON
 from lightnson.backends.arrays import Array
 
 from ._axes import literal, single

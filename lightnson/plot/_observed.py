@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lightnson._columns.kinds.discrete import DiscreteOutput
-from lightnson._nson.posterior import arguments
-from lightnson._nson.posterior.classes import likelier_mass, own_chance
-from lightnson._nson.posterior.posterior import Posterior
+from lightnson._outputs.discrete import DiscreteOutput
+from lightnson._posterior import arguments
+from lightnson._posterior.densities import likelier_mass, own_chance
+from lightnson._posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
 
 _BESIDE_MASS = 1e-4  # in the output's deviations

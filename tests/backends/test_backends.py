@@ -13,14 +13,14 @@ from builders import N_INPUTS, as_estimator, random_member, seeds
 from hypothesis import given, settings
 from scipy import stats
 
-from lightnson._columns.output_map import OutputMap
 from lightnson._graphs.graph import GraphNode
-from lightnson._networks.noise import Masks, dropout_pool
-from lightnson._networks.optimizer import AdamW
+from lightnson._outputs.maps import OutputMap
 from lightnson.backends import get_backend
 from lightnson.backends.cpu import conditional
 from lightnson.backends.curves import Curves, Skew, Taper
 from lightnson.backends.protocol import Noise
+from lightnson.nn._layers import Masks, dropout_pool
+from lightnson.nn._optimizer import AdamW
 
 
 def inputs(seed, n):

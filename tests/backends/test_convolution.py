@@ -6,13 +6,13 @@ import pytest
 from builders import random_structure
 from scipy import ndimage
 
-from lightnson._networks.convolution import GridEncoder
-from lightnson._networks.features import NO_CELLS, plan_features
-from lightnson._nson.model.recipe import Recipe
-from lightnson._nson.training.sample import Sample
-from lightnson._nson.training.start import start_member
+from lightnson._estimators.recipe import Recipe
+from lightnson._estimators.training.rows import Sample
+from lightnson._head.start import start_member
 from lightnson.backends import get_backend
 from lightnson.backends.protocol import Filter
+from lightnson.nn._convolution import GridEncoder
+from lightnson.nn._features import NO_CELLS, plan_features
 
 # (channels, height, width)
 GRIDS = [(1, 1, 1), (3, 1, 1), (1, 1, 29), (2, 3, 5), (1, 2, 1), (2, 7, 4)]

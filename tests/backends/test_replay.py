@@ -11,7 +11,7 @@ import pytest
 from builders import quick, regression
 
 import lightnson as ln
-from lightnson._nson.training import blocks, trainer
+from lightnson._estimators.training import steps, trainer
 from lightnson.backends import get_backend
 from lightnson.backends.cuda import blas, replay, runtime
 
@@ -28,7 +28,7 @@ from lightnson.backends.cuda import blas, replay, runtime
     ],
 )
 def test_a_replayed_fit_equals_a_plain_one(gpu, settings, dtype, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_CELLS", 2_000)
+    monkeypatch.setattr(steps, "_BLOCK_CELLS", 2_000)
     x, y = regression(430)
     y[::7, 0] = np.nan
     model = quick(backend=gpu, max_epochs=3, batch_size=16, dtype=dtype, **settings)

@@ -6,7 +6,7 @@ from builders import quick, seeds
 from hypothesis import given
 
 import lightnson as ln
-from lightnson._graphs.learning import Dependence
+from lightnson._graphs.chow_liu import Dependence
 
 
 def skeleton(graph):

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import lightnson as ln
-from lightnson._graphs.learning import Dependence
+from lightnson._graphs.chow_liu import Dependence
 
 N = 8000
 

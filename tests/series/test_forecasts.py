@@ -10,10 +10,10 @@ from builders import quick
 from scipy import signal, stats
 
 import lightnson as ln
-from lightnson._nson.auto import rounds, warm
-from lightnson._nson.training import jobs
-from lightnson._nson.training.examples import read_examples
-from lightnson._nson.training.series import find_drifts, overlap_of
+from lightnson._estimators.auto import rounds, warm
+from lightnson._estimators.training import jobs
+from lightnson._estimators.training.examples import read_examples
+from lightnson._estimators.training.series import find_drifts, overlap_of
 
 
 def walk(n=1200, seed=0, channels=1):

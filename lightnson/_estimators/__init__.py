@@ -1,0 +1,1 @@
+"""`NSON`: an ensemble of networks with heads, and all that fits one."""

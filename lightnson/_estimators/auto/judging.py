@@ -1,0 +1,133 @@
+"""What held-out rows say of trained members: their weights, and how wide they should be.
+
+The density is mostly decided by how outputs follow their parents, so a member can score well on
+it and still use x badly. The CRPS of each output alone sees that.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._base.checks import warn
+from lightnson._estimators.member import Member
+from lightnson._estimators.training.jobs import Outcome
+from lightnson._estimators.training.rows import Rows
+from lightnson._estimators.training.validation import Validation, fit_width
+from lightnson._inference.components import draw, ranged
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+_RESAMPLES = 32
+_EM_ROUNDS = 60
+_IMPOSSIBLE = -1e30  # a finite log density, so that a row which no member explains gives no NaN
+_FARTHEST_DRAW = 1e3  # in the model's units; a member that has failed may draw anything
+_LEAST_FACTOR = 0.1  # by which a weight is multiplied in one round
+
+LEAST_WEIGHT = 1e-4  # of a member that is kept
+_DRAWS = 16
+_MOST_DRAWN_CELLS = 8_000  # rows × outputs
+_LEAST_DRAWN_ROWS = 200
+_MOST_PAIRED_MEMBERS = 16  # the CRPS costs the square of their number, so more go by density
+
+
+class Distances(NamedTuple):
+    """The terms of a mixture's CRPS in each of n rows, w·to_truth - w·apart·w / 2.
+
+    They are averaged over the outputs, each in units of its best member's CRPS.
+    """
+
+    to_truth: Array  # (members, n) E|Y - y|
+    apart: Array  # (members, members, n) E|Y - Y'|
+
+    @classmethod
+    def of(cls, draws: Array, z: Array) -> "Distances":
+        """Measure draws (members, D, n, M) against the true outputs z (D, n), which may be NaN."""
+        known = ~np.isnan(z)
+        draws = np.clip(np.nan_to_num(draws, nan=np.inf), -_FARTHEST_DRAW, _FARTHEST_DRAW)
+        partners = np.roll(draws, 1, axis=-1)
+        to_truth = np.abs(draws - np.nan_to_num(z)[..., None]).mean(axis=-1) * known
+        apart = np.array([np.abs(own - partners).mean(axis=-1) for own in draws]) * known
+        apart = (apart + apart.swapaxes(0, 1)) / 2
+        crps = (to_truth - np.einsum("mm...->m...", apart) / 2).sum(axis=-1)
+        scales = 1 / np.maximum(crps.min(axis=0), 1e-12)
+        return cls(scales @ to_truth, scales @ apart)
+
+
+def _crps_gradient(weights: Array, to_truth: Array, apart: Array) -> Array:
+    """Return that of log CRPS for each set of weights (R, members), along their simplex."""
+    spread = np.einsum("rmk,rk->rm", apart, weights)
+    crps = (weights * (to_truth - spread / 2)).sum(axis=1, keepdims=True)
+    gradient = (to_truth - spread) / np.maximum(crps, 1e-12)
+    return gradient - (weights * gradient).sum(axis=1, keepdims=True)
+
+
+def stacking_weights(
+    log_densities: Array,
+    row_weights: Array,
+    rng: "np.random.Generator",
+    distances: Distances | None = None,
+) -> Array:
+    """Return mixture weights for members with these log densities (members, n).
+
+    The weights w maximise Σ_i r_i log Σ_m w_m p_m(y_i) - log CRPS(w), for row weights r. Both
+    terms are in nats: twice the width costs log 2 in each. `distances` are those of the first rows.
+
+    They are fitted on each of several Bayesian bootstraps of the rows, and averaged: with few rows
+    a single fit would stake everything on one member's luck.
+    """
+    log_densities = np.nan_to_num(log_densities, nan=_IMPOSSIBLE, neginf=_IMPOSSIBLE)
+    densities = np.exp(log_densities - log_densities.max(axis=0))
+    resampled = row_weights * rng.standard_exponential((_RESAMPLES, len(row_weights)))
+    resampled /= resampled.sum(axis=1, keepdims=True)
+    terms = [np.inner(resampled[:, : part.shape[-1]], part) for part in distances or ()]
+    weights = np.full((_RESAMPLES, len(densities)), 1 / len(densities))
+    for _ in range(_EM_ROUNDS):
+        # By EM, a member's new weight is its mean responsibility for the rows, w_m p_m / Σ w p.
+        mixture = np.maximum(weights @ densities, 1e-300)
+        factors = (resampled / mixture) @ densities.T
+        if terms:
+            factors -= _crps_gradient(weights, *terms)
+        weights *= np.maximum(factors, _LEAST_FACTOR)
+        weights /= weights.sum(axis=1, keepdims=True)
+    return weights.mean(axis=0)
+
+
+def weigh(
+    backend: Backend, members: Sequence[Member], validation: Validation, rng: "np.random.Generator"
+) -> Array:
+    """Return the weights that the validation rows give the members."""
+    if len(members) == 1:
+        return np.ones(1)
+    densities = backend.map(lambda member: validation.log_density(backend, member), members)
+    distances = None
+    if len(members) <= _MOST_PAIRED_MEMBERS:
+        n_rows = max(_MOST_DRAWN_CELLS // len(validation.z), _LEAST_DRAWN_ROWS)
+        draws = [draw(backend, member, validation.x[:n_rows], _DRAWS, rng) for member in members]
+        # A distance means nothing without an order, and exact values do not stand for ranges.
+        judged = np.array([domain.ordered for domain in members[0].layout.domains])
+        judged &= ~ranged(validation.limits, validation.z.shape).any(axis=1)
+        if judged.any():
+            distances = Distances.of(np.array(draws)[:, judged], validation.z[judged, :n_rows])
+    weights = stacking_weights(np.array(densities), validation.weights, rng, distances)
+    return np.maximum(weights, LEAST_WEIGHT)
+
+
+def common_width(
+    backend: Backend, members: Sequence[Member], weights: Array, validation: Validation, rows: Rows
+) -> float:
+    """Return the `log_factor` by which all the members' bandwidths should change.
+
+    A held-out window whose neighbours were trained on is easier than a new one, so such rows may
+    widen the members but not narrow them.
+    """
+    return fit_width(backend, members, weights / weights.sum(), validation, not rows.overlap)
+
+
+def warn_of_divergence(outcomes: Sequence[Outcome]) -> None:
+    """Warn once if any member's training diverged."""
+    if any(outcome.history.diverged for outcome in outcomes):
+        warn(
+            "training diverged, and went back to its last good weights with a tenth of the rate; "
+            "a lower learning_rate avoids this"
+        )

@@ -1,0 +1,227 @@
+"""What is decided from the rows before any member trains."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lightnson._base.checks import warn
+from lightnson._estimators.settings import Settings
+from lightnson._estimators.training.rows import Rows, Sample, draw_sample
+from lightnson._estimators.training.split import Split, default_fraction, split_rows
+from lightnson._estimators.training.validation import Validation, given_rows, hold_out
+from lightnson._graphs.chow_liu import Dependence
+from lightnson._head.linear import Regression, feature_groups, ridge_solver, robust_ridge, whitening
+from lightnson._head.start import latent
+from lightnson._outputs.maps import Skew
+from lightnson._outputs.real import RealOutput
+from lightnson._tables.scaling import blurred, location_and_scale, quantile
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES
+from lightnson.nn._features import plan_features
+
+from .costs import Shape
+from .support import with_familiarity
+
+_LEAST_GAIN = 0.04  # nats a row; the network can learn a mild skew by itself
+WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
+# A narrower one would put a pile of zeros so far from the rest that no kernel could serve both.
+WIDTHS_BESIDE_PILES = 0.3, 1.0
+_END_SHARE = 0.005  # a transform's centre has this share of the values beyond it
+_STANDARD_ERRORS = 2  # by which a gain must exceed the least one
+_INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not shrink its slope
+_MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviation is 1
+_BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
+
+_SKEW_ROWS = 4_000
+_LEAST_SKEW_ROWS = 20  # beside an output's masses
+_DEPENDENCE_ROWS = 10_000
+# An inferred end gets a wall if kernels of this width on the rows would spill this share over it.
+# One wall slows the queries of all the outputs, so the share grows with their number, squared.
+_SPILL_BANDWIDTH = 0.2
+_MOST_SPILLED = 1e-4, 0.03  # for one output, and for any number
+
+
+def _candidates(w: Array, widths: Sequence[float]) -> Iterator[Skew]:
+    """Yield transforms that act as a logarithm of the distance from either end of the data."""
+    low, near_low, near_high, high = np.quantile(w, [0, _END_SHARE, 1 - _END_SHARE, 1]).tolist()
+    for centre in near_low, near_high:
+        # Past the near end the slope stays at its steepest, so no second tail opens there.
+        ends = (centre, blurred(high)) if centre == near_low else (blurred(low), centre)
+        for width in widths:
+            skew = Skew(centre, width, *ends)
+            shift, scale = location_and_scale(skew.forward(w)[0])
+            yield skew._replace(shift=shift, scale=scale or 1.0)
+
+
+def _log_likelihood(standardised: Array) -> Array:
+    return FAMILIES["student_t"].log_density(standardised / _BANDWIDTH)
+
+
+def _transformed(skews: Sequence[Skew | None], columns: Sequence[Array]) -> tuple[Array, Array]:
+    """Return each column under its skew, and the log of the derivative, both (n, columns)."""
+    pairs = [
+        skew.forward(column) if skew else (column, 0 * column)
+        for skew, column in zip(skews, columns, strict=True)
+    ]
+    z, log_slopes = np.transpose(pairs, (1, 2, 0))
+    return z, log_slopes
+
+
+def _best_skew(
+    column: Array, widths: Sequence[float], residuals_of: Callable[[Array], Array]
+) -> Skew | None:
+    """Return the transform under which one output is likeliest, if it clearly beats none."""
+    options = list(_candidates(column, widths))
+    z, log_slopes = _transformed([None, *options], [column] * (1 + len(options)))
+    residuals = residuals_of(z)
+    scales = np.maximum(quantile(np.abs(residuals.T), 0.5) / _MEDIAN_PER_DEVIATION, 1e-6)
+    scores = _log_likelihood(residuals / scales) - np.log(scales) + log_slopes
+    gains = scores[:, 1:] - scores[:, :1]
+    best = int(np.argmax(gains.mean(axis=0)))
+    standard_error = gains[:, best].std() / np.sqrt(len(column))
+    sure_gain = gains[:, best].mean() - _STANDARD_ERRORS * standard_error
+    return options[best] if sure_gain > _LEAST_GAIN else None
+
+
+def _joint_score(
+    skews: Sequence[Skew | None], w: Array, residuals_of: Callable[[Array], Array]
+) -> float:
+    """Return the mean log likelihood of all outputs together, up to a constant."""
+    z, log_slopes = _transformed(skews, w.T)
+    residuals = residuals_of(z)
+    matrix = whitening(residuals)
+    terms = _log_likelihood(residuals @ matrix.T) + np.log(np.diag(matrix)) + log_slopes
+    return float(terms.sum() / len(w))
+
+
+def choose_skews(
+    design: Array, w: Array, eligible: Sequence[bool], widths: Sequence[float], n_threads: int = 1
+) -> list[Skew | None]:
+    """Return a skew or None for each standardised output in w (n, D), given features (n, F)."""
+    n_rows, n_outputs = w.shape
+    design = np.column_stack([design - design.mean(axis=0), np.full(n_rows, _INTERCEPT)])
+    solver = ridge_solver(design)
+
+    def residuals_of(z: Array) -> Array:
+        residuals = z - design @ (solver @ z)
+        return residuals - quantile(residuals.T, 0.5)
+
+    def choose(j: int) -> Skew | None:
+        return _best_skew(w[:, j], widths, residuals_of) if eligible[j] else None
+
+    skews = threads.run(choose, range(n_outputs), n_threads)
+    # A transform bends the straight lines between outputs, which may cost more than it gains.
+    plain: list[Skew | None] = [None] * n_outputs
+    if any(skews) and _joint_score(skews, w, residuals_of) > _joint_score(plain, w, residuals_of):
+        return skews
+    return plain
+
+
+@dataclass(frozen=True)
+class Measured:
+    """All that the members of one fit share."""
+
+    rows: Rows  # with the outputs' final maps
+    split: Split
+    sample: Sample  # of the rows that train
+    validation: Validation | None
+    shape: Shape
+    dependence: Dependence | None  # None where the user has fixed the graph
+
+
+def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads: int) -> Rows:
+    """Return the rows with a transform for each output that gains from one."""
+    sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
+    # A point mass would always favour the transform that is steepest there.
+    columns = rows.outputs.columns
+    real = np.array([column.kind == "real" for column in columns])
+    eligible = real & [not column.floored for column in columns]
+    for drift in rows.inputs.drifts:  # only an affine map moves with a level
+        eligible[drift.outputs] = False
+    design = sample.design(rows.inputs.n_levels)
+    skews: list[Skew | None] = [None] * len(columns)
+    if real.any():
+        found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), WIDTHS, n_threads)
+        for j, skew in zip(np.flatnonzero(real), found, strict=True):
+            skews[j] = skew
+    for j in np.flatnonzero(~real):
+        w = columns[j].unskewed(columns[j].inverse(sample.z[:, j]), rng)
+        if w is not None and (known := ~np.isnan(w)).sum() >= _LEAST_SKEW_ROWS:
+            widths = WIDTHS if known.all() else WIDTHS_BESIDE_PILES
+            (skews[j],) = choose_skews(design[known], w[known, None], [True], widths)
+    return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
+
+
+def _with_walls(rows: Rows, z: Array) -> Rows:
+    """Return the rows with a wall at each inferred end that their outputs z (n, D) press on."""
+    drifting = {j for drift in rows.inputs.drifts for j in drift.outputs}
+    columns = list(rows.outputs.columns)
+    tolerated = min(_MOST_SPILLED[0] * len(columns) ** 2, _MOST_SPILLED[1])
+    for j, column in enumerate(columns):
+        if not isinstance(column, RealOutput) or None not in column.overhangs or j in drifting:
+            continue
+        overhangs = list(column.overhangs)
+        for side, end in enumerate([column.low, column.high]):
+            if end is not None and overhangs[side] is None:
+                distances = np.abs(z[:, j] - column.forward(np.array(end))[0])
+                spilled = FAMILIES["gaussian"].cdf(-distances / _SPILL_BANDWIDTH).mean()
+                overhangs[side] = column.spread_width / 2 if spilled > tolerated else None
+        columns[j] = replace(column, overhangs=tuple(overhangs))
+    return replace(rows, outputs=replace(rows.outputs, columns=columns))
+
+
+def shape_of(rows: Rows, sample: Sample) -> Shape:
+    """Return the size and the kind of a problem."""
+    features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
+    return Shape(
+        rows=rows.n_rows,
+        inputs=features.size,
+        graded=features.n_graded,
+        outputs=len(rows.outputs),
+        peaked=any(column.floored for column in rows.outputs.columns),
+        skewed=any(column.map.skew for column in rows.outputs.columns),
+        grid=sample.features(rows, bins=0, on_grid=True) if rows.inputs.grid else None,
+        domains=rows.outputs.domains,
+    )
+
+
+def measure(
+    settings: Settings,
+    rows: Rows,
+    held: Rows | None,
+    rng: "np.random.Generator",
+    n_threads: int,
+) -> Measured:
+    """Split the rows, and measure those that train. `held` are the user's validation rows."""
+    fraction = settings.validation_fraction if held is None else 0.0
+    if fraction is None:
+        fraction = default_fraction(rows, later_members=settings.n_members is None)
+    split = split_rows(rows, fraction, settings.in_time, rng)
+    if rows.overlap and fraction and not settings.clustered(rows.groups):
+        warn(
+            "the rows are overlapping windows of a series, so those held out at random share their "
+            "outputs with training rows, and the intervals may come out too narrow; set "
+            "validation_split='last'"
+        )
+    rows = with_familiarity(rows, split.train)
+    if settings.transform:
+        rows = _with_skews(rows, split, rng, n_threads)
+    sample = draw_sample(rows, split.train, rng)
+    rows = _with_walls(rows, sample.z)
+    validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
+
+    dependence = None
+    if settings.structure is None:
+        # The graph is learned on what a linear function of x leaves unexplained.
+        features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
+        first = sample.first(features.size)
+        design = features.expand(first.x, np.float64)
+        loose = latent(first.z, rows.outputs.domains, design, rng)
+        regressions = [Regression.plain(column) for column in loose.T]
+        fits = robust_ridge(design, feature_groups(features), first.weights, regressions, n_threads)
+        residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
+        # With no children, the probability of a range needs no draws.
+        dependence = Dependence(residuals, last=rows.censored)
+    return Measured(rows, split, sample, validation, shape_of(rows, sample), dependence)

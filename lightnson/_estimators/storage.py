@@ -1,0 +1,251 @@
+"""A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from lightnson._base import limits
+from lightnson._files.archive import checked_arrays
+from lightnson._files.records import parse, require, scores
+from lightnson._graphs.graph import GraphNode, Structure, separated
+from lightnson._outputs.outputs import Outputs
+from lightnson._posterior.calibration import pack_calibration, unpack_calibration
+from lightnson._tables.inputs import Inputs
+from lightnson._tables.numbers import N_FILLS
+from lightnson.backends import get_backend
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
+from lightnson.backends.layout import GROUPS, Layout
+from lightnson.nn._features import Features
+
+from .ensemble import Ensemble
+from .member import Member
+from .recipe import Recipe, count_parameters, make_layout, with_views
+
+# How many numbers each kind of input is encoded as.
+_N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
+_N_TRIAL_ROWS = 8
+
+
+def _member_arrays(member: Member) -> dict[str, Array]:
+    layout = member.layout
+    arrays = dict(member.weights)
+    weight = arrays.pop("head.weight")
+    bias = arrays.pop("head.bias")
+    for group in GROUPS:
+        arrays[f"{group}.bias"] = bias[layout.mask(group)]
+        arrays[f"{group}.weight"] = weight[layout.mask(group)[layout.predicted_rows]]
+    arrays["frames"] = np.concatenate([node.frame.ravel() for node in layout.nodes])
+    return arrays | {f"features.{name}": a for name, a in member.features._asdict().items()}
+
+
+def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the model's header and arrays."""
+    header = {
+        "dtype": model.dtype,
+        "inputs": asdict(model.inputs),
+        "outputs": asdict(model.outputs),
+        "node_names": model.node_names,
+        "n_calibration_rows": len(model.calibration.density) if model.calibration else 0,
+        "members": [
+            {"weight": weight, "recipe": asdict(m.recipe), "nodes": m.structure, "history": history}
+            for m, weight, history in zip(
+                model.members, model.weights, model.histories, strict=True
+            )
+        ],
+    }
+    arrays = {
+        f"member{i}.{name}": array
+        for i, member in enumerate(model.members)
+        for name, array in _member_arrays(member).items()
+    }
+    arrays |= {f"member{i}.seen": seen for i, seen in enumerate(model.seen)}
+    return header, arrays | pack_calibration(model.calibration)
+
+
+def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
+    for j, column in enumerate(inputs.columns):
+        fits = len(column.numbers) == _N_NUMBERS.get(column.kind)
+        require(
+            fits and bool(column.levels) == (column.kind == "categorical"),
+            f"input {j} is malformed",
+        )
+        for number in column.numbers:
+            sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
+            require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
+            ends = list(number.span or ())
+            require(ends == sorted(ends), f"the range of input {j} is not in order")
+        n_levels = len(column.levels)
+        sound = len(column.doubts) == n_levels + 1 and all(0 <= d <= 1 for d in column.doubts)
+        filled = len(column.fills) == N_FILLS and set(column.fills) <= set(range(n_levels))
+        needs_none = not column.fills and not (n_levels and any(column.doubts))
+        require(sound and (filled or needs_none), f"input {j} has bad doubts or stand-ins")
+    n_outputs = len(outputs)
+    limits.refuse_count("outputs", n_outputs, limits.OUTPUTS)
+    require(n_outputs > 0, "it has no outputs")
+    require(n_outputs == 1 or not outputs.flat, "several outputs are said to be one")
+    for names, count in (inputs.names, len(inputs.columns)), (outputs.names, n_outputs):
+        require(
+            names is None or len({*names}) == len(names) == count,
+            "the names do not fit the columns",
+        )
+    for grid, count in (inputs.grid, len(inputs.columns)), (outputs.grid, n_outputs):
+        require(grid is None or grid.fits(count), "a grid does not fit the columns")
+    for drift in inputs.drifts:
+        require(drift.fits(len(inputs.columns), n_outputs), "a series does not fit the columns")
+        require(all(outputs.columns[j].map.affine for j in drift.outputs), "a series cannot drift")
+    for j, output in enumerate(outputs.columns):
+        require(output.map.is_increasing, f"the map of output {j} is not increasing")
+        require(output.is_sound and len(output.allowed) in (0, 2), f"output {j} is malformed")
+    require(len(outputs.dtypes) in (0, n_outputs), "the dtypes do not fit the outputs")
+
+
+def _check_structure(structure: Structure, domains: Sequence[Domain]) -> None:
+    n_outputs = len(domains)
+    placed: set[int] = set()
+    for parents, outputs in structure:
+        require(placed.issuperset(parents), "a node stands before one of its parents")
+        require(outputs and len({*parents}) == len(parents), "a node is empty, or repeats a parent")
+        placed.update(outputs)
+    every = sorted(output for node in structure for output in node.outputs)
+    require(every == list(range(n_outputs)), "the nodes do not hold each output once")
+    alone = [not domain.ordered for domain in domains]
+    require(separated(structure, alone) == structure, "a category or an angle shares its node")
+
+
+def _unpack_features(arrays: dict[str, Array], n_inputs: int) -> Features:
+    features = Features(*(arrays.pop(f"features.{name}") for name in Features._fields))
+    logged, log_maps, graded, plain, flagged, ramped, edges, matched, codes, _, _ = features
+    for columns in logged, graded, plain, flagged, ramped, matched:
+        require(columns.dtype == np.int64 and columns.ndim == 1, "its features are malformed")
+        require(((columns >= 0) & (columns < n_inputs)).all(), "a feature reads no input")
+    shapes = log_maps.shape, edges.shape, codes.shape
+    wanted = (len(logged), 4), (len(ramped), 2), matched.shape
+    require(shapes == wanted, "its features are malformed")
+    bounded = (np.abs(log_maps) <= limits.WEIGHT).all()
+    positive = (log_maps[:, 1::2] >= 1 / limits.WEIGHT).all()
+    require(bounded and positive, "a logarithmic view has a bad width or scale")
+    require(np.isfinite(edges).all() and (edges[:, 1] > edges[:, 0]).all(), "a ramp does not rise")
+    return features
+
+
+def _check_cells(recipe: Recipe, features: Features, n_outputs: int) -> None:
+    cells = features.cells
+    output_cells = features.output_cells
+    for array, allowed in (cells, features.plain), (output_cells, range(n_outputs)):
+        sound = array.dtype == np.int64 and array.ndim == 3 and np.isin(array, allowed).all()
+        require(sound and np.unique(array).size == array.size, "a grid's cells are malformed")
+    require(not output_cells.size or output_cells.shape[1:] == cells.shape[1:], "its grids differ")
+    require(np.sign(recipe.channels) == np.sign(cells.size), "its convolutions lack their grid")
+    require(all(step > 0 for step in recipe.dilations), "a dilation is not positive")
+    for columns in features.plain, features.flagged:
+        require((np.diff(columns) > 0).all(), "its features are not in order")
+    flagged = np.isin(cells, features.flagged)
+    require((flagged == flagged[:, :1, :1]).all(), "only some cells of a channel have flags")
+
+
+def _unpack_layout(
+    recipe: Recipe,
+    structure: Structure,
+    arrays: dict[str, Array],
+    dtype: str,
+    domains: Sequence[Domain],
+) -> Layout:
+    """Rebuild a member's layout, and take its frames out of `arrays`."""
+    # Nothing is built that is larger than what the file really holds.
+    n_frames, n_constants, _ = count_parameters(recipe, structure, domains)
+    held = arrays["frames"].size, sum(arrays[f"{group}.bias"].size for group in GROUPS)
+    require(held == (n_frames, n_constants), "its arrays do not fit its graph and its kernels")
+    dims = np.array([len(with_views(node, domains).parents + node.outputs) for node in structure])
+    flat = checked_arrays({"frames": arrays.pop("frames")}, {"frames": (n_frames,)}, np.float64)
+    parts = zip(np.split(flat["frames"], np.cumsum(dims**2)[:-1]), dims, strict=True)
+    frames = [part.reshape(m, m) for part, m in parts]
+    require(all((frame.diagonal() > 0).all() for frame in frames), "a frame is not invertible")
+    with np.errstate(over="ignore"):
+        layout = make_layout(recipe, structure, frames, dtype, domains)
+    finite = np.isfinite(layout.tables.frame).all() and np.isfinite(layout.tables.gain).all()
+    require(finite, "it overflows")
+    return layout
+
+
+def _check_magnitudes(member: Member) -> None:
+    """Refuse weights that are finite, but so large that answers would overflow to NaN.
+
+    Moderate ones can multiply up through the layers, so the network is tried on some features.
+    """
+    shape = _N_TRIAL_ROWS, member.features.size
+    features = np.random.default_rng(0).normal(size=shape).astype(member.layout.dtype)
+    with np.errstate(all="ignore"):
+        theta = member.forward(get_backend("numpy", 1), features)
+    for array in *member.weights.values(), *theta:
+        sound = np.abs(array).max(initial=0) <= limits.WEIGHT
+        require(sound, "its weights are too large to give finite answers")
+
+
+def _unpack_member(
+    entry: Mapping[str, Any],
+    arrays: dict[str, Array],
+    n_inputs: int,
+    domains: Sequence[Domain],
+    dtype: str,
+) -> Member:
+    """Rebuild a member, checking all that compiled code relies on."""
+    recipe = parse(Recipe, entry, "recipe")
+    require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
+    structure = parse(list[GraphNode], entry, "nodes")
+    _check_structure(structure, domains)
+    features = _unpack_features(arrays, n_inputs)
+    _check_cells(recipe, features, len(domains))
+    layout = _unpack_layout(recipe, structure, arrays, dtype, domains)
+
+    member = Member(recipe, features, layout, {})
+    width = member.encoder.width
+    shapes = member.encoder.shapes | {"path": (len(member.path_dims), features.size)}
+    if member.readout:
+        shapes |= member.readout.shapes
+    masks = {group: layout.mask(group) for group in GROUPS}
+    for group, rows in masks.items():
+        shapes[f"{group}.bias"] = (int(rows.sum()),)
+        shapes[f"{group}.weight"] = int(rows[layout.predicted_rows].sum()), width
+    weights = checked_arrays(arrays, shapes, dtype)
+    weight = np.empty((len(layout.predicted_rows), width), dtype)
+    bias = np.empty(layout.n_parameters, dtype)
+    for group, rows in masks.items():
+        bias[rows] = weights.pop(f"{group}.bias")
+        weight[rows[layout.predicted_rows]] = weights.pop(f"{group}.weight")
+    member = member.with_weights(weights | {"head.weight": weight, "head.bias": bias})
+    _check_magnitudes(member)
+    return member
+
+
+def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
+    """Undo `pack`."""
+    inputs = parse(Inputs, header, "inputs")
+    outputs = parse(Outputs, header, "outputs")
+    _check_columns(inputs, outputs)
+    entries = header["members"]
+    dtype = header["dtype"]
+    require(entries and dtype in ("float32", "float64"), "it has no members, or an unknown dtype")
+    limits.refuse_count("members", len(entries), limits.MEMBERS)
+    n_calibration_rows = parse(int, header, "n_calibration_rows")
+    calibration, arrays = unpack_calibration(arrays, n_calibration_rows, len(outputs))
+    owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}
+    for name, array in arrays.items():
+        owner, _, rest = name.partition(".")
+        require(owner in owned, f"its array {name!r} has no place")
+        owned[owner][rest] = array
+    seen = [own_arrays.pop("seen") for own_arrays in owned.values()]
+    require(all(s.dtype == np.uint32 and s.ndim == 1 for s in seen), "its fingerprints are bad")
+    members = [
+        _unpack_member(entry, own_arrays, len(inputs.n_levels), outputs.domains, dtype)
+        for entry, own_arrays in zip(entries, owned.values(), strict=True)
+    ]
+    weights = [parse(float, entry, "weight") for entry in entries]
+    require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
+    node_names = parse(dict[str, tuple[int, ...]], header, "node_names")
+    histories = [
+        {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
+    ]
+    return Ensemble(inputs, outputs, members, weights, node_names, histories, seen, calibration)

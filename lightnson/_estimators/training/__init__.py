@@ -1,0 +1,1 @@
+"""Training one member: its rows, its steps and when they end."""

@@ -1,0 +1,1 @@
+"""`Head`: the paper's graph of kernel mixtures, as a function of its parameters."""

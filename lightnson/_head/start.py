@@ -1,0 +1,257 @@
+"""Build a head that begins as a good linear model.
+
+Each node's frame measures its outputs in units of their own linear residual, and whitens its
+parents. The output layer starts at zero, so the network only has to learn what is left.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._estimators.member import Member
+from lightnson._estimators.recipe import Recipe, first_links, make_layout, with_views
+from lightnson._estimators.training.rows import Sample
+from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._outputs.category import class_scores
+from lightnson._tables.scaling import quantile
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CIRCLE, CLASSES, REAL_LINE, Domain
+from lightnson.backends.families import FAMILIES
+from lightnson.backends.layout import NodeRows
+from lightnson.nn._features import Features
+
+from .linear import LinearFit, Regression, deviation, feature_groups, robust_ridge, whitening
+
+_SEAMS = np.arange(4) * math.pi / 2  # the places at which a circle may be cut open
+_SEAM_ROWS = 1_000
+
+# In a frame's units, where the linear residuals have a deviation of 1.
+_FARTHEST_CENTRE = 3
+_NARROWEST_KERNEL = 0.2
+_WIDEST_KERNEL = 1.3
+_PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
+
+
+def _unwrapped(z: Array, design: Array) -> Array:
+    """Return angles with their circle cut where a linear function of the inputs fits best."""
+    options = [(z - seam + math.pi) % (2 * math.pi) + seam - math.pi for seam in _SEAMS]
+    design = design[:_SEAM_ROWS]
+    regressions = [Regression.plain(option[:_SEAM_ROWS]) for option in options]
+    fits = robust_ridge(design, np.ones(design.shape[1], int), np.ones(len(design)), regressions)
+    return options[int(np.argmin([np.mean(np.abs(fit.residuals) ** 0.5) for fit in fits]))]
+
+
+def latent(z: Array, domains: Sequence[Domain], design: Array, rng: "np.random.Generator") -> Array:
+    """Return outputs (n, D) with cells spread out, circles cut open, and classes put in order.
+
+    The order is that in which the classes differ most in the other outputs.
+    """
+    result = z.copy(order="K")
+    categories = [j for j, domain in enumerate(domains) if domain.kind == CLASSES]
+    for j, domain in enumerate(domains):
+        if domain.kind == CIRCLE:
+            result[:, j] = _unwrapped(z[:, j], design)
+        elif domain.kind == CLASSES:
+            ranks = class_scores(z, j, domain.n_classes, categories)[0].argsort().argsort()
+            result[:, j] = ranks[z[:, j].astype(int)] + rng.random(len(z))
+        else:
+            result[:, j] = domain.loosen(z[:, j], rng)
+    return result
+
+
+class _Frame(NamedTuple):
+    """v = matrix @ y - path @ features - shift, and its values (n, dimensions) on the sample."""
+
+    matrix: Array
+    path: Array
+    shift: Array
+    values: Array
+
+
+class _Columns(NamedTuple):
+    """A node's values (n, dimensions) on the sample. The node is one `with_views`."""
+
+    node: GraphNode
+    y: Array  # as its frame reads them
+    targets: Array  # the same with no ties
+
+    @classmethod
+    def of(
+        cls,
+        node: GraphNode,
+        domains: Sequence[Domain],
+        z: Array,
+        loose: Array,
+        rng: "np.random.Generator",
+    ) -> "_Columns":
+        """Take them from the outputs, and from their `latent` stand-ins."""
+        y = z[:, node.parents + node.outputs]
+        targets = loose[:, node.parents + node.outputs]
+        for i, parent in enumerate(node.parents):
+            if not domains[parent].ordered:
+                y[:, i] = domains[parent].view(y[:, i], i - node.parents.index(parent))
+                targets[:, i] = y[:, i] + rng.uniform(-0.5, 0.5, len(y))
+        return cls(node, y, targets)
+
+    def regressions(self, recipe: Recipe, domains: Sequence[Domain]) -> list[Regression]:
+        """Return one for each output but the categories, on the dimensions that it follows."""
+        links = first_links(self.node, recipe.bandwidth_form, domains)
+        return [
+            Regression(self.targets[:, j], self.y[:, links[j] : j])
+            for j, output in enumerate(self.node.outputs, len(self.node.parents))
+            if domains[output].kind != CLASSES
+        ]
+
+
+def _frame(
+    recipe: Recipe,
+    columns: _Columns,
+    domains: Sequence[Domain],
+    design: Array,
+    parent_fits: Mapping[int, LinearFit],
+    own_fits: Iterator[LinearFit],
+) -> _Frame:
+    """Whiten a node's parents, and take the next fits for its `regressions`."""
+    node, y, targets = columns
+    n_parents = len(node.parents)
+    n_dims = y.shape[1]
+    n_features = design.shape[1]
+    matrix = np.zeros((n_dims, n_dims))
+    path = np.zeros((n_dims, n_features))
+    shift = np.zeros(n_dims)
+    if n_parents:
+        for i, parent in enumerate(node.parents):
+            if parent in parent_fits:
+                path[i] = parent_fits[parent].slopes
+        centred = targets[:, :n_parents] - design @ path[:n_parents].T
+        shift[:n_parents] = quantile(centred.T, 0.5)
+        centred -= shift[:n_parents]
+        diagonal = recipe.bandwidth_form == "diagonal"
+        white = np.diag(1 / deviation(centred)) if diagonal else whitening(centred)
+        matrix[:n_parents, :n_parents] = white
+        path[:n_parents] = white @ path[:n_parents]
+        shift[:n_parents] = white @ shift[:n_parents]
+    for j, output in enumerate(node.outputs, n_parents):
+        if domains[output].kind == CLASSES:
+            matrix[j, j] = 1
+            continue
+        fit = next(own_fits)
+        row = np.append(-fit.slopes[n_features:], 1)
+        matrix[j, j + 1 - len(row) : j + 1] = row / fit.scale
+        path[j] = fit.slopes[:n_features] / fit.scale
+        shift[j] = fit.intercept / fit.scale
+    if domains[node.outputs[-1]].kind != CLASSES:
+        y = np.column_stack([y[:, :-1], targets[:, -1]])
+    return _Frame(matrix, path, shift, y @ matrix.T - design @ path.T - shift)
+
+
+def _fit_frames(
+    recipe: Recipe,
+    nodes: Structure,
+    domains: Sequence[Domain],
+    features: Features,
+    sample: Sample,
+    rng: "np.random.Generator",
+    n_threads: int,
+) -> list[_Frame]:
+    """Regress each output on x and the dimensions before it, and each parent on x alone."""
+    design = features.expand(sample.x, np.float64)
+    loose = latent(sample.z, domains, design, rng)
+    parents = []
+    if recipe.residual_parents:
+        parents = sorted({j for node in nodes for j in node.parents if domains[j].ordered})
+    columns = [_Columns.of(node, domains, sample.z, loose, rng) for node in nodes]
+    regressions = [Regression.plain(loose[:, j]) for j in parents]
+    regressions += [one for each in columns for one in each.regressions(recipe, domains)]
+    fits = robust_ridge(design, feature_groups(features), sample.weights, regressions, n_threads)
+    parent_fits = dict(zip(parents, fits, strict=False))
+    own_fits = iter(fits[len(parents) :])
+    return [_frame(recipe, each, domains, design, parent_fits, own_fits) for each in columns]
+
+
+def _place_kernels(
+    recipe: Recipe,
+    rows: NodeRows,
+    n_parents: int,
+    values: Array,
+    bias: Array,
+    rng: "np.random.Generator",
+) -> None:
+    """Put the kernels on rows that span the first output's range, with bandwidths of all sizes."""
+    n_kernels = recipe.n_kernels
+    # At this scale a kernel of the family has a variance of 1.
+    log_unit_scale = -0.5 * np.log(FAMILIES[recipe.kernel].variance)
+    bias[rows.log_scale[n_parents:]] = log_unit_scale
+    if n_kernels == 1:
+        return
+    # Each kernel takes a row from the middle half of its own share of the ranks.
+    levels = (np.arange(n_kernels) + rng.uniform(0.25, 0.75, n_kernels)) / n_kernels
+    ranks = (levels * len(values)).astype(int)
+    chosen = values[np.argsort(values[:, n_parents], kind="stable")[ranks]]
+    bias[rows.centre] = recipe.spread * np.clip(chosen.T, -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
+    bias[rows.centre[n_parents:]] *= np.exp(-log_unit_scale)
+    if recipe.learn_bandwidths:
+        evenly_spaced = np.linspace(np.log(_NARROWEST_KERNEL), np.log(_WIDEST_KERNEL), n_kernels)
+        log_widths = rng.permutation(evenly_spaced)
+        bias[rows.log_bandwidth[n_parents:]] = log_widths
+        bias[rows.log_bandwidth[:n_parents]] = log_widths / 2
+    else:
+        bias[rows.log_bandwidth] = -0.5 * np.log(n_kernels)
+
+
+def _place_classes(
+    recipe: Recipe,
+    rows: NodeRows,
+    n_classes: int,
+    values: Array,
+    bias: Array,
+    rng: "np.random.Generator",
+) -> None:
+    """Give each class its share of the rows, and put its kernels round its parents' mean."""
+    classes = values[:, -1].astype(int)
+    counts = np.bincount(classes, minlength=n_classes) + _PRIOR_ROWS
+    each = len(rows.logit) // n_classes
+    bias[rows.logit] = np.log(counts / counts.max()).repeat(each)
+    for own, kernels in enumerate(np.arange(len(rows.logit)).reshape(n_classes, each)):
+        parents = np.clip(values[classes == own, :-1], -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
+        mean = parents.sum(axis=0) / (counts[own] + 1)
+        chosen = rng.choice(parents, each) if each > 1 and len(parents) else mean[None]
+        bias[rows.centre[:-1, kernels]] = (mean + recipe.spread * (chosen - mean)).T
+
+
+def start_member(
+    recipe: Recipe,
+    structure: Structure,
+    features: Features,
+    sample: Sample,
+    dtype: str,
+    rng: "np.random.Generator",
+    domains: Sequence[Domain] = (),
+    n_threads: int = 1,
+) -> Member:
+    """Return an untrained member, for outputs of these domains or else real ones."""
+    domains = domains or [REAL_LINE] * sample.z.shape[1]
+    nodes = [with_views(node, domains) for node in structure]
+    largest_node = max(len(node.parents + node.outputs) for node in nodes)
+    sample = sample.first(features.size + largest_node)
+    frames = _fit_frames(recipe, nodes, domains, features, sample, rng, n_threads)
+    layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype, domains)
+
+    bias = np.zeros(layout.n_parameters)
+    for node, frame, rows in zip(nodes, frames, layout.rows, strict=True):
+        bias[rows.shift] = frame.shift
+        if n_classes := domains[node.outputs[0]].n_classes:
+            _place_classes(recipe, rows, n_classes, frame.values, bias, rng)
+        else:
+            _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
+    encoder = recipe.encoder(features)
+    weights = encoder.initial_weights(rng)
+    weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
+    weights["head.bias"] = bias
+    member = Member(recipe, features, layout, weights)
+    if member.readout:
+        weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
+    path = np.concatenate([frame.path for frame in frames])[member.path_dims]
+    return member.with_weights(weights | {"path": path})

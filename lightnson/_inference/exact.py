@@ -1,0 +1,296 @@
+"""The exact engine: each output's marginal as a mixture of its own kernels.
+
+Where a parent changes only its child's weights, those weights averaged over the parent's
+marginal are the child's marginal weights. That average is a one-dimensional integral.
+
+A grid through every kernel would cost the square of their number. But the integrand is monotone
+on each side of y, so a piece's error is at most its width times the integrand's change over it.
+Halving the pieces where that bound is largest finds narrow kernels wherever they lie.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._outputs.base import Output
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import PLAIN, REAL_LINE, Domain
+from lightnson.backends.families import GAUSSIAN, Family
+from lightnson.backends.layout import FARTHEST, Layout, Node
+from lightnson.backends.protocol import Backend
+
+from .components import Component, joint_kernels
+
+_TAILS = np.array([1e-9, 1e-7, 1e-5, 1e-3, 0.02, 0.2])
+_LEVELS = np.concatenate([_TAILS, [0.5], 1 - _TAILS[::-1]])  # each kernel's cuts in the grid
+_MOST_SPLITS = 64
+_GRID_CELLS = 1 << 21  # kernels × rows × points that are evaluated at once
+_GAUSS_POINTS = 3  # in each piece of the grid
+# The weights have converged once they change by less than `tol` over this, or by rounding alone.
+_TOLERANCE_MARGIN = 50
+_ROUNDING_CHANGE = 2e-6
+_BISECTIONS = 44  # they narrow a quantile's bracket to 6e-14 of its width
+_SPILLED = 1e-4  # the mass beyond an output's ends that a closed form for its moments may ignore
+# Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
+_ASINH_GRID = (np.arange(-150, 150) + 0.5) / 20
+
+_TAIL = 1e-7  # the mass that is left out at each end; the integrand is its square there
+_ROUNDS = 24  # so that a piece can shrink to 1e-7 of the whole range
+_HALVED_IN_A_ROUND = 8  # pieces of each row
+
+
+class Kernels(NamedTuple):
+    """A one-dimensional mixture for each of n rows. The arrays are (n, N)."""
+
+    family: Family
+    weights: Array
+    centres: Array
+    bandwidths: Array
+    domain: Domain = REAL_LINE  # at whose walls they are truncated
+
+    def take(self, rows: Array) -> "Kernels":
+        """Return some of the rows."""
+        weights, centres, bandwidths = (part[rows] for part in self[1:4])
+        return self._replace(weights=weights, centres=centres, bandwidths=bandwidths)
+
+    @property
+    def _walls(self) -> list[Array]:
+        """u (n, N, 1) at the lower wall, and at the upper."""
+        ends = (np.full((len(self.centres), 1), z) for z in (self.domain.low, self.domain.high))
+        return [np.clip(self.standardised(end), -FARTHEST, FARTHEST) for end in ends]
+
+    def _log_mass_up_to(self, u: Array) -> Array:
+        low, high = self._walls
+        u = np.clip(u, low, high)
+        return self.family.log_mass(low, u, u - low) - self.family.log_mass(low, high, high - low)
+
+    def cdf(self, z: Array) -> Array:
+        """Return each kernel's mass (n, N, M) below z (n, M)."""
+        u = self.standardised(z)
+        return self.family.cdf(u) if self.domain.kind == PLAIN else np.exp(self._log_mass_up_to(u))
+
+    def log_density(self, z: Array) -> Array:
+        """Return the log of each kernel's density (n, N, M) in u, for z between the walls."""
+        log_density = self.family.log_density(self.standardised(z))
+        if self.domain.kind == PLAIN:
+            return log_density
+        low, high = self._walls
+        return log_density - self.family.log_mass(low, high, high - low)
+
+    def at(self, u: Array) -> Array:
+        """Return the points (n, N, len(u)) of each kernel that have the levels of u under κ."""
+        if self.domain.kind != PLAIN:
+            u = self.family.confine(u, *self._walls)
+        return self.centres[..., None] + self.bandwidths[..., None] * u
+
+    def standardised(self, z: Array) -> Array:
+        """Return u (n, N, M) for z (n, M)."""
+        return (z[:, None] - self.centres[..., None]) / self.bandwidths[..., None]
+
+
+def _linked(node: Node) -> bool:
+    """Return whether the centre of any of the node's dimensions follows another dimension."""
+    return node.first_link != tuple(range(len(node.first_link)))
+
+
+def _has_kernel_marginals(node: Node, layout: Layout) -> bool:
+    domains = [layout.domains[output] for output in node.outputs]
+    if len(node.parents) > 1 or any(d.has_cells or not d.ordered for d in domains):
+        return False
+    if node.parents and min(node.first_link[1:]) == 0:  # a centre follows the parent
+        return False
+    # A linked output is a sum of several draws, and only the Gaussian keeps its shape in a sum.
+    gaussian = layout.family.code == GAUSSIAN and all(d.kind == PLAIN for d in domains)
+    return len(node.outputs) == 1 or not _linked(node) or gaussian
+
+
+def applies(layout: Layout) -> bool:
+    """Return whether every output's marginal is a mixture of its own kernels."""
+    return all(_has_kernel_marginals(node, layout) for node in layout.nodes)
+
+
+def _average_weights(
+    backend: Backend, component: Component, node: Node, parent: Kernels, edges: Array, splits: int
+) -> Array:
+    """Integrate the node's weights by Gauss-Legendre, in `splits` pieces between two edges."""
+    unit, unit_weights = np.polynomial.legendre.leggauss(_GAUSS_POINTS)
+    unit = ((np.arange(splits)[:, None] + (unit + 1) / 2) / splits).ravel()
+    widths = np.diff(edges)[..., None]
+    points = (edges[:, :-1, None] + widths * unit).reshape(len(edges), -1)
+    densities = np.exp(parent.log_density(points))
+    mass = ((parent.weights / parent.bandwidths)[:, None] @ densities)[:, 0]
+    mass *= (widths * np.tile(unit_weights, splits)).reshape(points.shape)
+    # Only the parent's row is ever written or read, so the others take no memory.
+    z = np.empty((max(node.parents) + 1, *points.shape), component.layout.dtype)
+    z[node.parents[0]] = points
+    given = backend.condition(component.layout, component.theta, z, node.outputs[0])
+    weights = np.einsum("knm,nm->nk", np.exp(given.log_weights), mass)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _child_weights(
+    backend: Backend, component: Component, node: Node, parent: Kernels, gates: Kernels, tol: float
+) -> tuple[Array, bool]:
+    """Return a node's marginal weights (n, N), and whether every row's grid converged.
+
+    The grid resolves the parent's kernels and the node's parent-side kernels, the `gates`.
+    """
+    cuts = parent.family.quantile(_LEVELS)
+    parent_edges = parent.at(cuts).reshape(len(parent.weights), -1)
+    gate_edges = gates.at(cuts).reshape(len(gates.weights), -1)
+    lowest = parent_edges.min(axis=1, keepdims=True)
+    highest = parent_edges.max(axis=1, keepdims=True)
+    edges = np.sort(np.hstack([parent_edges, np.clip(gate_edges, lowest, highest)]))
+    allowed_change = max(tol / _TOLERANCE_MARGIN, _ROUNDING_CHANGE)
+    weights = np.full(gates.weights.shape, np.inf)
+    rows = np.arange(len(edges))
+    splits = 1
+    while len(rows) and splits <= _MOST_SPLITS:
+        before = weights[rows]
+        cells_per_row = _GAUSS_POINTS * splits * edges.shape[1] * weights.shape[1]
+        step = max(1, _GRID_CELLS // cells_per_row)
+        for part in np.split(rows, range(step, len(rows), step)):
+            weights[part] = _average_weights(
+                backend, component.take(part), node, parent.take(part), edges[part], splits
+            )
+        rows = rows[np.abs(weights[rows] - before).max(axis=1) > allowed_change]
+        splits *= 2
+    return weights, not len(rows)
+
+
+class Marginal(NamedTuple):
+    """One output's posterior for n rows: the components' kernels together, and the map to y."""
+
+    parts: list[Kernels]
+    output: Output
+
+    def _cdf(self, z: Array) -> Array:
+        return sum((k.weights[:, None] @ k.cdf(z))[:, 0] for k in self.parts)
+
+    def cdf(self, y: Array) -> Array:
+        """Return the mass at or below y, which is (n,) or (n, M)."""
+        low, high = self.output.support
+        z, _ = self.output.forward(y)
+        inside = np.clip(self._cdf(z.reshape(len(y), -1)), 0, 1).reshape(y.shape)
+        below = y <= low if self.output.map.bounds else y < low  # what falls beyond is moved there
+        return np.where(below, 0.0, np.where(y >= high, 1.0, inside))
+
+    def _bracket(self, levels: Array) -> tuple[Array, Array]:
+        """Return the lowest and the highest of the kernels' own quantiles, as z (n, levels)."""
+        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        return each.min(axis=1), each.max(axis=1)
+
+    def reach(self, tail: float) -> tuple[Array, Array]:
+        """Return the values of y (n,) below and above which no kernel has more mass than `tail`."""
+        low, high = self._bracket(np.array([tail, 1 - tail]))
+        return self.output.inverse(low.min(axis=1)), self.output.inverse(high.max(axis=1))
+
+    def quantile(self, levels: Array) -> Array:
+        """Return the quantiles of y (levels, n), by bisection between the kernels' own."""
+        low, high = self._bracket(levels)
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            below = self._cdf(middle) < levels
+            low = np.where(below, middle, low)
+            high = np.where(below, high, middle)
+        return self.output.inverse((low + high).T / 2)
+
+    def moments(self) -> tuple[Array, Array]:
+        """Return the mean and the standard deviation, each (n,)."""
+        result = np.empty((2, len(self.parts[0].weights)))
+        plain = np.full(
+            result.shape[1], self.output.map.affine and self.output.domain.kind == PLAIN
+        )
+        if plain.any() and np.isfinite(self.output.support).any():
+            ends, _ = self.output.forward(np.array([self.output.support]))
+            plain = np.diff(self._cdf(np.clip(ends, -FARTHEST, FARTHEST)))[:, 0] > 1 - _SPILLED
+        for in_closed_form in {*plain.tolist()}:
+            rows = plain == in_closed_form
+            some = self._replace(parts=[kernels.take(rows) for kernels in self.parts])
+            result[:, rows] = some._moments(in_closed_form)
+        return result[0], result[1]
+
+    def _moments(self, in_closed_form: bool) -> tuple[Array, Array]:
+        means = []
+        variances = []
+        for kernels in self.parts:
+            if in_closed_form:
+                means.append(self.output.inverse(kernels.centres))
+                spread = kernels.bandwidths * self.output.map.scale
+                variances.append(kernels.family.variance * spread**2)
+                continue
+            u = np.sinh(_ASINH_GRID)
+            mass = np.exp(kernels.family.log_density(u)) * np.cosh(_ASINH_GRID)
+            mass /= mass.sum()
+            y = self.output.inverse(kernels.at(u))
+            means.append(y @ mass)
+            variances.append((y - means[-1][..., None]) ** 2 @ mass)
+        weights = np.hstack([k.weights for k in self.parts])
+        centres = np.hstack(means)
+        offsets = centres - centres[:, :1]
+        shift = (weights * offsets).sum(axis=1)
+        offsets -= shift[:, None]
+        # The variance within the kernels, and that between their means.
+        variance = (weights * (np.hstack(variances) + offsets**2)).sum(axis=1)
+        return centres[:, 0] + shift, np.sqrt(variance)
+
+
+def marginals(
+    backend: Backend, components: Sequence[Component], outputs: Sequence[Output], tol: float
+) -> tuple[list[Marginal], bool]:
+    """Return every output's marginal, and whether all the integrals converged."""
+    result = [Marginal([], output) for output in outputs]
+    converged = True
+    for component in components:
+        layout = component.layout
+        found: dict[int, Kernels] = {}
+        for index, node in enumerate(layout.nodes):
+            weights, centres, bandwidths = joint_kernels(component, index)
+            widths = np.linalg.norm(bandwidths, axis=-1)
+            if node.parents:
+                gates = Kernels(layout.family, weights, centres[..., 0], widths[..., 0])
+                parent = found[node.parents[0]]
+                weights, done = _child_weights(backend, component, node, parent, gates, tol)
+                converged &= done
+            for j, output in enumerate(node.outputs, len(node.parents)):
+                found[output] = Kernels(
+                    layout.family, weights, centres[..., j], widths[..., j], layout.domains[output]
+                )
+                result[output].parts.append(
+                    found[output]._replace(weights=weights * component.weight)
+                )
+    return result, converged
+
+
+def _halve_worst(marginal: Marginal, y: Array, edges: Array, cdf: Array) -> tuple[Array, Array]:
+    """Return the edges (n, M) and the CDF there, with the pieces of the largest bounds halved."""
+    step = edges[:, :-1] >= y
+    change = np.abs((cdf[:, 1:] - step) ** 2 - (cdf[:, :-1] - step) ** 2)
+    worst = np.argsort(np.diff(edges) * change)[:, -_HALVED_IN_A_ROUND:]
+    middles = np.take_along_axis(edges[:, :-1] + np.diff(edges) / 2, worst, axis=1)
+    edges = np.hstack([edges, middles])
+    cdf = np.hstack([cdf, marginal.cdf(middles)])
+    order = np.argsort(edges)
+    return np.take_along_axis(edges, order, axis=1), np.take_along_axis(cdf, order, axis=1)
+
+
+def exact_crps(marginal: Marginal, y: Array) -> Array:
+    """Return the CRPS of each row's value y (n,), or NaN where that is NaN."""
+    low, high = marginal.reach(_TAIL)
+    # Beyond the mass the integrand is 1, so a value there adds just its distance.
+    nearest = np.clip(np.nan_to_num(y), low, high)
+    beyond = np.abs(y - nearest)
+    nearest = nearest[:, None]
+    even = np.linspace(low, high, _HALVED_IN_A_ROUND, axis=1)
+    edges = np.sort(np.hstack([even, nearest]))
+    cdf = marginal.cdf(edges)
+    for _ in range(_ROUNDS):
+        edges, cdf = _halve_worst(marginal, nearest, edges, cdf)
+
+    step = edges[:, :-1] >= nearest
+    widths = np.diff(edges)
+    middle_cdf = marginal.cdf(edges[:, :-1] + widths / 2)
+    at_ends = (cdf[:, :-1] - step) ** 2 + (cdf[:, 1:] - step) ** 2
+    simpson = (at_ends + 4 * (middle_cdf - step) ** 2) / 6
+    return (widths * simpson).sum(axis=1) + beyond

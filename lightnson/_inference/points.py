@@ -1,0 +1,97 @@
+"""The fixed quasi-random points behind the particles, and further ones in the far tails.
+
+Each is an ordinary point with one output's draw moved far out. Both kinds together are weighted
+as one sample from their mixture (Veach's balance heuristic), so ordinary draws keep a weight of 1.
+"""
+
+import math
+import threading
+from collections import OrderedDict
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES, Family
+from lightnson.backends.layout import Layout
+from lightnson.backends.protocol import Noise
+
+_CACHE_BYTES = 1 << 27
+
+# The mass beyond a far draw is log-uniform between these.
+_NEAREST = 3e-3
+_FARTHEST = 1e-8
+
+
+class PointSet:
+    """Scrambled Sobol points, two coordinates for each output, made when first needed."""
+
+    def __init__(self, n_outputs: int, seed: int) -> None:
+        self.n_outputs = n_outputs
+        self.seed = seed
+        self._cache: OrderedDict[object, tuple[Array, ...]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def _cached_bytes(self) -> int:
+        return sum(array.nbytes for entry in self._cache.values() for array in entry)
+
+    def _keep(self, key: object, arrays: tuple[Array, ...]) -> None:
+        """Cache these arrays, and drop the oldest others that no longer fit."""
+        self._cache[key] = arrays
+        while len(self._cache) > 1 and self._cached_bytes() > _CACHE_BYTES:
+            self._cache.popitem(last=False)
+
+    def _uniform(self, size: int) -> Array:
+        """Return points in the unit cube (2 D, size), where `size` is a power of two."""
+        from scipy.stats import qmc
+
+        with self._lock:
+            if size not in self._cache:
+                points = qmc.Sobol(2 * self.n_outputs, rng=self.seed).random(size).T
+                # Each goes to the middle of its stratum: one that fell far out in a heavy
+                # tail would else dominate a variance.
+                self._keep(size, ((np.floor(points * size) + 0.5) / size,))
+            return self._cache[size][0]
+
+    def gaussian(self, size: int) -> Array:
+        """Return standard normal points (D, size)."""
+        key = "gaussian", size
+        with self._lock:
+            if key not in self._cache:
+                uniform = self._uniform(size)[: self.n_outputs]
+                self._keep(key, (FAMILIES["gaussian"].quantile(uniform),))
+            return self._cache[key][0]
+
+    def noise(self, layout: Layout, size: int, start: int = 0, stop: int | None = None) -> Noise:
+        """Return the noise (D, 1, M) of a stretch of `size` points, for this graph."""
+        key = layout, size, start, stop
+        with self._lock:
+            if key not in self._cache:
+                # The first outputs get Sobol's first coordinates, which are the most even.
+                place = np.argsort([output for node in layout.nodes for output in node.outputs])
+                uniform = self._uniform(size)[:, None, start:stop]
+                picks = uniform[2 * place]  # they choose each output's kernel
+                draws = layout.family.quantile(uniform[2 * place + 1])
+                parts = (np.ascontiguousarray(part, layout.dtype) for part in (picks, draws))
+                self._keep(key, tuple(parts))
+            return Noise(*self._cache[key])
+
+
+def with_far_points(noise: Noise, family: Family, seed: int) -> tuple[Noise, Array]:
+    """Return noise (D, 1, M) with as many far points after it, and weights (2 M,) that sum to M."""
+    n_outputs, _, count = noise.draws.shape
+    if not count:
+        return noise, np.empty(0)
+    turns = np.random.default_rng(seed).permutation(count)
+    log_range = math.log(_NEAREST / _FARTHEST)
+    masses = _NEAREST * np.exp(-log_range * (turns + 0.5) / count)
+    sides = 1 - 2 * (turns // n_outputs % 2)
+    far = noise.draws.copy()
+    far[turns % n_outputs, 0, np.arange(count)] = sides * family.quantile(masses)
+
+    picks = np.concatenate([noise.picks, noise.picks], axis=2)
+    draws = np.concatenate([noise.draws, far], axis=2)
+    beyond = family.cdf(-np.abs(draws[:, 0], dtype=np.float64))
+    # How much likelier each draw is as a far one than as an ordinary one.
+    ratios = (beyond < _NEAREST) / (2 * log_range * np.maximum(beyond, _FARTHEST))
+    weights = 1 / (1 + ratios.mean(axis=0))
+    return Noise(picks, draws), weights * count / weights.sum()

@@ -1,1 +1,0 @@
-"""The networks that read x, and their optimizer."""

@@ -1,1 +1,0 @@
-"""`NSON`: distributions over continuous outputs."""

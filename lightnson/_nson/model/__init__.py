@@ -1,1 +1,0 @@
-"""What a fit produces: an ensemble of members, each a network and a graph of kernel mixtures."""

@@ -1,1 +1,0 @@
-"""Split conformal prediction: sets whose coverage holds in finite samples."""

@@ -1,0 +1,74 @@
+"""An output that goes round a circle."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CIRCLE, Domain
+
+from .base import Output
+from .lattice import Lattice
+from .maps import OutputMap
+
+_SLACK = 1e-6  # of the circle, since float32's π lies beyond π
+
+
+@dataclass(frozen=True)
+class AngleOutput(Output):
+    """z is in radians, from -π at the lower bound to π at the upper."""
+
+    low: float
+    high: float
+    step: float = 0.0
+    spread_width: float = 0.0
+    lattice: Lattice | None = None  # on which all the values lie
+    kind: str = "angle"
+
+    domain = Domain(CIRCLE, -math.pi, math.pi)
+
+    @property
+    def period(self) -> float:
+        """The length of the circle."""
+        return self.high - self.low
+
+    @cached_property
+    def map(self) -> OutputMap:  # type: ignore[override]
+        return OutputMap(self.low + self.period / 2, self.period / (2 * math.pi))
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def is_sound(self) -> bool:
+        return 0 < self.period < math.inf and (not self.lattice or self.lattice.step > 0)
+
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        z, log_slope = self.map.forward(self.nearest(y))
+        return z, np.where(self.possible(y), log_slope, -np.inf)
+
+    def possible(self, y: Array) -> Array:
+        return ~(np.abs(y - self.map.centre) > self.period * (0.5 + _SLACK))
+
+    def inverse(self, z: Array) -> Array:
+        return self.nearest(self.map.inverse(z))
+
+    def nearest(self, y: Array) -> Array:
+        inside = (y >= self.low) & (y <= self.high)
+        return np.where(inside, y, self.low + (y - self.low) % self.period)
+
+    def offset(self, y: Array, origin: Array) -> Array:
+        """Return the signed length of the shorter arc from an origin to y."""
+        return (y - origin + self.period / 2) % self.period - self.period / 2
+
+    def rounded(self, y: Array) -> Array:
+        if self.lattice is None:
+            return y
+        nearest = self.lattice.nearest(y)
+        return self.nearest(np.where(nearest == self.high, self.low, nearest))
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        return self.nearest(y + self.spread_width * (rng.random(len(y)) - 0.5))

@@ -1,0 +1,141 @@
+"""What every kind of output offers."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from lightnson._tables.between import open_ends
+from lightnson._tables.labels import Labels
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
+
+from .maps import OutputMap
+
+_LOG_EXCEPTION = math.log(
+    1e-3
+)  # how likely an unforeseen value is, beside the nearest foreseen one
+
+
+class Output(ABC):
+    """One column of y. Values are float64, NaN is missing, and a label is its code."""
+
+    kind: str  # its name in `output_kinds`, and in a file
+    map: OutputMap  # the smooth part of the way from y to z
+    step: float = 0.0  # the rounding; 0 for none
+    spread_width: float = 0.0  # over which training spreads a value: its step, or else a floor
+    labels: Labels | None = None
+    # Empty if the user declared the kind. Else the user's bounds, within which it refuses nothing.
+    allowed: tuple[float | None, ...] = ()
+
+    @property
+    @abstractmethod
+    def support(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
+
+    @property
+    @abstractmethod
+    def domain(self) -> Domain:
+        """The values of z."""
+
+    @property
+    @abstractmethod
+    def is_sound(self) -> bool:
+        """Whether the fields are valid. Those of a damaged file may not be."""
+
+    @abstractmethod
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        """Return z, and what to add to its log density: -inf for an impossible y, 0 for NaN."""
+
+    @abstractmethod
+    def inverse(self, z: Array) -> Array:
+        """Return y."""
+
+    def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """Return the range of z that holds just the values from low to high."""
+        raise NotImplementedError("only outputs on a line have ranges")
+
+    @property
+    def shown_kind(self) -> str:
+        """Its kind in `output_kinds_`."""
+        return self.kind
+
+    @property
+    def floored(self) -> bool:
+        """Whether it has a peak that only the floor keeps finite."""
+        return self.spread_width > self.step
+
+    @property
+    def classes(self) -> Array | None:
+        """Its values, if they are few."""
+        return None
+
+    @property
+    def objection(self) -> str:
+        """Why a value is not `possible`, to end a message."""
+        return "outside its bounds ({:g}, {:g})".format(*self.support)
+
+    @property
+    def surprise(self) -> str:
+        """Why a value is `unforeseen`, to go into a message."""
+        reason = self.objection.removeprefix("which is ")
+        return f"which fit did not foresee, as it is {reason}; the kind 'real' would allow for it"
+
+    @property
+    def declared_bounds(self) -> tuple[float, float]:
+        """The ends beyond which it `refuses`."""
+        return open_ends(*self.allowed) if self.allowed else self.support
+
+    def possible(self, y: Array) -> Array:
+        """Return which values its draws can take. NaN counts as possible."""
+        low, high = self.support
+        return ~((y < low) | (y > high))
+
+    def unforeseen(self, y: Array) -> Array:
+        """Return which values are not `possible`, but only by what fit has inferred."""
+        if not self.allowed:
+            return np.zeros(y.shape, bool)
+        low, high = self.declared_bounds
+        return (low <= y) & (y <= high) & ~self.possible(y)
+
+    def refuses(self, y: Array) -> Array:
+        """Return which values go against what the user has declared."""
+        return ~(self.possible(y) | self.unforeseen(y))
+
+    def nearest(self, y: Array) -> Array:
+        """Return the nearest values that it can take."""
+        return np.clip(y, *self.support)
+
+    def within_reach(self, y: Array) -> Array:
+        """Return the nearest values that its kernels reach."""
+        return self.nearest(y)
+
+    def scored(self, y: Array) -> tuple[Array, Array]:
+        """Return `forward` for any values. An unforeseen one is a rare neighbour of the nearest."""
+        possible = self.possible(y)
+        if possible.all():
+            return self.forward(y)
+        reached = np.where(possible, y, self.within_reach(y))
+        z, log_slope = self.forward(reached)
+        distance = np.abs(y - reached) / self.map.scale
+        log_share = np.where(distance > 0, _LOG_EXCEPTION - 2 * np.log(np.hypot(1, distance)), 0)
+        return z, np.where(self.refuses(y), -np.inf, log_slope + log_share)
+
+    def spelt(self, y: Array) -> Array:
+        """Return y with each value that has a probability exactly as draws would have it."""
+        return y
+
+    def rounded(self, y: Array) -> Array:
+        """Return draws as the data would record them."""
+        return y
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        """Return y (n,) as training sees it."""
+        return y
+
+    def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
+        """Return the values by which to choose a skew, with NaN for those that do not count.
+
+        This serves the kinds whose z is more than their `map`. None means that it takes no skew.
+        """
+        return None

@@ -1,0 +1,115 @@
+"""An output that is a real number, perhaps bounded or rounded."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lightnson._tables.between import open_ends
+from lightnson.backends.arrays import Array
+from lightnson.backends.domains import LINE, REAL_LINE, Domain
+
+from .base import Output
+from .lattice import Lattice
+from .maps import OutputMap
+
+
+@dataclass(frozen=True)
+class RealOutput(Output):
+    """Its kernels are truncated at walls, which are its bounds as a rule.
+
+    A rounded value on a bound is spread both ways, like any other. The wall then stands farther
+    out, and what is drawn beyond the bound is moved onto it. An inferred end that the kernels
+    hardly reach has no wall at all, since truncating them takes time.
+    """
+
+    map: OutputMap
+    step: float = 0.0
+    spread_width: float = 0.0
+    low: float | None = None
+    high: float | None = None
+    overhangs: tuple[float | None, ...] = (0.0, 0.0)  # how far each wall lies beyond its bound
+    lattice: Lattice | None = None  # to which its draws are rounded
+    allowed: tuple[float | None, ...] = ()
+    kind: str = "real"
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return self.map.support if self.map.bounds else open_ends(self.low, self.high)
+
+    @property
+    def walls(self) -> tuple[float, float]:
+        """The lowest and the highest value that training sees."""
+        low, high = self.support
+        below, above = (math.inf if length is None else length for length in self.overhangs)
+        return low - below, high + above
+
+    @property
+    def has_walls(self) -> bool:
+        """Whether its kernels are truncated."""
+        return not self.map.bounds and self.walls != (-math.inf, math.inf)
+
+    @cached_property
+    def domain(self) -> Domain:
+        if not self.has_walls:
+            return REAL_LINE
+        low, high = (
+            float(self.map.forward(np.array(y))[0]) if math.isfinite(y) else y for y in self.walls
+        )
+        return Domain(LINE, low, high)
+
+    @property
+    def is_sound(self) -> bool:
+        low, high = self.support
+        lengths = [*filter(None, self.overhangs), self.step, self.spread_width]
+        sound = len(self.overhangs) == 2 and min(lengths) >= 0
+        sound &= not self.lattice or self.lattice.step > 0
+        return (
+            sound and low < high and self.map.is_increasing and self.domain.low < self.domain.high
+        )
+
+    def forward(self, y: Array) -> tuple[Array, Array]:
+        if not self.has_walls:
+            return self.map.forward(y)
+        low, high = self.walls
+        z, log_slope = self.map.forward(np.clip(y, low, high))
+        return z, np.where((y < low) | (y > high), -np.inf, log_slope)
+
+    def inverse(self, z: Array) -> Array:
+        y = self.map.inverse(z)
+        return y if self.low is None and self.high is None else np.clip(y, *self.support)
+
+    def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
+        with np.errstate(invalid="ignore"):
+            below, above = (self.map.forward(np.clip(end, *self.support))[0] for end in (low, high))
+        return self._out_to_walls(low, high, below, above)
+
+    def _out_to_walls(
+        self, low: Array, high: Array, below: Array, above: Array
+    ) -> tuple[Array, Array]:
+        """Return the ends in z, `below` and `above`, of the ranges from `low` to `high` in y.
+
+        An end that reaches its bound moves to the wall, and a range beyond the bounds is empty.
+        """
+        least, most = self.support
+        below = np.where(low > most, math.inf, np.where(low <= least, self.domain.low, below))
+        above = np.where(high < least, -math.inf, np.where(high >= most, self.domain.high, above))
+        return below, above
+
+    def within_reach(self, y: Array) -> Array:
+        return np.clip(y, *self.walls) if self.allowed else self.nearest(y)
+
+    def rounded(self, y: Array) -> Array:
+        if self.lattice is None:
+            return y
+        nearest = self.lattice.nearest(y)
+        return np.where(self.possible(nearest), nearest, y)
+
+    def spread(self, y: Array, rng: "np.random.Generator") -> Array:
+        if not self.spread_width:
+            return y
+        low, high = self.walls
+        below = np.maximum(y - self.spread_width / 2, low)
+        above = np.minimum(y + self.spread_width / 2, high)
+        return below + (above - below) * rng.random(len(y))

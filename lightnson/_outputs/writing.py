@@ -1,0 +1,202 @@
+"""Give results back as the user's kind of data, or put them into its gaps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lightnson._tables import frames, text
+from lightnson._tables.reading import by_name
+from lightnson._tables.table import Dtype, are_whole
+from lightnson.backends.arrays import Array
+
+from .base import Output
+from .outputs import Outputs
+
+_LIBRARIES = "pandas", "polars", "pyarrow"
+_DURATIONS = "timedelta", "duration"
+
+Cells: TypeAlias = Mapping[int, Any]  # by row
+
+
+def is_integer(dtype: str) -> bool:
+    """Return whether a dtype of this name holds integers."""
+    return dtype.lower().startswith(("int", "uint"))
+
+
+def is_categorical(dtype: str) -> bool:
+    """Return whether a dtype of this name holds categories."""
+    return dtype.lower().startswith(("categor", "enum", "dictionary"))
+
+
+def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) -> list[Any]:
+    """Return values as labels, durations, integers or floats, as far as a dtype asks for those.
+
+    A gap is None. Values that are no labels or integers, such as means, stay floats.
+    """
+    name = dtype.lower()
+    if output.labels and as_labels and output.possible(values).all():
+        labels = output.labels.values
+        return [None if value != value else labels[round(value)] for value in values.tolist()]
+    if name.startswith(_DURATIONS):
+        return np.round(values * 1e6).astype("timedelta64[us]").tolist()
+    convert = int if is_integer(name) and are_whole(values) else float
+    return [None if value != value else convert(value) for value in values.tolist()]
+
+
+def fits(cells: Sequence[Any], dtype: str) -> bool:
+    """Return whether a dtype can hold these cells."""
+    name = dtype.lower()
+    kinds = {type(cell) for cell in cells} - {type(None)}
+    if is_integer(name):
+        limits = np.iinfo(name.partition("[")[0].replace("128", "64"))
+        inside = kinds <= {int} and all(limits.min <= c <= limits.max for c in cells if c)
+        return inside and not (dtype.isalnum() and dtype.islower() and None in cells)
+    if name.startswith("bool"):
+        return kinds <= {bool} and not (dtype == "bool" and None in cells)
+    if name.startswith(("float", "double")):
+        return kinds <= {int, float}
+    return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
+
+
+def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
+    """Return a series of Narwhals, of this dtype if that can hold the cells."""
+    import narwhals.stable.v2 as nw
+
+    levels = list(dict.fromkeys([*dtype.levels, *(cell for cell in cells if cell is not None)]))
+    categorical = is_categorical(dtype.name) and len(levels) == len(dtype.levels)
+    if library == "pandas":
+        import pandas as pd
+
+        wanted: Any = dtype.name if fits(cells, dtype.name) else None
+        wanted = pd.CategoricalDtype(levels, dtype.ordered) if categorical else wanted
+        return nw.from_native(pd.Series(cells, dtype=wanted, name=name), series_only=True)
+    series = nw.new_series(name, cells, backend=library)  # type: ignore[arg-type]
+    if categorical and all(isinstance(level, str) for level in levels):
+        return series.cast(nw.String).cast(
+            nw.Enum(levels) if dtype.name == "Enum" else nw.Categorical
+        )
+    castable = fits(cells, dtype.name) and dtype.name in vars(nw) and dtype.name != "Object"
+    return series.cast(getattr(nw, dtype.name)()) if castable else series
+
+
+def to_frame(
+    outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array, index: Any
+) -> Any:
+    """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas.
+
+    Only pandas takes the index.
+    """
+    import narwhals.stable.v2 as nw
+
+    library = outputs.library if outputs.library in _LIBRARIES else "pandas"
+    known = outputs.dtypes and outputs.library in ("", *_LIBRARIES)
+    parts = {}
+    for j, name, values in zip(columns, names, y.T, strict=True):
+        output = outputs.columns[j]
+        dtype = Dtype(outputs.dtypes[j] if known else "")
+        if output.labels:
+            dtype = dtype._replace(
+                levels=tuple(output.labels.values), ordered=output.labels.ordered
+            )
+        parts[name] = new_series(library, name, cells_of(output, values, dtype.name), dtype)
+    frame = nw.from_dict(parts).to_native()
+    return frame.set_axis(index) if library == "pandas" and index is not None else frame
+
+
+def _as_spelt_in(cells: Cells, present: Sequence[Any]) -> Cells:
+    """Return labels as the objects that a column has for them, such as intervals."""
+    own = {text.key(cell): cell for cell in present if cell is not None}
+    return {
+        row: own.get(cell, cell) if isinstance(cell, str) else cell for row, cell in cells.items()
+    }
+
+
+def _filled_series(series: Any, cells: Cells) -> Any:
+    """Fill a series of Narwhals."""
+    import narwhals.stable.v2 as nw
+
+    dtype = frames.read_series(series, "y").dtype
+    library = frames.library_of(series)
+    index = frames.row_index(series)
+    present = series.to_list()
+    cells = _as_spelt_in(cells, [*present, *dtype.levels])
+    new = list(cells.values())
+    if not is_categorical(dtype.name) and (len(cells) < len(series) or fits(new, dtype.name)):
+        if index is None:
+            values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
+            return series.scatter(list(cells), values)
+        native = series.to_native().copy()
+        native.iloc[list(cells)] = type(native)(new, dtype=native.dtype).array
+        return nw.from_native(native, series_only=True)
+    merged = [cells.get(row, cell) for row, cell in enumerate(present)]
+    levels = tuple(dict.fromkeys([*dtype.levels, *merged]))
+    result = new_series(library, series.name, merged, dtype._replace(levels=levels))
+    if index is None:
+        return result
+    return nw.from_native(result.to_native().set_axis(index), series_only=True)
+
+
+def _filled_array(array: Array, cells: Cells) -> Array:
+    """Fill a copy of a column that is an array."""
+    new = list(_as_spelt_in(cells, array.tolist()).values())
+    if any(isinstance(cell, str) for cell in new) or (
+        array.dtype.kind == "b" and not fits(new, "bool")
+    ):
+        array = array.astype(object)
+    result = np.array(np.ma.getdata(array))
+    result[list(cells)] = np.array(new, "timedelta64[us]") if array.dtype.kind == "m" else new
+    return result
+
+
+def _filled_column(data: Any, cells: Cells, n_rows: int) -> Any:
+    """Fill a series, an array, a list, or a single value that holds for all rows."""
+    found = frames.wrap(data, "y")
+    if frames.is_series(found):
+        return _filled_series(found, cells).to_native()
+    if isinstance(data, np.ndarray) and data.ndim:
+        return _filled_array(data, cells)
+    single = np.isscalar(data) or data is None or isinstance(data, np.ndarray)
+    result = _filled_array(
+        np.full(n_rows, data, object) if single else np.fromiter(data, object), cells
+    )
+    return result[0] if single and n_rows == 1 else result.tolist()
+
+
+def _filled_rows(data: Any, fills: Mapping[int, Cells], n_rows: int) -> Any:
+    """Fill an array or a list of rows, whose columns have no names."""
+    is_array = isinstance(data, np.ndarray)
+    array = data if is_array else np.array(data, object)
+    if array.ndim < 2:
+        return _filled_column(data, fills.get(0, {}), n_rows)
+    columns = [_filled_array(column, fills.get(j, {})) for j, column in enumerate(array.T)]
+    return np.column_stack(columns) if is_array else np.column_stack(columns).tolist()
+
+
+def filled(data: Any, names: Sequence[str] | None, fills: Mapping[int, Cells], n_rows: int) -> Any:
+    """Return a copy of data with some new cells, by column and by row.
+
+    The columns count among `names` if those are given, and else among the data's own.
+    """
+    found = by_name(data, "y", names)
+    if frames.is_series(found):
+        return _filled_column(data, fills.get(0, {}), n_rows)
+    is_frame = frames.is_frame(found)
+    if not is_frame and not isinstance(found, Mapping):
+        return _filled_rows(data, fills, n_rows)
+    own = {str(label): label for label in (found.columns if is_frame else found)}
+    labels = [own[name] for name in names or own]
+    if is_frame:
+        columns = [_filled_series(found.get_column(labels[j]), cells) for j, cells in fills.items()]
+        return (found.with_columns(*columns) if columns else found.clone()).to_native()
+    new = {labels[j]: _filled_column(found[labels[j]], cells, n_rows) for j, cells in fills.items()}
+    if isinstance(data, Mapping):
+        return {**data, **new}
+    if isinstance(data, list | tuple):  # of rows
+        return [dict(row) | {label: new[label][i] for label in new} for i, row in enumerate(data)]
+    result = data.copy()  # one row as a series, or a structured array
+    if frames.row_index(data) is not None and any(isinstance(cell, str) for cell in new.values()):
+        result = result.astype(object)
+    for label, cells in new.items():
+        result[label] = cells
+    return result

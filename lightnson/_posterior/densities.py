@@ -1,0 +1,218 @@
+"""The queries that evaluate the density: log_prob, credible levels and classes' probabilities.
+
+Counting particles would give a rare class none. So each particle gives every class its exact
+probability given the particle's other outputs, and those are averaged (Rao and Blackwell).
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lightnson._base.cloud import Cloud
+from lightnson._inference import modes
+from lightnson._inference.components import BATCH, Component, ancestry, at_row, depends_on_hidden
+from lightnson._inference.particles import Weighted
+from lightnson._tables.between import outside, overlap
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+from .arguments import warn_of_unforeseen
+from .queries import Chunk, Query
+
+_CELLS = 1 << 20  # numbers that are evaluated in one call
+_MOST_BATCHES = 16  # in one chunk of rows
+_NESTED_POINTS = 256  # where each point's density is itself an integral
+
+_MOST_TERMS = 1 << 22  # kernels × classes × particles, for one row and one member
+_LEAST_POINTS = 32
+_BEYOND = 32  # values past an open end of a rating, which count for its outermost class
+
+
+def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | None = None) -> Array:
+    """Return log p(y | given) as (n, M), for y (columns, n, M) in the user's units.
+
+    Where y is NaN, it may lie in `ranges` (2, columns, n).
+    """
+    outputs = query.model.outputs
+    both = query.ranges
+    impossible = np.zeros(y.shape[1:], bool)
+    if query.ranges is not None:
+        impossible |= outside(query.ranges[:, list(columns), :, None], y).any(axis=0)
+    if ranges is not None:
+        asked = np.full((2, len(outputs), len(query.x)), np.nan)
+        asked[:, list(columns)] = ranges
+        stranded = outputs.stranded(asked)
+        warn_of_unforeseen(stranded.T, outputs.columns, query.model.output_names)
+        y = np.fmax(y, stranded[list(columns), :, None])
+        asked = outputs.without_stranded(asked)
+        both = np.where(query.given_mask, np.nan, overlap(asked, query.ranges))
+        empty = outputs.are_empty(both)
+        impossible |= empty.any(axis=0)[:, None]
+        both[:, empty] = np.nan
+    _, n, n_points = y.shape
+    n_outputs = len(query.model.outputs)
+    result = np.empty((n, n_points))
+    widest = max(len(member.layout.predicted_rows) for member in query.model.members)
+    rows_that_fit = _CELLS // max(n_outputs * n_points, widest)
+    size = int(np.clip(rows_that_fit // BATCH, 1, _MOST_BATCHES)) * BATCH
+    with query.watching_weights() as report:
+
+        def run(chunk: Chunk) -> None:
+            rows, components, given = chunk
+            known = ~np.isnan(given[..., None])
+            log_evidence = 0.0
+            conditioned = query.informed[:, rows].any()
+            if conditioned:
+                log_evidence = query.engine.log_density(components, given[..., None], report, True)
+            if both is not None:
+                limits = outputs.limits(both[..., rows], query.model.dtype)
+                components = [component._replace(limits=limits) for component in components]
+            step = max(_CELLS // (n_outputs * len(rows)), 1)
+            for start in range(0, n_points, step):
+                threads.checkpoint()
+                part = y[:, rows, start : start + step]
+                values = np.full((n_outputs, *part.shape[1:]), np.nan)
+                values[list(columns)] = part
+                z, log_slope = query.to_model(np.where(known, np.nan, values))
+                z = np.ascontiguousarray(np.where(known, given[..., None], z))
+                joint = query.engine.log_density(components, z, report, conditioned)
+                result[rows, start : start + step] = joint - log_evidence + log_slope.sum(axis=0)
+
+        # Only the particles that integrate an output out need the parameters on the host.
+        complete = query.known is None and len(columns) == n_outputs and not np.isnan(y).any()
+        device_rows = query.backend.summary_rows if complete and both is None else 0
+        query.each_chunk(run, size=size, device_rows=device_rows)
+    return np.where(impossible, -np.inf, result)
+
+
+def among_draws(
+    query: Query, columns: Sequence[int], y: Array, compare: Callable[[float, Cloud], float]
+) -> Array:
+    """Compare the log density of each row of y (columns, n) with a cloud of its draws' (1, M).
+
+    The densities are over the outputs that y has. A row that has none gives 0.
+    """
+    outputs = query.model.outputs
+    result = np.empty(y.shape[1])
+    with query.watching_weights() as report:
+
+        def run(chunk: Chunk) -> None:
+            for i, cloud in query.engine.clouds(chunk.components, chunk.given):
+                threads.checkpoint()
+                row = chunk.rows[i]
+                components = at_row(chunk.components, i)
+                given = chunk.given[:, i]
+                target = np.full(len(given), np.nan)
+                target[list(columns)] = y[:, row]
+                z, log_slope = query.to_model(target)
+                scored = ~np.isnan(target) & np.isnan(given)
+                kept = scored | ~np.isnan(given)
+                informed = kept | query.informed[:, row]
+                if any(depends_on_hidden(c.layout, kept, informed) for c in components):
+                    few = cloud.thinned(_NESTED_POINTS, cloud.values[scored.argmax()])
+                    cloud = cloud._replace(values=few, weights=None)
+                slopes = np.column_stack(
+                    [log_slope, modes.log_slope(outputs, cloud.values, range(len(outputs)))]
+                )
+                # The first point is y itself, and the cloud's follow.
+                points = np.column_stack([np.where(scored, z, given), cloud.values])
+                points[~kept] = np.nan
+                points = points[:, None]
+                # Only the integral at y must be precise. The errors of the others average out.
+                (at_y,) = query.engine.log_density(components, points[..., :1].copy(), report)
+                rest = points[..., 1:].copy()
+                (others,) = query.engine.log_density(components, rest, lambda size: None)
+                density = np.append(at_y, others)
+                density += slopes[scored].sum(axis=0)
+                if query.ranges is not None and outside(query.ranges[..., row], target).any():
+                    density[0] = -np.inf
+                of_draws = cloud._replace(values=density[None, 1:])
+                result[row] = compare(density[0], of_draws) if scored.any() else 0.0
+                report(cloud.effective_size)
+
+        query.each_chunk(run)
+    return result
+
+
+def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
+    """Return the mass that is denser than y (columns, n), over the outputs that y has."""
+    denser = among_draws(query, columns, y, lambda own, draws: draws.average(draws.values[0] > own))
+    return np.clip(denser, 0, 1)
+
+
+def _given_the_rest(
+    backend: Backend, component: Component, z: Array, output: int, values: Array, informed: Array
+) -> Array:
+    """Return the probabilities (n, M, K) of an output's values, at points z (D, n, M)."""
+    layout = component.layout
+    needed = ancestry(layout, informed | (np.arange(len(z)) == output))
+    nodes = [
+        i
+        for i, node in enumerate(layout.nodes)
+        if output in node.parents + node.outputs and needed[node.outputs[0]]
+    ]
+    points = np.repeat(z, len(values), axis=2)
+    points[output] = np.tile(values, z.shape[2])
+    terms = backend.log_prob(layout, component.theta, points, nodes).sum(axis=0, dtype=float)
+    terms = terms.reshape(*z.shape[1:], -1)
+    if component.limits is not None:
+        terms = np.where(outside(component.limits[output, ..., None, None], values), -np.inf, terms)
+    shares = np.exp(terms - terms.max(axis=2, keepdims=True))
+    return shares / shares.sum(axis=2, keepdims=True)
+
+
+def probabilities(query: Query, output: int) -> Array:
+    """Return the probabilities (n, K) of an output's classes."""
+    column = query.model.outputs.columns[output]
+    classes = column.classes
+    assert classes is not None
+    beyond = column.step * np.arange(1, _BEYOND + 1)
+    further = [classes[0] - beyond, classes[-1] + beyond]
+    every = np.concatenate(
+        [classes, *(y for y, end in zip(further, column.support, strict=True) if np.isinf(end))]
+    )
+    places = np.minimum(np.searchsorted(classes, every), len(classes) - 1)
+    values = column.forward(every)[0].astype(query.model.dtype)
+    result = np.zeros((len(query.x), len(classes)))
+
+    def of_row(row: int, weighted: Weighted) -> Array:
+        chances = np.zeros(len(classes))
+        informed = query.informed[:, row]
+        parts = zip(weighted.components, weighted.found, weighted.shares[:, 0], strict=True)
+        for component, particles, share in parts:
+            cost = len(values) * component.layout.tables.most_kernels
+            count = max(min(_MOST_TERMS // cost, round(share * query.engine.size)), _LEAST_POINTS)
+            if np.ptp(particles.weights) or informed.any():
+                z = particles.resampled(count, 0.5)
+            else:
+                z = particles.z[..., :count]  # the first Sobol points are evenly spread too
+            each = _given_the_rest(query.backend, component, z, output, values, informed)
+            chances += share * np.bincount(places, each[0].mean(axis=0))
+        return chances
+
+    def run(chunk: Chunk) -> None:
+        for weighted in query.engine.weighted(chunk.components, chunk.given, move=True):
+            report(weighted.effective_size)
+            for i, row in enumerate(chunk.rows[weighted.rows]):
+                threads.checkpoint()
+                result[row] = of_row(row, weighted.take(np.array([i])))
+
+    known = np.flatnonzero(query.given_mask[output])
+    if query.known is not None:
+        given = column.forward(query.known[output, known])[0]
+        result[known, places[np.abs(values - given[:, None]).argmin(axis=1)]] = 1
+    with query.watching_weights() as report:
+        query.each_chunk(run, np.flatnonzero(~query.given_mask[output]))
+    return result
+
+
+def own_chance(chances: Array, codes: Array) -> Array:
+    """Return the probability (n,) of each row's class. It is 0 for NaN and for a new label."""
+    return (chances * (codes[:, None] == np.arange(chances.shape[1]))).sum(axis=1)
+
+
+def likelier_mass(chances: Array, codes: Array) -> Array:
+    """Return the mass (n,) of the classes that are likelier than each row's. NaN gives NaN."""
+    own = own_chance(chances, codes)[:, None]
+    return np.where(np.isnan(codes), np.nan, (chances * (chances > own)).sum(axis=1))

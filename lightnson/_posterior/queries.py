@@ -1,0 +1,205 @@
+"""Runs a question over many rows: in chunks, on threads, with progress, on the right engine."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._base.checks import warn
+from lightnson._base.limits import refuse_large
+from lightnson._base.progress import progress
+from lightnson._estimators.ensemble import Ensemble, Predictor
+from lightnson._inference import exact
+from lightnson._inference.components import BATCH, Component, to_host
+from lightnson._inference.particles import ParticleEngine
+from lightnson._inference.points import PointSet
+from lightnson._outputs.outputs import FARTHEST_Z
+from lightnson._tables.support import needs_stand_ins
+from lightnson.backends import threads
+from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
+
+MOST_POINTS = 1 << 20
+# Pairs of a model's size, as the most kernel terms in one draw, and the points that it gets.
+_DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
+_LEAST_POINTS = 64
+_MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
+_TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
+_WEAK = 30  # fewer effective particles earn a warning
+
+
+class Chunk(NamedTuple):
+    """Some rows of a query."""
+
+    rows: Array
+    components: list[Component]
+    given: Array  # (D, rows) in the model's units, NaN where not given
+
+
+def power_of_two(size: float) -> int:
+    """Round a number of points up to a power of two, at which Sobol points are balanced."""
+    return min(1 << math.ceil(math.log2(max(size, 1))), MOST_POINTS)
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a posterior is about, and how precisely it is asked."""
+
+    model: Ensemble
+    backend: Backend
+    x: Array  # (n, C) compact inputs
+    known: Array | None  # (D, n) in the user's units, NaN where not given
+    tol: float | None
+    points: PointSet
+    verbose: bool | None
+    ranges: Array | None = None  # (2, D, n) in which outputs are known to lie, or NaN
+
+    def take(self, rows: Array | slice) -> "Query":
+        """Return the query about some of its rows."""
+        known, ranges = (None if a is None else a[..., rows] for a in (self.known, self.ranges))
+        return replace(self, x=self.x[rows], known=known, ranges=ranges)
+
+    @cached_property
+    def engine(self) -> ParticleEngine:
+        """The particle engine, with as many points as `tol` calls for."""
+        if self.tol is not None:
+            # The error of a mean falls as 1 / √points.
+            size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), _LEAST_POINTS)
+            refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
+        else:
+            layouts = [member.layout for member in self.model.members]
+            member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
+            terms = np.dot(self.model.weights, member_terms)
+            size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
+            if self.x.shape == (1, 0):  # a model with no inputs has one row, so it can afford more
+                size = _DEFAULT_POINTS[0][1]
+        return ParticleEngine(self.backend, self.points, size)
+
+    def engine_with(self, least: float) -> ParticleEngine:
+        """Return the particle engine with at least so many points."""
+        return self.engine._replace(size=max(self.engine.size, power_of_two(least)))
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """The model on the backend's device."""
+        return Predictor(self.backend, self.model, self.x)
+
+    @cached_property
+    def exact_rows(self) -> Array:
+        """Which rows the exact engine answers."""
+        layouts = [member.layout for member in self.model.members]
+        with_edges = [layout for layout in layouts if any(node.parents for node in layout.nodes)]
+        few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
+        affordable = few_kernels or (self.tol is not None and self.tol < _TIGHT_TOL)
+        possible = affordable and all(exact.applies(layout) for layout in layouts)
+        return np.full(len(self.x), possible) & ~self.informed.any(axis=0)
+
+    @cached_property
+    def given_mask(self) -> Array:
+        """Which outputs are given, (D, n)."""
+        shape = len(self.model.outputs), len(self.x)
+        return np.broadcast_to(False, shape) if self.known is None else ~np.isnan(self.known)
+
+    @cached_property
+    def informed(self) -> Array:
+        """Which outputs are given, or known to lie in a range, (D, n)."""
+        given = self.given_mask
+        return given if self.ranges is None else given | ~np.isnan(self.ranges[0])
+
+    def to_model(self, y: Array) -> tuple[Array, Array]:
+        """Return z in the model's float type, and log dz/dy, for y (D, ...)."""
+        z, log_slope = np.empty((2, *y.shape))
+        with np.errstate(over="ignore"):
+            for j, column in enumerate(self.model.outputs.columns):
+                z[j], log_slope[j] = column.scored(y[j])
+        return np.clip(z, -FARTHEST_Z, FARTHEST_Z).astype(self.model.dtype), log_slope
+
+    def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
+        """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.
+
+        z may be on the device if all the outputs have curves, and these rows no ranges.
+        """
+        outputs = self.model.outputs
+        y = self.backend.unmap(outputs.curves, z)
+        for j in {*outputs.irregular} & {*columns}:
+            y[:, j] = outputs.columns[j].inverse(z[j])
+        if list(columns) != list(range(len(z))):
+            y = y.take(np.asarray(np.array(columns, int), like=y), axis=1)
+        if self.known is not None and not np.isnan(self.known[:, rows]).all():
+            given = self.known[np.ix_(columns, rows)].T
+            cells = np.nonzero(~np.isnan(given))
+            placed = tuple(np.asarray(index, like=y) for index in cells)
+            y[placed] = np.asarray(given[cells][:, None], like=y)
+        if self.ranges is not None and not np.isnan(self.ranges[..., rows]).all():
+            low, high = self.ranges[:, list(columns)][..., rows].transpose(0, 2, 1)[..., None]
+            for i, j in enumerate(columns):  # against rounding; a cell's value is exact
+                if self.model.outputs.columns[j].kind != "discrete":
+                    y[:, i] = np.fmin(np.fmax(y[:, i], low[:, i]), high[:, i])
+        return y
+
+    @contextmanager
+    def watching_weights(self) -> Iterator[Callable[[Array | float], object]]:
+        """Collect effective sizes from any thread, and warn once if some are small."""
+        weak: list[float] = []
+        least = min(_WEAK, self.engine.size / 8)
+        yield lambda sizes: weak.extend(size for size in np.ravel(sizes) if size < least)
+        if weak:
+            warn(
+                f"the importance weights are weak in {len(weak)} rows (effective sample size "
+                f"down to {min(weak):.1f}), so those answers are rough. The model finds their "
+                "evidence very unlikely or very informative. Check for given values far outside "
+                "the data, which can make an answer wrong; a smaller tol uses more particles"
+            )
+
+    def each_chunk(
+        self,
+        work: Callable[[Chunk], object],
+        rows: Array | None = None,
+        size: int = BATCH,
+        serial: bool = False,
+        device_rows: int = 0,
+    ) -> None:
+        """Call `work` on chunks of these rows, or of all.
+
+        `serial` keeps it on this thread. With `device_rows`, chunks have so many rows, and the
+        components' parameters stay on the device unless there are ranges.
+        """
+        backend = self.backend
+        rows = np.arange(len(self.x)) if rows is None else rows
+        if not len(rows):
+            return
+        predictor = self.predictor
+        in_doubt = needs_stand_ins(self.model.inputs, self.x[rows])
+        batch = device_rows or BATCH
+        # Rows with stand-ins have many components, so they never come in a device's large batches.
+        groups = (rows[~in_doubt], False, batch), (rows[in_doubt], True, BATCH)
+        tasks = [
+            (group[start : start + max(size, batch)], stand_ins, batch)
+            for group, stand_ins, batch in groups
+            for start in range(0, len(group), max(size, batch))
+        ]
+        with threads.serial_blas(), progress(self.verbose, len(rows), "rows", delay=1) as advance:
+
+            def run(task: tuple[Array, bool, int]) -> None:
+                part, stand_ins, batch = task
+                components = predictor.components(
+                    self.x[part], batch if backend.rounds_by_batch else 1, stand_ins
+                )
+                has_ranges = self.ranges is not None and not np.isnan(self.ranges[..., part]).all()
+                if has_ranges or not device_rows:
+                    components = to_host(backend, components)
+                given = np.full((len(self.model.outputs), len(part)), np.nan, self.model.dtype)
+                if self.known is not None:
+                    given = self.to_model(self.known[:, part])[0]
+                if has_ranges:
+                    assert self.ranges is not None
+                    limits = self.model.outputs.limits(self.ranges[..., part], self.model.dtype)
+                    components = [component._replace(limits=limits) for component in components]
+                work(Chunk(part, components, given))
+                advance(len(part))
+
+            threads.run(run, tasks, 1 if serial else backend.n_threads)

@@ -1,1 +1,0 @@
-"""Cutting series into the rows of a forecast."""

@@ -1,0 +1,1 @@
+"""Users' tables and frames: reading them, and encoding their inputs."""
