@@ -18,14 +18,14 @@ from speed_peers import DECAY, RATE, STEPS_PER_WAIT
 
 from lightnson._estimators.member import Member
 from lightnson._estimators.recipe import Recipe
+from lightnson._estimators.training.jobs import start_member
 from lightnson._estimators.training.rows import Sample
 from lightnson._estimators.training.steps import Steps
 from lightnson._graphs.graph import fixed_structure
-from lightnson._head.start import start_member
 from lightnson.backends import get_backend, threads
 from lightnson.backends.protocol import Backend, Batch
 from lightnson.nn._features import plan_features
-from lightnson.nn._optimizer import AdamW
+from lightnson.nn._optimizer import FlatAdamW
 
 SHAPES = {"small": (16, 8, 8), "medium": (100, 100, 16), "large": (100, 100, 100)}  # F, D, N
 PEERS = ("torch", "compile", "jax")
@@ -115,7 +115,7 @@ def time_ours(shape: str, name: str) -> dict[str, float]:
     backend = get_backend(name)
     batch = Batch(*map(backend.to_device, batch))
     rates_and_decays = dict.fromkeys(member.weights, (1.0, DECAY))
-    optimizer = AdamW(backend, member.weights, rates_and_decays, 1.0, 100)
+    optimizer = FlatAdamW(backend, member.weights, rates_and_decays, 1.0, 100)
     member = member.on(backend, optimizer.weights)
     theta = member.forward(backend, batch.features)
     n_steps = STEPS_PER_WAIT["cuda" if name == "gpu" else "cpu"]

@@ -1,6 +1,6 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
-from . import plot
+from . import nn, plot
 from ._crf.estimator import CRF
 from ._discrete.bif import read_bif
 from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
@@ -12,6 +12,7 @@ from ._files import old_pickles as _old_pickles
 from ._graphs.chow_liu import learn_graph
 from ._graphs.graph import Graph
 from ._graphs.mixture import KernelMixture, MixtureGradient
+from ._head.head import Head
 from ._loading import load
 from ._loglinear.estimator import LogLinear
 from ._loglinear.graph import FeatureGraph
@@ -29,6 +30,7 @@ __all__ = [
     "FeatureGraph",
     "Graph",
     "Grid",
+    "Head",
     "KernelMixture",
     "Labeling",
     "LogLinear",
@@ -42,6 +44,7 @@ __all__ = [
     "__version__",
     "learn_graph",
     "load",
+    "nn",
     "plot",
     "read_bif",
     "read_uai",

@@ -8,30 +8,26 @@ import numpy as np
 from ._estimators.member import Member
 from ._estimators.nson import NSON
 from ._estimators.recipe import Recipe
+from ._estimators.training.jobs import start_member
 from ._estimators.training.rows import Sample
 from ._estimators.training.steps import Steps
 from ._graphs.graph import GraphNode
-from ._head.start import start_member
+from ._head.head import Head
 from ._inference.components import random_noise
+from ._outputs.outputs import Outputs
 from .backends import get_backend
 from .backends.arrays import Array
 from .backends.curves import Curve, Curves, Skew, Taper
-from .backends.domains import CIRCLE, CLASSES, LINE, REAL_LINE, Domain, Pieces
+from .backends.domains import Domain
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
 from .nn._features import NO_CELLS, plan_features
-from .nn._optimizer import AdamW
+from .nn._optimizer import FlatAdamW
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's largest entry
 SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their rounding
 
 _STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1,))]
-_MIXED = [
-    Domain(LINE, pieces=Pieces(np.array([-np.inf, np.inf]), np.zeros(1), np.full(1, 0.5))),
-    Domain(CIRCLE, -np.pi, np.pi),
-    Domain(CLASSES, codes=np.eye(3)[1:]),
-    Domain(LINE, -2.0, 3.0),
-]
 _SKEW = Skew(-1.0, 0.3, -1.0, 4.0)
 _CURVES = Curves(
     [Curve(2.0, 3.0), Curve(support=(-1, 1)), Curve(skew=_SKEW), Curve(taper=Taper(0.0, 1.0, 0.5))]
@@ -51,9 +47,20 @@ def _in_domains(y: Array, domains: Sequence[Domain]) -> Array:
     return np.array([domain.snap(part) for domain, part in zip(domains, y, strict=True)], y.dtype)
 
 
-def _random_member(kernel: str, dtype: str, on_grid: bool, domains: Sequence[Domain]) -> Member:
+def _outputs(y: Array, mixed: bool) -> Outputs:
+    """Return four real outputs; or a count, an angle, a category and one between bounds."""
+    if not mixed:
+        return Head(y, output_kinds="real", backend="numpy")._outputs
+    table = np.column_stack([y[:, 0].round(), y[:, 1] % 6, y[:, 2].round() % 3, y[:, 3]])
+    kinds = dict(enumerate(["discrete", "angle", "category", "real"]))
+    bounds = {1: (0, 6), 3: (y.min() - 0.1, y.max() + 0.1)}
+    return Head(table, output_kinds=kinds, bounds=bounds, backend="numpy")._outputs
+
+
+def _random_member(kernel: str, dtype: str, on_grid: bool, mixed: bool) -> Member:
     x, y = _table(200)
-    y = _in_domains(y.T, domains).T
+    outputs = _outputs(y, mixed)
+    y = _in_domains(y.T, outputs.domains).T
     rng = np.random.default_rng(1)
     recipe = Recipe(
         kernel=kernel,
@@ -69,7 +76,7 @@ def _random_member(kernel: str, dtype: str, on_grid: bool, domains: Sequence[Dom
     cells = np.array([[[0, 1]]]) if on_grid else NO_CELLS
     features = plan_features(x, [0] * 4, 0, cells, output_cells=cells)
     sample = Sample(x, y, np.ones(len(x)))
-    member = start_member(recipe, _STRUCTURE, features, sample, dtype, rng, domains)
+    member = start_member(recipe, _STRUCTURE, features, sample, outputs, dtype, rng)
     for weights in member.weights.values():
         if not weights.any():  # the output layers
             weights[:] = rng.normal(0, 0.05, weights.shape)
@@ -91,7 +98,9 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     backend.sample(layout, theta, drawn, random_noise(layout, points.shape, rng), range(3), terms)
     value, gradient = backend.log_prob_grad(layout, theta, y, weights)
 
-    optimizer = AdamW(backend, member.weights, dict.fromkeys(member.weights, (1.0, 0.1)), 1.0, 10)
+    optimizer = FlatAdamW(
+        backend, member.weights, dict.fromkeys(member.weights, (1.0, 0.1)), 1.0, 10
+    )
     block = Batch(*map(backend.to_device, (member.features.expand(x, dtype), y, weights)))
     steps = Steps(backend, member.on(backend, optimizer.weights), optimizer, block, 16, rng)
     # At a rate of 0 the weights stay, since Adam would magnify the sign of a gradient near 0.
@@ -120,9 +129,7 @@ def errors(backend: Backend, dtype: str) -> dict[str, float]:
     """Return each operation's largest error, over all the kernel families, encoders and domains."""
     found: dict[str, list[float]] = {}
     for i, kernel in enumerate(FAMILIES):
-        member = _random_member(
-            kernel, dtype, i % 2 == 1, _MIXED if i % 3 == 0 else [REAL_LINE] * 4
-        )
+        member = _random_member(kernel, dtype, on_grid=i % 2 == 1, mixed=i % 3 == 0)
         ours = _results(backend, member)
         truth = _results(get_backend("numpy"), member)
         for name, arrays in ours.items():

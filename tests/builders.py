@@ -1,6 +1,7 @@
 """Random and hand-made models, and small fits, for the tests to examine."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 import lightnson as ln
 from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.member import Member
-from lightnson._estimators.recipe import Recipe, make_layout, with_views
+from lightnson._estimators.recipe import Recipe
 from lightnson._graphs.graph import GraphNode, separated
+from lightnson._head.head import Head
+from lightnson._head.settings import make_layout, with_views
 from lightnson._outputs.maps import OutputMap
 from lightnson._outputs.outputs import Outputs
 from lightnson._outputs.real import RealOutput
@@ -56,6 +59,11 @@ def random_structure(rng, n_outputs):
     return structure
 
 
+def of_domains(domains):
+    """Outputs of which nothing is known but their domains in the model's units."""
+    return Outputs([SimpleNamespace(domain=domain) for domain in domains], None, False)
+
+
 def blank_member(structure, frames=None, dtype="float64", rng=None, domains=None, **settings):
     """A member whose output layer and path are zero."""
     recipe = Recipe(**{"hidden": (5, 5)} | settings)
@@ -67,7 +75,12 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, domains=None
     weights = encoder.initial_weights(rng or np.random.default_rng(0))
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
     weights["head.bias"] = np.zeros(layout.n_parameters)
-    member = Member(recipe, features, layout, weights)
+    member = Member(
+        recipe,
+        features,
+        Head._of(recipe, layout, of_domains(domains), weights["head.bias"]),
+        weights,
+    )
     return member.with_weights(weights | {"path": np.zeros((len(member.path_dims), N_INPUTS))})
 
 

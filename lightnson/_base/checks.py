@@ -58,6 +58,12 @@ def instance(name: str, value: Any, *kinds: type) -> None:
         raise ValueError(f"{name} must be of type {wanted}, not {type(value).__name__}")
 
 
+def float_type(value: Any) -> str:
+    """Return the name of a float type, given as that or as NumPy's type."""
+    name = np.dtype(value).name if isinstance(value, type | np.dtype) else value
+    return str(choice("dtype", name, ("float32", "float64")))
+
+
 def widths(hidden: Any) -> tuple[int, ...]:
     """Return the widths of an MLP's layers."""
     if isinstance(hidden, str) or not isinstance(hidden, Sequence):
@@ -65,10 +71,14 @@ def widths(hidden: Any) -> tuple[int, ...]:
     return tuple(integer("each width in hidden", width, 1) for width in hidden)
 
 
+def is_cupy(value: Any) -> bool:
+    """Return whether this is an array of CuPy's, which is not imported for the answer."""
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def on_host(value: Any) -> Any:
     """Copy a CuPy array to NumPy, and leave anything else as it is."""
-    device_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
-    return value.get() if isinstance(value, device_array) else value
+    return value.get() if is_cupy(value) else value
 
 
 def generator(random_state: Seed) -> "np.random.Generator":

@@ -9,7 +9,7 @@ from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Gradients
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
-from lightnson.nn._layers import MLP, Layer, Masks
+from lightnson.nn._layers import DenseLayers, Layer, Masks
 
 from .batch import GraphBatch
 from .design import Design
@@ -35,9 +35,9 @@ class Network(NamedTuple):
     scaling: Array  # (2, F), or empty without an encoder
 
     @property
-    def encoder(self) -> MLP:
+    def encoder(self) -> DenseLayers:
         """The network before the unary weights. A linear CRF's has no layers."""
-        return MLP.from_weights(self.scaling.shape[1], self.weights)
+        return DenseLayers.from_weights(self.scaling.shape[1], self.weights)
 
     def energies(
         self, backend: Backend, batch: GraphBatch, dropout: Masks | None = None

@@ -11,7 +11,7 @@ from lightnson._base.limits import ENERGY
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson.backends.arrays import Array
-from lightnson.nn._layers import MLP
+from lightnson.nn._layers import DenseLayers
 
 from .batch import States
 from .energies import Network
@@ -100,7 +100,7 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     require(not (scheme.table and states.shared), "a table's labels cannot share their weights")
     k = states.size
     unary_groups, pairwise_groups = (1, 1) if states.shared else _count_groups(scheme)
-    encoder = MLP.from_weights(n_features, arrays)
+    encoder = DenseLayers.from_weights(n_features, arrays)
     shapes = encoder.shapes | {"scaling": (2, n_features if encoder.layer_widths else 0)}
     has_intercept = arrays["unary"].shape[1] > encoder.width
     shapes["unary"] = unary_groups, encoder.width + 1 if has_intercept else encoder.width, k

@@ -15,7 +15,7 @@ from lightnson._learning.objective import Goal, Gradients, Objective, Weights
 from lightnson._learning.quasi_newton import memory_for
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
-from lightnson.nn._layers import MLP, Masks, dropout_pool
+from lightnson.nn._layers import DenseLayers, Masks, dropout_pool
 
 from . import curvature
 from .batch import GraphBatch, States, make_batches
@@ -102,7 +102,7 @@ def _start(
     features = batches[0].features
     edge_features = batches[0].edge_features
     size = batches[0].states.size
-    encoder = MLP(features.width, tuple(settings.hidden))
+    encoder = DenseLayers(features.width, tuple(settings.hidden))
     weights = encoder.initial_weights(rng)
     weights["unary"] = np.zeros((features.n_groups, encoder.width + settings.intercept, size))
     weights["pairwise"] = np.zeros((edge_features.n_groups, edge_features.width, size * size))

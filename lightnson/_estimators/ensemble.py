@@ -1,20 +1,21 @@
 """A fitted model: column maps and weighted members, which turn inputs into components."""
 
 import itertools
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
 from lightnson._inference.components import Component
 from lightnson._outputs.outputs import Outputs
 from lightnson._posterior.calibration import Calibration
+from lightnson._posterior.queries import Predict, Provider
 from lightnson._tables import support
 from lightnson._tables.drifts import output_shifts
 from lightnson._tables.inputs import Inputs
 from lightnson._tables.numbers import N_FILLS
 from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Backend
 
 from .extrapolation import Trend, Trends
@@ -22,39 +23,41 @@ from .member import Member
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class Ensemble(Provider):
     """p(y | x) = Σ weight · member's density, carried to the user's units by the column maps."""
 
     inputs: Inputs
     outputs: Outputs
     members: list[Member]
-    weights: list[float]
+    weights: list[float] = field()  # this hides the default of `Provider`
     node_names: dict[str, tuple[int, ...]]  # from the user's graph
     histories: list[dict[str, list[float]]]
     seen: list[Array]  # for each member, the fingerprints that it keeps of its training rows
     calibration: Calibration | None = None  # it holds for these very members, weights and maps
 
-    @cached_property
-    def cache(self) -> dict[str, Any]:
-        """What one query works out that the next can use. It is never saved."""
-        return {}
+    kind: ClassVar[str] = "NSON"
 
     def with_outputs(self, outputs: Outputs) -> "Ensemble":
         """Return the model under other maps, with which its members' walls and cells move."""
-        members = [
-            m if m.layout.plain else m.rebuilt(m.recipe, outputs.domains) for m in self.members
-        ]
+        members = [m if m.layout.plain else m.rebuilt(m.recipe, outputs) for m in self.members]
         return replace(self, outputs=outputs, members=members)
 
     @property
-    def dtype(self) -> str:
-        """The members' float type."""
-        return self.members[0].layout.dtype.name
+    def layouts(self) -> list[Layout]:
+        """The members' graphs."""
+        return [member.layout for member in self.members]
 
-    @property
-    def output_names(self) -> list[str]:
-        """The outputs' names, made up where the user gave none."""
-        return self.outputs.names or [f"y{j}" for j in range(len(self.outputs))]
+    def predictor(self, backend: Backend, x: Array) -> Predict:
+        """Return the networks on a device, for compact inputs (n, C) or any of their rows."""
+        return _Predictor(backend, self, x).components
+
+    def in_doubt(self, x: Array) -> Array:
+        """Return which rows need stand-ins."""
+        return support.needs_stand_ins(self.inputs, x)
+
+    def extrapolated(self, x: Array) -> Array:
+        """Return which rows have a new level, or a value far outside the range."""
+        return support.extrapolated(self.inputs, x)
 
 
 def _level_slopes(member: Member, model: Ensemble) -> Array:
@@ -65,7 +68,7 @@ def _level_slopes(member: Member, model: Ensemble) -> Array:
     return np.concatenate(slopes, dtype=member.layout.dtype)
 
 
-class Predictor:
+class _Predictor:
     """Serves compact inputs x (n, C), or any of their rows."""
 
     def __init__(self, backend: Backend, model: Ensemble, x: Array) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._head.head import Head
 from lightnson._tables.inputs import Inputs
 from lightnson._tables.support import stand_ins
 from lightnson.backends import get_backend
@@ -61,7 +62,8 @@ def with_predicted_scales(member: Member) -> Member:
     layout = Layout(old.nodes, old.n_kernels, recipe.kernel, gains, old.dtype.name, old.domains)
     head = np.zeros((len(layout.predicted_rows), member.encoder.width))
     head[layout.tables.source[old.predicted_rows]] = member.weights["head.weight"]
-    return Member(recipe, member.features, layout, {**member.weights, "head.weight": head})
+    freed = Head._of(recipe, layout, member.head._outputs, member.head._bias)
+    return Member(recipe, member.features, freed, {**member.weights, "head.weight": head})
 
 
 def _locations(member: Member, x: Array) -> Array:

@@ -1,8 +1,4 @@
-"""One member of the ensemble: a network from compact inputs to the parameters of a head.
-
-A parameter's slot says what it is to its output: the shift, the first kernel's centre, the second
-parent's shift. A slot's weights are those that all places share, plus the place's own.
-"""
+"""One member of the ensemble: a network from compact inputs to the parameters of a head."""
 
 import copy
 import math
@@ -12,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from lightnson._graphs.graph import GraphNode, Structure
+from lightnson._graphs.graph import Structure, structure_of
+from lightnson._head.head import Head
+from lightnson._inference.components import random_noise
+from lightnson._outputs.outputs import Outputs
 from lightnson.backends.arrays import Array
-from lightnson.backends.domains import Domain
 from lightnson.backends.layout import GROUPS, Layout, Theta
-from lightnson.backends.protocol import Backend, Batch, Connection, Head
+from lightnson.backends.protocol import Backend, Batch, Connection, OutputLayer
 from lightnson.nn._features import Expansion, Features
 from lightnson.nn._layers import Masks
 
-from .recipe import Recipe, make_layout
+from .recipe import Recipe
 
 SHARED, OWN = _NAMES = Connection("readout.shared", "readout.own")
 
@@ -40,6 +38,9 @@ def _connection(arrays: Mapping[str, Array]) -> Connection:
 
 class Readout:
     """Adds to the predicted rows of θ. It describes its weights as an `Encoder` does.
+
+    A parameter's slot says what it is to its output: the shift, the first kernel's centre, the
+    second parent's shift. A slot's weights are those that all places share, plus the place's own.
 
     Args:
         recipe: Says which groups of parameters read the maps.
@@ -112,11 +113,12 @@ class Member:
     """
 
     def __init__(
-        self, recipe: Recipe, features: Features, layout: Layout, weights: Mapping[str, Array]
+        self, recipe: Recipe, features: Features, head: Head, weights: Mapping[str, Array]
     ) -> None:
         self.recipe = recipe
         self.features = features
-        self.layout = layout
+        self.head = head
+        self.layout = layout = head._layout
         self.encoder = recipe.encoder(features)
         self.readout = None
         self._tables = self.encoder.tables
@@ -133,20 +135,15 @@ class Member:
     @property
     def structure(self) -> Structure:
         """The graph."""
-        return [
-            GraphNode(tuple(dict.fromkeys(node.parents)), node.outputs)
-            for node in self.layout.nodes
-        ]
+        return structure_of(self.layout)
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Member":
         """Return the same member with other weights."""
-        return Member(self.recipe, self.features, self.layout, weights)
+        return Member(self.recipe, self.features, self.head, weights)
 
-    def rebuilt(self, recipe: Recipe, domains: Sequence[Domain]) -> "Member":
+    def rebuilt(self, recipe: Recipe, outputs: Outputs) -> "Member":
         """Return the member with the same weights, for other kernels or for cells that moved."""
-        frames = [node.frame for node in self.layout.nodes]
-        layout = make_layout(recipe, self.structure, frames, self.layout.dtype.name, domains)
-        return Member(recipe, self.features, layout, self.weights)
+        return Member(recipe, self.features, self.head._rebuilt(recipe, outputs), self.weights)
 
     @staticmethod
     def together_on(backend: Backend, members: Sequence["Member"]) -> list["Member"]:
@@ -175,9 +172,19 @@ class Member:
         """Return the parameters for compact inputs (n, C), both on the host."""
         return Theta(*backend.to_host(self.on(backend).parameters(backend, backend.to_device(x))))
 
+    def draw(self, backend: Backend, x: Array, count: int, rng: "np.random.Generator") -> Array:
+        """Return so many draws for each row of compact inputs, (D, n, count)."""
+        layout = self.layout
+        z = np.full((len(layout.node_of), len(x), count), np.nan, layout.dtype)
+        noise = random_noise(layout, z.shape, rng)
+        backend.sample(layout, self.theta(backend, x), z, noise, range(len(layout.nodes)))
+        return z
+
     # The methods below need the member and their arrays to be on the device.
 
-    def _head(self, backend: Backend, features: Array, dropout: Masks | None) -> tuple[Head, Any]:
+    def _last_layer(
+        self, backend: Backend, features: Array, dropout: Masks | None
+    ) -> tuple[OutputLayer, Any]:
         weights = self.weights | self._tables
         hidden, tape = self.encoder.forward(backend, weights, features.T, dropout)
         local = self.readout.forward(backend, weights, tape.maps) if self.readout else None
@@ -185,7 +192,9 @@ class Member:
         if len(path) < self.layout.n_dims:
             offset = backend.full((self.layout.n_dims, len(features)), 0, features.dtype)
             backend.put_rows(path, self.path_dims, offset)
-        return Head(hidden, weights["head.weight"], weights["head.bias"], offset, local), tape
+        return OutputLayer(
+            hidden, weights["head.weight"], weights["head.bias"], offset, local
+        ), tape
 
     def parameters(self, backend: Backend, x: Array) -> Theta:
         """Return the parameters for compact inputs (n, C)."""
@@ -194,9 +203,11 @@ class Member:
 
     def forward(self, backend: Backend, features: Array) -> Theta:
         """Return the parameters for features (n, F)."""
-        head, _ = self._head(backend, features, None)
-        predicted = backend.product(head.weights, head.hidden, head.local, add=bool(self.readout))
-        return Theta(head.bias, predicted, head.offset)
+        layer, _ = self._last_layer(backend, features, None)
+        predicted = backend.product(
+            layer.weights, layer.hidden, layer.local, add=bool(self.readout)
+        )
+        return Theta(layer.bias, predicted, layer.offset)
 
     def gradient(
         self,
@@ -207,15 +218,11 @@ class Member:
     ) -> Array:
         """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
         features, y, row_weights = batch
-        head, tape = self._head(backend, features, dropout)
-        n_outputs = len(self.layout.domains)
-        if len(y) > n_outputs:
-            head = head._replace(limits=y[n_outputs:].reshape(n_outputs, 2, -1))
-            y = y[:n_outputs]
-        hidden, offset = (backend.empty(a.shape, a.dtype) for a in (head.hidden, head.offset))
-        local = None if head.local is None else backend.empty(head.local.shape, head.local.dtype)
-        out = Head(hidden, gradients["head.weight"], gradients["head.bias"], offset, local)
-        value = backend.head(self.layout, head, y, row_weights, out)
+        layer, tape = self._last_layer(backend, features, dropout)
+        hidden, offset = (backend.empty(a.shape, a.dtype) for a in (layer.hidden, layer.offset))
+        local = None if layer.local is None else backend.empty(layer.local.shape, layer.local.dtype)
+        out = OutputLayer(hidden, gradients["head.weight"], gradients["head.bias"], offset, local)
+        value = self.head._fused_gradient(backend, layer, y, row_weights, out)
         if len(self._fixed):
             zeros = backend.full((len(self._fixed), 1), 0, features.dtype)
             backend.put_rows(zeros, self._fixed, out.bias.reshape(-1, 1))

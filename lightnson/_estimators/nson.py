@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
@@ -12,7 +13,6 @@ from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
-from lightnson._inference.points import PointSet
 from lightnson._posterior import densities, sampling, scores
 from lightnson._posterior.arguments import (
     refuse_ranges,
@@ -20,7 +20,7 @@ from lightnson._posterior.arguments import (
     warn_of_unforeseen,
     with_evidence,
 )
-from lightnson._posterior.conformal import calibrated
+from lightnson._posterior.conformal import calibrate
 from lightnson._posterior.posterior import Floats, Posterior
 from lightnson._posterior.queries import Query
 from lightnson._tables.between import refuse_unordered_ranges
@@ -87,7 +87,7 @@ class NSON(Saved):
             Convolutions then read them.
         output_grid: A `Grid` of the same shape, where outputs have places on the input grid.
         batch_size: The most rows in one step.
-        learning_rate: AdamW's peak rate for the network's weights.
+        learning_rate: FlatAdamW's peak rate for the network's weights.
         max_epochs: The most passes that a member makes over the rows.
         patience: The epochs without a gain on validation rows after which the rate decays.
         validation_fraction: The share of rows held out. With 0, and no `validation_data`,
@@ -253,7 +253,6 @@ class NSON(Saved):
                 The time grows with 1 / tol². None chooses by the size of the model.
             random_state: Fixes the points behind the summaries.
         """
-        tol = None if tol is None else checks.number("tol", tol, 0)
         table, x = self._encode(X)
         warn_of_unfamiliar(self._model.inputs, table, x)
         query = self._query(x, tol, random_state)
@@ -346,7 +345,7 @@ class NSON(Saved):
         query, values = self._observed(X, y, strict=True)
         as_in_training = at_central_levels(self._model.inputs.drifts, query.x, values.T)
         warn_of_training_rows(*as_in_training, self._model.seen)
-        self._model = calibrated(query, values)
+        self._model = replace(self._model, calibration=calibrate(query, values))
         return self
 
     def __sklearn_tags__(self) -> Any:
@@ -430,12 +429,7 @@ class NSON(Saved):
         return self._query(x[np.zeros_like(rows) if X is None else rows]), values[rows]
 
     def _query(self, x: Array, tol: float | None = None, random_state: Seed = 0) -> Query:
-        model = self._model
-        seed = int(checks.generator(random_state).integers(2**32))
-        points = model.cache.get("points")
-        if points is None or points.seed != seed:
-            points = model.cache["points"] = PointSet(len(model.outputs), seed)
-        return Query(model, self._backend(), x, None, tol, points, self.verbose)
+        return Query.of(self._model, self._backend(), x, tol, random_state, self.verbose)
 
     def _adopt(self, model: Ensemble) -> None:
         """Keep a fitted or loaded model, and set the public attributes that describe it."""

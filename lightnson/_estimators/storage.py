@@ -10,8 +10,11 @@ from lightnson._base import limits
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._graphs.graph import GraphNode, Structure, separated
+from lightnson._head.head import Head
+from lightnson._head.settings import count_parameters, make_layout, with_views
 from lightnson._outputs.outputs import Outputs
 from lightnson._posterior.calibration import pack_calibration, unpack_calibration
+from lightnson._posterior.pickling import register
 from lightnson._tables.inputs import Inputs
 from lightnson._tables.numbers import N_FILLS
 from lightnson.backends import get_backend
@@ -22,7 +25,7 @@ from lightnson.nn._features import Features
 
 from .ensemble import Ensemble
 from .member import Member
-from .recipe import Recipe, count_parameters, make_layout, with_views
+from .recipe import Recipe
 
 # How many numbers each kind of input is encoded as.
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
@@ -188,10 +191,11 @@ def _unpack_member(
     entry: Mapping[str, Any],
     arrays: dict[str, Array],
     n_inputs: int,
-    domains: Sequence[Domain],
+    outputs: Outputs,
     dtype: str,
 ) -> Member:
     """Rebuild a member, checking all that compiled code relies on."""
+    domains = outputs.domains
     recipe = parse(Recipe, entry, "recipe")
     require(min((recipe.n_kernels, *recipe.hidden)) > 0, "a size in its recipe is not positive")
     structure = parse(list[GraphNode], entry, "nodes")
@@ -200,7 +204,8 @@ def _unpack_member(
     _check_cells(recipe, features, len(domains))
     layout = _unpack_layout(recipe, structure, arrays, dtype, domains)
 
-    member = Member(recipe, features, layout, {})
+    bias = np.empty(layout.n_parameters, dtype)
+    member = Member(recipe, features, Head._of(recipe, layout, outputs, bias), {})
     width = member.encoder.width
     shapes = member.encoder.shapes | {"path": (len(member.path_dims), features.size)}
     if member.readout:
@@ -211,7 +216,6 @@ def _unpack_member(
         shapes[f"{group}.weight"] = int(rows[layout.predicted_rows].sum()), width
     weights = checked_arrays(arrays, shapes, dtype)
     weight = np.empty((len(layout.predicted_rows), width), dtype)
-    bias = np.empty(layout.n_parameters, dtype)
     for group, rows in masks.items():
         bias[rows] = weights.pop(f"{group}.bias")
         weight[rows[layout.predicted_rows]] = weights.pop(f"{group}.weight")
@@ -239,7 +243,7 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     seen = [own_arrays.pop("seen") for own_arrays in owned.values()]
     require(all(s.dtype == np.uint32 and s.ndim == 1 for s in seen), "its fingerprints are bad")
     members = [
-        _unpack_member(entry, own_arrays, len(inputs.n_levels), outputs.domains, dtype)
+        _unpack_member(entry, own_arrays, len(inputs.n_levels), outputs, dtype)
         for entry, own_arrays in zip(entries, owned.values(), strict=True)
     ]
     weights = [parse(float, entry, "weight") for entry in entries]
@@ -249,3 +253,6 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
         {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
     ]
     return Ensemble(inputs, outputs, members, weights, node_names, histories, seen, calibration)
+
+
+register(Ensemble, pack, unpack)

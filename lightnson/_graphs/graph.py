@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lightnson._base.checks import Label, is_integer, position
+from lightnson.backends.layout import Layout
 
 T = TypeVar("T")
 
@@ -164,6 +165,11 @@ def resolve(graph: Graph, names: Sequence[str]) -> Structure:
         parents[child_node].extend(outputs_of(parent))
     order = in_order({node: [node_of[j] for j in above] for node, above in parents.items()})
     return [GraphNode(in_node_order(parents[node]), outputs_of(node)) for node in order]
+
+
+def structure_of(layout: Layout) -> Structure:
+    """Return the graph that a layout was compiled from."""
+    return [GraphNode(tuple(dict.fromkeys(node.parents)), node.outputs) for node in layout.nodes]
 
 
 def describe(

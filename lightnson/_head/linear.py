@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._outputs.measuring import FLOOR
+from lightnson._outputs.base import FLOOR
 from lightnson._tables.scaling import quantile
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array

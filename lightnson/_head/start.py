@@ -10,28 +10,53 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._estimators.member import Member
-from lightnson._estimators.recipe import Recipe, first_links, make_layout, with_views
-from lightnson._estimators.training.rows import Sample
+from lightnson._graphs.chow_liu import Dependence
 from lightnson._graphs.graph import GraphNode, Structure
 from lightnson._outputs.category import class_scores
 from lightnson._tables.scaling import quantile
 from lightnson.backends.arrays import Array
-from lightnson.backends.domains import CIRCLE, CLASSES, REAL_LINE, Domain
+from lightnson.backends.domains import CIRCLE, CLASSES, Domain
 from lightnson.backends.families import FAMILIES
-from lightnson.backends.layout import NodeRows
-from lightnson.nn._features import Features
+from lightnson.backends.layout import Layout, NodeRows
 
-from .linear import LinearFit, Regression, deviation, feature_groups, robust_ridge, whitening
+from .linear import LinearFit, Regression, deviation, impute, robust_ridge, whitening
+from .settings import HeadSettings, first_links, make_layout, with_views
 
 _SEAMS = np.arange(4) * math.pi / 2  # the places at which a circle may be cut open
 _SEAM_ROWS = 1_000
+_DEPENDENCE_ROWS = 10_000
 
 # In a frame's units, where the linear residuals have a deviation of 1.
 _FARTHEST_CENTRE = 3
 _NARROWEST_KERNEL = 0.2
 _WIDEST_KERNEL = 1.3
 _PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
+
+
+class Design(NamedTuple):
+    """The features on which the outputs are regressed. There may be none."""
+
+    x: Array  # (n, F)
+    groups: Array  # (F,) from 1; each has a ridge penalty of its own
+    weights: Array  # (n,) what each row is worth, where an independent one is worth 1
+
+
+class Start(NamedTuple):
+    """A graph whose parameters make it a linear model."""
+
+    layout: Layout
+    bias: Array  # (R,) the parameters' constant parts
+    path: Array  # (V, F) the slopes of the nodes' offsets
+
+
+def completed(z: Array, domains: Sequence[Domain], x: Array, rng: "np.random.Generator") -> Array:
+    """Return outputs (n, D) with their gaps drawn from a linear model on the features x."""
+    if not np.isnan(z).any():
+        return z
+    loose = np.array([domain.loosen(part, rng) for domain, part in zip(domains, z.T, strict=True)])
+    filled = impute(x, loose.T, rng).T
+    snapped = [domain.snap(part) for domain, part in zip(domains, filled, strict=True)]
+    return np.where(np.isnan(z.T), snapped, z.T).T
 
 
 def _unwrapped(z: Array, design: Array) -> Array:
@@ -59,6 +84,22 @@ def latent(z: Array, domains: Sequence[Domain], design: Array, rng: "np.random.G
         else:
             result[:, j] = domain.loosen(z[:, j], rng)
     return result
+
+
+def residual_dependence(
+    design: Design,
+    z: Array,
+    domains: Sequence[Domain],
+    censored: Sequence[int],
+    rng: "np.random.Generator",
+    n_threads: int = 1,
+) -> Dependence:
+    """Return how outputs (n, D) depend on each other, beyond what their linear model explains."""
+    regressions = [Regression.plain(column) for column in latent(z, domains, design.x, rng).T]
+    fits = robust_ridge(*design, regressions, n_threads)
+    residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
+    # With no children, the probability of a range needs no draws.
+    return Dependence(residuals, last=censored)
 
 
 class _Frame(NamedTuple):
@@ -95,9 +136,9 @@ class _Columns(NamedTuple):
                 targets[:, i] = y[:, i] + rng.uniform(-0.5, 0.5, len(y))
         return cls(node, y, targets)
 
-    def regressions(self, recipe: Recipe, domains: Sequence[Domain]) -> list[Regression]:
+    def regressions(self, settings: HeadSettings, domains: Sequence[Domain]) -> list[Regression]:
         """Return one for each output but the categories, on the dimensions that it follows."""
-        links = first_links(self.node, recipe.bandwidth_form, domains)
+        links = first_links(self.node, settings.bandwidth_form, domains)
         return [
             Regression(self.targets[:, j], self.y[:, links[j] : j])
             for j, output in enumerate(self.node.outputs, len(self.node.parents))
@@ -106,7 +147,7 @@ class _Columns(NamedTuple):
 
 
 def _frame(
-    recipe: Recipe,
+    settings: HeadSettings,
     columns: _Columns,
     domains: Sequence[Domain],
     design: Array,
@@ -128,7 +169,7 @@ def _frame(
         centred = targets[:, :n_parents] - design @ path[:n_parents].T
         shift[:n_parents] = quantile(centred.T, 0.5)
         centred -= shift[:n_parents]
-        diagonal = recipe.bandwidth_form == "diagonal"
+        diagonal = settings.bandwidth_form == "diagonal"
         white = np.diag(1 / deviation(centred)) if diagonal else whitening(centred)
         matrix[:n_parents, :n_parents] = white
         path[:n_parents] = white @ path[:n_parents]
@@ -148,31 +189,30 @@ def _frame(
 
 
 def _fit_frames(
-    recipe: Recipe,
+    settings: HeadSettings,
     nodes: Structure,
     domains: Sequence[Domain],
-    features: Features,
-    sample: Sample,
+    design: Design,
+    z: Array,
     rng: "np.random.Generator",
     n_threads: int,
 ) -> list[_Frame]:
     """Regress each output on x and the dimensions before it, and each parent on x alone."""
-    design = features.expand(sample.x, np.float64)
-    loose = latent(sample.z, domains, design, rng)
+    loose = latent(z, domains, design.x, rng)
     parents = []
-    if recipe.residual_parents:
+    if settings.residual_parents:
         parents = sorted({j for node in nodes for j in node.parents if domains[j].ordered})
-    columns = [_Columns.of(node, domains, sample.z, loose, rng) for node in nodes]
+    columns = [_Columns.of(node, domains, z, loose, rng) for node in nodes]
     regressions = [Regression.plain(loose[:, j]) for j in parents]
-    regressions += [one for each in columns for one in each.regressions(recipe, domains)]
-    fits = robust_ridge(design, feature_groups(features), sample.weights, regressions, n_threads)
+    regressions += [one for each in columns for one in each.regressions(settings, domains)]
+    fits = robust_ridge(*design, regressions, n_threads)
     parent_fits = dict(zip(parents, fits, strict=False))
     own_fits = iter(fits[len(parents) :])
-    return [_frame(recipe, each, domains, design, parent_fits, own_fits) for each in columns]
+    return [_frame(settings, each, domains, design.x, parent_fits, own_fits) for each in columns]
 
 
 def _place_kernels(
-    recipe: Recipe,
+    settings: HeadSettings,
     rows: NodeRows,
     n_parents: int,
     values: Array,
@@ -180,9 +220,9 @@ def _place_kernels(
     rng: "np.random.Generator",
 ) -> None:
     """Put the kernels on rows that span the first output's range, with bandwidths of all sizes."""
-    n_kernels = recipe.n_kernels
+    n_kernels = settings.n_kernels
     # At this scale a kernel of the family has a variance of 1.
-    log_unit_scale = -0.5 * np.log(FAMILIES[recipe.kernel].variance)
+    log_unit_scale = -0.5 * np.log(FAMILIES[settings.kernel].variance)
     bias[rows.log_scale[n_parents:]] = log_unit_scale
     if n_kernels == 1:
         return
@@ -190,9 +230,9 @@ def _place_kernels(
     levels = (np.arange(n_kernels) + rng.uniform(0.25, 0.75, n_kernels)) / n_kernels
     ranks = (levels * len(values)).astype(int)
     chosen = values[np.argsort(values[:, n_parents], kind="stable")[ranks]]
-    bias[rows.centre] = recipe.spread * np.clip(chosen.T, -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
+    bias[rows.centre] = settings.spread * np.clip(chosen.T, -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
     bias[rows.centre[n_parents:]] *= np.exp(-log_unit_scale)
-    if recipe.learn_bandwidths:
+    if settings.learn_bandwidths:
         evenly_spaced = np.linspace(np.log(_NARROWEST_KERNEL), np.log(_WIDEST_KERNEL), n_kernels)
         log_widths = rng.permutation(evenly_spaced)
         bias[rows.log_bandwidth[n_parents:]] = log_widths
@@ -202,7 +242,7 @@ def _place_kernels(
 
 
 def _place_classes(
-    recipe: Recipe,
+    settings: HeadSettings,
     rows: NodeRows,
     n_classes: int,
     values: Array,
@@ -218,40 +258,28 @@ def _place_classes(
         parents = np.clip(values[classes == own, :-1], -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
         mean = parents.sum(axis=0) / (counts[own] + 1)
         chosen = rng.choice(parents, each) if each > 1 and len(parents) else mean[None]
-        bias[rows.centre[:-1, kernels]] = (mean + recipe.spread * (chosen - mean)).T
+        bias[rows.centre[:-1, kernels]] = (mean + settings.spread * (chosen - mean)).T
 
 
-def start_member(
-    recipe: Recipe,
+def fit_start(
+    settings: HeadSettings,
     structure: Structure,
-    features: Features,
-    sample: Sample,
+    domains: Sequence[Domain],
+    design: Design,
+    z: Array,
     dtype: str,
     rng: "np.random.Generator",
-    domains: Sequence[Domain] = (),
-    n_threads: int = 1,
-) -> Member:
-    """Return an untrained member, for outputs of these domains or else real ones."""
-    domains = domains or [REAL_LINE] * sample.z.shape[1]
+    n_threads: int,
+) -> Start:
+    """Fit the frames to outputs (n, D) with no gaps, and place the kernels within them."""
     nodes = [with_views(node, domains) for node in structure]
-    largest_node = max(len(node.parents + node.outputs) for node in nodes)
-    sample = sample.first(features.size + largest_node)
-    frames = _fit_frames(recipe, nodes, domains, features, sample, rng, n_threads)
-    layout = make_layout(recipe, structure, [frame.matrix for frame in frames], dtype, domains)
-
+    frames = _fit_frames(settings, nodes, domains, design, z, rng, n_threads)
+    layout = make_layout(settings, structure, [frame.matrix for frame in frames], dtype, domains)
     bias = np.zeros(layout.n_parameters)
     for node, frame, rows in zip(nodes, frames, layout.rows, strict=True):
         bias[rows.shift] = frame.shift
         if n_classes := domains[node.outputs[0]].n_classes:
-            _place_classes(recipe, rows, n_classes, frame.values, bias, rng)
+            _place_classes(settings, rows, n_classes, frame.values, bias, rng)
         else:
-            _place_kernels(recipe, rows, len(node.parents), frame.values, bias, rng)
-    encoder = recipe.encoder(features)
-    weights = encoder.initial_weights(rng)
-    weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
-    weights["head.bias"] = bias
-    member = Member(recipe, features, layout, weights)
-    if member.readout:
-        weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
-    path = np.concatenate([frame.path for frame in frames])[member.path_dims]
-    return member.with_weights(weights | {"path": path})
+            _place_kernels(settings, rows, len(node.parents), frame.values, bias, rng)
+    return Start(layout, bias, np.concatenate([frame.path for frame in frames]))

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._estimators.member import Member
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT, Layout, Theta
 from lightnson.backends.protocol import Backend, Noise
@@ -78,17 +77,6 @@ def random_noise(layout: Layout, shape: tuple[int, ...], rng: "np.random.Generat
     """Return independent noise for draws of this shape."""
     picks = rng.random(shape, layout.dtype)
     return Noise(picks, layout.family.draw(rng, shape).astype(layout.dtype))
-
-
-def draw(
-    backend: Backend, member: Member, x: Array, count: int, rng: "np.random.Generator"
-) -> Array:
-    """Return so many of a member's draws for each row of compact inputs, (D, n, count)."""
-    layout = member.layout
-    z = np.full((len(layout.node_of), len(x), count), np.nan, layout.dtype)
-    noise = random_noise(layout, z.shape, rng)
-    backend.sample(layout, member.theta(backend, x), z, noise, range(len(layout.nodes)))
-    return z
 
 
 def mix(log_densities: Sequence[Array], components: Sequence[Component]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson.backends.arrays import Array
 from lightnson.nn._layers import N_STARTS, Masks
-from lightnson.nn._optimizer import AdamW
+from lightnson.nn._optimizer import FlatAdamW
 
 from .loss import B, Joined
 from .objective import Objective
@@ -118,7 +118,7 @@ def adam(
     epochs = int(np.clip(pace.steps / n_batches, _LEAST_EPOCHS, pace.most_epochs))
     epochs = objective.goal.max_iter or epochs
     # It learns at the full rate, and needs no decay, since the objective has the penalty.
-    optimizer = AdamW(
+    optimizer = FlatAdamW(
         objective.backend, {"all": point}, {"all": (1.0, 0.0)}, _MAX_GRADIENT_NORM, _AVERAGED_STEPS
     )
     point = optimizer.weights["all"]

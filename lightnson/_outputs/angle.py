@@ -6,18 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
+from lightnson._base.cloud import Cloud
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import CIRCLE, Domain
 
-from .base import Output
-from .lattice import Lattice
+from .base import FLOOR, Declared, UnorderedOutput, is_tied
+from .lattice import Lattice, Tally, find_lattice, find_step
 from .maps import OutputMap
 
 _SLACK = 1e-6  # of the circle, since float32's π lies beyond π
+_PARTNERS = 4  # the others with which each point is paired, for the CRPS
 
 
 @dataclass(frozen=True)
-class AngleOutput(Output):
+class AngleOutput(UnorderedOutput):
     """z is in radians, from -π at the lower bound to π at the upper."""
 
     low: float
@@ -64,6 +66,31 @@ class AngleOutput(Output):
         """Return the signed length of the shorter arc from an origin to y."""
         return (y - origin + self.period / 2) % self.period - self.period / 2
 
+    def mean(self, cloud: Cloud, values: Array) -> Array:
+        radians = (values - values[..., :1]) / self.map.scale  # so a given angle comes back exactly
+        turn = np.arctan2(cloud.average(np.sin(radians)), cloud.average(np.cos(radians)))
+        return self.nearest(values[..., 0] + turn * self.map.scale)
+
+    def unrolled(self, cloud: Cloud, values: Array) -> Array:
+        mean = self.mean(cloud, values)[..., None]  # the circle is cut opposite it
+        return mean + self.offset(values, mean)
+
+    def crps(self, cloud: Cloud, i: int, y: Array) -> Array:
+        values = cloud.values[..., i, :]
+        to_truth = cloud.average(np.abs(self.offset(values, y[..., None])))
+        if cloud.weights is not None:
+            values = cloud.thinned(values.shape[-1], along=values)[..., i, :]
+        ring = values[..., np.random.default_rng(0).permutation(values.shape[-1])]
+        partners = (np.roll(ring, shift, axis=-1) for shift in range(1, _PARTNERS + 1))
+        apart = [np.abs(self.offset(ring, partner)).mean(axis=-1) for partner in partners]
+        return to_truth - np.mean(apart, axis=0) / 2
+
+    def width(self, lower: Array, upper: Array) -> Array:
+        return upper - lower + self.period * (upper < lower)
+
+    def outside(self, lower: Array, upper: Array, y: Array) -> Array:
+        return (y - lower) % self.period > self.width(lower, upper)
+
     def rounded(self, y: Array) -> Array:
         if self.lattice is None:
             return y
@@ -72,3 +99,10 @@ class AngleOutput(Output):
 
     def spread(self, y: Array, rng: "np.random.Generator") -> Array:
         return self.nearest(y + self.spread_width * (rng.random(len(y)) - 0.5))
+
+
+def measure_angle(exact: Tally, declared: Declared) -> AngleOutput:
+    low, high = declared.interval
+    step = find_step(exact.rows) if declared.step is None else declared.step
+    floor = FLOOR * (high - low) / (2 * math.pi) * is_tied(exact)
+    return AngleOutput(low, high, step, step or floor, find_lattice(exact, step))

@@ -2,19 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._base.cloud import Cloud
 from lightnson._tables.between import open_ends
 from lightnson._tables.labels import Labels
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import Domain
 
+from .lattice import Tally
 from .maps import OutputMap
 
 _LOG_EXCEPTION = math.log(
     1e-3
 )  # how likely an unforeseen value is, beside the nearest foreseen one
+FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
+_TIED_SHARE = 0.02  # a kernel can collapse onto a common value that this share of the rows have
 
 
 class Output(ABC):
@@ -125,6 +130,18 @@ class Output(ABC):
         """Return y with each value that has a probability exactly as draws would have it."""
         return y
 
+    def settled(self, y: Array) -> Array:
+        """Return quantiles as values that it can take."""
+        return self.nearest(y)
+
+    def width(self, lower: Array, upper: Array) -> Array:
+        """Return the lengths of intervals."""
+        return upper - lower
+
+    def outside(self, lower: Array, upper: Array, y: Array) -> Array:
+        """Return which values lie outside their intervals. NaN never does."""
+        return (y < lower) | (y > upper)
+
     def rounded(self, y: Array) -> Array:
         """Return draws as the data would record them."""
         return y
@@ -139,3 +156,49 @@ class Output(ABC):
         This serves the kinds whose z is more than their `map`. None means that it takes no skew.
         """
         return None
+
+
+class UnorderedOutput(Output):
+    """An output whose values lie on no line, and which therefore has summaries of its own.
+
+    In these methods, `values` (..., M) are its own coordinates of a cloud's points.
+    """
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether it has a deviation, and a mean that is more than a label."""
+        return True
+
+    @abstractmethod
+    def mean(self, cloud: Cloud, values: Array) -> Array:
+        """Return what stands for the mean."""
+
+    @abstractmethod
+    def unrolled(self, cloud: Cloud, values: Array) -> Array:
+        """Return the values on a line, along which quantiles and deviations are taken."""
+
+    @abstractmethod
+    def offset(self, y: Array, origin: Array) -> Array:
+        """Return how far y lies from an origin."""
+
+    @abstractmethod
+    def crps(self, cloud: Cloud, i: int, y: Array) -> Array:
+        """Return E d(Y, y) - E d(Y, Y') / 2 for the cloud's i-th output, where d is |offset|."""
+
+
+class Declared(NamedTuple):
+    """What the user's arguments, and a column's type, say about an output."""
+
+    kind: str  # one of KINDS, or "auto"
+    bounds: tuple[float, float] | None
+    step: float | None  # None where it is to be looked for
+    labels: Labels | None = None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The bounds, with infinity where there are none."""
+        return self.bounds or (-math.inf, math.inf)
+
+
+def is_tied(tally: Tally) -> bool:
+    return bool((tally.common & (tally.counts >= _TIED_SHARE * tally.counts.sum())).any())

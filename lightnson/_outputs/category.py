@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from lightnson._base.checks import listed
+from lightnson._base.cloud import Cloud
 from lightnson._tables.labels import MOST_CLASSES, Labels
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import CLASSES, Domain
 
-from .base import Output
+from .base import UnorderedOutput
 from .maps import OutputMap
 
 _MOST_INDICATORS = 11  # with more classes than these can tell apart, children see scores too
@@ -21,7 +22,7 @@ _PRIOR_ROWS = 3  # a class's mean is drawn towards the others' as if by so many 
 
 
 @dataclass(frozen=True)
-class CategoryOutput(Output):
+class CategoryOutput(UnorderedOutput):
     """Both y and z are the class's code."""
 
     labels: Labels = field()  # this hides the default of `Output`, so labels are required
@@ -63,6 +64,37 @@ class CategoryOutput(Output):
 
     def nearest(self, y: Array) -> Array:
         return np.clip(np.round(y), *self.support)
+
+    def settled(self, y: Array) -> Array:
+        return np.nan * y  # it has no quantiles
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.labels.type == "boolean"  # False and True can be averaged
+
+    def _shares(self, cloud: Cloud, values: Array) -> Array:
+        """Return each class's share (..., classes) of codes (..., M)."""
+        n_classes = len(self.classes)
+        rows = values.reshape(-1, values.shape[-1]).astype(int)
+        weights = np.broadcast_to(1.0 if cloud.weights is None else cloud.weights, rows.shape)
+        pairs = zip(rows, weights, strict=True)
+        counts = np.array([np.bincount(row, own, n_classes) for row, own in pairs])
+        return (counts / counts.sum(axis=1, keepdims=True)).reshape(*values.shape[:-1], n_classes)
+
+    def mean(self, cloud: Cloud, values: Array) -> Array:
+        return self._shares(cloud, values).argmax(axis=-1)
+
+    def unrolled(self, cloud: Cloud, values: Array) -> Array:
+        return values
+
+    def offset(self, y: Array, origin: Array) -> Array:
+        return y - origin if self.has_numbers else np.sign(np.abs(y - origin))
+
+    def crps(self, cloud: Cloud, i: int, y: Array) -> Array:
+        truth = y[..., None] == self.classes
+        other = ~truth.any(axis=-1)  # a label that fit never saw
+        brier = np.square(self._shares(cloud, cloud.values[..., i, :]) - truth).sum(axis=-1) + other
+        return np.where(np.isnan(y), np.nan, brier / 2)
 
 
 def _profiles(y: Array, categories: Collection[int]) -> Array:

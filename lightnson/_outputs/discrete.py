@@ -1,19 +1,28 @@
 """An output whose values are the points of a lattice, or the levels of a rating."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 
 from lightnson._base.checks import listed
 from lightnson._tables.between import open_ends
 from lightnson._tables.labels import MOST_CLASSES, Labels
+from lightnson._tables.scaling import MANY_ROWS, blended_median, location_and_scale
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
 
-from .base import Output
-from .lattice import TOLERANCE, Lattice
+from .base import Declared, Output
+from .lattice import (
+    MOST_STEPS,
+    TOLERANCE,
+    Lattice,
+    Tally,
+    decimal_lattice,
+    find_lattice,
+)
 from .maps import OutputMap
 
 FEW_VALUES = 12  # so few take no skew, and count as a rating even if an end is open
@@ -21,6 +30,19 @@ PILE = 0.1  # the share of the rows from which one value says nothing of the oth
 WIDEST_CELL = 1.5  # in z
 _SAME = 1e-6  # a few roundings of float32, as a share of a value
 _FINEST_CELL = 1e-4  # times 1 + |z|; float32 could not tell finer ones, so they count by density
+
+_COUNTING = Lattice(0.0, 1.0, 0, [])
+_MOST_LEVELS = 64  # unevenly spaced values are a rating if they are so few, and all are common
+_LEAST_ROWS_BESIDE_HOLE = 10
+# An end is closed if the next value would have been expected in so many rows.
+_LEAST_EXPECTED_ROWS = 5
+# With more steps than this in a deviation, a density and rounded draws say the same as cells do.
+_MOST_STEPS_PER_DEVIATION = 100
+_MOST_KNOTTED = 4_096  # values that get a cell width of their own
+_N_BLENDS = 256  # further knots, by which the cells can follow a skew
+_WINDOW = 0.15  # in deviations, on each side: a value is compared with its neighbours so near
+_PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
+_LEAST_GAIN = 5.0  # nats over all the rows, from which the data are taken to favour some values
 
 
 def _extended(x: Array, known_x: Array, known_y: Array) -> Array:
@@ -185,3 +207,197 @@ class DiscreteOutput(Output):
             return None
         w, _ = self.map.forward(y + self.step * (rng.random(len(y)) - 0.5))
         return np.where(np.isin(np.round(self._position(y)), self.piles), np.nan, w)
+
+
+def _is_rating(tally: Tally, lattice: Lattice | None) -> bool:
+    """Return whether these few values are all that there are, with holes between them."""
+    values, counts, common = tally
+    if len(values) > _MOST_LEVELS or not common.all():
+        return False
+    if lattice is None or (len(values) == 2 and lattice.step != 1):
+        return True
+    holes = np.round(np.diff(lattice.position(values))) > 1
+    return bool((holes & (np.minimum(counts[:-1], counts[1:]) >= _LEAST_ROWS_BESIDE_HOLE)).any())
+
+
+def _is_closed(indices: Array, counts: Array) -> bool:
+    """Return whether the first of these values holds so many rows that none can lie beyond it."""
+    if len(indices) < 2:
+        return True
+    inner = counts[1] if abs(indices[1] - indices[0]) == 1 else 0
+    # Counts that fall off like Poisson's: each ratio of neighbours is about half the last.
+    expected_beyond = counts[0] * min(counts[0] / (inner + 1), 2) / 2
+    return bool(expected_beyond >= _LEAST_EXPECTED_ROWS + (inner == 0))
+
+
+def _closed_ends(tally: Tally, lattice: Lattice, declared: bool) -> tuple[int | None, int | None]:
+    """Return the least and the greatest index, as far as the values show them."""
+    values, counts, common = tally
+    indices = np.round(lattice.position(values)).astype(int)
+    if values.tolist() == [0, 1] and not declared:  # a flag, far more often than a rare count
+        return int(indices[0]), int(indices[1])
+    few = len(values) <= FEW_VALUES
+    scale_of_ratings = few and values[0] == 1 and lattice.step == 1
+    first = last = None
+    if (common[0] and _is_closed(indices, counts)) or scale_of_ratings:
+        first = int(indices[0])
+    elif values[0] >= 0:
+        first = math.ceil(lattice.position(np.zeros(1))[0] - TOLERANCE)
+    if common[-1] and (_is_closed(indices[::-1], counts[::-1]) or scale_of_ratings):
+        last = int(indices[-1])
+    return first, last
+
+
+def _window_sums(indices: Array, columns: Array, at: Array, reach: int) -> tuple[Array, Array]:
+    """Return the sums of columns (k, values) over the points near each index, and their number.
+
+    The window takes in at least the next value that was seen on each side.
+    """
+    before = indices.take(np.searchsorted(indices, at) - 1, mode="clip")
+    after = indices.take(np.searchsorted(indices, at, "right"), mode="clip")
+    low = np.maximum(np.minimum(at - reach, before), indices[0])
+    high = np.minimum(np.maximum(at + reach, after), indices[-1])
+    cumulative = np.pad(np.cumsum(columns, axis=1), [(0, 0), (1, 0)])
+    up_to_high = cumulative[:, np.searchsorted(indices, high, "right")]
+    return up_to_high - cumulative[:, np.searchsorted(indices, low)], np.maximum(high - low + 1, 1)
+
+
+def _factors(cells: Tally, piled: Array, knots: Array, reach: int) -> Array:
+    """Return how much more often the values between two knots occur than their neighbours.
+
+    Only a common value has its own count. The others share theirs evenly with their neighbours,
+    seen or not. The ratio is shrunk by a pseudo-count, which leaving out each row in turn chooses.
+    """
+    indices, counts, common = cells
+    if not reach or piled.all():
+        return np.ones(len(knots) - 1)
+    ordinary = np.interp(indices, indices[~piled], counts[~piled])
+    columns = np.array([ordinary, counts * ~common, common])
+    (rows, rare_rows, n_common), sizes = _window_sums(indices, columns, indices, reach)
+    rare_rate = (rare_rows - ~common) / np.maximum(sizes - n_common, 1)
+    own = np.where(common & (counts > MANY_ROWS), counts - 1, rare_rate)
+    ratios = (own + _PSEUDO_COUNTS[:, None]) / ((rows - 1) / sizes + _PSEUDO_COUNTS[:, None])
+    gains = np.log(ratios) @ (counts * ~piled)
+    pseudo_count = _PSEUDO_COUNTS[gains.argmax()] if gains.max() > _LEAST_GAIN else math.inf
+
+    middles = np.round((knots[:-1] + knots[1:]) / 2)
+    (rows, rare_rows, n_common), sizes = _window_sums(indices, columns, middles, reach)
+    place = np.minimum(np.searchsorted(indices, middles), len(indices) - 1)
+    is_common = common[place] & (indices[place] == middles) & (np.diff(knots) == 1)
+    held = np.where(is_common, counts[place], rare_rows / np.maximum(sizes - n_common, 1))
+    pseudo_counts = np.where(is_common & piled[place], 1, pseudo_count)
+    factors = 1 + (held - rows / sizes) / (rows / sizes + pseudo_counts)
+    return np.where((middles < indices[0]) | (middles > indices[-1]), 1, factors)
+
+
+def _knots(cells: Tally, first: int | None, last: int | None) -> Array:
+    """Return the edges of the common values, and others from which no rare value can be read."""
+    indices, counts, common = cells
+    coarse = 2 ** int(np.log2(max(np.ptp(indices) / FEW_VALUES, 1)))
+    low = np.floor(indices[0] / coarse) * coarse - 1 if first is None else first
+    high = np.ceil(indices[-1] / coarse) * coarse + 1 if last is None else last
+    commonest = indices[common][np.argsort(-counts[common], kind="stable")[:_MOST_KNOTTED]]
+    own = np.append(commonest, [low, high])
+    rows = cells.rows
+    blends = rows[: len(rows) // MANY_ROWS * MANY_ROWS].reshape(-1, MANY_ROWS).mean(axis=1)
+    levels = (1 - np.cos(np.linspace(0, np.pi, _N_BLENDS))) / 2  # they crowd towards the ends
+    blends = np.quantile(blends, levels, method="nearest") if len(blends) else blends
+    return np.unique(np.concatenate([own - 0.5, own + 0.5, np.floor(blends) + 0.5]))
+
+
+def _with_cells(
+    tally: Tally, lattice: Lattice, first: int | None, last: int | None, levels: list[float]
+) -> DiscreteOutput:
+    """Measure the map and the cells, for values on a lattice."""
+    indices, which = np.unique(np.round(lattice.position(tally.values)), return_inverse=True)
+    counts = np.bincount(which, tally.counts).astype(int)
+    cells = Tally(indices, counts, np.bincount(which, tally.common) > 0)
+    piled = cells.common & (counts > PILE * counts.sum())
+    shaping = cells.take(~piled).rows if len(indices) > FEW_VALUES else cells.rows
+    scale = max(location_and_scale(shaping)[1], 1 / WIDEST_CELL)
+    knots = _knots(cells, first, last)
+    factors = _factors(cells, piled, knots, int(_WINDOW * scale))
+    centre = lattice.origin + lattice.step * blended_median(shaping)
+    piles = indices[piled].astype(int).tolist() if len(indices) > FEW_VALUES else []
+    return DiscreteOutput(
+        OutputMap(centre, lattice.step * scale),
+        lattice,
+        levels,
+        first,
+        last,
+        knots.tolist(),
+        factors.tolist(),
+        piles,
+    )
+
+
+def rating(tally: Tally, labels: Labels | None = None) -> DiscreteOutput:
+    """Return an output that takes just these values, or the codes of these labels."""
+    levels = np.arange(float(len(labels.names))) if labels else tally.values
+    ranks = tally._replace(values=np.searchsorted(levels, tally.values).astype(float))
+    return replace(
+        _with_cells(ranks, _COUNTING, 0, len(levels) - 1, levels.tolist()), labels=labels
+    )
+
+
+def needs_cells(output: DiscreteOutput, tally: Tally) -> bool:
+    """Return whether its steps are coarse, or rows that were left out favour many values."""
+    coarse = output.map.scale <= _MOST_STEPS_PER_DEVIATION * output.lattice.step
+    favoured = np.count_nonzero(np.not_equal(output.factors, 1)) > len(output.piles)
+    return bool(coarse or (favoured and tally.common.sum() > FEW_VALUES))
+
+
+def _measure(
+    tally: Tally, bounds: tuple[float, float] | None, step: float | None, declared: bool
+) -> DiscreteOutput | None:
+    """Return a discrete output, if the values suit one. Unless it is `declared`, ties must show it.
+
+    Args:
+        tally: The values.
+        bounds: The user's, or None to find the ends.
+        step: The user's, or None to find one.
+        declared: Whether the user has named the kind.
+    """
+    lattice = find_lattice(tally, step)
+    leaves_room = bounds is not None and bounds != (tally.values[0], tally.values[-1])
+    if not step and not (leaves_room and lattice) and _is_rating(tally, lattice):
+        return rating(tally)
+    if lattice is None and declared and not step:
+        lattice = decimal_lattice(tally)
+        if lattice is None and len(tally.values) <= min(MOST_CLASSES, tally.counts.sum() / 2):
+            return rating(tally)
+    if lattice is None or np.abs(tally.values).max() > MOST_STEPS * lattice.step:
+        return None
+    first, last = _closed_ends(tally, lattice, declared)
+    if bounds:
+        low, high = lattice.position(np.array(bounds))
+        first = math.ceil(low - TOLERANCE) if low > -MOST_STEPS else None
+        last = math.floor(high + TOLERANCE) if high < MOST_STEPS else None
+    return _with_cells(tally, lattice, first, last, [])
+
+
+def measure_discrete(extremes: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
+    """Measure a discrete output. An end that it finds is opened if `extremes` lie beyond it."""
+    found = _measure(exact, declared.bounds, declared.step, declared.kind == "discrete")
+    if found is None or declared.bounds:
+        return found
+    low, high = found.support
+    least, most = found.spelt(extremes)
+    if low <= least and most <= high:
+        return found
+    bounds = -math.inf if least < low else low, math.inf if most > high else high
+    return _measure(exact, bounds, found.step or None, declared=True)
+
+
+def refuse_as_discrete(label: str, exact: Tally, step: float | None) -> NoReturn:
+    if not step or not len(exact.values):
+        raise ValueError(
+            f"{label} is of the kind 'discrete', but its values have no common step and hardly "
+            "repeat; round them, or give it the kind 'real'"
+        )
+    multiples = (exact.values - exact.values[exact.counts.argmax()]) / step
+    off = exact.values[np.abs(multiples - np.round(multiples)).argmax()]
+    raise ValueError(
+        f"{label} is of the kind 'discrete' with a resolution of {step:g}, but has the value "
+        f"{float(off)!r}, which is off that step; round it, or correct the resolution"
+    )

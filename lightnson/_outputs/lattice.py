@@ -1,9 +1,11 @@
 """Evenly spaced values, and how their step is found. No step is assumed to be a power of ten."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._tables.scaling import MANY_ROWS, blended_median
 from lightnson._tables.table import float_epsilon
 from lightnson.backends.arrays import Array
 
@@ -20,6 +22,9 @@ _MOST_CANDIDATES = 32
 TOLERANCE = 0.02  # in steps: a value so near to a point of the lattice is that point
 _MOST_DECIMALS = 15
 _MOST_SPELLINGS = 10_000
+MOST_STEPS = 2.0**50  # beyond this, floats cannot count them
+# Values show their last decimal if it is so many times their floats' own precision.
+_LEAST_ULPS = {np.dtype("float32"): 8, np.dtype("float64"): 4_000}
 
 
 def _on_lattice(offsets: Array, step: float, float_error: float) -> Array:
@@ -149,3 +154,63 @@ def lattice_of(distinct: Array, common: Array, origin: float, step: float) -> La
     spelt = spelt[first]
     odd = spelt[plain.nearest(spelt) != spelt]
     return replace(plain, spellings=odd[:_MOST_SPELLINGS].tolist())
+
+
+class Tally(NamedTuple):
+    """A column's distinct values in order, and their rows."""
+
+    values: Array
+    counts: Array
+    common: Array  # whether so many have the value that the model may single it out
+
+    @classmethod
+    def of(cls, values: Array, groups: Array | None = None) -> "Tally":
+        """Count the values that are not NaN. With groups, a common one must be in several."""
+        known = ~np.isnan(values)
+        distinct, which, counts = np.unique(values[known], return_inverse=True, return_counts=True)
+        common = counts >= MANY_ROWS
+        if groups is not None:
+            pairs = np.unique(groups[known] * len(distinct) + which)
+            needed = min(MANY_ROWS, len(np.unique(groups)) / 2)
+            common &= np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct)) >= needed
+        return cls(distinct, counts, common)
+
+    @property
+    def rows(self) -> Array:
+        """Each value as often as it occurs."""
+        return self.values.repeat(self.counts)
+
+    def take(self, chosen: Array) -> "Tally":
+        """Return some of the values."""
+        return Tally(*(part[chosen] for part in self))
+
+
+def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
+    """Return the lattice of a given step, or of the one that ties show, if it holds all values."""
+    values, counts, common = tally
+    found = find_step(tally.rows) if step is None else step
+    if not found:
+        return None
+    origin = float(values[counts.argmax()])
+    if not common[counts.argmax()]:  # the lattice must not name a rare value
+        origin += found * round((blended_median(tally.rows) - origin) / found)
+    lattice = lattice_of(values, common, origin, found)
+    return decimal_lattice(tally) if lattice is None and step is None else lattice
+
+
+def decimal_lattice(tally: Tally) -> Lattice | None:
+    """Return the lattice of the last decimal, if the values are short enough to show one."""
+    decimals = decimals_of(tally.values) if np.abs(tally.values).max() < MOST_STEPS else None
+    if decimals is None:
+        return None
+    epsilon = float_epsilon(tally.values) if decimals else np.finfo(np.float64).eps
+    if np.abs(tally.values).max() * epsilon * _LEAST_ULPS[epsilon.dtype] > 10.0**-decimals:
+        return None
+    return lattice_of(tally.values, tally.common, 0.0, 10.0**-decimals)
+
+
+def find_rounding(exact: Tally, step: float | None) -> Lattice | None:
+    """Return the lattice on which the values were recorded. A lone one shows no decimals."""
+    if step == 0 or not len(exact.values) or (len(exact.values) == 1 and exact.values[0] % 1):
+        return None
+    return find_lattice(exact, step) or decimal_lattice(exact)

@@ -3,25 +3,27 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from lightnson._base.checks import listed, warn
-from lightnson._tables.labels import Labels
-from lightnson._tables.scaling import MANY_ROWS, blended_median, bulk_reach, location_and_scale
+from lightnson._tables.scaling import bulk_reach, location_and_scale
 from lightnson._tables.table import Table, are_whole
 from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES
 
-from .angle import AngleOutput
+from .angle import measure_angle
+from .base import FLOOR, Declared
 from .category import measure_category
-from .cells import Tally, decimal_lattice, find_lattice, measure_discrete, needs_cells, rating
-from .discrete import DiscreteOutput
-from .lattice import Lattice, find_step
-from .maps import OutputMap
+from .discrete import measure_discrete, needs_cells, rating, refuse_as_discrete
+from .lattice import Tally, find_rounding
 from .outputs import AnyOutput, Outputs
-from .point_mass import Z_RANGE, PointMassOutput
-from .real import RealOutput
+from .point_mass import (
+    find_masses,
+    measure_peaked,
+    measure_point_mass,
+)
+from .real import RealOutput, found_ends, measure_real, with_ends
 
 _MOST_RELATED_ROWS = 5_000
 _LEAST_SPARE_ROWS = 5  # with no more rows than columns, any columns are related
@@ -29,24 +31,16 @@ _LARGEST_VALUE = 1e3  # the rounding error of a larger one's square would hide a
 _ZERO_VARIANCE = 1e-12
 _ZERO_LINK = 1e-6  # a smaller entry of a projection is rounding error
 
-FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
 _FLOORED = "its density is set by a floor on the bandwidth"
 
-_TIED_SHARE = 0.02  # a kernel can collapse onto a common value that this share of the rows have
-# Shares and percentages end here, if the values come as near as their highest ones are spread.
-_CEILINGS = 1.0, 100.0
-_HIGHEST_SHARE = 0.05
-
-# A common value is modelled as a mass if it has this share of the rows. Among rounded values, it
-# must also stand out from so many neighbours on each side by this ratio.
-_LEAST_MASS_SHARE = 0.003
-_MASS_NEIGHBOURS = 5
-_MASS_RATIO = 5
-_MOST_MASSES = 128
 
 # A gross error lies this many times farther out than all but this share of the values.
 _OUTLIER_GAP = 30
 _OUTLIER_SHARE = 0.005
+# An inferred end gets a wall if kernels of this width on the rows would spill this share over it.
+# One wall slows the queries of all the outputs, so the share grows with their number, squared.
+_SPILL_BANDWIDTH = 0.2
+_MOST_SPILLED = 1e-4, 0.03  # for one output, and for any number
 
 
 def exactly_related(z: Array) -> list[list[int]]:
@@ -64,140 +58,6 @@ def exactly_related(z: Array) -> list[list[int]]:
     return sorted(list(group) for group in groups if len(group) > 1)
 
 
-class Declared(NamedTuple):
-    """What the user's arguments, and a column's type, say about an output."""
-
-    kind: str  # one of KINDS, or "auto"
-    bounds: tuple[float, float] | None
-    step: float | None  # None where it is to be looked for
-    labels: Labels | None = None
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """The bounds, with infinity where there are none."""
-        return self.bounds or (-math.inf, math.inf)
-
-
-def _is_tied(tally: Tally) -> bool:
-    return bool((tally.common & (tally.counts >= _TIED_SHARE * tally.counts.sum())).any())
-
-
-def _real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
-    """Measure a real output. Where a kernel could collapse, its values get a width to spread over.
-
-    `values` include a typical one for each range.
-    """
-    low, high = declared.interval
-    centre = blended_median(values)
-    _, scale = location_and_scale(values)
-    step = declared.step
-    if step is None:
-        step = find_step(exact.rows) if scale and len(exact.values) else 0.0
-    constant = not scale
-    if constant:
-        scale = step or min(abs(centre) or 1.0, high - low)
-    room = np.array([exact.values.min(initial=high) - low, high - exact.values.max(initial=low)])
-    spread_width = step or FLOOR * scale * (constant or _is_tied(exact))
-    overhangs = np.fmax(spread_width / 2 - room, 0).tolist()
-    ends = [end if math.isfinite(end) else None for end in (low, high)]
-    return RealOutput(
-        OutputMap(centre, scale), step, float(spread_width), ends[0], ends[1], tuple(overhangs)
-    )
-
-
-def _found_ends(values: Array, reach: Array) -> tuple[float | None, float | None]:
-    """Return the ends that the values suggest. `reach` is how far they and their ranges go."""
-    if reach[0] < 0:
-        return None, (0.0 if reach[1] <= 0 else None)
-    highest = np.sort(values)[-max(MANY_ROWS, int(_HIGHEST_SHARE * len(values))) :]
-    return 0.0, next((end for end in _CEILINGS if 0 <= end - reach[1] <= np.ptp(highest)), None)
-
-
-def _with_ends(output: RealOutput, ends: tuple[float | None, float | None]) -> RealOutput:
-    """Return the output with these ends where it has none. They get no wall yet."""
-    own = output.low, output.high
-    low, high = (end if known is None else known for known, end in zip(own, ends, strict=True))
-    sides = zip(own, output.overhangs, strict=True)
-    overhangs = tuple(None if known is None else length for known, length in sides)
-    return replace(output, low=low, high=high, overhangs=overhangs)
-
-
-def _rounding(exact: Tally, step: float | None) -> Lattice | None:
-    """Return the lattice on which the values were recorded. A lone one shows no decimals."""
-    if step == 0 or not len(exact.values) or (len(exact.values) == 1 and exact.values[0] % 1):
-        return None
-    return find_lattice(exact, step) or decimal_lattice(exact)
-
-
-def _masses(tally: Tally, declared: Declared, rounded: bool) -> Array:
-    """Return which values are masses."""
-    values, counts, common = tally
-    found = common & (counts >= _LEAST_MASS_SHARE * counts.sum())
-    if rounded:
-        padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
-        near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
-        doubted = declared.kind == "auto"  # then chance must not explain it either
-        usual = np.median(near, axis=1) + 1 if doubted else np.quantile(near, 0.25, axis=1)
-        found &= counts >= _MASS_RATIO * usual
-    if declared.kind == "point_mass":
-        found |= np.isin(values, declared.interval)
-        found[counts.argmax()] |= not found.any() and counts.max() > 1
-    found[np.argsort(-counts * found, kind="stable")[_MOST_MASSES:]] = False
-    return found
-
-
-def _point_mass(
-    values: Array, reach: Array, exact: Tally, found: Array, declared: Declared
-) -> PointMassOutput | None:
-    """Measure an output with masses at the values `found`, if any. An outermost one is a bound."""
-    if not found.any():
-        return None
-    masses = exact.values[found]
-    low, high = declared.interval
-    if reach[0] < reach[1] and not declared.bounds:
-        low = float(masses[0]) if masses[0] == reach[0] else low
-        high = float(masses[-1]) if masses[-1] == reach[1] else high
-    rest = exact.take(~found)
-    others = values[~np.isin(values, masses)]
-    real = _real(others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high)))
-    sides = zip((low, high), real.overhangs, strict=True)
-    gaps = np.where(np.isin(masses, [low, high]), 1, Z_RANGE * exact.counts[found] / len(values))
-    fields: dict[str, Any] = vars(real) | {
-        "kind": "point_mass",
-        "overhangs": tuple(0.0 if end in masses else length for end, length in sides),
-        "lattice": _rounding(rest, declared.step),
-    }
-    return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist())
-
-
-def _discrete(extremes: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
-    """Measure a discrete output. An end that it finds is opened if `extremes` lie beyond it."""
-    found = measure_discrete(exact, declared.bounds, declared.step, declared.kind == "discrete")
-    if found is None or declared.bounds:
-        return found
-    low, high = found.support
-    least, most = found.spelt(extremes)
-    if low <= least and most <= high:
-        return found
-    bounds = -math.inf if least < low else low, math.inf if most > high else high
-    return measure_discrete(exact, bounds, found.step or None, declared=True)
-
-
-def _angle(exact: Tally, declared: Declared) -> AngleOutput:
-    low, high = declared.interval
-    step = find_step(exact.rows) if declared.step is None else declared.step
-    floor = FLOOR * (high - low) / (2 * math.pi) * _is_tied(exact)
-    return AngleOutput(low, high, step, step or floor, find_lattice(exact, step))
-
-
-def _plain(values: Array, reach: Array, exact: Tally, declared: Declared) -> RealOutput:
-    """Measure an output that is to be real. A kernel would hardly settle on a peak at its wall."""
-    real = _real(values, exact, declared)
-    piled = np.isin(exact.values, declared.interval) & (exact.counts > 1) & (len(exact.values) > 1)
-    peaked = _point_mass(values, reach, exact, piled, declared._replace(step=0.0))
-    return replace(peaked, peak_width=FLOOR * real.map.scale) if peaked and not real.step else real
-
-
 def _inferred(
     values: Array, reach: Array, exact: Tally, declared: Declared, drifts: bool
 ) -> AnyOutput:
@@ -206,18 +66,20 @@ def _inferred(
     found: RealOutput | None = None
     if len(exact.values) > 1 and not drifts:
         # Counts that are known only to be small are still not negative.
-        discrete = _discrete(np.array([values.min(), reach[1]]), exact, declared)
+        discrete = measure_discrete(np.array([values.min(), reach[1]]), exact, declared)
         if discrete and needs_cells(discrete, exact):
             return replace(discrete, allowed=allowed)
-        masses = _masses(exact, declared, rounded=discrete is not None)
-        found = _point_mass(values, reach, exact, masses, declared)
+        masses = find_masses(exact, declared, rounded=discrete is not None)
+        found = measure_point_mass(values, reach, exact, masses, declared)
     if found is None:
-        found = replace(_real(values, exact, declared), lattice=_rounding(exact, declared.step))
-    ends = _found_ends(values, reach)
+        found = replace(
+            measure_real(values, exact, declared), lattice=find_rounding(exact, declared.step)
+        )
+    ends = found_ends(values, reach)
     if drifts:  # it may go anywhere, unless it counts something or has rested on zero
         ends = ends[0] if are_whole(values) or reach[0] == 0 else None, None
     if not declared.bounds and reach[0] < reach[1]:
-        found = _with_ends(found, ends)
+        found = with_ends(found, ends)
     return replace(found, allowed=allowed)
 
 
@@ -226,36 +88,24 @@ def _declared(label: str, values: Array, exact: Tally, declared: Declared) -> An
     kind = declared.kind
     extremes = np.array([values.min(), values.max()])
     if kind == "angle":
-        return _angle(exact, declared)
+        return measure_angle(exact, declared)
     if kind == "real":
-        return _plain(values, extremes, exact, declared)
+        return measure_peaked(values, extremes, exact, declared)
     if declared.labels:
         return rating(exact, declared.labels)
     found: AnyOutput | None = None
     if kind == "discrete":
-        found = _discrete(extremes, exact, declared) if len(exact.values) else None
-        return found or _refuse_as_discrete(label, exact, declared.step)
+        found = measure_discrete(extremes, exact, declared) if len(exact.values) else None
+        return found or refuse_as_discrete(label, exact, declared.step)
     if len(exact.values):
-        found = _point_mass(values, extremes, exact, _masses(exact, declared, True), declared)
+        found = measure_point_mass(
+            values, extremes, exact, find_masses(exact, declared, True), declared
+        )
     if found is None:
         raise ValueError(
             f"{label} is of the kind 'point_mass', but no value repeats or lies on a bound"
         )
     return found
-
-
-def _refuse_as_discrete(label: str, exact: Tally, step: float | None) -> NoReturn:
-    if not step or not len(exact.values):
-        raise ValueError(
-            f"{label} is of the kind 'discrete', but its values have no common step and hardly "
-            "repeat; round them, or give it the kind 'real'"
-        )
-    multiples = (exact.values - exact.values[exact.counts.argmax()]) / step
-    off = exact.values[np.abs(multiples - np.round(multiples)).argmax()]
-    raise ValueError(
-        f"{label} is of the kind 'discrete' with a resolution of {step:g}, but has the value "
-        f"{float(off)!r}, which is off that step; round it, or correct the resolution"
-    )
 
 
 def _with_floors(columns: list[AnyOutput], y: Table, values: Array) -> list[AnyOutput]:
@@ -306,6 +156,23 @@ def fit_outputs(
         columns.append(_declared(y.column_label(j), known, tally, entry))
     dtypes = [y.dtypes[j].name if j in y.dtypes else "" for j in range(len(columns))]
     return Outputs(_with_floors(columns, y, values), y.names, y.flat, None, y.library, dtypes)
+
+
+def with_walls(outputs: Outputs, z: Array, drifting: Collection[int]) -> Outputs:
+    """Return the outputs with a wall at each inferred end that their values z (n, D) press on."""
+    columns = list(outputs.columns)
+    tolerated = min(_MOST_SPILLED[0] * len(columns) ** 2, _MOST_SPILLED[1])
+    for j, column in enumerate(columns):
+        if not isinstance(column, RealOutput) or None not in column.overhangs or j in drifting:
+            continue
+        overhangs = list(column.overhangs)
+        for side, end in enumerate([column.low, column.high]):
+            if end is not None and overhangs[side] is None:
+                distances = np.abs(z[:, j] - column.forward(np.array(end))[0])
+                spilled = FAMILIES["gaussian"].cdf(-distances / _SPILL_BANDWIDTH).mean()
+                overhangs[side] = column.spread_width / 2 if spilled > tolerated else None
+        columns[j] = replace(column, overhangs=tuple(overhangs))
+    return replace(outputs, columns=columns)
 
 
 def wild_limits(outputs: Outputs, y: Array) -> Array:

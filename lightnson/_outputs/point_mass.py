@@ -1,21 +1,30 @@
 """An output with a density, and a probability on each of a few exact values."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
 
-from .real import RealOutput
+from .base import FLOOR, Declared
+from .lattice import Tally, find_rounding
+from .real import RealOutput, measure_real
 
 Z_RANGE = 3.0  # about the stretch of z that the values fill; a mass gets its share of it
 _LEAST_SLOPE = 0.05
 _CLEARANCE = 1e-5  # times 1 + |z|: other values stay so far from a mass's cell, even in float32
 _SAME = 1e-7  # float32's rounding, as a share of a value
 _MOST_SAME = 1e-5  # as a share of the scale
+# A common value is modelled as a mass if it has this share of the rows. Among rounded values, it
+# must also stand out from so many neighbours on each side by this ratio.
+_LEAST_MASS_SHARE = 0.003
+_MASS_NEIGHBOURS = 5
+_MASS_RATIO = 5
+_MOST_MASSES = 128
 
 
 @dataclass(frozen=True)
@@ -149,3 +158,54 @@ class PointMassOutput(RealOutput):
         if self.floored:
             return None
         return np.where(self._mass_at(y)[1], np.nan, self.map.forward(y)[0])
+
+
+def find_masses(tally: Tally, declared: Declared, rounded: bool) -> Array:
+    """Return which values are masses."""
+    values, counts, common = tally
+    found = common & (counts >= _LEAST_MASS_SHARE * counts.sum())
+    if rounded:
+        padded = np.pad(counts, _MASS_NEIGHBOURS, constant_values=1)
+        near = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MASS_NEIGHBOURS + 1)
+        doubted = declared.kind == "auto"  # then chance must not explain it either
+        usual = np.median(near, axis=1) + 1 if doubted else np.quantile(near, 0.25, axis=1)
+        found &= counts >= _MASS_RATIO * usual
+    if declared.kind == "point_mass":
+        found |= np.isin(values, declared.interval)
+        found[counts.argmax()] |= not found.any() and counts.max() > 1
+    found[np.argsort(-counts * found, kind="stable")[_MOST_MASSES:]] = False
+    return found
+
+
+def measure_point_mass(
+    values: Array, reach: Array, exact: Tally, found: Array, declared: Declared
+) -> PointMassOutput | None:
+    """Measure an output with masses at the values `found`, if any. An outermost one is a bound."""
+    if not found.any():
+        return None
+    masses = exact.values[found]
+    low, high = declared.interval
+    if reach[0] < reach[1] and not declared.bounds:
+        low = float(masses[0]) if masses[0] == reach[0] else low
+        high = float(masses[-1]) if masses[-1] == reach[1] else high
+    rest = exact.take(~found)
+    others = values[~np.isin(values, masses)]
+    real = measure_real(
+        others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high))
+    )
+    sides = zip((low, high), real.overhangs, strict=True)
+    gaps = np.where(np.isin(masses, [low, high]), 1, Z_RANGE * exact.counts[found] / len(values))
+    fields: dict[str, Any] = vars(real) | {
+        "kind": "point_mass",
+        "overhangs": tuple(0.0 if end in masses else length for end, length in sides),
+        "lattice": find_rounding(rest, declared.step),
+    }
+    return PointMassOutput(**fields, masses=masses.tolist(), gaps=gaps.tolist())
+
+
+def measure_peaked(values: Array, reach: Array, exact: Tally, declared: Declared) -> RealOutput:
+    """Measure an output that is to be real. A kernel would hardly settle on a peak at its wall."""
+    real = measure_real(values, exact, declared)
+    piled = np.isin(exact.values, declared.interval) & (exact.counts > 1) & (len(exact.values) > 1)
+    peaked = measure_point_mass(values, reach, exact, piled, declared._replace(step=0.0))
+    return replace(peaked, peak_width=FLOOR * real.map.scale) if peaked and not real.step else real

@@ -1,18 +1,23 @@
 """An output that is a real number, perhaps bounded or rounded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from lightnson._tables.between import open_ends
+from lightnson._tables.scaling import MANY_ROWS, blended_median, location_and_scale
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import LINE, REAL_LINE, Domain
 
-from .base import Output
-from .lattice import Lattice
+from .base import FLOOR, Declared, Output, is_tied
+from .lattice import Lattice, Tally, find_step
 from .maps import OutputMap
+
+# Shares and percentages end here, if the values come as near as their highest ones are spread.
+_CEILINGS = 1.0, 100.0
+_HIGHEST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -113,3 +118,43 @@ class RealOutput(Output):
         below = np.maximum(y - self.spread_width / 2, low)
         above = np.minimum(y + self.spread_width / 2, high)
         return below + (above - below) * rng.random(len(y))
+
+
+def measure_real(values: Array, exact: Tally, declared: Declared) -> RealOutput:
+    """Measure a real output. Where a kernel could collapse, its values get a width to spread over.
+
+    `values` include a typical one for each range.
+    """
+    low, high = declared.interval
+    centre = blended_median(values)
+    _, scale = location_and_scale(values)
+    step = declared.step
+    if step is None:
+        step = find_step(exact.rows) if scale and len(exact.values) else 0.0
+    constant = not scale
+    if constant:
+        scale = step or min(abs(centre) or 1.0, high - low)
+    room = np.array([exact.values.min(initial=high) - low, high - exact.values.max(initial=low)])
+    spread_width = step or FLOOR * scale * (constant or is_tied(exact))
+    overhangs = np.fmax(spread_width / 2 - room, 0).tolist()
+    ends = [end if math.isfinite(end) else None for end in (low, high)]
+    return RealOutput(
+        OutputMap(centre, scale), step, float(spread_width), ends[0], ends[1], tuple(overhangs)
+    )
+
+
+def found_ends(values: Array, reach: Array) -> tuple[float | None, float | None]:
+    """Return the ends that the values suggest. `reach` is how far they and their ranges go."""
+    if reach[0] < 0:
+        return None, (0.0 if reach[1] <= 0 else None)
+    highest = np.sort(values)[-max(MANY_ROWS, int(_HIGHEST_SHARE * len(values))) :]
+    return 0.0, next((end for end in _CEILINGS if 0 <= end - reach[1] <= np.ptp(highest)), None)
+
+
+def with_ends(output: RealOutput, ends: tuple[float | None, float | None]) -> RealOutput:
+    """Return the output with these ends where it has none. They get no wall yet."""
+    own = output.low, output.high
+    low, high = (end if known is None else known for known, end in zip(own, ends, strict=True))
+    sides = zip(own, output.overhangs, strict=True)
+    overhangs = tuple(None if known is None else length for known, length in sides)
+    return replace(output, low=low, high=high, overhangs=overhangs)

@@ -8,11 +8,11 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._tables.between import refuse_unordered_ranges
-from lightnson._tables.labels import find_labels, has_labels
+from lightnson._tables.labels import Coder, find_labels, has_labels
 from lightnson._tables.table import Dtype, Table, holds_numbers
 from lightnson.backends.arrays import Array
 
-from .measuring import Declared
+from .base import Declared
 from .outputs import KINDS, Outputs
 
 _AS_GOOD_AS_INFINITE = 1e300  # a bound beyond this, such as the largest float, is an open end
@@ -97,14 +97,16 @@ def _with_labels(y: Table, j: int, declared: Declared) -> Declared:
     return Declared("discrete" if kind == "discrete" else "category", None, None, labels)
 
 
-def read_declared(params: Mapping[str, Any], y: Table) -> list[Declared]:
-    """Check `output_kinds`, `bounds` and `resolution` against the outputs."""
+def read_specified(
+    y: Table, output_kinds: Any, bounds: Any, resolution: Any
+) -> tuple[Table, list[Declared]]:
+    """Check these arguments against the outputs. Return those with codes, and what is declared."""
     names = y.names_or("y")
     labelled = [has_labels(y, j) for j in range(len(names))]
-    kinds = read_kinds(params["output_kinds"], names, labelled)
-    intervals = read_bounds(params["bounds"], names)
-    bounded = _by_output("bounds", params["bounds"] or {}, names)
-    steps = read_resolution(params["resolution"], names)
+    kinds = read_kinds(output_kinds, names, labelled)
+    intervals = read_bounds(bounds, names)
+    bounded = _by_output("bounds", bounds or {}, names)
+    steps = read_resolution(resolution, names)
     result = []
     for j, (kind, interval, step) in enumerate(zip(kinds, intervals, steps, strict=True)):
         if kind == "angle" and not np.isfinite(interval).all():
@@ -114,10 +116,12 @@ def read_declared(params: Mapping[str, Any], y: Table) -> list[Declared]:
             )
         result.append(_with_labels(y, j, Declared(kind, interval if j in bounded else None, step)))
     refuse_unordered_ranges({y.column_label(j): result[j].kind for j in y.ranges})
-    return result
+    y = Coder([entry.labels for entry in result])(y)
+    _refuse_out_of_bounds(y, intervals)
+    return y, result
 
 
-def refuse_out_of_bounds(y: Table, bounds: Sequence[tuple[float, float]]) -> None:
+def _refuse_out_of_bounds(y: Table, bounds: Sequence[tuple[float, float]]) -> None:
     """Raise if an exact value lies outside its bounds."""
     for j, (low, high) in enumerate(bounds):
         if math.isinf(low) and math.isinf(high):
@@ -141,7 +145,7 @@ def check_values(y: Table, outputs: Outputs, used: Array) -> None:
     """
     columns = outputs.columns
     refuse_unordered_ranges({y.column_label(j): columns[j].kind for j in y.ranges})
-    refuse_out_of_bounds(y, [column.declared_bounds for column in columns])
+    _refuse_out_of_bounds(y, [column.declared_bounds for column in columns])
     unforeseen: dict[int, str] = {}
     for rows in y.blocks():
         for j, (column, values) in enumerate(zip(columns, y.exact_numbers(rows).T, strict=True)):

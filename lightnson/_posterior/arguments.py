@@ -8,6 +8,7 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._outputs.base import Output
+from lightnson._outputs.outputs import Kinds
 from lightnson._tables import frames
 from lightnson._tables.between import Between, ends_of, has_ranges, outside, overlap
 from lightnson._tables.categories import NEW
@@ -16,7 +17,6 @@ from lightnson._tables.reading import as_array, by_name, column_labels, read, re
 from lightnson._tables.table import Table
 from lightnson.backends.arrays import Array
 
-from .kinds import Kinds
 from .queries import Query
 
 

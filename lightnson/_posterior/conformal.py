@@ -23,14 +23,12 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.cloud import Cloud
-from lightnson._estimators.ensemble import Ensemble
 from lightnson._inference.points import PointSet
 from lightnson.backends.arrays import Array
 
 from . import densities
 from .calibration import Calibration
 from .densities import own_chance, probabilities
-from .kinds import Kinds
 from .queries import Query
 from .summaries import quantiles
 
@@ -184,7 +182,7 @@ def _each_block(query: Query, columns: Sequence[int]) -> Iterator[tuple[slice, K
     """Yield blocks of rows, with the knots (rows, columns) of their marginals."""
     query = _fixed(query)
     units = np.array([query.model.outputs.columns[j].map.scale for j in columns])
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
     step = max(_KNOTS_AT_ONCE // (len(LEVELS) * len(columns)), 1)
     for start in range(0, len(query.x), step):
         rows = slice(start, start + step)
@@ -203,7 +201,7 @@ def output_scores(query: Query, y: Array) -> Array:
 
     A category has its `class_scores`.
     """
-    kinds = Kinds.of(query, range(y.shape[1]))
+    kinds = query.kinds(range(y.shape[1]))
     scores = np.empty(y.shape)
     for rows, knots in _each_block(query, range(y.shape[1])):
         values = y[rows].copy()
@@ -223,7 +221,7 @@ def class_scores(query: Query, output: int, codes: Array) -> Array:
 
 def output_values(query: Query, columns: Sequence[int], scores: Array, out: Array) -> Array:
     """Fill out (n, k, columns) with each row's values for the scores (k, columns)."""
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
     for rows, knots in _each_block(query, columns):
         values = np.stack([knots.value(score) for score in scores], axis=1)
         for i, angle in kinds.angles.items():
@@ -247,11 +245,11 @@ def density_scores(query: Query, columns: Sequence[int], y: Array) -> Array:
     return densities.among_draws(_fixed(query), columns, y.T, _surprise_score)
 
 
-def calibrated(query: Query, y: Array) -> Ensemble:
-    """Return the query's model with the scores of its rows, whose outputs are y (n, D)."""
+def calibrate(query: Query, y: Array) -> Calibration:
+    """Return the scores of a query's rows, whose outputs are y (n, D)."""
     model = query.model
     columns = range(y.shape[1])
-    for row, j in np.argwhere(Kinds.of(query, columns).refused(y))[:1]:
+    for row, j in np.argwhere(query.kinds(columns).refused(y))[:1]:
         raise ValueError(
             f"y has {model.output_names[j]!r} = {y[row, j]:g}, "
             f"{model.outputs.columns[j].objection}, so no set could cover it. "
@@ -260,7 +258,7 @@ def calibrated(query: Query, y: Array) -> Ensemble:
     complete = ~np.isnan(y).any(axis=1)
     density = np.full(len(y), np.nan)
     density[complete] = density_scores(query.take(complete), columns, y[complete])
-    return replace(model, calibration=Calibration(output_scores(query, y), density))
+    return Calibration(output_scores(query, y), density)
 
 
 def _calibration(query: Query) -> Calibration:
@@ -304,13 +302,13 @@ def interval(query: Query, out: Array, columns: Sequence[int], level: float, joi
     boxes = [box(_complete_scores(query, group, level), level) for group in groups]
     corners = np.hstack(boxes).take(np.searchsorted(ordered, columns), axis=1, mode="clip")
     output_values(query, columns, corners, out)
-    return np.clip(out, *Kinds.of(query, columns).bounds, out=out)
+    return np.clip(out, *query.kinds(columns).bounds, out=out)
 
 
 def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the least level (n,) whose conformal region holds each row of y (n, columns)."""
     every = _calibration(query).density
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
     complete = not np.isnan(y).any()
     if complete and len(columns) == 1 and kinds.categories:
         scores = _complete_scores(query, columns, 0.5)[:, 0]

@@ -9,10 +9,10 @@ from lightnson._inference import modes
 from lightnson._inference.components import at_row
 from lightnson._inference.modes import beams
 from lightnson._inference.weights import gather
+from lightnson._outputs.outputs import Kinds
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from .kinds import Kinds
 from .queries import Chunk, Query
 
 # A row's search starts from the densest few of some points of its cloud, and of all its beams.

@@ -53,7 +53,7 @@ def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | Non
     _, n, n_points = y.shape
     n_outputs = len(query.model.outputs)
     result = np.empty((n, n_points))
-    widest = max(len(member.layout.predicted_rows) for member in query.model.members)
+    widest = max(len(layout.predicted_rows) for layout in query.model.layouts)
     rows_that_fit = _CELLS // max(n_outputs * n_points, widest)
     size = int(np.clip(rows_that_fit // BATCH, 1, _MOST_BATCHES)) * BATCH
     with query.watching_weights() as report:

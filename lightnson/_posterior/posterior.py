@@ -11,22 +11,22 @@ from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._base.cloud import Cloud
 from lightnson._base.limits import refuse_large
-from lightnson._graphs.graph import describe
+from lightnson._graphs.graph import describe, structure_of
 from lightnson._graphs.mixture import KernelMixture
 from lightnson._inference.components import joint_kernels, to_host
 from lightnson._outputs import writing
+from lightnson._outputs.outputs import Kinds
 from lightnson._tables.between import Between, refuse_unordered_ranges
 from lightnson._tables.frames import wrap
 from lightnson._tables.reading import by_name, column_labels
-from lightnson._tables.support import extrapolated
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.families import FAMILIES
 
 from . import arguments, decisions, densities, sampling, scores
 from . import conformal as conformal_sets
 from .arguments import with_evidence
 from .decisions import least_risk
-from .kinds import Kinds
 from .pickling import pack_query, unpack_query
 from .queries import Query
 from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantiles, summarise
@@ -35,7 +35,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 
 class Posterior:
-    """The distribution p(y | x) for n rows of inputs, from `NSON.posterior`.
+    """The distribution p(y | x) for n rows, from `NSON.posterior` or `Head.posterior`.
 
     It is immutable, and computes nothing until it is asked. Results are in the user's units and
     keep their axis of D outputs. A label that is a number stands in them as itself, and other
@@ -86,7 +86,7 @@ class Posterior:
     @property
     def extrapolated(self) -> NDArray[np.bool_]:
         """For each row, whether an input lies far outside what `fit` saw, or is a new level."""
-        return extrapolated(self._query.model.inputs, self._query.x)
+        return self._query.model.extrapolated(self._query.x)
 
     @property
     def effective_sample_size(self) -> Floats:
@@ -394,21 +394,22 @@ class Posterior:
         """
         query = self._query
         model = query.model
-        if checks.integer("member", member, 0) >= len(model.members):
-            raise ValueError(f"member must be below {len(model.members)}, got {member}")
-        chosen = model.members[member]
-        named = describe(chosen.structure, model.outputs.labels, model.node_names).nodes
+        if checks.integer("member", member, 0) >= len(model.layouts):
+            raise ValueError(f"member must be below {len(model.layouts)}, got {member}")
+        chosen = model.layouts[member]
+        named = describe(structure_of(chosen), model.outputs.labels, model.node_names).nodes
         output = node
         if isinstance(node, str) and node in named:
             output = named[node][0]
         elif checks.is_integer(node):  # it counts among this posterior's outputs
             output = self.output_names[checks.position("node", node, self.output_names)]
-        index = chosen.layout.node_of[checks.position("node", output, model.output_names)]
+        index = chosen.node_of[checks.position("node", output, model.output_names)]
         with threads.serial_blas():
-            components = query.predictor.components(query.x, 1, stand_ins=False)
+            components = query.predictor(query.x, 1, False)
             (component,) = to_host(query.backend, [components[member]])
             parameters = joint_kernels(component, index)
-        return KernelMixture(*parameters, kernel=chosen.recipe.kernel, backend=query.backend.name)
+        (kernel,) = (name for name, family in FAMILIES.items() if family.code == chosen.family.code)
+        return KernelMixture(*parameters, kernel=kernel, backend=query.backend.name)
 
     @property
     def _given(self) -> Array:
@@ -441,7 +442,7 @@ class Posterior:
 
     @property
     def _kinds(self) -> Kinds:
-        return Kinds.of(self._query, self._columns)
+        return self._query.kinds(self._columns)
 
     def _repeated_for(self, values: Array) -> "Posterior":
         """Return the posterior, with its one row repeated if these values have several."""

@@ -1,27 +1,30 @@
 """Runs a question over many rows: in chunks, on threads, with progress, on the right engine."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from lightnson._base import checks
 from lightnson._base.checks import warn
 from lightnson._base.limits import refuse_large
 from lightnson._base.progress import progress
-from lightnson._estimators.ensemble import Ensemble, Predictor
 from lightnson._inference import exact
 from lightnson._inference.components import BATCH, Component, to_host
 from lightnson._inference.particles import ParticleEngine
 from lightnson._inference.points import PointSet
-from lightnson._outputs.outputs import FARTHEST_Z
-from lightnson._tables.support import needs_stand_ins
+from lightnson._outputs.outputs import Kinds, Outputs
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Backend
+
+from .calibration import Calibration
 
 MOST_POINTS = 1 << 20
 # Pairs of a model's size, as the most kernel terms in one draw, and the points that it gets.
@@ -30,6 +33,52 @@ _LEAST_POINTS = 64
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
 _WEAK = 30  # fewer effective particles earn a warning
+
+
+# It takes some rows, the multiple of rows that a network must see, and whether they are in doubt.
+Predict: TypeAlias = Callable[[Array, int, bool], list[Component]]
+
+
+class Provider(ABC):
+    """Gives the engines a weighted mixture of graphs for each row x, whatever those rows hold."""
+
+    kind: ClassVar[str]  # its name in a pickle
+    outputs: Outputs
+    node_names: Mapping[str, tuple[int, ...]]
+    weights: Sequence[float] = (1.0,)
+    calibration: Calibration | None = None
+
+    @property
+    @abstractmethod
+    def layouts(self) -> Sequence[Layout]:
+        """A graph for each of the weights."""
+
+    @abstractmethod
+    def predictor(self, backend: Backend, x: Array) -> Predict:
+        """Return what turns any of these rows into components on the device."""
+
+    def in_doubt(self, x: Array) -> Array:
+        """Return which rows have more components than there are graphs."""
+        return np.zeros(len(x), bool)
+
+    def extrapolated(self, x: Array) -> Array:
+        """Return which rows lie far outside what the parameters were learned from."""
+        return np.zeros(len(x), bool)
+
+    @cached_property
+    def cache(self) -> dict[str, Any]:
+        """What one query works out that the next can use. It is never saved."""
+        return {}
+
+    @property
+    def dtype(self) -> str:
+        """The graphs' float type."""
+        return self.layouts[0].dtype.name
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs' names, made up where the user gave none."""
+        return self.outputs.output_names
 
 
 class Chunk(NamedTuple):
@@ -49,14 +98,36 @@ def power_of_two(size: float) -> int:
 class Query:
     """What a posterior is about, and how precisely it is asked."""
 
-    model: Ensemble
+    model: Provider
     backend: Backend
-    x: Array  # (n, C) compact inputs
+    x: Array  # (n, C) what the provider reads: compact inputs, or θ
     known: Array | None  # (D, n) in the user's units, NaN where not given
     tol: float | None
     points: PointSet
     verbose: bool | None
     ranges: Array | None = None  # (2, D, n) in which outputs are known to lie, or NaN
+
+    @classmethod
+    def of(
+        cls,
+        model: Provider,
+        backend: Backend,
+        x: Array,
+        tol: float | None,
+        random_state: checks.Seed,
+        verbose: bool | None,
+    ) -> "Query":
+        """Check the user's arguments, and return a query with no evidence."""
+        tol = None if tol is None else checks.number("tol", tol, 0)
+        seed = int(checks.generator(random_state).integers(2**32))
+        points = model.cache.get("points")
+        if points is None or points.seed != seed:
+            points = model.cache["points"] = PointSet(len(model.outputs), seed)
+        return cls(model, backend, x, None, tol, points, verbose)
+
+    def kinds(self, columns: Sequence[int]) -> Kinds:
+        """Return what summarises some of the outputs."""
+        return Kinds([self.model.outputs.columns[j] for j in columns])
 
     def take(self, rows: Array | slice) -> "Query":
         """Return the query about some of its rows."""
@@ -71,7 +142,7 @@ class Query:
             size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), _LEAST_POINTS)
             refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
-            layouts = [member.layout for member in self.model.members]
+            layouts = self.model.layouts
             member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
             terms = np.dot(self.model.weights, member_terms)
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
@@ -84,14 +155,14 @@ class Query:
         return self.engine._replace(size=max(self.engine.size, power_of_two(least)))
 
     @cached_property
-    def predictor(self) -> Predictor:
+    def predictor(self) -> Predict:
         """The model on the backend's device."""
-        return Predictor(self.backend, self.model, self.x)
+        return self.model.predictor(self.backend, self.x)
 
     @cached_property
     def exact_rows(self) -> Array:
         """Which rows the exact engine answers."""
-        layouts = [member.layout for member in self.model.members]
+        layouts = self.model.layouts
         with_edges = [layout for layout in layouts if any(node.parents for node in layout.nodes)]
         few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
         affordable = few_kernels or (self.tol is not None and self.tol < _TIGHT_TOL)
@@ -112,11 +183,7 @@ class Query:
 
     def to_model(self, y: Array) -> tuple[Array, Array]:
         """Return z in the model's float type, and log dz/dy, for y (D, ...)."""
-        z, log_slope = np.empty((2, *y.shape))
-        with np.errstate(over="ignore"):
-            for j, column in enumerate(self.model.outputs.columns):
-                z[j], log_slope[j] = column.scored(y[j])
-        return np.clip(z, -FARTHEST_Z, FARTHEST_Z).astype(self.model.dtype), log_slope
+        return self.model.outputs.scored(y, self.model.dtype)
 
     def to_user(self, z: Array, columns: Sequence[int], rows: Array) -> Array:
         """Return y (rows, columns, M) for points z (D, rows, M), with known outputs as given.
@@ -173,7 +240,7 @@ class Query:
         if not len(rows):
             return
         predictor = self.predictor
-        in_doubt = needs_stand_ins(self.model.inputs, self.x[rows])
+        in_doubt = self.model.in_doubt(self.x[rows])
         batch = device_rows or BATCH
         # Rows with stand-ins have many components, so they never come in a device's large batches.
         groups = (rows[~in_doubt], False, batch), (rows[in_doubt], True, BATCH)
@@ -186,7 +253,7 @@ class Query:
 
             def run(task: tuple[Array, bool, int]) -> None:
                 part, stand_ins, batch = task
-                components = predictor.components(
+                components = predictor(
                     self.x[part], batch if backend.rounds_by_batch else 1, stand_ins
                 )
                 has_ranges = self.ranges is not None and not np.isnan(self.ranges[..., part]).all()

@@ -26,7 +26,6 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .kinds import Kinds
 from .queries import Chunk, Query, power_of_two
 from .summaries import from_clouds
 
@@ -79,8 +78,8 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
     known = query.given_mask
     upstream = np.zeros(len(query.x), bool)  # rows with evidence that runs against the arrows
     if query.informed.any():
-        for member in query.model.members:
-            upstream |= depends_on_hidden(member.layout, known, query.informed)
+        for layout in query.model.layouts:
+            upstream |= depends_on_hidden(layout, known, query.informed)
 
     def forward(chunk: Chunk) -> None:
         step = max(_CELLS // chunk.given.size, _LEAST_DRAWS_PER_CALL)
@@ -124,7 +123,7 @@ def sample(query: Query, columns: Sequence[int], n: int, rng: "np.random.Generat
 def _likeliest(query: Query) -> Array:
     """Return each output's median or likeliest class, (n, D), from one cloud for each row."""
     columns = range(len(query.model.outputs))
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
 
     def summary(rows: Array, cloud: Cloud) -> Array:
         medians = kinds.quantile(cloud, np.array([0.5]))[..., 0, :]

@@ -8,10 +8,10 @@ import numpy as np
 
 from lightnson._base.cloud import Cloud
 from lightnson._inference.exact import Marginal, exact_crps
+from lightnson._outputs.outputs import Kinds
 from lightnson.backends.arrays import Array
 
 from . import densities
-from .kinds import Kinds
 from .queries import Query
 from .summaries import from_clouds, points_for_box, points_for_tail, summarise
 
@@ -25,7 +25,7 @@ _N_JOINT = 2  # the energy score, and whether the box holds the row
 
 def crps(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return E|Y - y| - E|Y - Y'| / 2 for each cell of y (n, columns)."""
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
     return summarise(
         query,
         np.empty(y.shape),
@@ -42,9 +42,7 @@ def energy_score(query: Query, columns: Sequence[int], y: Array, scale: Array) -
         return crps(query, columns, y)[:, 0] / scale
 
     def of_cloud(rows: Array, cloud: Cloud) -> Array:
-        return cloud_energy_score(
-            Kinds.of(query, columns), cloud, y[rows], scale, query.points.seed
-        )
+        return cloud_energy_score(query.kinds(columns), cloud, y[rows], scale, query.points.seed)
 
     rows = np.flatnonzero(~np.isnan(y).all(axis=1))
     return from_clouds(query, np.full(len(y), np.nan), columns, of_cloud, rows)
@@ -160,7 +158,7 @@ def _root_mean_square(values: Array) -> float:
 
 def evaluate(query: Query, y: Array, level: float) -> dict[str, Any]:
     """Return the measures' means over y (n, D), of which every row has some outputs."""
-    kinds = Kinds.of(query, range(y.shape[1]))
+    kinds = query.kinds(range(y.shape[1]))
     by_output, joint = _measure(query, _Judge(kinds, y, level, query.points.seed))
     mean, crps, lower, upper = np.moveaxis(by_output, 1, 0)
     energy, in_box = joint.T

@@ -13,7 +13,6 @@ from lightnson._inference.particles import ParticleEngine
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from .kinds import Kinds
 from .queries import Chunk, Query
 
 _DEFAULT_EXACT_TOL = 1e-3
@@ -128,7 +127,7 @@ def from_clouds(
 
     has_evidence = query.informed[:, rows].any(axis=0)
     query.each_chunk(without_evidence, rows[~has_evidence], device_rows=backend.summary_rows)
-    plain = on_device and query.model.members[0].layout.plain  # walls need dequantising
+    plain = on_device and query.model.layouts[0].plain  # walls need dequantising
     with query.watching_weights() as report:
         device_rows = backend.evidence_rows if plain else 0
         query.each_chunk(with_evidence, rows[has_evidence], device_rows=device_rows)
@@ -166,7 +165,7 @@ def summarise(
 
 def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -> Array:
     """Fill out (n, levels, columns) with each output's quantiles."""
-    kinds = Kinds.of(query, columns)
+    kinds = query.kinds(columns)
     smallest_tail = np.minimum(levels, 1 - levels).min(initial=0.5)
     return summarise(
         query,

@@ -57,7 +57,7 @@ class Batch(NamedTuple):
     weights: Array  # (n,)
 
 
-class Head(NamedTuple):
+class OutputLayer(NamedTuple):
     """The output layer's inputs for a batch, or the gradients with respect to them."""
 
     hidden: Array  # (H, n)
@@ -318,7 +318,9 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
+    def head(
+        self, layout: Layout, head: OutputLayer, y: Array, row_weights: Array, out: OutputLayer
+    ) -> Array:
         """Return Σ row_weights · log p(y) for y (D, n), and write its gradient to `out`."""
 
     @abstractmethod

@@ -19,8 +19,8 @@ from .protocol import (
     Conditional,
     Connection,
     Filter,
-    Head,
     Noise,
+    OutputLayer,
     Step,
     Waves,
 )
@@ -258,7 +258,9 @@ class ReferenceBackend(Backend):
                 if log_prob is not None:
                     log_prob[output] = np.where(missing, log_mass, term)
 
-    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> float:
+    def head(
+        self, layout: Layout, head: OutputLayer, y: Array, row_weights: Array, out: OutputLayer
+    ) -> float:
         theta = Theta(head.bias, head.weights @ head.hidden, head.offset)
         if head.local is not None:
             theta.predicted[:] += head.local

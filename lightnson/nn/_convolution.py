@@ -16,7 +16,7 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Filter
 
-from ._layers import MLP, Layer, Masks
+from ._layers import DenseLayers, Layer, Masks
 from ._periodic import Periodic
 
 _FIRST_BIAS_RANGE = 2.0  # it spreads the channels' bends over a standardised cell's values
@@ -116,7 +116,7 @@ class GridEncoder:
             append((0, 1) if dilations else (-1, 0, 1), 2)  # some layers' taps must overlap
         self._layers = layers
         n_summary = n_channels * math.prod(layers[-1].result_shape)
-        self._mlp = MLP(len(others) + n_summary, hidden, embedding)
+        self._mlp = DenseLayers(len(others) + n_summary, hidden, embedding)
 
     @property
     def width(self) -> int:

@@ -122,7 +122,7 @@ def _bias(layer: int) -> str:
 
 
 @dataclass(frozen=True)
-class MLP:
+class DenseLayers:
     """An `Encoder` of dense layers. With no layers, it passes the features on."""
 
     n_features: int

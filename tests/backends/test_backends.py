@@ -20,7 +20,7 @@ from lightnson.backends.cpu import conditional
 from lightnson.backends.curves import Curves, Skew, Taper
 from lightnson.backends.protocol import Noise
 from lightnson.nn._layers import Masks, dropout_pool
-from lightnson.nn._optimizer import AdamW
+from lightnson.nn._optimizer import FlatAdamW
 
 
 def inputs(seed, n):
@@ -233,7 +233,7 @@ def test_update_is_adamw_with_clipping_and_averaging(backend):
     rng = np.random.default_rng(0)
     start = {"a": rng.normal(size=45), "b": rng.normal(size=(2, 3))}
     ops = get_backend(backend)
-    optimizer = AdamW(ops, start, {"a": (1.0, 0.1), "b": (0.5, 0.0)}, 5.0, 2)
+    optimizer = FlatAdamW(ops, start, {"a": (1.0, 0.1), "b": (0.5, 0.0)}, 5.0, 2)
     rates, decays = np.repeat([[0.01, 0.005], [0.1, 0.0]], [45, 6], axis=1)
     values = average = np.concatenate([start["a"], start["b"].ravel()])
     first = second = 0

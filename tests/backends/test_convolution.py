@@ -3,13 +3,14 @@
 import numpy as np
 import oracles
 import pytest
-from builders import random_structure
+from builders import of_domains, random_structure
 from scipy import ndimage
 
 from lightnson._estimators.recipe import Recipe
+from lightnson._estimators.training.jobs import start_member
 from lightnson._estimators.training.rows import Sample
-from lightnson._head.start import start_member
 from lightnson.backends import get_backend
+from lightnson.backends.domains import REAL_LINE
 from lightnson.backends.protocol import Filter
 from lightnson.nn._convolution import GridEncoder
 from lightnson.nn._features import NO_CELLS, plan_features
@@ -59,7 +60,15 @@ def grid_member(grid, placed, rng, **settings):
     recipe = Recipe(n_kernels=2, kernel="logistic", **defaults | settings)
     features = plan_features(x, [0] * x.shape[1], 0, cells, output_cells)
     sample = Sample(x, rng.normal(size=(60, n_outputs)), np.ones(60))
-    member = start_member(recipe, structure, features, sample, "float64", rng)
+    member = start_member(
+        recipe,
+        structure,
+        features,
+        sample,
+        of_domains([REAL_LINE] * sample.z.shape[1]),
+        "float64",
+        rng,
+    )
     for name, weights in member.weights.items():
         if name.startswith(("readout", "head.weight")):
             weights[:] = rng.normal(0, 0.05, weights.shape)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightnson._base import limits
-from lightnson._estimators.recipe import Recipe, count_parameters
+from lightnson._estimators.recipe import Recipe
 from lightnson._estimators.training.validation import ROWS_AT_ONCE
 from lightnson._graphs.graph import Structure
+from lightnson._head.settings import count_parameters
 from lightnson.backends.domains import Domain
 from lightnson.nn._features import Features
 from lightnson.nn._layers import Encoder

@@ -14,7 +14,7 @@ from lightnson._estimators.member import Member
 from lightnson._estimators.training.jobs import Outcome
 from lightnson._estimators.training.rows import Rows
 from lightnson._estimators.training.validation import Validation, fit_width
-from lightnson._inference.components import draw, ranged
+from lightnson._inference.components import ranged
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
@@ -103,7 +103,7 @@ def weigh(
     distances = None
     if len(members) <= _MOST_PAIRED_MEMBERS:
         n_rows = max(_MOST_DRAWN_CELLS // len(validation.z), _LEAST_DRAWN_ROWS)
-        draws = [draw(backend, member, validation.x[:n_rows], _DRAWS, rng) for member in members]
+        draws = [member.draw(backend, validation.x[:n_rows], _DRAWS, rng) for member in members]
         # A distance means nothing without an order, and exact values do not stand for ranges.
         judged = np.array([domain.ordered for domain in members[0].layout.domains])
         judged &= ~ranged(validation.limits, validation.z.shape).any(axis=1)

@@ -11,10 +11,10 @@ from lightnson._estimators.training.rows import Rows, Sample, draw_sample
 from lightnson._estimators.training.split import Split, default_fraction, split_rows
 from lightnson._estimators.training.validation import Validation, given_rows, hold_out
 from lightnson._graphs.chow_liu import Dependence
-from lightnson._head.linear import Regression, feature_groups, ridge_solver, robust_ridge, whitening
-from lightnson._head.start import latent
+from lightnson._head.linear import ridge_solver, whitening
+from lightnson._head.start import residual_dependence
 from lightnson._outputs.maps import Skew
-from lightnson._outputs.real import RealOutput
+from lightnson._outputs.measuring import with_walls
 from lightnson._tables.scaling import blurred, location_and_scale, quantile
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -36,11 +36,6 @@ _BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 
 _SKEW_ROWS = 4_000
 _LEAST_SKEW_ROWS = 20  # beside an output's masses
-_DEPENDENCE_ROWS = 10_000
-# An inferred end gets a wall if kernels of this width on the rows would spill this share over it.
-# One wall slows the queries of all the outputs, so the share grows with their number, squared.
-_SPILL_BANDWIDTH = 0.2
-_MOST_SPILLED = 1e-4, 0.03  # for one output, and for any number
 
 
 def _candidates(w: Array, widths: Sequence[float]) -> Iterator[Skew]:
@@ -140,7 +135,7 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads:
     eligible = real & [not column.floored for column in columns]
     for drift in rows.inputs.drifts:  # only an affine map moves with a level
         eligible[drift.outputs] = False
-    design = sample.design(rows.inputs.n_levels)
+    design = sample.design(plan_features(sample.x, rows.inputs.n_levels, bins=0)).x
     skews: list[Skew | None] = [None] * len(columns)
     if real.any():
         found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), WIDTHS, n_threads)
@@ -152,24 +147,6 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads:
             widths = WIDTHS if known.all() else WIDTHS_BESIDE_PILES
             (skews[j],) = choose_skews(design[known], w[known, None], [True], widths)
     return replace(rows, outputs=rows.outputs.with_maps(skew=skews))
-
-
-def _with_walls(rows: Rows, z: Array) -> Rows:
-    """Return the rows with a wall at each inferred end that their outputs z (n, D) press on."""
-    drifting = {j for drift in rows.inputs.drifts for j in drift.outputs}
-    columns = list(rows.outputs.columns)
-    tolerated = min(_MOST_SPILLED[0] * len(columns) ** 2, _MOST_SPILLED[1])
-    for j, column in enumerate(columns):
-        if not isinstance(column, RealOutput) or None not in column.overhangs or j in drifting:
-            continue
-        overhangs = list(column.overhangs)
-        for side, end in enumerate([column.low, column.high]):
-            if end is not None and overhangs[side] is None:
-                distances = np.abs(z[:, j] - column.forward(np.array(end))[0])
-                spilled = FAMILIES["gaussian"].cdf(-distances / _SPILL_BANDWIDTH).mean()
-                overhangs[side] = column.spread_width / 2 if spilled > tolerated else None
-        columns[j] = replace(column, overhangs=tuple(overhangs))
-    return replace(rows, outputs=replace(rows.outputs, columns=columns))
 
 
 def shape_of(rows: Rows, sample: Sample) -> Shape:
@@ -209,7 +186,8 @@ def measure(
     if settings.transform:
         rows = _with_skews(rows, split, rng, n_threads)
     sample = draw_sample(rows, split.train, rng)
-    rows = _with_walls(rows, sample.z)
+    drifting = [j for drift in rows.inputs.drifts for j in drift.outputs]
+    rows = replace(rows, outputs=with_walls(rows.outputs, sample.z, drifting))
     validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
 
     dependence = None
@@ -217,11 +195,7 @@ def measure(
         # The graph is learned on what a linear function of x leaves unexplained.
         features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
         first = sample.first(features.size)
-        design = features.expand(first.x, np.float64)
-        loose = latent(first.z, rows.outputs.domains, design, rng)
-        regressions = [Regression.plain(column) for column in loose.T]
-        fits = robust_ridge(design, feature_groups(features), first.weights, regressions, n_threads)
-        residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
-        # With no children, the probability of a range needs no draws.
-        dependence = Dependence(residuals, last=rows.censored)
+        domains = rows.outputs.domains
+        design = first.design(features)
+        dependence = residual_dependence(design, first.z, domains, rows.censored, rng, n_threads)
     return Measured(rows, split, sample, validation, shape_of(rows, sample), dependence)

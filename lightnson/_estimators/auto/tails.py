@@ -14,7 +14,6 @@ import numpy as np
 from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.training.rows import RowBlock, Rows, sample_size, shuffle
 from lightnson._estimators.training.validation import ROWS_AT_ONCE, Scorer, Validation
-from lightnson._inference.components import draw
 from lightnson._outputs.base import Output
 from lightnson._outputs.maps import OutputMap, Taper
 from lightnson._outputs.real import RealOutput
@@ -115,7 +114,7 @@ def _pooled_draws(backend: Backend, model: Ensemble, x: Array, rng: "np.random.G
     # The rows are in random order, so each member takes a stretch of them.
     ends = np.round(np.cumsum([0, *model.weights]) * len(x)).astype(int)
     parts = [
-        draw(backend, member, x[start : min(start + ROWS_AT_ONCE, stop)], count, rng)
+        member.draw(backend, x[start : min(start + ROWS_AT_ONCE, stop)], count, rng)
         for member, (first, stop) in zip(model.members, itertools.pairwise(ends), strict=True)
         for start in range(first, stop, ROWS_AT_ONCE)
     ]
@@ -192,7 +191,7 @@ def with_heavy_tails(model: Ensemble) -> Ensemble:
     if any(member.recipe.kernel == "student_t" for member in model.members):
         return model
     first = model.members[0]
-    twin = first.rebuilt(replace(first.recipe, kernel="student_t"), first.layout.domains)
+    twin = first.rebuilt(replace(first.recipe, kernel="student_t"), model.outputs)
     return replace(
         model,
         members=[*model.members, twin],

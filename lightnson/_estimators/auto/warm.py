@@ -92,7 +92,7 @@ def _continued(
     chosen = {name: settings.fixed[name] for name in settings.fixed.keys() & costs.SCHEDULE}
     most_epochs = _MOST_BLIND_EPOCHS if blind else None
     recipe = costs.scheduled(replace(member.recipe, **chosen), shape, work, chosen, most_epochs)
-    return Member(recipe, member.features, member.layout, member.weights)
+    return Member(recipe, member.features, member.head, member.weights)
 
 
 def continue_ensemble(

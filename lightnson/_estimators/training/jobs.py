@@ -10,10 +10,13 @@ import numpy as np
 from lightnson._estimators.member import Member
 from lightnson._estimators.recipe import Recipe
 from lightnson._graphs.graph import Structure
-from lightnson._head.start import start_member
+from lightnson._head.head import Head
+from lightnson._head.settings import with_views
+from lightnson._outputs.outputs import Outputs
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
+from lightnson.nn._features import Features
 
 from .rows import Rows, Sample
 from .trainer import History, Trainer, run_schedule
@@ -47,15 +50,40 @@ class Outcome(NamedTuple):
     history: History
 
 
+def start_member(
+    recipe: Recipe,
+    structure: Structure,
+    features: Features,
+    sample: Sample,
+    outputs: Outputs,
+    dtype: str,
+    rng: "np.random.Generator",
+    n_threads: int = 1,
+) -> Member:
+    """Return an untrained member, which is a linear model. Its output layer is zero."""
+    nodes = [with_views(node, outputs.domains) for node in structure]
+    sample = sample.first(features.size + max(len(node.parents + node.outputs) for node in nodes))
+    design = sample.design(features)
+    head, path = Head._fitted(recipe, structure, outputs, design, sample.z, dtype, rng, n_threads)
+    encoder = recipe.encoder(features)
+    weights = encoder.initial_weights(rng)
+    weights["head.weight"] = np.zeros((head.n_parameters, encoder.width))
+    weights["head.bias"] = head._bias
+    member = Member(recipe, features, head, weights)
+    if member.readout:
+        weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
+    return member.with_weights(weights | {"path": path[member.path_dims]})
+
+
 def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
     """Return the member that the job begins from: a fitted one, or else a linear model."""
     if isinstance(job.start, Member):
         return job.start
     structure, sample = job.start
     features = sample.features(job.rows, job.recipe.bins, on_grid=job.recipe.channels > 0)
-    domains = job.rows.outputs.domains
+    outputs = job.rows.outputs
     return start_member(
-        job.recipe, structure, features, sample, job.rows.dtype, rng, domains, n_threads
+        job.recipe, structure, features, sample, outputs, job.rows.dtype, rng, n_threads
     )
 
 

@@ -18,16 +18,14 @@ from lightnson._outputs.real import RealOutput
 from lightnson._outputs.specification import (
     check_values,
     read_bounds,
-    read_declared,
     read_kinds,
     read_resolution,
-    refuse_out_of_bounds,
+    read_specified,
 )
 from lightnson._tables.between import open_ends
 from lightnson._tables.categories import NEW, distinct_keys
 from lightnson._tables.drifts import refuse_drifting_ranges
 from lightnson._tables.inputs import Input, Inputs
-from lightnson._tables.labels import Coder
 from lightnson._tables.table import Table
 from lightnson.backends.arrays import Array
 
@@ -65,12 +63,12 @@ def sample_rows(examples: Examples) -> Array:
 
 def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     """Check the settings that concern columns, and measure the columns."""
-    declared = read_declared(params, examples.y)
+    y, declared = read_specified(
+        examples.y, params["output_kinds"], params["bounds"], params["resolution"]
+    )
     categorical = read_categorical(params["categorical"], examples.x)
     cells, output_cells = read_grids(params, examples)
-    y = Coder([entry.labels for entry in declared])(examples.y)
     examples = examples._replace(y=y)
-    refuse_out_of_bounds(y, [entry.interval for entry in declared])
     sample = sample_rows(examples)
     fixed = [
         j

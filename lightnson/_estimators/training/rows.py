@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.cloud import resample
-from lightnson._head.linear import impute
+from lightnson._head.linear import feature_groups
+from lightnson._head.start import Design, completed
 from lightnson._outputs.outputs import Outputs
 from lightnson._tables.drifts import at_central_levels
 from lightnson._tables.inputs import Inputs
@@ -246,9 +247,9 @@ class Sample(NamedTuple):
             output_cells = rows.outputs.grid.by_channel
         return plan_features(self.x, inputs.n_levels, bins, cells, output_cells)
 
-    def design(self, n_levels: list[int]) -> Array:
-        """Return the inputs as a linear model's features, (n, F)."""
-        return plan_features(self.x, n_levels, 0).expand(self.x, np.float64)
+    def design(self, features: Features) -> Design:
+        """Return these features of the inputs, for a linear model."""
+        return Design(features.expand(self.x, np.float64), feature_groups(features), self.weights)
 
 
 def draw_sample(
@@ -267,11 +268,6 @@ def draw_sample(
     z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
     sample = Sample(block.x, z.T, np.full(len(order), len(np.unique(order)) / len(order)))
     if np.isnan(z).any():
-        domains = rows.outputs.domains
-        loose = np.array(
-            [domain.loosen(part, rng) for domain, part in zip(domains, z, strict=True)]
-        )
-        filled = impute(sample.design(n_levels), loose.T, rng).T
-        snapped = [domain.snap(part) for domain, part in zip(domains, filled, strict=True)]
-        return sample._replace(z=np.where(np.isnan(z), snapped, z).T)
+        x = sample.design(plan_features(sample.x, n_levels, 0)).x
+        return sample._replace(z=completed(z.T, rows.outputs.domains, x, rng))
     return sample

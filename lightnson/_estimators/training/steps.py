@@ -19,7 +19,7 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Batch, Draw, Feed, Step, StepInputs
 from lightnson.nn._layers import N_STARTS, Masks, dropout_pool, noise_pool
-from lightnson.nn._optimizer import AdamW
+from lightnson.nn._optimizer import FlatAdamW
 
 from .rows import RowBlock, Rows, shuffle
 
@@ -54,7 +54,7 @@ class Steps:
         self,
         backend: Backend,
         member: Member,
-        optimizer: AdamW,
+        optimizer: FlatAdamW,
         block: Batch,
         batch_size: int,
         rng: "np.random.Generator",

@@ -10,7 +10,7 @@ from lightnson._estimators.member import OWN, SHARED, Member
 from lightnson._estimators.recipe import Recipe
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
-from lightnson.nn._optimizer import AdamW
+from lightnson.nn._optimizer import FlatAdamW
 
 from .rows import Rows
 from .steps import Blocks, Steps
@@ -80,7 +80,7 @@ class Trainer:
         self._backend = backend
         self._start = member
         self._rate = rate_share * recipe.learning_rate
-        self._optimizer = AdamW(
+        self._optimizer = FlatAdamW(
             backend, member.weights, _rates_and_decays(member), _MAX_GRADIENT_NORM, _AVERAGED_STEPS
         )
         self._member = member.on(backend, self._optimizer.weights)

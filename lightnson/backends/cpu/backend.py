@@ -22,8 +22,8 @@ from lightnson.backends.protocol import (
     Connection,
     Feed,
     Filter,
-    Head,
     Noise,
+    OutputLayer,
     StepInputs,
     Waves,
 )
@@ -236,7 +236,9 @@ class CpuBackend(Backend):
         length: Any = padded_length
         return self.full((n_rows, length.py_func(n_columns, like.itemsize)), 0, like.dtype)
 
-    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
+    def head(
+        self, layout: Layout, head: OutputLayer, y: Array, row_weights: Array, out: OutputLayer
+    ) -> Array:
         width, n = head.hidden.shape
         operands = self._operand(width, n, y), self._operand(n, width, y)
         hidden, transposed = self._in_c_order(head.hidden)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Tables, Theta
-from lightnson.backends.protocol import Head
+from lightnson.backends.protocol import OutputLayer
 
 from .access import load
 from .density import make_passes, walk
@@ -34,7 +34,12 @@ class Shards(NamedTuple):
 
 @kernel
 def head(
-    part: Part, tables: Tables, shards: Shards, inputs: Head, points: tuple[Array, Array], out: Head
+    part: Part,
+    tables: Tables,
+    shards: Shards,
+    inputs: OutputLayer,
+    points: tuple[Array, Array],
+    out: OutputLayer,
 ) -> None:
     """Write a part's share of the weighted log density, and its gradient.
 

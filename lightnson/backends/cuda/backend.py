@@ -17,8 +17,8 @@ from lightnson.backends.protocol import (
     Connection,
     Feed,
     Filter,
-    Head,
     Noise,
+    OutputLayer,
     StepInputs,
     Waves,
 )
@@ -257,7 +257,9 @@ class GpuBackend(Backend):
     def _squared_length(self, vector: Array) -> Array:
         return self.xp.dot(vector, vector)
 
-    def head(self, layout: Layout, head: Head, y: Array, row_weights: Array, out: Head) -> Array:
+    def head(
+        self, layout: Layout, head: OutputLayer, y: Array, row_weights: Array, out: OutputLayer
+    ) -> Array:
         theta = Theta(head.bias, self.product(head.weights, head.hidden), head.offset)
         by_predicted = out.local
         if head.local is None:
