@@ -72,9 +72,7 @@ class _Learner:
         self._flow = flow
         self._weights = list(flow.parameters())
         self._averaged_weights = list(self.average.parameters())
-        self._optimizer = torch.optim.AdamW(
-            self._weights, weight_decay=WEIGHT_DECAY, fused=True
-        )
+        self._optimizer = torch.optim.AdamW(self._weights, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step(self, x: torch.Tensor, y: torch.Tensor, rate: float) -> None:
         self._optimizer.param_groups[0]["lr"] = rate

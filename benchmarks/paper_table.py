@@ -33,16 +33,18 @@ def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--kernels", type=int, default=100)
     parser.add_argument("--models", type=int, nargs="+", help="the rows to fit, from 0")
-    parser.add_argument("--headline", action="store_true", help='only +W +B, and add "full"')
+    parser.add_argument("--columns", type=int, nargs="+", help="the columns to fit, from 0")
+    parser.add_argument("--no-inputs", action="store_true", help="model the clean patches alone")
     args = parser.parse_args()
     x, y, x_test, y_test = load_task("patches", args.data)
-    columns = list(COLUMNS)[-1:] if args.headline else list(COLUMNS)
+    inputs, test_inputs = (None, None) if args.no_inputs else (x, x_test)
+    columns = [list(COLUMNS)[i] for i in args.columns or range(len(COLUMNS))]
     common: dict[str, Any] = {"kernel": "gaussian", "n_members": 1, "output_transform": None}
     common |= {"max_epochs": MOST_EPOCHS, "patience": PATIENCE, "random_state": 0}
-    common |= {"backend": args.backend, "verbose": False}
+    common |= {"output_kinds": "real", "backend": args.backend, "verbose": False}
 
     def rows() -> Iterator[list[str]]:
-        for i in args.models or range(5 if args.headline else 4):
+        for i in args.models or range(len(MODELS)):
             name, (graph, form, mixed) = list(MODELS.items())[i]
             model = ln.NSON(
                 graph=graph, bandwidth_form=form, n_kernels=args.kernels if mixed else 1, **common
@@ -50,7 +52,7 @@ def main() -> None:
             scores = []
             for weights, bandwidths in (COLUMNS[column] for column in columns):
                 model.set_params(learn_weights=weights, learn_bandwidths=bandwidths)
-                score = model.fit(x, y).score(x_test, y_test)
+                score = model.fit(inputs, y).score(test_inputs, y_test)
                 epochs = len(model.history_[0]["train"])
                 scores.append(f"{score:.1f} ({epochs}{'†' if epochs == MOST_EPOCHS else ''})")
             yield [name, *scores]

@@ -22,6 +22,9 @@ from lightnson._estimators.training.jobs import start_member
 from lightnson._estimators.training.rows import Sample
 from lightnson._estimators.training.steps import Steps
 from lightnson._graphs.graph import fixed_structure
+from lightnson._outputs.maps import OutputMap
+from lightnson._outputs.outputs import Outputs
+from lightnson._outputs.real import RealOutput
 from lightnson.backends import get_backend, threads
 from lightnson.backends.protocol import Backend, Batch
 from lightnson.nn._features import plan_features
@@ -46,7 +49,9 @@ def problem(shape: str) -> tuple[Member, tuple[Any, Any, Any]]:
     )
     x, y = rng.normal(size=(1000, f)), rng.normal(size=(1000, d))
     features, sample = plan_features(x, [0] * f, 0), Sample(x, y, np.ones(1000))
-    member = start_member(recipe, fixed_structure("chain", d), features, sample, "float32", rng)
+    outputs = Outputs([RealOutput(OutputMap(0.0, 1.0))] * d, None, False)
+    chain = fixed_structure("chain", d)
+    member = start_member(recipe, chain, features, sample, outputs, "float32", rng)
     member.weights["head.weight"][:] = rng.normal(0, 0.02, member.weights["head.weight"].shape)
     batch = x[:BATCH], y[:BATCH].T, np.full(BATCH, 1 / BATCH)
     return member, tuple(np.ascontiguousarray(part, np.float32) for part in batch)
@@ -109,6 +114,26 @@ def time_products(backend: Backend, member: Member) -> float:
     return report.median_seconds(products)
 
 
+def time_head(shape: str, name: str) -> float:
+    """Time the public `value_and_grad` on the same density, with its checks and its units."""
+    member, (x, y, _) = problem(shape)
+    backend = get_backend(name)
+    layout = member.layout
+    parameters = member.forward(get_backend("numpy"), x)
+    shifts = layout.tables.source[np.concatenate([rows.shift for rows in layout.rows])]
+    parameters.predicted[shifts[shifts >= 0]] += parameters.offset[shifts >= 0]
+    head = member.head
+    head._backend_name = name
+    theta = backend.to_device(parameters.predicted).T  # laid out as `ln.nn.MLP` leaves it
+    rows = backend.to_device(y.T.copy())
+    (found,) = backend.to_host([head.log_prob(theta, rows)])
+    expected = get_backend("numpy").log_prob(
+        layout, member.forward(get_backend("numpy"), x), y[..., None]
+    )
+    np.testing.assert_allclose(found, expected.sum(axis=0)[:, 0], rtol=1e-4)
+    return report.median_seconds(lambda: backend.to_host([head.value_and_grad(theta, rows)[0]]))
+
+
 def time_ours(shape: str, name: str) -> dict[str, float]:
     """Time a backend's density with its gradient, and its whole step as a fit takes it."""
     member, batch = problem(shape)
@@ -130,7 +155,7 @@ def time_ours(shape: str, name: str) -> dict[str, float]:
     with threads.serial_blas():
         density = seconds(lambda: backend.log_prob_grad(member.layout, theta, *batch[1:])[0][0])
         step = seconds(lambda: steps.take(order, np.full(n_steps, RATE))) / n_steps
-    times = {"density": density, "step": step}
+    times = {"density": density, "step": step, "head": time_head(shape, name)}
     return times | {"products": time_products(backend, member)} if name == "cpu" else times
 
 
@@ -157,6 +182,7 @@ def main() -> None:
     """Run the contenders on the CPU in turns, and print the medians. `gpu.py` uses a card."""
     parser = report.parser(__doc__, data=False)
     parser.add_argument("--peers", help="the Python of the peers' environment")
+    parser.add_argument("--rivals", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--only", help="time this backend here, and print JSON")
@@ -166,18 +192,19 @@ def main() -> None:
         return
 
     ours = args.backend or "cpu"
-    peers = PEERS if args.peers else ()
+    peers = args.rivals if args.peers else ()
     times = {s: measure(s, [ours, "numpy"], peers, args.peers, args.turns) for s in args.shapes}
 
     def row(work: str, shape: str) -> list[str]:
         ms = {key: 1000 * seconds for key, seconds in times[shape].items()}
         own = ms[work, ours]
-        others = [f"{ms[work, n]:.3g} ({ms[work, n] / own:.1f}×)" for n in ("numpy", *peers)]
+        rivals = [ms.get((work, n)) or ms["density", n] for n in ("numpy", *peers)]
+        others = [f"{rival:.3g} ({rival / own:.1f}×)" for rival in rivals]
         products = ms.get(("products", ours)) if work == "step" else None
         return [f"{work}, {shape}", f"{own:.3g}", *others, f"{products:.3g}" if products else ""]
 
     print(report.machine())
-    rows = [row(work, shape) for work in ("density", "step") for shape in args.shapes]
+    rows = [row(work, shape) for work in ("density", "head", "step") for shape in args.shapes]
     report.print_table(["ms", ours, "numpy", *peers, "products alone"], rows)
 
 

@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 # A module may import from its own layer and from those before it.
@@ -49,6 +51,13 @@ def test_imports_run_one_way():
         for name in imports(path, ".".join(parts[:-1])):
             if name.startswith("lightnson."):
                 assert layer(name) <= layer(".".join(parts)), f"{path} imports {name}"
+
+
+def test_the_top_level_has_a_link_to_the_backends():
+    link = ROOT / "backends"
+    if not link.is_symlink():
+        pytest.skip("this is an sdist, or a clone without links")
+    assert link.resolve() == (ROOT / "lightnson/backends").resolve()
 
 
 def test_few_modules_lie_loose():

@@ -24,6 +24,8 @@ CLAIMS = {
     "guide": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
     "and narrow[0, 0] < 0.6 * wide[0, 0] and 0 < risk.max() < 1 "
     "and min(importance.values()) > 1 and (np.diff(fare) > 0).all() and gain > 0.3",
+    "head": "log_prob.mean() > -0.8 "
+    "and abs(((lower < y[:200]) & (y[:200] < upper)).mean() - 0.9) < 0.05",
     "judging": "max(report['coverage'].values()) < 0.7 and abs(inside - 0.9).max() < 0.05 "
     "and abs(in_region.mean() - 0.9) < 0.05",
     "kinds": "abs(dry - 0.14 / 0.44) < 0.07 and quiet[0, 1] > 0.95 "
@@ -35,7 +37,8 @@ CLAIMS = {
     "< 0.7 * np.std(columns['mean'] - y_test[shown])",
     "02_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
     "and 3 * misses['kernel mixture', 'mode'] < misses['kernel mixture', 'mean']",
-    "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1",
+    "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1 "
+    "and learned > start + 0.4 and learned > truth - 0.1",
     "04_your_table": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
     "and risks[1] > 2 * risks[0] and 2 * errors[1] < errors[0]",
     "05_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
@@ -111,7 +114,7 @@ def test_the_reference_is_current_and_has_every_public_name():
     for line in (ROOT / "tests/interface.txt").read_text("utf-8").splitlines():
         name = line.partition("(")[0]
         owner, _, member = name.rpartition(".")
-        if owner in ("", "plot"):
+        if owner in ("", "nn", "plot"):
             assert f"### {name}\n" in text
         else:
             assert re.search(rf"\b{member}\b", text.partition(f"### {owner}\n")[2].split("###")[0])

@@ -5,7 +5,7 @@
 #
 # Every node of a model is one kernel mixture over a parent and a child, which is then conditioned
 # on the parent. We write that out in a few lines of NumPy, differentiate it, and check each step
-# against `KernelMixture` and against finite differences. There is no data, only three kernels.
+# against `KernelMixture` and against finite differences. Then we train a model with that gradient.
 # Equation numbers are those of the supplement to Lehrmann and Sigal (2017).
 
 # %%
@@ -163,8 +163,40 @@ errors = np.abs(slopes - flat(library)).max(axis=1)
 errors_if_wrong = np.abs(slopes - flat(gradient(w, mu, B, y))).max(axis=1)
 print(f"finite differences agree to {errors.min():.0e}, at h = {steps[errors.argmin()]:.0e}")
 
+# %% [markdown]
+# ## A model from three pieces
+#
+# `Head` is a graph of such nodes, and `value_and_grad` is the gradient above, for all of them. A
+# network emits their parameters θ for each x. The gradient goes back through it, and an optimizer
+# takes a step. That is all that training is.
+#
+# Our data come from the three kernels, moved along the child's axis by 2 sin x.
+
 # %%
-figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 4), layout="constrained")
+rng = np.random.default_rng(0)
+X = rng.uniform(-3, 3, (5000, 1))
+unmoved = joint.sample(len(X), random_state=rng)
+Y = unmoved + 2 * np.sin(X) * [0, 1]
+
+head = ln.Head(Y[:4000], graph="chain", n_kernels=6, backend=args.backend)
+net = ln.nn.MLP(1, (64, 64), head.n_parameters, backend=args.backend, random_state=0)
+optimizer = ln.nn.AdamW(net.weights, learning_rate=3e-3, backend=args.backend)
+start = float(head.log_prob(net(X[4000:])[0], Y[4000:]).mean())
+
+for step, rows in enumerate(rng.integers(4000, size=(1000, 128))):
+    theta, backward = net(X[rows])
+    _, by_theta = head.value_and_grad(theta, Y[rows])
+    optimizer.learning_rate = 3e-3 * (1 - step / 1000)
+    optimizer.step(backward(-by_theta / len(rows)))  # the loss is minus the mean log density
+
+theta, _ = net(X[4000:])
+learned = float(head.log_prob(theta, Y[4000:]).mean())
+truth = joint.log_prob(unmoved[4000:]).mean()
+print(f"held-out log density: {start:.2f} at first, {learned:.2f} now, {truth:.2f} in truth")
+drawn = head.posterior(theta).sample(1, random_state=0)[0]
+
+# %%
+figure, ((left, middle), (right, last)) = plt.subplots(2, 2, figsize=(9, 8), layout="constrained")
 line = np.linspace(-3.2, 3.2, 161)
 grid = np.stack(np.meshgrid(line, line), axis=-1)
 left.contourf(line, line, np.exp(joint.log_prob(grid)), 20, cmap="Blues")
@@ -181,5 +213,9 @@ right.loglog(steps, errors, "o-", label="joint less parent: right")
 right.loglog(steps, errors_if_wrong, "x-", label="joint alone: wrong")
 right.set(title="The gradient against finite differences", xlabel="step h", ylabel="largest error")
 right.legend(loc="upper left", bbox_to_anchor=(0, 0.85))
+last.plot(X[4000:], Y[4000:, 1], "k.", markersize=3, label="held-out rows")
+last.plot(X[4000:], drawn[:, 1], ".", markersize=3, label="the model's draws")
+last.set(title="A head, a network and an optimizer", xlabel="x", ylabel="child")
+last.legend(loc="upper left")
 figure.savefig(args.figure, dpi=90)
 print(f"saved {args.figure}")

@@ -47,7 +47,7 @@ from .settings import (
     read_graph,
     read_head_settings,
 )
-from .start import Design, completed, fit_start, residual_dependence
+from .start import Regressors, completed, fit_start, residual_dependence
 
 # Every parameter depends on θ. The factors even out how fast the groups learn.
 _ALL_PREDICTED: dict[str, Any] = {
@@ -230,7 +230,7 @@ class Head:
         settings: HeadSettings,
         structure: Structure,
         outputs: Outputs,
-        design: Design,
+        design: Regressors,
         z: Array,
         dtype: str,
         rng: "np.random.Generator",
@@ -409,7 +409,7 @@ register(_Given, lambda given: given.head._pack(), lambda *parts: _Given(Head._u
 
 def _measure(
     y: Table, kinds: Any, bounds: Any, rng: "np.random.Generator"
-) -> tuple[Outputs, Design, Array]:
+) -> tuple[Outputs, Regressors, Array]:
     """Return the outputs, and a sample of them in the model's units (n, D), with no inputs."""
     y, declared = read_specified(y, kinds, bounds, "auto")
     y = y.take(rng.permutation(y.n_rows)[:_MOST_ROWS]) if y.n_rows > _MOST_ROWS else y
@@ -421,6 +421,6 @@ def _measure(
     check_values(y, outputs, np.ones(y.n_rows, bool))
     values = outputs.within_reach(y.numbers()[known.any(axis=1)].T)
     z, _ = outputs.forward(outputs.spread(values, rng))
-    design = Design(np.empty((z.shape[1], 0)), np.empty(0, int), np.ones(z.shape[1]))
+    design = Regressors(np.empty((z.shape[1], 0)), np.empty(0, int), np.ones(z.shape[1]))
     z = completed(np.clip(z.T, -_FARTHEST_START, _FARTHEST_START), outputs.domains, design.x, rng)
     return with_walls(outputs, z, ()), design, z

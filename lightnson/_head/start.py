@@ -33,7 +33,7 @@ _WIDEST_KERNEL = 1.3
 _PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
 
 
-class Design(NamedTuple):
+class Regressors(NamedTuple):
     """The features on which the outputs are regressed. There may be none."""
 
     x: Array  # (n, F)
@@ -87,7 +87,7 @@ def latent(z: Array, domains: Sequence[Domain], design: Array, rng: "np.random.G
 
 
 def residual_dependence(
-    design: Design,
+    design: Regressors,
     z: Array,
     domains: Sequence[Domain],
     censored: Sequence[int],
@@ -192,7 +192,7 @@ def _fit_frames(
     settings: HeadSettings,
     nodes: Structure,
     domains: Sequence[Domain],
-    design: Design,
+    design: Regressors,
     z: Array,
     rng: "np.random.Generator",
     n_threads: int,
@@ -265,7 +265,7 @@ def fit_start(
     settings: HeadSettings,
     structure: Structure,
     domains: Sequence[Domain],
-    design: Design,
+    design: Regressors,
     z: Array,
     dtype: str,
     rng: "np.random.Generator",

@@ -376,16 +376,22 @@ def _measure(
     return _with_cells(tally, lattice, first, last, [])
 
 
-def measure_discrete(extremes: Array, exact: Tally, declared: Declared) -> DiscreteOutput | None:
-    """Measure a discrete output. An end that it finds is opened if `extremes` lie beyond it."""
+def measure_discrete(
+    extremes: Array, exact: Tally, declared: Declared, ceiling: float | None = None
+) -> DiscreteOutput | None:
+    """Measure a discrete output, whose values reach the `extremes` and end at any `ceiling`."""
     found = _measure(exact, declared.bounds, declared.step, declared.kind == "discrete")
     if found is None or declared.bounds:
         return found
     low, high = found.support
     least, most = found.spelt(extremes)
-    if low <= least and most <= high:
+    if least < low:
+        low = 0.0 if least >= 0 else -math.inf
+    if most > high or math.isinf(high):
+        high = math.inf if ceiling is None else ceiling
+    bounds = low, high
+    if bounds == found.support:
         return found
-    bounds = -math.inf if least < low else low, math.inf if most > high else high
     return _measure(exact, bounds, found.step or None, declared=True)
 
 

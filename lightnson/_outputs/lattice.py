@@ -169,10 +169,10 @@ class Tally(NamedTuple):
         known = ~np.isnan(values)
         distinct, which, counts = np.unique(values[known], return_inverse=True, return_counts=True)
         common = counts >= MANY_ROWS
-        if groups is not None:
+        if groups is not None and common.any():
             pairs = np.unique(groups[known] * len(distinct) + which)
             needed = min(MANY_ROWS, len(np.unique(groups)) / 2)
-            common &= np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct)) >= needed
+            common &= np.bincount(pairs % len(distinct), minlength=len(distinct)) >= needed
         return cls(distinct, counts, common)
 
     @property

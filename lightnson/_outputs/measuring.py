@@ -63,10 +63,13 @@ def _inferred(
 ) -> AnyOutput:
     """Decide an output's kind. Cells and masses cannot move, so a series that `drifts` has none."""
     allowed = tuple(end if math.isfinite(end) else None for end in declared.interval)
+    ends = (
+        found_ends(values, reach) if not declared.bounds and reach[0] < reach[1] else (None, None)
+    )
     found: RealOutput | None = None
     if len(exact.values) > 1 and not drifts:
         # Counts that are known only to be small are still not negative.
-        discrete = measure_discrete(np.array([values.min(), reach[1]]), exact, declared)
+        discrete = measure_discrete(np.array([values.min(), reach[1]]), exact, declared, ends[1])
         if discrete and needs_cells(discrete, exact):
             return replace(discrete, allowed=allowed)
         masses = find_masses(exact, declared, rounded=discrete is not None)
@@ -75,12 +78,10 @@ def _inferred(
         found = replace(
             measure_real(values, exact, declared), lattice=find_rounding(exact, declared.step)
         )
-    ends = found_ends(values, reach)
-    if drifts:  # it may go anywhere, unless it counts something or has rested on zero
-        ends = ends[0] if are_whole(values) or reach[0] == 0 else None, None
-    if not declared.bounds and reach[0] < reach[1]:
-        found = with_ends(found, ends)
-    return replace(found, allowed=allowed)
+    if drifts:  # it may go anywhere, unless it has rested on zero, or is a count that has been zero
+        rested = reach[0] == 0 and (are_whole(values) or exact.common[0])
+        ends = 0.0 if rested else None, None
+    return replace(found if declared.bounds else with_ends(found, ends), allowed=allowed)
 
 
 def _declared(label: str, values: Array, exact: Tally, declared: Declared) -> AnyOutput:

@@ -160,7 +160,7 @@ class Table:
     dtypes: dict[int, Dtype] = field(default_factory=dict)
     # For outputs with ranges: their ends (2, n), or NaN. The column then has a typical value.
     ranges: dict[int, Array] = field(default_factory=dict)
-    window_shape: tuple[int, int] | None = None  # the mark of an array that `windows` made
+    window_shape: tuple[int, ...] | None = None  # the mark of an array that `windows` made
 
     @property
     def labels(self) -> Sequence[Label]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lightnson._base import checks, limits
 from lightnson.backends.arrays import Array
@@ -39,7 +40,7 @@ class Lag(NamedTuple):
 class WindowArray(np.ndarray):
     """An array from `windows`. Its mark lasts through indexing, stacking and pickling."""
 
-    window_shape: tuple[int, int] | None  # the steps of history, and the number of series
+    window_shape: tuple[int, ...] | None  # the steps of history, the series, and the columns of X
 
     def __array_finalize__(self, source: Any) -> None:
         self.window_shape = getattr(source, "window_shape", None)
@@ -55,7 +56,7 @@ class WindowArray(np.ndarray):
         return marked, (np.asarray(self), self.window_shape)
 
 
-def marked(array: Array, window_shape: tuple[int, int] | None) -> WindowArray:
+def marked(array: Array, window_shape: tuple[int, ...] | None) -> WindowArray:
     """Return a view of an array that carries the shape of its windows."""
     view = array.view(WindowArray)
     view.window_shape = window_shape
@@ -67,18 +68,36 @@ def _named_steps(table: Table) -> dict[int, Lag]:
     return {j: Lag(match[1], int(match[2] or 0)) for j, match in matches if match}
 
 
+def _numbered_steps(series: list[str], first: int, columns: range) -> dict[int, Lag]:
+    """Return the steps of columns that have these series side by side, from the offset `first`."""
+    return {
+        j: Lag(series[i % len(series)], first + i // len(series)) for i, j in enumerate(columns)
+    }
+
+
+def _first_of_history(x: Table, y: Table, n_past: int, n_series: int) -> int:
+    """Return where the history begins, in an array to which the user has added columns."""
+    distances = np.full(len(x.columns), np.inf)
+    for j, column in enumerate(x.columns):
+        if column.dtype.kind == "f" and np.isfinite(gaps := np.abs(column - y.columns[0])).any():
+            distances[j] = np.nanmedian(gaps)
+    return int(sliding_window_view(distances, n_past)[:, ::n_series].sum(axis=1).argmin())
+
+
 def steps_in(x: Table, y: Table) -> tuple[dict[int, Lag], dict[int, Lag]]:
     """Return the steps that the columns of X and of y hold, by their indices."""
+    x_steps = _named_steps(x)
     window_shape = x.window_shape or y.window_shape
-    if window_shape is None:
-        return _named_steps(x), _named_steps(y)
-    history, n_series = window_shape
-
-    def from_offset(first: int, n_columns: int) -> dict[int, Lag]:
-        return {j: Lag(str(j % n_series), first + j // n_series) for j in range(n_columns)}
-
-    n_past = min(history * n_series, len(x.columns))
-    return from_offset(1 - history, n_past), from_offset(1, len(y.columns))
+    if window_shape and not x_steps and x.columns:
+        history, n_series, width = window_shape
+        n_past = min(history * n_series, len(x.columns))
+        first = 0 if len(x.columns) == width else _first_of_history(x, y, n_past, n_series)
+        numbers = [str(i) for i in range(n_series)]
+        x_steps = _numbered_steps(numbers, 1 - history, range(first, first + n_past))
+    series = list(dict.fromkeys(step.series for step in x_steps.values() if step.offset <= 0))
+    if y.names is None and series:
+        return x_steps, _numbered_steps(series, 1, range(len(y.columns)))
+    return x_steps, _named_steps(y)
 
 
 def _as_text(label: Any) -> str | None:
@@ -273,7 +292,7 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
 
     like = next((data for data in (series, covariates) if frames.is_tabular(data)), None)
     if like is None:
-        shape = history, len(values)
+        shape = history, len(values), len(x)
         return marked(_as_array(x, len(origins)), shape), marked(_as_array(y, len(origins)), shape)
     index = None if table.index is None else _origin_labels(table.index, steps, origins)
     labelled = [name for name in x if name.rpartition("[")[0] in categories]

@@ -1,6 +1,5 @@
 """AdamW over one flat buffer, with a clipped gradient and a running average of the weights."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from lightnson.backends.protocol import BETA1, BETA2, Backend, Buffers, Step
 
 # Until it reaches its horizon, the average spans about a ninth of the steps so far.
 _EARLY_AVERAGING = 9
+_NO_LIMIT = 1e30  # on a gradient's length; infinity would give NaN in the update
 
 
 class FlatAdamW:
@@ -136,7 +136,7 @@ class AdamW:
         self._rate()
         self._weights = weights
         self._decay = weight_decay and checks.number("weight_decay, unless 0,", weight_decay, 0)
-        self._max_norm = math.inf if max_norm is None else checks.number("max_norm", max_norm, 0)
+        self._max_norm = _NO_LIMIT if max_norm is None else checks.number("max_norm", max_norm, 0)
         self._begin(get_backend(backend or ("gpu" if on_device else None)))
 
     def _begin(self, backend: Backend) -> None:

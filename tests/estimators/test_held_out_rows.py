@@ -38,11 +38,19 @@ def rows_of(x, y, weights=None, groups=None):
     return prepare(read_training(x, y, weights, None, groups), ln.NSON().get_params(), "float64")
 
 
-@pytest.mark.parametrize("rows", [np.tile(np.arange(300), 2), np.arange(300).repeat(3)])
+@pytest.mark.parametrize(
+    "rows", [np.tile(np.arange(300), 2), np.arange(300).repeat(3), np.arange(300).repeat(6)]
+)
 def test_each_row_several_times_is_covered_as_each_row_once(rows):
     # Thirty validation rows leave one fit's coverage to chance, by about 0.035.
     fits = (eager(random_state=seed).fit(X[rows], Y[rows]) for seed in range(4))
     assert np.mean([coverage(model, *FRESH) for model in fits]) == pytest.approx(0.9, abs=0.05)
+
+
+def test_counted_points_of_a_continuum_are_no_point_masses():
+    model = eager(max_epochs=20).fit(X, Y, counts=np.random.default_rng(0).integers(1, 20, 300))
+    assert model.output_kinds_ == {0: "real"}
+    assert coverage(model, *FRESH) > 0.83
 
 
 def test_a_bootstrap_resample_is_covered():

@@ -55,7 +55,9 @@ def test_a_released_pickle_gives_its_answers(path):
 def test_new_pickles_name_no_private_module():
     class Careful(pickle.Unpickler):
         def find_class(self, module, name):
-            assert not module.startswith("lightnson."), f"{module}.{name}"
+            assert not module.startswith("lightnson.") or module == "lightnson.nn", (
+                f"{module}.{name}"
+            )
             return super().find_class(module, name)
 
     for name, thing in pickles.objects().items():
@@ -73,16 +75,20 @@ def test_a_pickle_from_a_later_version_is_refused():
 def interface():
     reference = runpy.run_path(Path(__file__).parents[2] / "docs/make_api.py")
     signature, results = reference["signature"], reference["RESULTS"]
-    for thing in filter(callable, (getattr(ln, name) for name in ln.__all__)):
+    things = {name: getattr(ln, name) for name in ln.__all__}
+    things |= {f"nn.{name}": getattr(ln.nn, name) for name in ln.nn.__all__}
+    for own, thing in things.items():
+        if not callable(thing):
+            continue
         made_by_users = thing not in results
-        yield thing.__name__ + (signature(thing) if made_by_users else "")
+        yield own + (signature(thing) if made_by_users else "")
         if inspect.isclass(thing):
             fields = {name for base in thing.__mro__ for name in inspect.get_annotations(base)}
             inherited = dir(tuple) if issubclass(thing, tuple) else ()
             for name in sorted({*dir(thing), *fields} - {*inherited}):
                 if not name.startswith("_"):
                     member = getattr(thing, name, None)
-                    yield f"{thing.__name__}.{name}{signature(member) if callable(member) else ''}"
+                    yield f"{own}.{name}{signature(member) if callable(member) else ''}"
     yield from (f"plot.{name}{signature(getattr(ln.plot, name))}" for name in ln.plot.__all__)
     x, y = pd.DataFrame({"a": [0.0, 1.0, 2.0]}), [0.1, 0.7, 0.3]
     graph = ln.FeatureGraph([2])
@@ -96,5 +102,5 @@ def test_the_public_interface_is_the_listed_one():
     """Adding a line is a promise for good. Changing or removing one breaks users' programs."""
     listed = (Path(__file__).parents[1] / "interface.txt").read_text(encoding="utf-8")
     assert list(interface()) == listed.splitlines()
-    for package, others in (ln, {"backends"}), (ln.plot, set()):
+    for package, others in (ln, {"backends"}), (ln.nn, set()), (ln.plot, set()):
         assert {name for name in dir(package) if name[0] != "_"} <= {*package.__all__, *others}

@@ -65,6 +65,18 @@ def test_draws_keep_within_the_ends_that_the_data_press_on(law):
     assert stats.kstest(draws, law.cdf).statistic < 0.05
 
 
+@pytest.mark.parametrize(("whole", "decimals"), [(1, 2), (100, 0)])
+def test_rounded_shares_end_at_the_whole(whole, decimals):
+    y = np.round(whole * np.random.default_rng(0).beta(5, 1.5, 300), decimals)
+    assert draws_of(quick().fit(None, y), n=20_000).max() == whole
+
+
+def test_counts_that_are_only_known_to_be_small_are_not_negative():
+    y = np.random.default_rng(0).poisson(4, 800)
+    known = ln.Between(np.where(y < 3, -np.inf, y), np.maximum(y, 2))
+    assert draws_of(quick().fit(None, known)).min() >= 0
+
+
 def test_an_end_far_from_the_data_changes_only_what_falls_beyond_it():
     rng = np.random.default_rng(0)
     x = rng.random((500, 1))
@@ -164,8 +176,10 @@ def test_no_row_can_be_read_off_the_map_of_a_real_output(tmp_path):
     quick().fit(None, y).save(tmp_path / "model")
     with np.load(tmp_path / "model") as file:
         (record,) = json.loads(file["header"].tobytes())["outputs"]["columns"]
-    centre, scale, (_, _, _, high, *_) = (record["map"][key] for key in ("centre", "scale", "skew"))
-    assert np.abs(np.array([[centre], [centre + scale * high]]) / y - 1).min() > 1e-6
+    centre, scale, (_, _, low, high, *_) = (
+        record["map"][key] for key in ("centre", "scale", "skew")
+    )
+    assert np.abs((centre + scale * np.array([[0], [low], [high]])) / y - 1).min() > 1e-6
 
 
 def test_no_family_of_mroz_is_singled_out(shared_data):

@@ -50,6 +50,8 @@ def objects():
     wide = ln.FactorGraph.grid(rng.normal(size=(10, 10, 2)), ln.Potts(0.3))
     with mock.patch("lightnson._discrete.wide._MOST_PARTICLES", 32):  # for a small pickle
         by_particles = factor_graph().marginals(method="mini_buckets")
+    head = ln.Head(train[:, 1:], n_kernels=2)
+    net = ln.nn.MLP(1, (3,), head.n_parameters, random_state=0)
     try:
         ln.NSON().predict(x)
     except ValueError as error:
@@ -69,6 +71,8 @@ def objects():
         "posterior-asked": asked,
         "posterior-numpy": plain.posterior(train[:3, :1]),
         "posterior-ranged": nson.posterior(x).condition(ranged),
+        "posterior-of-a-head": head.posterior(net(train[:3, :1])[0]),
+        "head-network-and-optimizer": (head, net, ln.nn.AdamW(net.weights)),
         "factor-graph": factor_graph(),
         "factor-graph-named": named,
         "labeling-named": named.map({"a": "yes"}),
@@ -117,6 +121,8 @@ def answers(name, thing):
         case ln.Marginals():
             factors = {f"factor {i}": thing.factor(i) for i in (0, 4, 6)}
             return {"method": thing.method, "variables": thing.variables, **factors}
+        case (ln.Head() as head, net, _):
+            return {"log_prob": head.log_prob(net([[0.5]])[0], [[0.1, 0.2]])}
         case list():
             return {"repr": " ".join(function.__name__ for function in thing)}
     return {"repr": repr(thing)}

@@ -98,6 +98,21 @@ def test_arrays_stay_windows_when_stacked_or_pickled_and_are_else_plain():
     assert type(X.mean()) is np.float64
 
 
+def test_windows_are_known_with_columns_added_or_with_y_as_an_array():
+    X, y = ln.windows(walk(), 5, 1)
+    other = np.random.default_rng(0).normal(size=len(X))
+    for joined, first in (np.column_stack([other, X]), 1), (np.c_[other, other, X, other], 2):
+        assert found(joined, y)[1][0].inputs == list(range(first, first + 5))
+    X, y = ln.windows(pd.DataFrame(walk()), 5, 1)
+    assert found(X, y.to_numpy().ravel())[1][0].outputs == [0]
+
+
+def test_whole_numbers_that_drift_may_go_below_zero():
+    X, y = ln.windows(320 - np.random.default_rng(0).poisson(0.45, 800).cumsum(), 5, 1)
+    assert y[-1] < -30
+    assert quick().fit(X[:600], y[:600]).predict(X[-1:]).item() == pytest.approx(y[-1, 0], abs=2)
+
+
 def test_each_drifting_series_is_found_with_its_columns():
     noise = np.random.default_rng(0).normal(size=(1200, 1))
     series = np.c_[walk(), noise, 1e5 - 3 * walk(seed=1)]

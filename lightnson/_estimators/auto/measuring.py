@@ -40,7 +40,11 @@ _LEAST_SKEW_ROWS = 20  # beside an output's masses
 
 def _candidates(w: Array, widths: Sequence[float]) -> Iterator[Skew]:
     """Yield transforms that act as a logarithm of the distance from either end of the data."""
-    low, near_low, near_high, high = np.quantile(w, [0, _END_SHARE, 1 - _END_SHARE, 1]).tolist()
+    ordered = np.sort(w)
+    low, high = ordered[[0, -1]].tolist()
+    n_beyond = int(_END_SHARE * (len(w) - 1))
+    # Halfway between two values, so that neither can be read off the model.
+    near_low, near_high = (float(side[n_beyond:][:2].mean()) for side in (ordered, ordered[::-1]))
     for centre in near_low, near_high:
         # Past the near end the slope stays at its steepest, so no second tail opens there.
         ends = (centre, blurred(high)) if centre == near_low else (blurred(low), centre)

@@ -31,7 +31,7 @@ from lightnson.backends.arrays import Array
 
 from .examples import Examples, read_categorical, read_examples, read_grids
 from .fingerprints import n_remembered, warn_of_repeated_validation
-from .rows import Rows, sample_size
+from .rows import Rows, originals, sample_size
 from .series import find_drifts, overlap_of
 
 _MOST_DEVIATIONS = {"float32": 1e30, "float64": 1e100}  # of an output; its tail must fit as well
@@ -77,7 +77,10 @@ def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
     ]
     drifts = find_drifts(examples, sample, categorical, fixed)
     inputs = Inputs.fit(examples.x, sample, categorical, cells, drifts)
-    groups = None if examples.groups is None else examples.groups[sample]
+    if examples.groups is None:
+        groups = originals(inputs.encode(examples.x, dtype, sample), inputs.n_levels)
+    else:
+        groups = examples.groups[sample]
     drifting = {j for drift in drifts for j in drift.outputs}
     outputs = replace(fit_outputs(y.take(sample), declared, groups, drifting), grid=output_cells)
     return read_rows(examples, sample, inputs, outputs, dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightnson._base.cloud import resample
 from lightnson._head.linear import feature_groups
-from lightnson._head.start import Design, completed
+from lightnson._head.start import Regressors, completed
 from lightnson._outputs.outputs import Outputs
 from lightnson._tables.drifts import at_central_levels
 from lightnson._tables.inputs import Inputs
@@ -27,6 +27,8 @@ _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
 # Long runs are read faster from a disk, and many runs are shuffled better.
 _WANTED_RUNS = 20_000
 _LONGEST_RUN = 256
+_LEAST_POINTS = 100
+_LEAST_CONTINUOUS_INPUTS = 3
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits well spread: 2⁶⁴ over the golden ratio
 
 _MOST_ROWS = 20_000
@@ -184,6 +186,23 @@ def _n_alike(values: Array) -> Array:
     return counts[which]
 
 
+def originals(x: Array, n_levels: list[int]) -> Array:
+    """Return for each row of compact inputs the first that is the same point of a continuum.
+
+    Among many points in several continuous inputs, a new row will be a new point, however often
+    the old ones were repeated. A point that has a level of its own is an entry of a lookup.
+    """
+    _, first, which = np.unique(hashes(x.T, len(x)), return_index=True, return_inverse=True)
+    if not _LEAST_POINTS <= len(first) < len(x):
+        return np.arange(len(x))
+    points = x[first].T
+    is_own = np.array([_n_alike(values) == 1 for values in points])
+    is_level = np.greater(n_levels, 0)
+    has_own_level = (is_own & (points >= 0))[is_level].any(axis=0)
+    is_point = (is_own[~is_level].sum(axis=0) >= _LEAST_CONTINUOUS_INPUTS) & ~has_own_level
+    return np.where(is_point[which], first[which], np.arange(len(x)))
+
+
 def _twins(x: Array, n_levels: list[int]) -> Array:
     """Return codes for compact inputs (n, C), which a few rows share if their inputs are the same.
 
@@ -208,7 +227,8 @@ def _twins(x: Array, n_levels: list[int]) -> Array:
     keys = np.where(has_rare, by_rare, by_recurring)
     _, first, which = np.unique(keys, return_index=True, return_inverse=True)
     together = (_n_alike(which) < MANY_ROWS) & ~has_rare_level
-    return np.where(together, first[which], np.arange(n_rows))
+    twins = np.where(together, first[which], np.arange(n_rows))
+    return twins[originals(x, n_levels)]
 
 
 def shuffle(weights: Array, rng: "np.random.Generator") -> Array:
@@ -247,9 +267,11 @@ class Sample(NamedTuple):
             output_cells = rows.outputs.grid.by_channel
         return plan_features(self.x, inputs.n_levels, bins, cells, output_cells)
 
-    def design(self, features: Features) -> Design:
+    def design(self, features: Features) -> Regressors:
         """Return these features of the inputs, for a linear model."""
-        return Design(features.expand(self.x, np.float64), feature_groups(features), self.weights)
+        return Regressors(
+            features.expand(self.x, np.float64), feature_groups(features), self.weights
+        )
 
 
 def draw_sample(
