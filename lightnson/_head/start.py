@@ -1,7 +1,7 @@
 """Build a head that begins as a good linear model.
 
 Each node's frame measures its outputs in units of their own linear residual, and whitens its
-parents. The output layer starts at zero, so the network only has to learn what is left.
+parents. So a network whose output starts at zero only has to learn what is left.
 """
 
 import math

@@ -1,8 +1,5 @@
 """Weighted particles for some rows of one graph, given some outputs of each.
 
-Every row has all D dimensions, so rows with different patterns go in one batch. Those that are
-not hidden have unit variance and no correlation. The small matrices are factored on the host.
-
 Three methods are tried, the cheapest first, until one has enough effective particles:
 
 1. Draw the hidden outputs from their parents, and weigh by the given ones' density.
@@ -13,6 +10,9 @@ Three methods are tried, the cheapest first, until one has enough effective part
 `annealing.py` takes over where the evidence lies beyond the reach of all three.
 
 The particles lie where θ does. All rows use the same random numbers, so none depends on its batch.
+The Gaussian has all D dimensions in every row, so rows with different patterns go in one batch.
+Those that are not hidden have unit variance and no correlation. Its small matrices are factored
+on the host.
 """
 
 from functools import cached_property

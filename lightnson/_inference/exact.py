@@ -3,9 +3,10 @@
 Where a parent changes only its child's weights, those weights averaged over the parent's
 marginal are the child's marginal weights. That average is a one-dimensional integral.
 
-A grid through every kernel would cost the square of their number. But the integrand is monotone
-on each side of y, so a piece's error is at most its width times the integrand's change over it.
-Halving the pieces where that bound is largest finds narrow kernels wherever they lie.
+The CRPS is ∫ (F(t) - [t ≥ y])² dt. A grid through every kernel would cost the square of their
+number. But the integrand is monotone on each side of y, so a piece's error is at most its width
+times the integrand's change over it. Halving the pieces where that bound is largest finds narrow
+kernels wherever they lie.
 """
 
 from collections.abc import Sequence

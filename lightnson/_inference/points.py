@@ -1,7 +1,8 @@
 """The fixed quasi-random points behind the particles, and further ones in the far tails.
 
-Each is an ordinary point with one output's draw moved far out. Both kinds together are weighted
-as one sample from their mixture (Veach's balance heuristic), so ordinary draws keep a weight of 1.
+A variance lies partly where no ordinary point does. A far point is an ordinary one with one
+output's draw moved far out. Both kinds together are weighted as one sample from their mixture
+(Veach's balance heuristic), so ordinary draws keep a weight of 1.
 """
 
 import math

@@ -4,8 +4,9 @@ The score of a value y is s = Φ⁻¹(F(y)), so that it is standard normal where
 F itself is 0 or 1 for all that lies beyond the particles, and a badly fitted model's rows would
 then tie. So y is linear in s between a few knots, and goes on along a line outside them.
 
-Among n + 1 exchangeable rows, the new one is as likely as any other to be among the m that some
-rule picks, if the rule ignores their order. So it is left with probability 1 - m / (n + 1).
+Limits come from ranks. Among n + 1 exchangeable rows, the new one is as likely as any other to be
+among the m that some rule picks, if the rule ignores their order. So it is left with probability
+1 - m / (n + 1).
 
 The guarantee needs one function of (x, y) for the rows that calibrate and for those that are
 asked about. So the tolerance and the seed are fixed here, whatever the posterior's are. Files hold

@@ -1,7 +1,7 @@
 """What held-out rows say of trained members: their weights, and how wide they should be.
 
-The density is mostly decided by how outputs follow their parents, so a member can score well on
-it and still use x badly. The CRPS of each output alone sees that.
+Weights go by density and by CRPS. The density is mostly decided by how outputs follow their
+parents, so a member can score well on it and still use x badly. Each output's CRPS sees that.
 """
 
 from collections.abc import Sequence

@@ -1,10 +1,10 @@
 """The training step, described once for every backend, and the blocks of rows that feed it.
 
-By Fisher's identity, the gradient of the likelihood of what was observed is the mean of the
-ordinary gradient over the posterior of what was not. Each incomplete row keeps one Markov chain
-on that posterior, which moves on before every epoch. A range is a missing value with limits.
-Where there are any, an output on which no other depends needs no chain, since the backend takes
-its probability.
+Missing outputs are drawn as a block is loaded. By Fisher's identity, the gradient of the likelihood
+of what was observed is the mean of the ordinary gradient over the posterior of what was not. Each
+incomplete row keeps one Markov chain on that posterior, which moves on before every epoch. A range
+is a missing value with limits. Where there are any, an output on which no other depends needs no
+chain, since the backend takes its probability.
 """
 
 import math
