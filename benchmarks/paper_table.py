@@ -23,9 +23,7 @@ COLUMNS = {
     "+W +B": (True, True),
 }
 
-# Each model trains until validation stalls, and then decays its rate. † marks one that never did.
-PATIENCE = 2
-MOST_EPOCHS = 200
+EPOCHS = 20  # over whose second half the rate decays; the best on held-out rows is kept
 
 
 def main() -> None:
@@ -40,7 +38,7 @@ def main() -> None:
     inputs, test_inputs = (None, None) if args.no_inputs else (x, x_test)
     columns = [list(COLUMNS)[i] for i in args.columns or range(len(COLUMNS))]
     common: dict[str, Any] = {"kernel": "gaussian", "n_members": 1, "output_transform": None}
-    common |= {"max_epochs": MOST_EPOCHS, "patience": PATIENCE, "random_state": 0}
+    common |= {"max_epochs": EPOCHS, "patience": EPOCHS, "random_state": 0}
     common |= {"output_kinds": "real", "backend": args.backend, "verbose": False}
 
     def rows() -> Iterator[list[str]]:
@@ -52,9 +50,7 @@ def main() -> None:
             scores = []
             for weights, bandwidths in (COLUMNS[column] for column in columns):
                 model.set_params(learn_weights=weights, learn_bandwidths=bandwidths)
-                score = model.fit(inputs, y).score(test_inputs, y_test)
-                epochs = len(model.history_[0]["train"])
-                scores.append(f"{score:.1f} ({epochs}{'†' if epochs == MOST_EPOCHS else ''})")
+                scores.append(f"{model.fit(inputs, y).score(test_inputs, y_test):.1f}")
             yield [name, *scores]
 
     report.print_table([f"model (N = {args.kernels})", *columns], rows())
