@@ -2,12 +2,12 @@
 
 from . import plot
 from ._crf.estimator import CRF
-from ._discrete.bif import read_bif
-from ._discrete.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
-from ._discrete.graph import FactorGraph
-from ._discrete.results import Labeling, Marginals
-from ._discrete.uai import read_uai, read_uai_evidence, write_uai
 from ._estimators.nson import NSON
+from ._factor_graphs.bif import read_bif
+from ._factor_graphs.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
+from ._factor_graphs.graph import FactorGraph
+from ._factor_graphs.results import Labeling, Marginals
+from ._factor_graphs.uai import read_uai, read_uai_evidence, write_uai
 from ._files import old_pickles as _old_pickles
 from ._graphs.chow_liu import learn_graph
 from ._graphs.graph import Graph

@@ -15,7 +15,7 @@ LAYERS = [
     ["_outputs"],
     ["_graphs"],
     ["_files"],
-    ["_inference", "_discrete"],
+    ["_inference", "_factor_graphs"],
     ["_posterior", "_learning"],
     ["_head"],
     ["_estimators", "_crf", "_loglinear"],

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from lightnson._base.limits import refuse_large
+from lightnson._factor_graphs.kernels.flat import TABLE, Flat
 from lightnson._learning.loss import Joined, cut_into_batches
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import TABLE, Flat
 
 from .design import Design
 from .examples import Example

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._base.progress import progress
-from lightnson._discrete.graph import FactorGraph
 from lightnson._estimators.training.examples import mean_one, read_weights, warn_of_order
+from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._learning.estimator import DiscreteEstimator
 from lightnson._tables.frames import row_index, warn_of_other_order
 from lightnson.backends import threads

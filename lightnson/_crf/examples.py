@@ -8,8 +8,8 @@ import numpy as np
 
 from lightnson._base.checks import listed
 from lightnson._base.limits import ENERGY
-from lightnson._discrete.factors import integers
-from lightnson._discrete.grids import along_grid_edges, grid_edges
+from lightnson._factor_graphs.factors import integers
+from lightnson._factor_graphs.grids import along_grid_edges, grid_edges
 from lightnson._tables import frames
 from lightnson._tables.reading import read
 from lightnson.backends.arrays import Array

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._discrete.labels import find_variable, is_unknown
+from lightnson._factor_graphs.labels import find_variable, is_unknown
 from lightnson._tables import frames
 from lightnson.backends.arrays import Array
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lightnson._base.limits import ENERGY
-from lightnson._discrete.graph import FactorGraph
-from lightnson._discrete.states import restricted
+from lightnson._factor_graphs.graph import FactorGraph
+from lightnson._factor_graphs.kernels.flat import Flat
+from lightnson._factor_graphs.states import restricted
 from lightnson._learning import answers
 from lightnson._learning.ranking import rank
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
 from .batch import GraphBatch, States, make_batches

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.limits import refuse_large
-from lightnson._discrete.states import restricted
+from lightnson._factor_graphs.states import restricted
 from lightnson._learning import answers, optimizers
 from lightnson._learning.coordinates import Coordinates
 from lightnson._learning.loss import Truth

@@ -1,11 +1,12 @@
-"""Open the pickles of 0.1.0, which name the private modules of that release.
+"""Open the pickles of 0.1.0, and the `Marginals` of 0.2.0, which name private modules.
 
-Later pickles name only `lightnson`'s public classes, and hold plain data with a version.
+Later pickles name only `lightnson`'s public classes, and hold plain data.
 """
 
 import importlib
 import sys
 import types
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,18 +30,63 @@ class OldTuple(tuple[Any, ...]):
         return super().__new__(cls, fields)
 
 
+# An old `Marginals` holds a nest of partial functions, which lack only a factor's number. Their
+# stand-ins take none. Called, the nest returns what `FactorMarginals.plain` would.
+
+
+def _old_marginals(graph: Any, solution: OldTuple) -> tuple[Any, ...]:
+    return graph.n_states, graph.blocks, solution[0], _sources(solution, 1.0)
+
+
+def _sources(solution: OldTuple, share: float) -> list[Any]:
+    return [(share * own, *rest) for own, *rest in solution[4]()]
+
+
+def _old_messages(state: OldTuple) -> list[Any]:
+    _, (energies, messages, _), _ = state
+    return [(1.0, "messages", energies, messages)]
+
+
+class OldJunctionTree:
+    """Stands in for a junction tree, whose method `factor` was pickled."""
+
+    def factor(self, share: float = 1.0) -> list[Any]:
+        """Return the tree as the one source of the factors' marginals."""
+        old = vars(self)
+        order = np.array(old["_order"], np.int64)
+        return [(share, "junction_tree", old["_flat"][1], order, old["_fixed"])]
+
+
+def _old_cutset(trees: list[OldJunctionTree], shares: Any) -> list[Any]:
+    return [tree.factor(share)[0] for tree, share in zip(trees, shares.tolist(), strict=True)]
+
+
+def _old_particles(_: OldTuple, labels: Any, weights: Any, loopy: Any, share: float) -> list[Any]:
+    return [(1 - share, "particles", labels, weights), *(_sources(loopy, share) if loopy else ())]
+
+
 # For each old module, its names and what they are now: a stand-in, or the module that has them.
-# A name that has changed follows its module after a colon.
-_OLD_PATHS: dict[str, dict[str, str | type]] = {
+_OLD_PATHS: dict[str, dict[str, str | Callable[..., Any]]] = {
     "_columns": {},
     "_columns.inputs": {"Input": OldObject, "Inputs": OldObject, "Number": OldObject},
     "_columns.output_map": {"OutputMap": OldObject, "Skew": OldTuple, "Wall": OldTuple},
     "_columns.outputs": {"Outputs": OldObject},
-    "_discrete.inference": {
-        "Solution": "lightnson._discrete.results",
-        "_factor_marginal": "lightnson._discrete.loopy:factor_marginal",
-    },
-    "_discrete.junction": {"JunctionTree": "lightnson._discrete.junction_tree", "_Table": OldTuple},
+    "_crf.estimator": {"CRF": "lightnson"},
+    "_discrete": {},
+    "_discrete.compiled": {"Compiled": OldObject},
+    "_discrete.cutset": {"_mixed": _old_cutset},
+    "_discrete.factors": {"Block": OldTuple},
+    "_discrete.forms": dict.fromkeys(
+        ("Potts", "Spring", "TruncatedLinear", "TruncatedQuadratic"), "lightnson"
+    ),
+    "_discrete.graph": {"FactorGraph": "lightnson", "_factor_marginal": _old_marginals},
+    "_discrete.inference": {"Solution": OldTuple, "_factor_marginal": _old_messages},
+    "_discrete.junction": {"JunctionTree": OldJunctionTree, "_Table": OldTuple},
+    "_discrete.junction_tree": {"JunctionTree": OldJunctionTree},
+    "_discrete.loopy": {"factor_marginal": _old_messages},
+    "_discrete.results": {"Labeling": "lightnson", "Marginals": "lightnson", "Solution": OldTuple},
+    "_discrete.uai": dict.fromkeys(("read_uai", "read_uai_evidence", "write_uai"), "lightnson"),
+    "_discrete.wide": {"_factor_marginal": _old_particles},
     "_estimator": {"NSON": "lightnson"},
     "_features": {"Features": OldTuple},
     "_graph": {"Graph": "lightnson"},
@@ -53,6 +99,10 @@ _OLD_PATHS: dict[str, dict[str, str | type]] = {
     "_recipe": {"Recipe": OldObject},
     "_sklearn": {"not_fitted": "lightnson._base.conventions"},
     "_structure": {"learn_graph": "lightnson"},
+    "backends.discrete": {},
+    "backends.discrete.beliefs": dict.fromkeys(("Beliefs", "Forest", "State"), OldTuple),
+    "backends.discrete.flat": {"Flat": OldTuple, "Links": OldTuple},
+    "backends.discrete.messages": {"Work": OldTuple},
 }
 
 # As version 1 has them.
@@ -62,14 +112,13 @@ _GROUPS = "logit", "slope", *_OWN_GROUPS, *(f"parent_{name}" for name in _OWN_GR
 
 
 def _look_up(path: str, name: str) -> Any:
-    """Return what an old name is now. Some need Numba, so this waits until a pickle asks."""
+    """Return what an old name is now."""
     now = _OLD_PATHS[path].get(name)
     if now is None:
         raise AttributeError(f"module 'lightnson.{path}' has no attribute {name!r}")
     if not isinstance(now, str):
         return now
-    module, _, new_name = now.partition(":")
-    return getattr(importlib.import_module(module), new_name or name)
+    return getattr(importlib.import_module(now), name)
 
 
 def register_old_paths() -> None:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._discrete.compiled import Linked
-from lightnson._discrete.options import Options
-from lightnson._discrete.question import Question
-from lightnson._discrete.states import restricted
+from lightnson._factor_graphs.compiled import Linked
+from lightnson._factor_graphs.kernels.flat import Flat
+from lightnson._factor_graphs.options import Options
+from lightnson._factor_graphs.question import Question
+from lightnson._factor_graphs.states import restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
 from .loss import B, Joined

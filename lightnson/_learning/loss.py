@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lightnson._discrete.states import restricted
+from lightnson._factor_graphs.kernels.flat import Flat
+from lightnson._factor_graphs.states import restricted
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
 
 from .solver import Minimum, Solver, at_labels
 

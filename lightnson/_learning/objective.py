@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._factor_graphs.kernels.sparse_rows import add_rows
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.sparse_rows import add_rows
 from lightnson.backends.protocol import Backend
 from lightnson.nn._layers import Masks
 

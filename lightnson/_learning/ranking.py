@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._discrete.states import likeliest, restricted
+from lightnson._factor_graphs.kernels.flat import Flat, energy
+from lightnson._factor_graphs.states import likeliest, restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat, energy
 
 from .solver import Solver
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._discrete import ordering
-from lightnson._discrete.arranging import arrange
-from lightnson._discrete.compiled import Linked
-from lightnson._discrete.junction_tree import JunctionTree
+from lightnson._factor_graphs import ordering
+from lightnson._factor_graphs.arranging import arrange
+from lightnson._factor_graphs.compiled import Linked
+from lightnson._factor_graphs.junction_tree import JunctionTree
+from lightnson._factor_graphs.kernels import beliefs, chains, counts, cut, labelings, trws
+from lightnson._factor_graphs.kernels.flat import DISTANCE, Flat
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, chains, counts, cut, labelings, trws
-from lightnson.backends.discrete.flat import DISTANCE, Flat
 
 from .springs import add_spring_derivative
 

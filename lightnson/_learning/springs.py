@@ -7,10 +7,16 @@ two variables' coordinates along it.
 import numpy as np
 from scipy.special import logsumexp
 
+from lightnson._factor_graphs.kernels import beliefs
+from lightnson._factor_graphs.kernels.flat import (
+    AXIS_LENGTH,
+    HEADER_LENGTH,
+    N_AXES,
+    OFFSET,
+    STIFFNESS,
+)
+from lightnson._factor_graphs.kernels.vectors import UNDERFLOW
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs
-from lightnson.backends.discrete.flat import AXIS_LENGTH, HEADER_LENGTH, N_AXES, OFFSET, STIFFNESS
-from lightnson.backends.discrete.vectors import UNDERFLOW
 
 
 def _soft_product(a: Array, b: Array) -> Array:

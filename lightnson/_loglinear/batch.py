@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from lightnson._discrete.compiled import Compiled, starts
-from lightnson._discrete.factors import Block
-from lightnson._discrete.forms import Spring
+from lightnson._factor_graphs.compiled import Compiled, starts
+from lightnson._factor_graphs.factors import Block
+from lightnson._factor_graphs.forms import Spring
+from lightnson._factor_graphs.kernels.flat import (
+    AXIS_LENGTH,
+    HEADER_LENGTH,
+    OFFSET,
+    STIFFNESS,
+    Flat,
+)
 from lightnson._learning.loss import Joined, Truth, cut_into_batches
 from lightnson._learning.objective import Weights
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import AXIS_LENGTH, HEADER_LENGTH, OFFSET, STIFFNESS, Flat
 
 from .graph import Factors, FeatureGraph
 from .weights import energies

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._discrete import factors
+from lightnson._factor_graphs import factors
 from lightnson.backends.arrays import Array
 
 _CELLS_AT_ONCE = 1 << 20  # for which a function is called

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._base.progress import progress
-from lightnson._discrete.factors import integers
-from lightnson._discrete.graph import FactorGraph
 from lightnson._estimators.training.examples import mean_one, read_weights
+from lightnson._factor_graphs.factors import integers
+from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._files.archive import FilePath
 from lightnson._learning.estimator import DiscreteEstimator
 from lightnson.backends import threads

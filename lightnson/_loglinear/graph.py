@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from lightnson._base import checks
 from lightnson._base.limits import ENERGY, refuse_large
-from lightnson._discrete import factors
-from lightnson._discrete.forms import Spring
+from lightnson._factor_graphs import factors
+from lightnson._factor_graphs.forms import Spring
 from lightnson.backends.arrays import Array
 
 # Equal features are kept once, such as an image's for all parts, or a table for all examples.

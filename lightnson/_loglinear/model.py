@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from lightnson._base.limits import ENERGY
-from lightnson._discrete.states import allowed_states, clamped
+from lightnson._factor_graphs.kernels.flat import Flat
+from lightnson._factor_graphs.states import allowed_states, clamped
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
 from lightnson._learning import answers, optimizers
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
 from .batch import FeatureBatch, make_batches

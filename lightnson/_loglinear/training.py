@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from lightnson._discrete.states import allowed_states
+from lightnson._factor_graphs.states import allowed_states
 from lightnson._learning import optimizers
 from lightnson._learning.loss import Truth
 from lightnson._learning.objective import Goal, Objective

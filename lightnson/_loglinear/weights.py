@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightnson._base import checks
-from lightnson._discrete.forms import Spring
+from lightnson._factor_graphs.forms import Spring
 from lightnson.backends.arrays import Array
 
 from .graph import Factors, FeatureGraph

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from released import files, pickles
 
 import lightnson as ln
+from lightnson._factor_graphs import wide
 from lightnson._files.upgrade import FORMAT_VERSION
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -52,15 +54,37 @@ def test_a_released_pickle_gives_its_answers(path):
                 np.testing.assert_allclose(found[question], answer, rtol=1e-4, atol=1e-4)
 
 
-def test_new_pickles_name_no_private_module():
+def test_new_pickles_name_no_private_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightnson._discrete.wide", wide)  # which `objects` patches
+
     class Careful(pickle.Unpickler):
         def find_class(self, module, name):
             assert not module.startswith("lightnson."), f"{module}.{name}"
             return super().find_class(module, name)
 
     for name, thing in pickles.objects().items():
-        if not name.startswith(("marginals", "not-fitted")):
+        if name != "not-fitted":
             assert type(Careful(io.BytesIO(pickle.dumps(thing))).load()) is type(thing)
+
+
+def test_pickled_marginals_of_every_method_keep_those_of_all_factors():
+    graph = pickles.factor_graph()
+    graph.add_factor((), 0.5)
+    chain = ln.FactorGraph.grid(np.arange(12.0).reshape(1, 4, 3) % 5, ln.Potts(0.4))
+    image = ln.FactorGraph.grid(np.random.default_rng(0).normal(size=(10, 10, 2)), ln.Potts(0.3))
+    cases = {
+        "tree": (chain, {}),
+        "junction_tree": (graph, {}),
+        "loopy": (graph, {"method": "loopy"}),
+        "mini_buckets": (graph, {"method": "mini_buckets"}),
+        "conditioning": (image, {"method": "exact", "memory": 3e5}),
+    }
+    for method, (asked, options) in cases.items():
+        found = asked.marginals({0: 1}, **options)
+        copy = pickle.loads(pickle.dumps(found))
+        assert (copy.method, copy.log_z_bounds) == (method, found.log_z_bounds)
+        for i in range(asked.n_factors):
+            np.testing.assert_array_equal(copy.factor(i), found.factor(i))
 
 
 def test_a_pickle_from_a_later_version_is_refused():

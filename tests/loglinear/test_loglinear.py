@@ -15,7 +15,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.svm import LinearSVC
 
 import lightnson as ln
-from lightnson._discrete.states import allowed_states
+from lightnson._factor_graphs.states import allowed_states
 from lightnson._learning import solver
 from lightnson._learning.optimizers import Found
 from lightnson._loglinear.batch import FeatureBatch

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import cut, labelings, trws
-from lightnson.backends.discrete.flat import Flat, Links, energy
 
 from . import ordering
 from .arranging import arrange
 from .feasibility import Infeasible, certain_states, feasible, find_labels, narrowed
 from .junction_tree import JunctionTree
+from .kernels import cut, labelings, trws
+from .kernels.flat import Flat, Links, energy
 from .minibuckets import MiniBuckets
 from .states import restricted
 from .wide import FULL, QUICK, Wide

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import buckets
-from lightnson.backends.discrete.buckets import Buckets, clique_cells
-from lightnson.backends.discrete.flat import Flat
 
 from .arranging import arrange
 from .elimination import Elimination
+from .kernels import buckets
+from .kernels.buckets import Buckets, clique_cells
+from .kernels.flat import Flat
 from .ordering import BYTES_PER_CELL
 
 _LEAST_MARGINAL = 1e-200

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.buckets import Buckets
-from lightnson.backends.discrete.flat import Flat
 
 from .compiled import starts
+from .kernels.buckets import Buckets
+from .kernels.flat import Flat
 
 _MOST_SHARED_CELLS = 1 << 10  # of the table through which a variable's buckets trade energy
 

@@ -2,15 +2,16 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs
-from lightnson.backends.discrete.flat import Flat, energy, extremes, table
 
 from .feasibility import feasible
+from .kernels import beliefs
+from .kernels.flat import Flat, energy, extremes, table
 from .results import Solution
 from .states import likeliest
 
@@ -23,13 +24,31 @@ _RULED_OUT = 30.0  # nats, under the product of the marginals
 _ROUNDING = 1e-9
 
 
-def factor_marginal(state: beliefs.State, f: int) -> Array:
-    """Return p ∝ exp(-factor f's energies - what its variables tell it), with an axis for each."""
-    along_axes = np.ix_(*beliefs.inputs(state, f))
-    parts = [table(state.flat, f), *along_axes]
-    energies: Array = sum(part - part.min() for part in parts)
-    weights = np.exp(energies.min() - energies)
-    return weights / weights.sum()
+class Propagation:
+    """A graph's messages, and the marginals that they imply."""
+
+    def __init__(self, flat: Flat, soft: bool = True) -> None:
+        self.state = beliefs.start(flat, soft)
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return its name, the variables' beliefs, and the messages to them."""
+        return "messages", self.state.beliefs.energies, self.state.beliefs.messages
+
+    @staticmethod
+    def restored(flat: Flat, energies: Array, messages: Array) -> "Propagation":
+        """Undo `plain`."""
+        result = Propagation(flat)
+        result.state.beliefs.energies[:] = energies
+        result.state.beliefs.messages[:] = messages
+        return result
+
+    def factor(self, f: int) -> Array:
+        """Return p ∝ exp(-factor f's energies - what its variables tell it)."""
+        along_axes = np.ix_(*beliefs.inputs(self.state, f))
+        parts = [table(self.state.flat, f), *along_axes]
+        energies: Array = sum(part - part.min() for part in parts)
+        weights = np.exp(energies.min() - energies)
+        return weights / weights.sum()
 
 
 def _parts(flat: Flat) -> tuple[list[Array], Array]:
@@ -79,7 +98,8 @@ def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) 
 
     It also stops after so many sweeps, or after the `work` of so many in which every factor sends.
     """
-    state = beliefs.start(flat, soft=True)
+    messages = Propagation(flat)
+    state = messages.state
     news = beliefs.no_news(flat, tol * (1 - damping))
     parts, between = _parts(flat)
     tasks = [(beliefs.with_own_scratch(state), part) for part in parts]
@@ -102,5 +122,5 @@ def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) 
     sound = lower <= log_z <= upper and not beliefs.saturated(state)
     if not sound:
         log_z = lower if log_z < upper and lower > -math.inf else upper
-    factor = partial(factor_marginal, state)
-    return Solution(before, log_z, bool(change < tol) and sound, "loopy", factor, (lower, upper))
+    converged = bool(change < tol) and sound
+    return Solution(before, log_z, converged, "loopy", [(1.0, messages)], (lower, upper))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._base.limits import refuse_large
-from lightnson.backends.arrays import Array
 
 from . import factors
 from .forms import Form
@@ -20,7 +18,7 @@ from .grids import along_grid_edges, grid_edges
 from .labels import read_evidence, read_labels
 from .names import Names, numbered, read_names
 from .options import DAMPING, MEMORY, TOL, Options
-from .results import Labeling, Marginals, Solution
+from .results import FactorMarginals, Labeling, Marginals
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
@@ -28,24 +26,6 @@ if TYPE_CHECKING:  # they import Numba
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
 _SOFT = ("loopy", "mini_buckets")
-
-
-def _locate(graph: "Compiled", i: int) -> tuple[Array, int]:
-    """Return what `Compiled.locate` does, if there is such a factor and its table would fit."""
-    if not (checks.is_integer(i) and 0 <= i < graph.n_factors):
-        raise IndexError(f"there is no factor {i!r}: the graph has {graph.n_factors}")
-    scope, f = graph.locate(i)
-    refuse_large(f"factor {i}'s marginal or table", math.prod(graph.n_states[scope].tolist()))
-    return scope, f
-
-
-def _factor_marginal(graph: "Compiled", found: Solution, i: int) -> Array:
-    """Return the joint marginal of the user's factor i, with an axis for each of its variables."""
-    scope, f = _locate(graph, i)
-    first = graph.flat.first_state
-    if len(scope) == 1:
-        return found.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
-    return found.factor(f) if len(scope) else np.ones(())
 
 
 class FactorGraph:
@@ -191,12 +171,12 @@ class FactorGraph:
     def factor(self, i: int) -> tuple[tuple[int, ...], NDArray[np.float64]]:
         """Return factor i's scope, and its energies as a table with an axis for each variable."""
         compiled = self._compiled()
-        scope, _ = _locate(compiled, i)
+        scope, _ = compiled.locate_checked(i)
         return tuple(scope.tolist()), compiled.table(i)
 
     def energy(self, labels: ArrayLike) -> float:
         """Return the energy of a state for each variable."""
-        from lightnson.backends.discrete.flat import energy
+        from .kernels.flat import energy
 
         states = read_labels("labels", labels, self._n_states, self._shape, low=0)
         return energy(self._compiled().flat, states) + self._compiled().constant
@@ -239,14 +219,13 @@ class FactorGraph:
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
         else:
             variables = np.split(found.probabilities, graph.flat.first_state[1:-1])
-        factor = partial(_factor_marginal, graph, found)
         return Marginals(
             variables,
             found.log_z,
             found.exact,
             found.converged,
             found.method,
-            factor,
+            FactorMarginals(graph, found.probabilities, found.sources),
             found.bounds,
             self._names,
         )

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -11,23 +10,19 @@ from scipy.special import logsumexp, softmax
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.buckets import Buckets, clique_cells
-from lightnson.backends.discrete.flat import Flat
 
 from .arranging import arrange
 from .feasibility import feasible
 from .junction_tree import JunctionTree
+from .kernels.buckets import Buckets, clique_cells
+from .kernels.flat import Flat
 from .ordering import BYTES_PER_CELL
-from .results import Solution
+from .results import Solution, Source
 
 R = TypeVar("R")
 
 _AT_ONCE = 2  # labelings, which share the memory
 _MOST_LABELINGS = 512
-
-
-def _mixed(trees: list[JunctionTree], shares: Array, f: int) -> Array:
-    return sum(share * tree.factor(f) for tree, share in zip(trees, shares, strict=True))
 
 
 class Cutset:
@@ -84,7 +79,8 @@ class Cutset:
         log_z = -feasible(-float(logsumexp(np.append(log_zs, -math.inf))))
         shares = softmax(log_zs)
         probabilities = shares @ [own for _, own in found]
-        return Solution(probabilities, log_z, True, "conditioning", partial(_mixed, trees, shares))
+        sources: list[tuple[float, Source]] = list(zip(shares.tolist(), trees, strict=True))
+        return Solution(probabilities, log_z, True, "conditioning", sources)
 
     def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
         """Return n draws (n, V), or without a generator the best labels."""

@@ -4,14 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from lightnson._base import checks, limits
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs, cut, labelings, trws
-from lightnson.backends.discrete.flat import TABLE, Flat, energy
 
 from . import feasibility, loopy, ordering, searching, wide
 from .arranging import arrange
@@ -19,6 +17,8 @@ from .compiled import Linked
 from .cutset import Cutset
 from .feasibility import Infeasible, feasible
 from .junction_tree import JunctionTree
+from .kernels import beliefs, cut, labelings, trws
+from .kernels.flat import TABLE, Flat, energy
 from .options import Options
 from .results import Labeling, Solution
 
@@ -85,10 +85,10 @@ class Question:
             raise ValueError("method='tree' needs a graph with no loop; use 'junction_tree'")
         return self.graph.forest
 
-    def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[beliefs.State, float]:
+    def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[loopy.Propagation, float]:
         """Pass messages to the roots. Return them, and the least energy or, if `soft`, -log Z."""
-        state = beliefs.start(self.flat, soft)
-        return state, feasible(float(beliefs.collect(state, forest).sum()))
+        messages = loopy.Propagation(self.flat, soft)
+        return messages, feasible(float(beliefs.collect(messages.state, forest).sum()))
 
     def _by_elimination(self, soft: bool) -> JunctionTree | Cutset | None:
         """Return an exact method, if one is allowed and is within the budget."""
@@ -178,10 +178,10 @@ class Question:
 
     def _marginals(self) -> Solution:
         if forest := self._on_forest():
-            state, least = self._collect(forest, soft=True)
-            beliefs.distribute(state, forest)
-            factor = partial(loopy.factor_marginal, state)
-            return Solution(beliefs.probabilities(state), -least, True, "tree", factor)
+            messages, least = self._collect(forest, soft=True)
+            beliefs.distribute(messages.state, forest)
+            probabilities = beliefs.probabilities(messages.state)
+            return Solution(probabilities, -least, True, "tree", [(1.0, messages)])
         exact = self._by_elimination(soft=True)
         return exact.solution() if exact else self._approximate_marginals()
 
@@ -240,7 +240,7 @@ class Question:
 
     def _map(self) -> tuple[searching.Best, str]:
         if forest := self._on_forest():
-            state, _ = self._collect(forest, soft=False)
+            state = self._collect(forest, soft=False)[0].state
             labels = labelings.descend(state, forest, uniform=np.empty((0, 0)))[0]
             method = "tree"
         elif (found := self._graph_cut()) is not None:
@@ -288,7 +288,7 @@ class Question:
         """Draw n labelings, (n, V)."""
         with self._naming_infeasibility():
             if forest := self._on_forest():
-                state, _ = self._collect(forest, soft=True)
+                state = self._collect(forest, soft=True)[0].state
                 return labelings.descend(state, forest, rng.random((n, len(self.graph.n_states))))
             exact = self._by_elimination(soft=True)
             return exact.labels(n, rng) if exact else self._approximate_samples(n, rng)

@@ -1,15 +1,28 @@
 """What inference returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightnson.backends.arrays import Array
 
+from .factors import Block
 from .names import Names, required
+
+if TYPE_CHECKING:  # it imports Numba
+    from .compiled import Compiled
+
+
+class Source(Protocol):
+    """What a method leaves behind, from which the factors' marginals are computed on demand."""
+
+    def factor(self, f: int) -> Array:
+        """Return the marginal of a factor of `Flat`, with an axis for each variable."""
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return a name, and the arrays that `restored` takes. Pickles hold them for good."""
 
 
 class Solution(NamedTuple):
@@ -19,13 +32,56 @@ class Solution(NamedTuple):
     log_z: float
     converged: bool
     method: str
-    factor: Callable[[int], Array]  # for a factor of `Flat`
+    sources: list[tuple[float, Source]]  # of the factors' marginals, each with its share
     bounds: tuple[float, float] | None = None  # on log Z, unless that is exact
 
     @property
     def exact(self) -> bool:
         """Whether the marginals and log Z are exact."""
         return self.method not in ("loopy", "mini_buckets")
+
+
+class FactorMarginals(NamedTuple):
+    """The marginals of the user's factors. The last two fields are those of a `Solution`."""
+
+    graph: "Compiled"
+    probabilities: Array
+    sources: list[tuple[float, Source]]
+
+    def of(self, i: int) -> Array:
+        """Return the joint marginal of factor i, with an axis for each of its variables."""
+        scope, f = self.graph.locate_checked(i)
+        first = self.graph.flat.first_state
+        if len(scope) == 1:
+            return self.probabilities[first[scope[0]] : first[scope[0] + 1]].copy()
+        if not len(scope):
+            return np.ones(())
+        return sum(share * source.factor(f) for share, source in self.sources)
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return the arguments of `restored`, which name no private class."""
+        blocks = [tuple(block) for block in self.graph.blocks]
+        sources = [(share, *source.plain()) for share, source in self.sources]
+        return self.graph.n_states, blocks, self.probabilities, sources
+
+    @classmethod
+    def restored(
+        cls, n_states: Array, blocks: list[Any], probabilities: Array, sources: list[Any]
+    ) -> "FactorMarginals":
+        """Undo `plain`."""
+        from .compiled import Compiled
+        from .junction_tree import JunctionTree
+        from .loopy import Propagation
+        from .particles import Labelings
+
+        kinds: dict[str, Any] = {
+            "messages": Propagation,
+            "junction_tree": JunctionTree,
+            "particles": Labelings,
+        }
+        graph = Compiled(n_states, [Block(*fields) for fields in blocks])
+        live = [(share, kinds[name].restored(graph.flat, *rest)) for share, name, *rest in sources]
+        return cls(graph, probabilities, live)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +103,18 @@ class Marginals:
     exact: bool
     converged: bool
     method: str
-    _factor: Callable[[int], NDArray[np.float64]] = field(repr=False)
+    _factor: FactorMarginals = field(repr=False)
     _bounds: tuple[float, float] | None = field(default=None, repr=False)
     _names: Names | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_factor": self._factor.plain()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        plain = state["_factor"]
+        if callable(plain):  # up to 0.2.0; see `old_pickles.py`
+            plain = plain()
+        vars(self).update(state, _factor=FactorMarginals.restored(*plain))
 
     @property
     def log_z_bounds(self) -> tuple[float, float]:
@@ -66,7 +131,7 @@ class Marginals:
 
     def factor(self, i: int) -> NDArray[np.float64]:
         """Compute the joint marginal of factor i's variables, with an axis for each."""
-        return self._factor(i)
+        return self._factor.of(i)
 
 
 @dataclass(frozen=True, eq=False)

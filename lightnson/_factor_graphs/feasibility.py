@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import constraints
-from lightnson.backends.discrete.flat import Flat, Links, extremes
 
+from .kernels import constraints
+from .kernels.flat import Flat, Links, extremes
 from .states import restricted
 
 _MOST_CELLS = 1e9  # that a search may read

@@ -7,8 +7,9 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.fill import Neighbours, Rule, eliminate
-from lightnson.backends.discrete.flat import Flat
+
+from .kernels.fill import Neighbours, Rule, eliminate
+from .kernels.flat import Flat
 
 BYTES_PER_CELL = 16  # of a message or a factor, with its marginal
 NEAR_MISS = 1e3  # up to so many times the budget, a better order is looked for

@@ -3,7 +3,8 @@
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
+
+from .kernels.flat import Flat
 
 
 def allowed_states(labels: Array, first_state: Array) -> Array:

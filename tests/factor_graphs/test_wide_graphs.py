@@ -13,7 +13,7 @@ from discrete_builders import random_problem
 from hypothesis import given, settings
 
 import lightnson as ln
-from lightnson._discrete import cutset, loopy, question, wide
+from lightnson._factor_graphs import cutset, loopy, question, wide
 from lightnson.backends import threads
 
 

@@ -9,12 +9,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lightnson._base import checks
+from lightnson._base.limits import refuse_large
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import beliefs
-from lightnson.backends.discrete.flat import DISTANCE, POTTS, TABLE, Flat, Links, link, table
 
 from .factors import Block
 from .forms import Potts, Spring, TruncatedLinear
+from .kernels import beliefs
+from .kernels.flat import DISTANCE, POTTS, TABLE, Flat, Links, link, table
 from .states import clamped
 
 
@@ -164,6 +166,14 @@ class Compiled(Linked):
         block = bisect.bisect_right(ends, i)
         from_end = i - ends[block]  # negative
         return self.blocks[block].scopes[from_end], joint_ends[block] + from_end
+
+    def locate_checked(self, i: int) -> tuple[Array, int]:
+        """Return what `locate` does, if there is such a factor and its table would fit."""
+        if not (checks.is_integer(i) and 0 <= i < self.n_factors):
+            raise IndexError(f"there is no factor {i!r}: the graph has {self.n_factors}")
+        scope, f = self.locate(i)
+        refuse_large(f"factor {i}'s marginal or table", math.prod(self.n_states[scope].tolist()))
+        return scope, f
 
     def table(self, i: int) -> Array:
         """Return the energies of the user's factor i, with its weight applied."""

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import buckets
-from lightnson.backends.discrete.buckets import Buckets
-from lightnson.backends.discrete.flat import Flat, scope
 
 from .arranging import arrange
 from .elimination import Elimination
+from .kernels import buckets
+from .kernels.buckets import Buckets
+from .kernels.flat import Flat, scope
 from .results import Solution
 
 
@@ -39,12 +39,14 @@ class JunctionTree:
         self.terms[plan.own] = self._tables.visit(np.arange(len(plan.own)), self._weights)
         self.minimum = self._tables.constant + float(self.terms.sum())
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_flat": self._flat, "_order": self.plan.own, "_fixed": self._fixed}
+    def plain(self) -> tuple[Any, ...]:
+        """Return its name, the variables' energies, their order, and the fixed states."""
+        return "junction_tree", self._flat.unary, self.plan.own, self._fixed
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        plan = arrange(state["_flat"], np.array(state["_order"], np.int64))
-        JunctionTree.__init__(self, state["_flat"], plan, state["_fixed"], soft=True)
+    @classmethod
+    def restored(cls, flat: Flat, unary: Array, order: Array, fixed: Array) -> "JunctionTree":
+        """Undo `plain`, by eliminating again."""
+        return cls(flat._replace(unary=unary), arrange(flat, order), fixed, soft=True)
 
     @cached_property
     def marginals(self) -> Array:
@@ -66,7 +68,7 @@ class JunctionTree:
 
     def solution(self) -> Solution:
         """Return the marginals and log Z."""
-        return Solution(self.probabilities(), -self.minimum, True, "junction_tree", self.factor)
+        return Solution(self.probabilities(), -self.minimum, True, "junction_tree", [(1.0, self)])
 
     def factor(self, f: int) -> Array:
         """Return a factor's marginal."""

@@ -4,9 +4,10 @@ import numpy as np
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete import buckets
-from lightnson.backends.discrete.buckets import Buckets
-from lightnson.backends.discrete.flat import Flat
+
+from .kernels import buckets
+from .kernels.buckets import Buckets
+from .kernels.flat import Flat
 
 _CELLS_PER_CALL = 1 << 24  # between two chances for Ctrl-C
 _FORWARDS = np.empty(0)

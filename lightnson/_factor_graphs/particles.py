@@ -5,7 +5,7 @@ bound fell. Each run's estimate of Z is unbiased, so independent runs also give 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -13,6 +13,7 @@ from scipy.special import logsumexp, softmax
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
+from .kernels.flat import Flat, scope
 from .minibuckets import MiniBuckets
 
 N_RUNS = 32
@@ -83,6 +84,30 @@ def _lower_bound(log_zs: Array) -> float:
         gain = np.logaddexp(math.log1p(-_STAKE), math.log(_STAKE) + log_zs - middle).sum()
         low, high = (middle, high) if gain > -math.log(_RISK) else (low, middle)
     return float(low)
+
+
+class Labelings(NamedTuple):
+    """Weighted particles, in which the factors' marginals are counted."""
+
+    flat: Flat
+    labels: Array  # (V, n)
+    weights: Array  # (n,)
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return its name, the labels and the weights."""
+        return "particles", self.labels, self.weights
+
+    @classmethod
+    def restored(cls, flat: Flat, labels: Array, weights: Array) -> "Labelings":
+        """Undo `plain`."""
+        return cls(flat, labels, weights)
+
+    def factor(self, f: int) -> Array:
+        """Return the weight in each cell of a factor."""
+        variables = scope(self.flat, f)
+        counts = np.zeros(np.diff(self.flat.first_state)[variables])
+        np.add.at(counts, tuple(self.labels[variables]), self.weights)
+        return counts
 
 
 class Estimate(NamedTuple):

@@ -1,18 +1,17 @@
 """Marginals, log Z and samples of a graph that is too wide for exact inference."""
 
 import math
-from functools import partial
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat, energy, scope
 
 from . import ordering
 from .feasibility import feasible
+from .kernels.flat import Flat, energy
 from .minibuckets import MiniBuckets, largest_plan
-from .particles import N_RUNS, Estimate, estimate
-from .results import Solution
+from .particles import N_RUNS, Estimate, Labelings, estimate
+from .results import Solution, Source
 
 _MOST_VARIABLES = 20_000
 _MOST_FACTOR_CELLS = 2e7
@@ -94,15 +93,6 @@ def within(found: Solution, other: Estimate) -> Solution:
     )
 
 
-def _factor_marginal(
-    flat: Flat, labels: Array, weights: Array, loopy: Solution | None, share: float, f: int
-) -> Array:
-    variables = scope(flat, f)
-    counts = np.zeros(np.diff(flat.first_state)[variables])
-    np.add.at(counts, tuple(labels[variables]), weights)
-    return counts if loopy is None else (1 - share) * counts + share * loopy.factor(f)
-
-
 def solution(flat: Flat, found: Estimate, loopy: Solution) -> Solution:
     """Return the particles' answer.
 
@@ -114,11 +104,15 @@ def solution(flat: Flat, found: Estimate, loopy: Solution) -> Solution:
         difference = float(np.mean(np.square(found.probabilities - loopy.probabilities)))
         share = min(found.variance / max(difference, 1e-300), 1)
     probabilities = (1 - share) * found.probabilities + share * loopy.probabilities
-    arguments = flat, found.labels, found.weights, loopy if share else None, share
+    sources: list[tuple[float, Source]] = [
+        (1 - share, Labelings(flat, found.labels, found.weights))
+    ]
+    if share:
+        sources += [(share * own, source) for own, source in loopy.sources]
     result = within(loopy._replace(log_z=math.nan), found)
     return result._replace(
         probabilities=probabilities,
         converged=found.relative_error < _CONVERGED_ERROR,
         method="mini_buckets",
-        factor=partial(_factor_marginal, *arguments),
+        sources=sources,
     )

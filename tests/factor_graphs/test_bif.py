@@ -9,7 +9,7 @@ import pytest
 from discrete_builders import NETWORK
 
 import lightnson as ln
-from lightnson._discrete import bif
+from lightnson._factor_graphs import bif
 
 RAIN = np.array([0.7, 0.3])
 HOSE = np.array([[0.5, 0.3, 0.2], [0.9, 0.1, 0]])
