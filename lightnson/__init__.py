@@ -1,20 +1,19 @@
 """Predict whole distributions over structured outputs, with no deep-learning framework."""
 
 from . import plot
-from ._crf.estimator import CRF
+from ._crf.crf import CRF
+from ._crf.loglinear import LogLinear
+from ._crf.loglinear_graph import FeatureGraph
 from ._estimators.nson import NSON
-from ._factor_graphs.bif import read_bif
-from ._factor_graphs.forms import Potts, Spring, TruncatedLinear, TruncatedQuadratic
+from ._factor_graphs.factors import Potts, Spring, TruncatedLinear, TruncatedQuadratic
+from ._factor_graphs.formats import read_bif, read_uai, read_uai_evidence, write_uai
 from ._factor_graphs.graph import FactorGraph
 from ._factor_graphs.results import Labeling, Marginals
-from ._factor_graphs.uai import read_uai, read_uai_evidence, write_uai
 from ._files import old_pickles as _old_pickles
 from ._graphs.chow_liu import learn_graph
 from ._graphs.graph import Graph
 from ._graphs.mixture import KernelMixture, MixtureGradient
 from ._loading import load
-from ._loglinear.estimator import LogLinear
-from ._loglinear.graph import FeatureGraph
 from ._posterior.posterior import Posterior
 from ._tables.between import Between
 from ._tables.grid import Grid

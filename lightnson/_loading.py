@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from ._base import checks
-from ._crf.estimator import CRF
+from ._crf.crf import CRF
+from ._crf.loglinear import LogLinear
 from ._estimators.nson import NSON
 from ._files import archive
 from ._files.archive import FilePath
 from ._files.saving import unpack_setting
 from ._files.upgrade import upgrade
-from ._loglinear.estimator import LogLinear
 from .backends import get_backend
 
 _KINDS: dict[str, Any] = {"NSON": NSON, "CRF": CRF, "LogLinear": LogLinear}

@@ -23,7 +23,7 @@ GPU = [pytest.param("gpu", id="cuda_on_host"), pytest.param("gpu", marks=pytest.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give the discrete models to one worker, so that their kernels are compiled only once."""
-    folders = "crf", "factor_graphs", "loglinear"
+    folders = "crf", "factor_graphs"
     names = "compatibility", "mangled_files", "limits"
     for item in items:
         if item.path.parent.name in folders or item.path.stem.removeprefix("test_") in names:

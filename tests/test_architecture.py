@@ -16,9 +16,9 @@ LAYERS = [
     ["_graphs"],
     ["_files"],
     ["_inference", "_factor_graphs"],
-    ["_posterior", "_learning"],
+    ["_posterior"],
     ["_head"],
-    ["_estimators", "_crf", "_loglinear"],
+    ["_estimators", "_crf"],
     ["_selfcheck", "_loading", "plot"],
     ["__init__", "__main__"],
 ]

@@ -1,1 +1,4 @@
-"""Conditional random fields: learn the energies of a factor graph from examples."""
+"""`CRF` and `LogLinear`, which learn the energies of factor graphs from examples.
+
+A file that is named after neither serves both.
+"""

@@ -32,15 +32,3 @@ def learn_tree(allowed: Array, weights: Array) -> Array:
     tree = csgraph.minimum_spanning_tree(np.triu(costs, 1))
     order, parents = csgraph.breadth_first_order(tree, 0, directed=False)
     return np.column_stack([parents[order[1:]], order[1:]]).astype(np.int64)
-
-
-def has_loop(edges: Array) -> bool:
-    """Return whether these edges (E, 2) form a loop."""
-    if (np.diff(edges.max(axis=1)) > 0).all():  # each brings a new variable, as in a chain
-        return False
-    n = edges.max() + 1
-    if len(edges) >= n:
-        return True
-    graph = sparse.csr_array((np.ones(len(edges)), edges.T), (n, n))
-    n_components, _ = csgraph.connected_components(graph, directed=False)
-    return bool(len(edges) > n - n_components)  # a forest has exactly that many edges

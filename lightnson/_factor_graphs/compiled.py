@@ -13,11 +13,18 @@ from lightnson._base import checks
 from lightnson._base.limits import refuse_large
 from lightnson.backends.arrays import Array
 
-from .factors import Block
-from .forms import Potts, Spring, TruncatedLinear
+from .factors import Block, Potts, Spring, TruncatedLinear
 from .kernels import beliefs
-from .kernels.flat import DISTANCE, POTTS, TABLE, Flat, Links, link, table
-from .states import clamped
+from .kernels.flat import (
+    DISTANCE,
+    POTTS,
+    TABLE,
+    Flat,
+    Links,
+    clamped,
+    link,
+    table,
+)
 
 
 def _distance_values(power: int, cap: float, axes: Array) -> Array:

@@ -1,15 +1,97 @@
-"""Factors as users give them: checked once, and kept in blocks."""
+"""Factors as users give them: tables and pairwise forms, checked once and kept in blocks."""
 
+import itertools
 import math
-from collections.abc import Iterator, Set
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from lightnson._base import checks
 from lightnson._base.limits import ENERGY, refuse_large
 from lightnson.backends.arrays import Array
 
-from .forms import Form, Spring
+
+def _real(name: str, value: Any, low: float, infinite: bool) -> float:
+    """Return a number from `low` to the largest energy. `infinite` also allows inf."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    low = max(low, -ENERGY)
+    if not (is_number and (low <= value <= ENERGY or (infinite and value == math.inf))):
+        kind = f"a number from {low:g} to {ENERGY:g}"
+        if infinite:
+            kind += ", or inf"
+        raise ValueError(f"{name} must be {kind}, got {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Potts:
+    """The energy `weight` where two states differ, and else 0. A negative weight repels."""
+
+    weight: float
+
+    def __post_init__(self) -> None:
+        _real("weight", self.weight, -math.inf, infinite=True)
+
+
+@dataclass(frozen=True)
+class _Truncated:
+    weight: float
+    cap: float
+
+    def __post_init__(self) -> None:
+        _real("weight", self.weight, 0, infinite=False)
+        _real("cap", self.cap, 0, infinite=True)
+
+
+class TruncatedLinear(_Truncated):
+    """The energy min(weight · |a - b|, cap) of states a and b."""
+
+
+class TruncatedQuadratic(_Truncated):
+    """The energy min(weight · (a - b)², cap) of states a and b."""
+
+
+@dataclass(frozen=True)
+class Spring:
+    """The energy Σ stiffness · (b - a - offset)² over the axes of two positions a and b.
+
+    A state is a position on a grid, numbered as by `np.ravel_multi_index`.
+
+    Args:
+        shape: The size of the grid along each axis.
+        offset: Where the second variable rests, seen from the first: for each axis, or for all.
+        stiffness: For each axis, or for all.
+        cyclic: The axes that wrap round, as a rotation does. Along them the shorter way counts.
+    """
+
+    shape: Sequence[int]
+    offset: Any = 0.0
+    stiffness: Any = 1.0
+    _: KW_ONLY
+    cyclic: Sequence[int] | int = ()
+
+    def __post_init__(self) -> None:
+        sizes = np.ravel(self.shape).tolist()
+        axes = np.ravel(self.cyclic).tolist()
+        shape = tuple(checks.integer("each size in shape", size, 1) for size in sizes)
+        if not shape:
+            raise ValueError("shape must have at least one axis")
+        if not all(checks.is_integer(axis) and -len(shape) <= axis < len(shape) for axis in axes):
+            raise ValueError(f"cyclic must list axes of {shape} by number, got {self.cyclic!r}")
+        fields: dict[str, Any] = {"shape": shape, "cyclic": tuple(a % len(shape) for a in axes)}
+        for name, low in ("offset", -math.inf), ("stiffness", 0):
+            values = np.ravel(getattr(self, name)).tolist()
+            if len(values) not in (1, len(shape)):
+                raise ValueError(f"{name} must be a number, or one for each axis of {shape}")
+            values = [_real(name, value, low, infinite=False) for value in values]
+            fields[name] = tuple(values * len(shape) if len(values) == 1 else values)
+        vars(self).update(fields)  # a frozen dataclass refuses plain assignment
+
+
+Form: TypeAlias = Potts | TruncatedLinear | TruncatedQuadratic | Spring
 
 
 class Block(NamedTuple):
@@ -130,3 +212,48 @@ def read_block(scopes: Array, energies: Any, weights: Any, n_states: Array) -> B
             f"scope {tuple(scopes[0].tolist())}; not {tables.shape}"
         )
     return Block(scopes, shape, tables.reshape(-1, math.prod(shape)), weights)
+
+
+def _directions(n_axes: int, diagonal: bool) -> list[tuple[int, ...]]:
+    """Return the steps to half of the neighbours: along the axes, last first, then the others."""
+    straight = [tuple(row) for row in np.eye(n_axes, dtype=int)[::-1].tolist()]
+    steps = itertools.product((0, 1, -1), repeat=n_axes)
+    others = [step for step in steps if step > (0,) * n_axes and step not in straight]
+    return straight + others * diagonal
+
+
+def _ends(step: tuple[int, ...]) -> tuple[slice, ...]:
+    """Return the places from which such a step stays inside."""
+    return tuple({0: slice(None), 1: slice(-1), -1: slice(1, None)}[s] for s in step)
+
+
+def grid_edges(shape: tuple[int, ...], diagonal: bool = False) -> Array:
+    """Return the pairs of neighbours (E, 2), direction by direction, and row by row."""
+    index = np.arange(math.prod(shape)).reshape(shape)
+    pairs = [
+        np.stack([index[_ends(step)], index[_ends(tuple(-s for s in step))]], axis=-1)
+        for step in _directions(len(shape), diagonal)
+    ]
+    return np.concatenate([part.reshape(-1, 2) for part in pairs])
+
+
+def along_grid_edges(
+    name: str, values: Any, shape: tuple[int, ...], diagonal: bool = False
+) -> Array:
+    """Join an array for each direction, in the order of `grid_edges`."""
+    n_axes = len(shape)
+    steps = _directions(n_axes, diagonal)
+    shapes = [tuple(n - abs(s) for n, s in zip(shape, step, strict=True)) for step in steps]
+    parts = [np.asarray(part) for part in values] if isinstance(values, tuple | list) else []
+    if [part.shape[:n_axes] for part in parts[:n_axes]] != shapes[:n_axes]:
+        parts[:n_axes] = parts[:n_axes][::-1]  # perhaps they came in the order of the axes
+    found = [part.shape[:n_axes] for part in parts]
+    if found != shapes or len({part.shape[n_axes:] for part in parts}) > 1:
+        further = f", and then {', '.join(map(str, shapes[2:]))}" if shapes[2:] else ""
+        raise ValueError(
+            f"{name} must be {len(shapes)} arrays: {shapes[0]} for the horizontal edges, "
+            f"and {shapes[1]} for the vertical ones{further}"
+        )
+    return np.concatenate(
+        [p.reshape(math.prod(p.shape[:n_axes]), *p.shape[n_axes:]) for p in parts]
+    )

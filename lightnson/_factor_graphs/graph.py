@@ -13,16 +13,23 @@ from lightnson._base.checks import Seed
 from lightnson._base.limits import refuse_large
 
 from . import factors
-from .forms import Form
-from .grids import along_grid_edges, grid_edges
-from .labels import read_evidence, read_labels
-from .names import Names, numbered, read_names
-from .options import DAMPING, MEMORY, TOL, Options
+from .arguments import (
+    DAMPING,
+    MEMORY,
+    TOL,
+    Names,
+    Options,
+    numbered,
+    read_evidence,
+    read_labels,
+    read_names,
+)
+from .factors import Form, along_grid_edges, grid_edges
 from .results import FactorMarginals, Labeling, Marginals
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
-    from .question import Question
+    from .dispatch import Question
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
 _SOFT = ("loopy", "mini_buckets")
@@ -333,7 +340,7 @@ class FactorGraph:
         tol: float = TOL,
     ) -> "Question":
         """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
-        from .question import Question
+        from .dispatch import Question
 
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
         method = checks.choice("method", method, _EXACT + other_methods)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from lightnson.backends.arrays import Array
 
+from .arguments import Names, required
 from .factors import Block
-from .names import Names, required
 
 if TYPE_CHECKING:  # it imports Numba
     from .compiled import Compiled
@@ -70,9 +70,9 @@ class FactorMarginals(NamedTuple):
     ) -> "FactorMarginals":
         """Undo `plain`."""
         from .compiled import Compiled
-        from .junction_tree import JunctionTree
-        from .loopy import Propagation
-        from .particles import Labelings
+        from .elimination import JunctionTree
+        from .mini_buckets import Labelings
+        from .propagation import Propagation
 
         kinds: dict[str, Any] = {
             "messages": Propagation,

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._crf.estimator import CRF
+from lightnson._crf.crf import CRF
 from lightnson._estimators.nson import NSON
 from lightnson._posterior.posterior import Posterior
 from lightnson.backends.arrays import Array

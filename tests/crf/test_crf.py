@@ -20,12 +20,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 import lightnson as ln
-from lightnson._crf import preparing, training
-from lightnson._crf.batch import States, make_batches
-from lightnson._crf.examples import read_examples
-from lightnson._crf.model import CrfModel
-from lightnson._learning import coordinates, solver
-from lightnson._learning.objective import add_gradient
+from lightnson._crf import crf_preparing, crf_training, preconditioning, solver
+from lightnson._crf.crf_energies import States, make_batches
+from lightnson._crf.crf_examples import read_examples
+from lightnson._crf.crf_model import CrfModel
+from lightnson._crf.objective import add_gradient
 from lightnson.backends import get_backend
 
 CPU = get_backend("cpu")
@@ -50,18 +49,20 @@ class Case:
         self.y = rng.integers(-rng.integers(2), self.k, (3, *shape))
         self.crf = ln.CRF(graph=graph, hidden=hidden, share_weights=shared)
         x = list(map(sparse.csr_matrix, self.x)) if name == "star" else self.x
-        scheme = preparing.first_scheme(self.crf, None)._replace(shape=None if shared else shape)
+        scheme = crf_preparing.first_scheme(self.crf, None)._replace(
+            shape=None if shared else shape
+        )
         examples, scheme = read_examples(x, None, self.extra, scheme)
         self.n_latent, states = n_latent, States(self.k, n_latent, np.empty((0, 2), int), shared)
         (self.batch,) = make_batches(examples, range(3), 100, states)
-        self.network = training._start([self.batch], preparing.read_settings(self.crf), rng)
+        self.network = crf_training._start([self.batch], crf_preparing.read_settings(self.crf), rng)
         self.importance = rng.uniform(0.5, 2, 3)
         for array in self.network.weights.values():
             array[:] = rng.normal(size=array.shape) * rng.choice(
                 sizes or [1, 1, 1, 300 * (not hidden)]
             )
         self.crf._adopt(
-            CrfModel(scheme, np.arange(self.k), states, training.Fit(self.network, 0, [], None))
+            CrfModel(scheme, np.arange(self.k), states, crf_training.Fit(self.network, 0, [], None))
         )
 
     def gradient(self):
@@ -174,7 +175,7 @@ def sequences(n=60, seed=0):
 @pytest.mark.parametrize("diagonal", [False, True])
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array, sparse.coo_matrix])
 def test_without_edges_it_is_logistic_regression(kind, diagonal, monkeypatch):
-    monkeypatch.setattr(coordinates, "MOST_GRAM_CELLS", 0 if diagonal else 100)
+    monkeypatch.setattr(preconditioning, "MOST_GRAM_CELLS", 0 if diagonal else 100)
     x, y = sequences()
     crf = ln.CRF(graph=[], l2=4, fit_intercept=False, tol=1e-13).fit(list(map(kind, x)), y)
     halved = np.vstack(x) / 2  # which makes their penalty of 1 ours of 4
@@ -327,7 +328,7 @@ def test_progress_a_warning_and_an_interruption(capsys, monkeypatch):
         crf = ln.CRF(max_iter=2, verbose=True).fit(x, y)
     assert "100%" in capsys.readouterr().err
     before = crf.log_prob(x, y)
-    monkeypatch.setattr(training.Objective, "evaluate", lambda *arguments: sys.exit())
+    monkeypatch.setattr(crf_training.Objective, "evaluate", lambda *arguments: sys.exit())
     with pytest.raises(SystemExit):
         crf.fit(x[:20], y[:20])
     np.testing.assert_array_equal(crf.log_prob(x, y), before)

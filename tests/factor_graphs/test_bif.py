@@ -9,7 +9,7 @@ import pytest
 from discrete_builders import NETWORK
 
 import lightnson as ln
-from lightnson._factor_graphs import bif
+from lightnson._factor_graphs import formats
 
 RAIN = np.array([0.7, 0.3])
 HOSE = np.array([[0.5, 0.3, 0.2], [0.9, 0.1, 0]])
@@ -76,7 +76,7 @@ def test_small_files_that_would_be_huge_are_refused(tmp_path, monkeypatch):
     text = "".join(f"variable {name} {{ type discrete [2] {{a, b}}; }}" for name in names)
     with pytest.raises(ValueError, match="tables have more than"):
         read(text + f"probability ({' '.join(names)}) {{ default 0.5, 0.5; }}", tmp_path)
-    monkeypatch.setattr(bif, "TEXT", 10_000)
+    monkeypatch.setattr(formats, "TEXT", 10_000)
     with pytest.raises(ValueError, match="unpacking"):
         read(" " * 100_000 + NETWORK, tmp_path, "bomb.gz")
 

@@ -13,14 +13,14 @@ from discrete_builders import random_problem
 from hypothesis import given, settings
 
 import lightnson as ln
-from lightnson._factor_graphs import cutset, loopy, question, wide
+from lightnson._factor_graphs import dispatch, elimination, mini_buckets, propagation
 from lightnson.backends import threads
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _fewer_particles():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wide, "_MOST_PARTICLES", 1024)
+        patch.setattr(mini_buckets, "_MOST_PARTICLES", 1024)
         yield
 
 
@@ -89,8 +89,8 @@ def test_the_search_finds_and_proves_the_best_labeling_with_no_memory(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_conditioning_is_exact(seed, monkeypatch):
-    monkeypatch.setattr(question, "_CELLS_PER_BYTE", 100)
-    monkeypatch.setattr(cutset, "_AT_ONCE", 1)
+    monkeypatch.setattr(dispatch, "_CELLS_PER_BYTE", 100)
+    monkeypatch.setattr(elimination, "_AT_ONCE", 1)
     rng = np.random.default_rng(seed)
     graph = ln.FactorGraph([2] * 12)
     tables = rng.normal(size=(66, 2, 2))
@@ -167,7 +167,7 @@ def test_each_direction_has_its_weights():
 def test_loopy_propagation_in_parts_is_the_same_on_any_threads(monkeypatch):
     graph = ln.FactorGraph.grid(np.random.default_rng(0).normal(size=(60, 60, 2)), ln.Potts(0.6))
     whole = graph.marginals(method="loopy", tol=0, max_sweeps=200)
-    monkeypatch.setattr(loopy, "_LEAST_PARALLEL_FACTORS", 0)
+    monkeypatch.setattr(propagation, "_LEAST_PARALLEL_FACTORS", 0)
     found = []
     for cores in 1, 4:
         monkeypatch.setattr(threads, "available_cores", lambda cores=cores: cores)
@@ -192,7 +192,7 @@ def test_auto_does_not_settle_on_one_of_two_mirror_images(monkeypatch):
     graph.add_factors(list(itertools.combinations(range(12), 2)), ln.Potts(1))
     graph.add_factor([0], [0, 0.1])
     np.testing.assert_allclose(graph.marginals(memory=1000).variables[5], [0.525, 0.475], atol=0.03)
-    monkeypatch.setattr(wide, "_MOST_VARIABLES", 0)
+    monkeypatch.setattr(mini_buckets, "_MOST_VARIABLES", 0)
     unary = np.zeros((64, 64, 2))
     unary[0, 0, 1] = 0.1
     with pytest.warns(UserWarning, match="has not converged"):

@@ -14,7 +14,7 @@ import pytest
 from released import files, pickles
 
 import lightnson as ln
-from lightnson._factor_graphs import wide
+from lightnson._factor_graphs import mini_buckets
 from lightnson._files.upgrade import FORMAT_VERSION
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -55,7 +55,8 @@ def test_a_released_pickle_gives_its_answers(path):
 
 
 def test_new_pickles_name_no_private_module(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightnson._discrete.wide", wide)  # which `objects` patches
+    # `objects` patches that module under the name that it had in 0.2.0.
+    monkeypatch.setitem(sys.modules, "lightnson._discrete.wide", mini_buckets)
 
     class Careful(pickle.Unpickler):
         def find_class(self, module, name):

@@ -20,8 +20,7 @@ from lightnson.backends.cpu.functions import exp_negative, log
 from lightnson.backends.cpu.jit import NO, ZERO, inline, kernel, subroutine
 from lightnson.backends.cpu.lanes import where
 
-from .flat import Flat, cell_energy, full_cell
-from .vectors import STEP, added, choose
+from .flat import STEP, Flat, added, cell_energy, choose, full_cell
 
 BLOCK = 256  # cells of a bucket that are worked on at a time, unless one variable has more
 

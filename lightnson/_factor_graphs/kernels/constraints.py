@@ -8,10 +8,18 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import ZERO, inline, kernel, subroutine
 
-from .flat import Flat, Links, cell_energy, n_cells, n_states
+from .flat import Flat, Links, cell_energy, extremes, n_cells, n_states, restricted
 
-FOUND, NONE_EXISTS, GAVE_UP = range(3)
+_FOUND, _NONE_EXISTS, _GAVE_UP = range(3)
 _N_STRUCK, _N_QUEUED, _CELLS_READ = range(3)
+
+_MOST_CELLS = 1e9  # that a search may read
+_FIRST_FAILURES = 30  # before it starts again, with what it has learned of the hard variables
+_GROWTH = 1.3
+
+
+class Infeasible(Exception):
+    """No labeling has a finite energy."""
 
 
 class Remaining(NamedTuple):
@@ -28,11 +36,14 @@ class Remaining(NamedTuple):
     tallies: Array  # at _N_STRUCK, _N_QUEUED and _CELLS_READ
 
 
-def start(flat: Flat, hard: Array) -> Remaining:
+def _domains(flat: Flat) -> Remaining:
     """Return the states of finite energy, with every hard factor yet to be looked at."""
+    hard = np.isinf(extremes(flat)[1])
     allowed = flat.unary < math.inf
     queue = np.argsort(~hard, kind="stable")
     counts = np.add.reduceat(allowed, flat.first_state[:-1], dtype=np.int64)
+    if not counts.all():
+        raise Infeasible
     struck = np.empty((len(allowed), 2), np.int64)
     scratch = np.ones(len(counts)), np.zeros_like(allowed), np.array([0, hard.sum(), 0])
     return Remaining(hard, allowed, counts, struck, queue, hard.copy(), *scratch)
@@ -115,7 +126,7 @@ def _most_constrained(domains: Remaining) -> int:
 
 
 @kernel
-def search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_failures: int) -> int:
+def _search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_failures: int) -> int:
     """Narrow the domains to one state each, trying those of low cost first, with backtracking.
 
     After `most_failures`, or with -1 before any choice, it takes its choices back and gives up.
@@ -125,7 +136,7 @@ def search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_fail
     while True:
         if not _propagate(flat, links, domains):
             if not depth:
-                return NONE_EXISTS
+                return _NONE_EXISTS
             depth -= 1
             most_failures -= 1
             _put_back(domains, choices[depth, 2])
@@ -134,10 +145,10 @@ def search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_fail
         if most_failures < 0:
             if depth:
                 _put_back(domains, choices[0, 2])
-            return GAVE_UP
+            return _GAVE_UP
         v = _most_constrained(domains)
         if v < 0:
-            return FOUND
+            return _FOUND
         best = -1
         for place in range(flat.first_state[v], flat.first_state[v + 1]):
             if domains.allowed[place] and (best < 0 or costs[place] < costs[best]):
@@ -150,6 +161,50 @@ def search(flat: Flat, links: Links, domains: Remaining, costs: Array, most_fail
                 _strike(links, domains, v, place)
 
 
-def cells_read(domains: Remaining) -> int:
-    """Return a measure of the work that has been done."""
-    return int(domains.tallies[_CELLS_READ])
+def feasible(least: float) -> float:
+    """Return an energy as it is, or raise if it is inf or NaN."""
+    if not least < math.inf:
+        raise Infeasible
+    return least
+
+
+def has_hard_factors(flat: Flat) -> bool:
+    """Return whether a factor of several variables forbids anything."""
+    return bool(np.isinf(flat.values).any() and np.isinf(extremes(flat)[1]).any())
+
+
+def narrowed(flat: Flat, links: Links) -> Flat:
+    """Forbid the states that some factor rules out, until none does (arc consistency)."""
+    domains = _domains(flat)
+    if _search(flat, links, domains, flat.unary, -1) == _NONE_EXISTS:
+        raise Infeasible
+    return restricted(flat, domains.allowed)
+
+
+def certain_states(flat: Flat) -> Array:
+    """Return the state of each variable that has only one of finite energy, and else -1."""
+    first = flat.first_state[:-1]
+    allowed = flat.unary < math.inf
+    counts = np.add.reduceat(allowed, first, dtype=np.int64)
+    if not counts.all():
+        raise Infeasible
+    fixed = np.full(len(first), -1)
+    certain = counts == 1
+    if certain.any():
+        places = np.flatnonzero(allowed & np.repeat(certain, np.diff(flat.first_state)))
+        fixed[certain] = places - first[certain]
+    return fixed
+
+
+def find_labels(flat: Flat, links: Links, costs: Array) -> Array | None:
+    """Return a feasible labeling that prefers states of low `costs`, or None on giving up."""
+    domains = _domains(flat)
+    failures = float(_FIRST_FAILURES)
+    while domains.tallies[_CELLS_READ] < _MOST_CELLS:
+        outcome = _search(flat, links, domains, costs, int(failures))
+        if outcome == _NONE_EXISTS:
+            raise Infeasible
+        if outcome == _FOUND:
+            return np.flatnonzero(domains.allowed) - flat.first_state[:-1]
+        failures *= _GROWTH
+    return None

@@ -1,4 +1,4 @@
-"""A factor graph as flat index arrays, and the energies that they define."""
+"""A factor graph as flat index arrays, the energies that they define, and minima of those."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.cpu.access import NARROW_BYTES, load_narrow, narrow_zeros, store
+from lightnson.backends.cpu.functions import exp_negative
 from lightnson.backends.cpu.jit import inline, kernel
+from lightnson.backends.cpu.lanes import leading, smallest, total, where
 
 # What a factor's stretch of `Flat.values` holds.
 TABLE = 0  # its energies, in C order
@@ -24,6 +27,10 @@ OFFSET = 1
 STIFFNESS = 2
 CYCLIC = 3
 AXIS_LENGTH = 4
+
+STEP = NARROW_BYTES // 8  # the energies in narrow lanes; scratch arrays are padded by this
+UNDERFLOW = 1e-230  # a smaller sum may lack terms that `exp_negative` rounded to 0
+_NEGLIGIBLE = 40.0  # this far above the least energy, a term is below float64's last digit
 
 
 class Flat(NamedTuple):
@@ -184,12 +191,12 @@ def cell_energy(flat: Flat, f: int, cell: int) -> float:
 @kernel
 def energy(flat: Flat, labels: Array) -> float:
     """Return a labeling's energy."""
-    total = 0.0
+    result = 0.0
     for v in range(len(labels)):
-        total += flat.unary[flat.first_state[v] + labels[v]]
+        result += flat.unary[flat.first_state[v] + labels[v]]
     for f in range(len(flat.kind)):
-        total += cell_energy(flat, f, cell_at(flat, f, labels))
-    return total
+        result += cell_energy(flat, f, cell_at(flat, f, labels))
+    return result
 
 
 @kernel
@@ -209,3 +216,85 @@ def table(flat: Flat, f: int) -> Array:
     out = np.empty(flat.first_state[variables + 1] - flat.first_state[variables])
     _write_table(flat, f, out.reshape(-1))
     return out
+
+
+def allowed_states(labels: Array, first_state: Array) -> Array:
+    """Return which states agree with labels (V,), in which -1 allows every state."""
+    allowed = np.repeat(labels < 0, np.diff(first_state))
+    allowed[(first_state[:-1] + labels)[labels >= 0]] = True
+    return allowed
+
+
+def restricted(flat: Flat, allowed: Array) -> Flat:
+    """Forbid the states that are not `allowed`."""
+    return flat._replace(unary=np.where(allowed, flat.unary, np.inf))
+
+
+def clamped(flat: Flat, labels: Array) -> Flat:
+    """Forbid all other states of the variables whose label is not -1."""
+    return restricted(flat, allowed_states(labels, flat.first_state))
+
+
+def likeliest(probabilities: Array, first_state: Array) -> Array:
+    """Return each variable's most probable state (V,), and the first of them if several tie."""
+    first = first_state[:-1]
+    highest = np.repeat(np.maximum.reduceat(probabilities, first), np.diff(first_state))
+    peaks = np.flatnonzero(probabilities == highest)
+    return peaks[np.searchsorted(peaks, first)] - first
+
+
+@inline
+def lowest(energies: Array, n: int) -> float:
+    """Return the least of the first n energies."""
+    least = narrow_zeros(energies) + math.inf
+    for x in range(0, n, STEP):
+        part = leading(n - x, load_narrow(energies, x), math.inf)
+        least = where(part < least, part, least)
+    return smallest(least)
+
+
+@inline
+def added(values: Array, n: int) -> float:
+    """Return the sum of the first n values."""
+    sums = narrow_zeros(values)
+    for x in range(0, n, STEP):
+        sums += leading(n - x, load_narrow(values, x), 0.0)
+    return total(sums)
+
+
+@inline
+def minimum(energies: Array, n: int, soft: bool) -> float:
+    """Return the least energy, or if `soft`, -log Σ exp(-E)."""
+    least = lowest(energies, n)
+    mass = 0.0
+    if not soft or least == math.inf:
+        return least
+    for x in range(n):
+        if energies[x] - least < _NEGLIGIBLE:
+            mass += math.exp(least - energies[x])
+    return least - math.log(mass)
+
+
+@inline
+def exponentiate(energies: Array, n: int, out: Array) -> float:
+    """Write exp(least - E) to `out`, followed by some zeros, and return the least."""
+    least = lowest(energies, n)
+    for x in range(0, n, STEP):
+        store(out, x, leading(n - x, exp_negative(least - load_narrow(energies, x)), 0.0))
+    return least
+
+
+@inline
+def choose(energies: Array, n: int, soft: bool, uniform: float) -> int:
+    """Return the best state, or if `soft`, draw one from p ∝ exp(-E) with a number in [0, 1)."""
+    least = minimum(energies, n, soft)
+    chosen = 0
+    for x in range(n):
+        if not soft:
+            if energies[x] == least:
+                return x
+        elif uniform >= 0:
+            probability = math.exp(least - energies[x])
+            chosen = x if probability > 0 else chosen
+            uniform -= probability
+    return chosen

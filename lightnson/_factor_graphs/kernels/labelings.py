@@ -8,9 +8,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import inline, kernel
 
 from .beliefs import Forest, State, read_inputs
-from .flat import Flat, Links, n_states
+from .flat import Flat, Links, choose, n_states
 from .messages import Work, make_work, send
-from .vectors import choose
 
 # Stands for infinity while a labeling is searched for, so that fewer violations count as better.
 VIOLATION = 1e200

@@ -13,10 +13,9 @@ import numpy as np
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import inline, kernel
 
-from .flat import Flat, Links, n_states
+from .flat import Flat, Links, choose, lowest, n_states
 from .labelings import VIOLATION, give
 from .messages import LARGEST_MESSAGE, Work, make_work, send
-from .vectors import choose, lowest
 
 
 class Dual(NamedTuple):

@@ -1,1 +1,0 @@
-"""`FeatureGraph` and `LogLinear`: learned energies from the features that users give."""
