@@ -20,14 +20,13 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._factor_graphs.arguments import Options
 from lightnson._factor_graphs.compiled import Linked
-from lightnson._factor_graphs.dispatch import Question
+from lightnson._factor_graphs.dispatch import Dispatcher, Solver
 from lightnson._factor_graphs.kernels.flat import Flat, energy, likeliest, restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from .objective import B, Joined
-from .solver import Solver, at_labels
+from .objective import B, Joined, at_labels
 
 _MOST_CELLS = 1e7  # in the cliques of a junction tree, which is used many times
 # With sums, the sets that may be scored for each labeling that is wanted; fewer on a large graph.
@@ -75,7 +74,8 @@ class _Labelings:
 
     def _summed(self, labeling: Array) -> float:
         """Return a labeling's score, from the sum over its states."""
-        score = -float(self.solver.terms(restricted(self.flat, self.states_of(labeling))).sum())
+        flat = restricted(self.flat, self.states_of(labeling))
+        score = -float(self.solver.summed(flat).terms.sum())
         return -math.inf if math.isnan(score) else score
 
     def look_at(self, allowed: Array) -> _Set:
@@ -83,11 +83,13 @@ class _Labelings:
         if not self.sums:
             labeling, score = self._best_states(allowed)
             return _Set(score, math.inf, labeling)
-        terms, probabilities = self.solver.marginals(restricted(self.flat, allowed))
-        total = -float(terms.sum())
+        found = self.solver.summed(restricted(self.flat, allowed))
+        total = -float(found.terms.sum())
         if not total > -math.inf:
             return _Set(-math.inf, -math.inf, self.labels[:0])
-        by_label = np.bincount(self.first_label[self.variables] + self.labels, probabilities)
+        by_label = np.bincount(
+            self.first_label[self.variables] + self.labels, found.probabilities()
+        )
         labeling = likeliest(by_label, self.first_label)
         peaks = by_label[self.first_label[:-1] + labeling]
         return _Set(total + math.log(peaks.min()), total, labeling)
@@ -159,38 +161,38 @@ def wide_ones_alone(batches: Iterable[B], alone: Callable[[int], B]) -> Iterator
             yield from map(alone, batch.indices)
 
 
-def _question(flat: Flat) -> Question:
+def _dispatcher(flat: Flat) -> Dispatcher:
     """Return a wide graph with the memory that `FactorGraph` would give it, but less time."""
-    return Question(Linked(flat), None, Options("auto", thorough=False))
+    return Dispatcher(Linked(flat), None, Options("auto", thorough=False))
 
 
 def best_labels(batch: Joined, flat: Flat) -> tuple[Array, bool]:
     """Return the states (V,) of least energy, and whether that is proved."""
     if batch.solver.exact:
         return batch.solver.best_labels(flat), True
-    found = _question(flat).map()
+    found = _dispatcher(flat).map()
     return found.labels, found.exact
 
 
 def marginals(batch: Joined, flat: Flat) -> tuple[Array, bool]:
     """Return the variables' marginals, and whether they are exact."""
     if batch.solver.exact:
-        return batch.solver.marginals(flat)[1], True
-    found = _question(flat).marginals()
+        return batch.solver.summed(flat).probabilities(), True
+    found = _dispatcher(flat).marginals()
     return found.probabilities, found.exact
 
 
 def _log_z(batch: Joined, flat: Flat) -> tuple[Array, bool]:
     """Return each example's log Z, and whether it is exact."""
     if batch.solver.exact:
-        return -batch.by_example(batch.solver.terms(flat)), True
-    found = _question(flat).marginals()
+        return -batch.by_example(batch.solver.summed(flat).terms), True
+    found = _dispatcher(flat).marginals()
     return np.array([found.log_z]), found.exact
 
 
 def impossible(batch: Joined, flat: Flat) -> Array:
     """Return which examples are found to have no labeling of finite energy."""
-    return ~(batch.by_example(batch.solver.terms(flat)) < np.inf)
+    return ~(batch.by_example(batch.solver.summed(flat).terms) < np.inf)
 
 
 def log_prob(batch: Joined, flat: Flat, allowed: Array) -> tuple[Array, bool]:

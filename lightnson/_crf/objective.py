@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._factor_graphs.dispatch import Solver
+from lightnson._factor_graphs.kernels import counts
 from lightnson._factor_graphs.kernels.flat import Flat, restricted
 from lightnson.backends.arrays import Array
 from lightnson.backends.cpu.jit import kernel
@@ -20,7 +22,6 @@ from lightnson.backends.protocol import Backend
 from lightnson.nn._layers import Masks
 
 from .preconditioning import Coordinates
-from .solver import Minimum, Solver, at_labels
 
 _BATCHES_PER_THREAD = 4  # evaluated at a time, so that not all their gradients exist at once
 
@@ -34,6 +35,23 @@ class Truth(NamedTuple):
     labels: Array | None  # (V,) where each variable has just one
     importance: Array  # (V,) the weight of each one's example
     costs: Array | None  # like `Flat.unary`, for a margin
+
+
+class Minimum(NamedTuple):
+    """m and its derivatives, in which each example counts by its importance."""
+
+    terms: Array  # (V,) their sum over one example is that example's m
+    states: Array  # ∂m / ∂unary: the variables' marginals
+    values: Array  # ∂m / ∂values, as `counts.py` describes it
+
+
+def at_labels(flat: Flat, labels: Array, importance: Array) -> Minimum:
+    """Return one labeling's energy, whose derivatives count its states and cells."""
+    chosen = flat.first_state[:-1] + labels
+    found = Minimum(flat.unary[chosen], np.zeros(len(flat.unary)), np.zeros(len(flat.values)))
+    found.states[chosen] = importance
+    counts.at_labels(flat, labels, importance, found.terms, found.values)
+    return found
 
 
 class Joined:
@@ -71,16 +89,25 @@ class Joined:
         labels = places - self.flat.first_state[:-1] if len(places) == self.n_variables else None
         return Truth(allowed, labels, np.repeat(weights[self.indices], np.diff(self.first)), costs)
 
+    def _minimum(self, flat: Flat, soft: bool, importance: Array) -> Minimum:
+        if not soft:
+            return at_labels(flat, self.solver.best_labels(flat), importance)
+        found = self.solver.summed(flat, importance)
+        states = found.probabilities()
+        if (importance != 1).any():
+            states *= np.repeat(importance, np.diff(flat.first_state))
+        return Minimum(found.terms, states, found.derivative(importance))
+
     def loss(self, flat: Flat, truth: Truth) -> Minimum:
         """Return the loss and its derivatives: the margin's if there are costs."""
         soft = truth.costs is None
         if truth.labels is not None:
             known = at_labels(flat, truth.labels, truth.importance)
         else:
-            known = self.solver.minimum(restricted(flat, truth.allowed), soft, truth.importance)
+            known = self._minimum(restricted(flat, truth.allowed), soft, truth.importance)
         if truth.costs is not None:
             flat = flat._replace(unary=flat.unary - truth.costs)
-        free = self.solver.minimum(flat, soft, truth.importance)
+        free = self._minimum(flat, soft, truth.importance)
         for part, subtracted in zip(known, free, strict=True):
             part -= subtracted
         return known

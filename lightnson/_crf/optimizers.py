@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base import checks
+from lightnson._factor_graphs.dispatch import SOLVER_SWEEPS
 from lightnson.backends.arrays import Array
 from lightnson.nn._layers import N_STARTS, Masks
 from lightnson.nn._optimizer import AdamW
 
 from .objective import B, Joined, Objective
-from .solver import SWEEPS
 
 _MOST_MEMORY = 20  # the past steps from which L-BFGS estimates the curvature
 _LEAST_MEMORY = 6
@@ -149,7 +149,7 @@ def approximation(batches: Sequence[Joined], soft: bool) -> str | None:
     if all(batch.solver.exact for batch in batches):
         return None
     if soft:
-        return f"Bethe, by {SWEEPS} sweeps of loopy belief propagation"
+        return f"Bethe, by {SOLVER_SWEEPS} sweeps of loopy belief propagation"
     return "TRW-S for the loss-augmented labels, wherever no graph cut applied"
 
 

@@ -1,4 +1,8 @@
-"""Pick a method for a question, and run it."""
+"""Pick a method of inference, and run it.
+
+`Dispatcher` answers one question as well as it can, and may use the energies to choose. `Solver`
+chooses once, from the structure alone, for a graph whose energies change thousands of times.
+"""
 
 import itertools
 import math
@@ -19,6 +23,7 @@ from .kernels import beliefs, constraints, cut, labelings, trws
 from .kernels.constraints import Infeasible, feasible
 from .kernels.flat import TABLE, Flat, energy
 from .ordering import arrange
+from .propagation import ChainPasses, FixedSweeps, ForestPasses
 from .results import Labeling, Solution
 
 # By default there are as many sweeps as fit into `_WORK`, which takes some 10 seconds. Its unit is
@@ -40,8 +45,14 @@ _CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
 _LARGE = 4_000  # variables, beyond which converged propagation is not checked by particles
 
+SOLVER_SWEEPS = 10  # of loopy belief propagation
+_SMALL_EXAMPLE = 64  # variables
+_SMALL_EXAMPLE_CELLS = 1 << 16  # that a solver's exact inference may take for each such example
+_CELLS_PER_FACTOR_CELL = 2 * SOLVER_SWEEPS  # or else it may take about the time of the sweeps
+_SOLVER_BYTES = 1e9
 
-class Question:
+
+class Dispatcher:
     """A graph with its evidence. Each answer comes from the first allowed method that applies."""
 
     def __init__(self, graph: Linked, evidence: Array | None, options: Options) -> None:
@@ -76,18 +87,17 @@ class Question:
         flat = constraints.narrowed(self.flat, self.graph.links) if self._is_hard else self.flat
         return flat, constraints.certain_states(flat)
 
-    def _on_forest(self) -> beliefs.Forest | None:
-        """Return the order for exact passes, if the method allows them and there is no loop."""
+    def _on_forest(self, soft: bool) -> ForestPasses | None:
+        """Return exact passes, if the method allows them and there is no loop."""
         if not self._allows("auto", "exact", "tree"):
             return None
-        if self.graph.forest is None and self._allows("tree"):
-            raise ValueError("method='tree' needs a graph with no loop; use 'junction_tree'")
-        return self.graph.forest
-
-    def _collect(self, forest: beliefs.Forest, soft: bool) -> tuple[propagation.Propagation, float]:
-        """Pass messages to the roots. Return them, and the least energy or, if `soft`, -log Z."""
-        messages = propagation.Propagation(self.flat, soft)
-        return messages, feasible(float(beliefs.collect(messages.state, forest).sum()))
+        if self.graph.forest is None:
+            if self._allows("tree"):
+                raise ValueError("method='tree' needs a graph with no loop; use 'junction_tree'")
+            return None
+        passes = ForestPasses(self.flat, self.graph.forest, soft)
+        feasible(passes.minimum)
+        return passes
 
     def _by_elimination(self, soft: bool) -> JunctionTree | Cutset | None:
         """Return an exact method, if one is allowed and is within the budget."""
@@ -175,19 +185,11 @@ class Question:
         log_z = min(max(found.log_z, -good.energy), upper)
         return found._replace(log_z=log_z, bounds=(-good.energy, upper), converged=False)
 
-    def _marginals(self) -> Solution:
-        if forest := self._on_forest():
-            messages, least = self._collect(forest, soft=True)
-            beliefs.distribute(messages.state, forest)
-            probabilities = beliefs.probabilities(messages.state)
-            return Solution(probabilities, -least, True, "tree", [(1.0, messages)])
-        exact = self._by_elimination(soft=True)
-        return exact.solution() if exact else self._approximate_marginals()
-
     def marginals(self) -> Solution:
         """Return the marginals and log Z."""
         with self._naming_infeasibility():
-            found = self._marginals()
+            exact = self._on_forest(soft=True) or self._by_elimination(soft=True)
+            found = exact.solution() if exact else self._approximate_marginals()
         low, high = np.subtract(found.bounds or (found.log_z,) * 2, self.graph.constant).tolist()
         return found._replace(log_z=found.log_z - self.graph.constant, bounds=(low, high))
 
@@ -238,16 +240,12 @@ class Question:
         return best, method
 
     def _map(self) -> tuple[search.Best, str]:
-        if forest := self._on_forest():
-            state = self._collect(forest, soft=False)[0].state
-            labels = labelings.descend(state, forest, uniform=np.empty((0, 0)))[0]
-            method = "tree"
+        if passes := self._on_forest(soft=False):
+            labels, method = passes.labels(1, None)[0], passes.name
         elif (found := self._graph_cut()) is not None:
-            labels = found
-            method = "graph_cut"
+            labels, method = found, "graph_cut"
         elif exact := self._by_elimination(soft=False):
-            labels = exact.labels(1, None)[0]
-            method = "conditioning" if isinstance(exact, Cutset) else "junction_tree"
+            labels, method = exact.labels(1, None)[0], exact.name
         else:
             return self._search()
         least = feasible(energy(self.flat, labels))
@@ -277,7 +275,7 @@ class Question:
         if estimate:
             chosen = rng.choice(len(estimate.weights), n, p=estimate.weights)
             return estimate.labels[:, chosen].T.astype(np.int64)
-        start = Question(self.graph, self._evidence, self.options._replace(method="trws")).map()
+        start = Dispatcher(self.graph, self._evidence, self.options._replace(method="trws")).map()
         temperatures = itertools.repeat(1.0, _BURN_IN + n * _THINNING)
         chain = labelings.gibbs(self.flat, self.graph.links, start.labels, temperatures, rng)
         kept = itertools.islice(chain, _BURN_IN, None, _THINNING)
@@ -286,8 +284,66 @@ class Question:
     def sample(self, n: int, rng: "np.random.Generator") -> Array:
         """Draw n labelings, (n, V)."""
         with self._naming_infeasibility():
-            if forest := self._on_forest():
-                state = self._collect(forest, soft=True)[0].state
-                return labelings.descend(state, forest, rng.random((n, len(self.graph.n_states))))
-            exact = self._by_elimination(soft=True)
+            exact = self._on_forest(soft=True) or self._by_elimination(soft=True)
             return exact.labels(n, rng) if exact else self._approximate_samples(n, rng)
+
+
+class Solver:
+    """Inference for learning. It is exact on a forest, and where loops are few.
+
+    Otherwise a few sweeps of belief propagation give the marginals and the Bethe approximation; and
+    a graph cut, or else TRW-S, gives the least energy. It raises nothing where no labeling is
+    feasible.
+
+    Args:
+        flat: The graph. Its energies are not read.
+        sizes: The numbers of variables of the examples that it is made of.
+        least_cells: A junction tree whose cliques have up to so many cells is always allowed.
+
+    Attributes:
+        exact: Whether the answers are exact.
+    """
+
+    def __init__(self, flat: Flat, sizes: Array, least_cells: float = 0) -> None:
+        self._graph = Linked(flat)
+        self._unfixed = np.full(len(flat.first_state) - 1, -1)
+        self._chained = beliefs.find_chained(flat)
+        self._plan = None
+        if self._graph.forest is None:
+            everyone = np.arange(len(self._unfixed))
+            most_cells = max(
+                _SMALL_EXAMPLE_CELLS * float(np.sum(sizes <= _SMALL_EXAMPLE)),
+                _CELLS_PER_FACTOR_CELL * ordering.factor_cells(flat, everyone),
+                least_cells,
+            )
+            budget = min(ordering.BYTES_PER_CELL * most_cells, _SOLVER_BYTES)
+            order, memory, cells = ordering.plan(flat, everyone, budget, budget, search=False)
+            if order is not None and cells <= most_cells and memory <= _SOLVER_BYTES:
+                self._plan = arrange(flat, order)
+        self.exact = self._graph.forest is not None or self._plan is not None
+
+    def _exactly(self, flat: Flat, soft: bool) -> ForestPasses | JunctionTree | None:
+        if self._graph.forest:
+            return ForestPasses(flat, self._graph.forest, soft)
+        return JunctionTree(flat, self._plan, self._unfixed, soft) if self._plan else None
+
+    def summed(
+        self, flat: Flat, importance: Array | None = None
+    ) -> ChainPasses | ForestPasses | JunctionTree | FixedSweeps:
+        """Sum over the labelings. `importance` (V,) is that of any `derivative`."""
+        if self._chained is not None:
+            weights = np.ones(len(self._unfixed)) if importance is None else importance
+            if found := beliefs.along_chains(flat, self._chained, weights):
+                return ChainPasses(*found)
+        return self._exactly(flat, soft=True) or FixedSweeps(flat, SOLVER_SWEEPS)
+
+    def best_labels(self, flat: Flat) -> Array:
+        """Return the labels of least energy. They are approximate if it comes to TRW-S."""
+        if exact := self._exactly(flat, soft=False):
+            return exact.labels(1, None)[0]
+        if (labels := cut.solve(flat)) is not None:
+            return labels
+        dual = trws.start(flat)
+        for _ in range(SOLVER_SWEEPS // 2):  # each ascent is a sweep forwards and one backwards
+            trws.ascend(flat, self._graph.links, dual)
+        return trws.decode(flat, self._graph.links, dual)

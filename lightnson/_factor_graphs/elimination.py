@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from .kernels import buckets
+from .kernels import buckets, counts
 from .kernels.buckets import Buckets, clique_cells
 from .kernels.constraints import feasible
 from .kernels.flat import Flat, scope
@@ -87,6 +87,8 @@ class JunctionTree:
         minimum: The least energy, or if `soft`, -log Z.
     """
 
+    name = "junction_tree"
+
     def __init__(self, flat: Flat, plan: Buckets, fixed: Array, soft: bool) -> None:
         self.plan = plan
         self._flat = flat
@@ -126,7 +128,7 @@ class JunctionTree:
 
     def solution(self) -> Solution:
         """Return the marginals and log Z."""
-        return Solution(self.probabilities(), -self.minimum, True, "junction_tree", [(1.0, self)])
+        return Solution(self.probabilities(), -self.minimum, True, self.name, [(1.0, self)])
 
     def factor(self, f: int) -> Array:
         """Return a factor's marginal."""
@@ -136,6 +138,12 @@ class JunctionTree:
         free = result[(*states, ...)]
         free[...] = self.marginals[self.plan.start[f] : self.plan.start[f + 1]].reshape(free.shape)
         return result
+
+    def derivative(self, importance: Array) -> Array:
+        """Return that of -log Z by `Flat.values`, as `kernels/counts.py` describes it."""
+        out = np.zeros(len(self._flat.values))
+        counts.of_marginals(self._flat, self.plan.start, self.marginals, importance, out)
+        return out
 
     def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
         """Return n draws (n, V), or without a generator the best labels. Ask before `marginals`."""
@@ -148,6 +156,8 @@ class JunctionTree:
 
 class Cutset:
     """A plan for the other variables, and every labeling of those that were cut."""
+
+    name = "conditioning"
 
     def __init__(self, flat: Flat, plan: Buckets, labelings: list[Array]) -> None:
         self._flat = flat
@@ -201,7 +211,7 @@ class Cutset:
         shares = softmax(log_zs)
         probabilities = shares @ [own for _, own in found]
         sources: list[tuple[float, Source]] = list(zip(shares.tolist(), trees, strict=True))
-        return Solution(probabilities, log_z, True, "conditioning", sources)
+        return Solution(probabilities, log_z, True, self.name, sources)
 
     def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
         """Return n draws (n, V), or without a generator the best labels."""

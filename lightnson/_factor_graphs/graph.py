@@ -1,4 +1,4 @@
-"""`FactorGraph`, which checks the user's arguments and hands them to a `Question`."""
+"""`FactorGraph`, which checks the user's arguments and hands them to a `Dispatcher`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ from .results import FactorMarginals, Labeling, Marginals
 
 if TYPE_CHECKING:  # they import Numba
     from .compiled import Compiled
-    from .dispatch import Question
+    from .dispatch import Dispatcher
 
 _EXACT = ("auto", "exact", "tree", "junction_tree")
 _SOFT = ("loopy", "mini_buckets")
@@ -218,9 +218,9 @@ class FactorGraph:
             )
         return found
 
-    def _marginals(self, question: "Question") -> Marginals:
+    def _marginals(self, dispatcher: "Dispatcher") -> Marginals:
         graph = self._compiled()
-        found = question.marginals()
+        found = dispatcher.marginals()
         sizes = graph.n_states
         if (sizes == sizes[:1]).all():
             variables = found.probabilities.reshape(*self._shape, sizes.max(initial=0))
@@ -338,12 +338,12 @@ class FactorGraph:
         max_sweeps: int | None = None,
         damping: float = DAMPING,
         tol: float = TOL,
-    ) -> "Question":
+    ) -> "Dispatcher":
         """Check the arguments that all questions share. Each allows the methods of `_EXACT`."""
-        from .dispatch import Question
+        from .dispatch import Dispatcher
 
         sweeps = None if max_sweeps is None else checks.integer("max_sweeps", max_sweeps, 1)
         method = checks.choice("method", method, _EXACT + other_methods)
         options = Options(method, checks.number("memory", memory, 0), sweeps, damping, tol)
         given = read_evidence(numbered(evidence, self._names), self._n_states, self._shape)
-        return Question(self._compiled(), given, options)
+        return Dispatcher(self._compiled(), given, options)

@@ -1,17 +1,17 @@
-"""Loopy belief propagation, in which a factor sends only if its variables' beliefs changed."""
+"""Belief propagation: exact on a forest or along chains, and loopy on any graph."""
 
 import math
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from .kernels import beliefs
+from .kernels import beliefs, counts, labelings
 from .kernels.constraints import feasible
-from .kernels.flat import Flat, energy, extremes, likeliest, table
+from .kernels.flat import DISTANCE, Flat, energy, extremes, likeliest, table
 from .results import Solution
 
 _N_PARTS = 16  # stretches of the variables, whose own factors are renewed side by side
@@ -29,9 +29,14 @@ class Propagation:
     def __init__(self, flat: Flat, soft: bool = True) -> None:
         self.state = beliefs.start(flat, soft)
 
+    @cached_property
+    def _settled(self) -> beliefs.State:
+        """The state once every variable has heard from all its factors."""
+        return self.state
+
     def plain(self) -> tuple[Any, ...]:
         """Return its name, the variables' beliefs, and the messages to them."""
-        return "messages", self.state.beliefs.energies, self.state.beliefs.messages
+        return "messages", self._settled.beliefs.energies, self._settled.beliefs.messages
 
     @staticmethod
     def restored(flat: Flat, energies: Array, messages: Array) -> "Propagation":
@@ -41,13 +46,83 @@ class Propagation:
         result.state.beliefs.messages[:] = messages
         return result
 
+    def probabilities(self) -> Array:
+        """Return the variables' marginals, placed like `Flat.unary`."""
+        return beliefs.probabilities(self._settled)
+
     def factor(self, f: int) -> Array:
         """Return p ∝ exp(-factor f's energies - what its variables tell it)."""
-        along_axes = np.ix_(*beliefs.inputs(self.state, f))
+        along_axes = np.ix_(*beliefs.inputs(self._settled, f))
         parts = [table(self.state.flat, f), *along_axes]
         energies: Array = sum(part - part.min() for part in parts)
         weights = np.exp(energies.min() - energies)
         return weights / weights.sum()
+
+    def derivative(self, importance: Array) -> Array:
+        """Return that of -log Z by `Flat.values`, as `kernels/counts.py` describes it."""
+        flat = self.state.flat
+        out = np.zeros(len(flat.values))
+        counts.of_beliefs(self._settled, importance, out)
+        for f in np.flatnonzero(flat.kind == DISTANCE).tolist():
+            counts.add_spring_derivative(self._settled, f, importance, out)
+        return out
+
+
+class ForestPasses(Propagation):
+    """Exact inference on a forest. The pass back to the leaves waits until it is needed.
+
+    Its attributes and its methods are those of a `JunctionTree`.
+    """
+
+    name = "tree"
+
+    def __init__(self, flat: Flat, forest: beliefs.Forest, soft: bool) -> None:
+        super().__init__(flat, soft)
+        self._forest = forest
+        self.terms = beliefs.collect(self.state, forest)
+        self.minimum = float(self.terms.sum())
+
+    @cached_property
+    def _settled(self) -> beliefs.State:
+        beliefs.distribute(self.state, self._forest)
+        return self.state
+
+    def solution(self) -> Solution:
+        """Return the marginals and log Z."""
+        return Solution(self.probabilities(), -self.minimum, True, self.name, [(1.0, self)])
+
+    def labels(self, n: int, rng: "np.random.Generator | None") -> Array:
+        """Return n draws (n, V), or without a generator the best labels. Ask before marginals."""
+        uniform = np.empty((0, 0)) if rng is None else rng.random((n, len(self.terms)))
+        return labelings.descend(self.state, self._forest, uniform)
+
+
+class ChainPasses(NamedTuple):
+    """What `beliefs.along_chains` returns, with the methods that learning asks for."""
+
+    terms: Array
+    marginals: Array
+    table_counts: Array
+
+    def probabilities(self) -> Array:
+        """Return the variables' marginals."""
+        return self.marginals
+
+    def derivative(self, importance: Array) -> Array:
+        """Return that of -log Z by the table. The passes have taken the same `importance`."""
+        return self.table_counts
+
+
+class FixedSweeps(Propagation):
+    """So many undamped sweeps, for learning. `terms` (V,) add up to Bethe's -log Z."""
+
+    def __init__(self, flat: Flat, sweeps: int) -> None:
+        super().__init__(flat)
+        factors = np.arange(len(flat.kind))
+        news = beliefs.no_news(flat)
+        for sweep in range(sweeps):
+            beliefs.renew(self.state, factors, sweep % 2 == 1, 0.0, news)
+        self.terms = beliefs.bethe_terms(self.state)
 
 
 def _parts(flat: Flat) -> tuple[list[Array], Array]:
@@ -95,7 +170,8 @@ def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
 def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) -> Solution:
     """Sweep until a few sweeps change no marginal by `tol`.
 
-    It also stops after so many sweeps, or after the `work` of so many in which every factor sends.
+    A factor sends only if its variables' beliefs have changed. It also stops after so many sweeps,
+    or after the `work` of so many in which every factor sends.
     """
     messages = Propagation(flat)
     state = messages.state
@@ -107,8 +183,8 @@ def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) 
     renewals = work * len(flat.kind)
     for sweep in range(sweeps):
         renew = partial(beliefs.renew, backwards=sweep % 2 == 1, damping=damping, news=news)
-        counts = threads.run(lambda task: renew(*task), tasks, threads.available_cores())  # noqa: B023
-        renewals -= sum(counts) + renew(state, between)
+        sent = threads.run(lambda task: renew(*task), tasks, threads.available_cores())  # noqa: B023
+        renewals -= sum(sent) + renew(state, between)
         if (sweep + 1) % (_CHECK_EVERY if parts else 2) == 0 or sweep == sweeps - 1:
             after = beliefs.probabilities(state)
             # Without the division, heavy damping would pass for convergence.

@@ -20,11 +20,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 import lightnson as ln
-from lightnson._crf import crf_preparing, crf_training, preconditioning, solver
+from lightnson._crf import crf_preparing, crf_training, preconditioning
 from lightnson._crf.crf_energies import States, make_batches
 from lightnson._crf.crf_examples import read_examples
 from lightnson._crf.crf_model import CrfModel
 from lightnson._crf.objective import add_gradient
+from lightnson._factor_graphs import dispatch
 from lightnson.backends import get_backend
 
 CPU = get_backend("cpu")
@@ -157,7 +158,7 @@ def test_the_loss_matches_enumeration_and_its_gradient_differences(seed, name, s
 @given(seed=seeds)
 def test_on_a_weak_loop_the_loss_is_close_and_the_gradient_is_its_own(seed):
     for soft in True, False:
-        with mock.patch.object(solver, "_MOST_BYTES", 1):  # so that it is not solved exactly
+        with mock.patch.object(dispatch, "_SOLVER_BYTES", 1):  # so that it is not solved exactly
             case = Case(seed, "grid", soft, sizes=[0.7])
         case.network.weights["pairwise"][:] *= 0.15
         assert case.gradient()[0] == pytest.approx(case.total_loss(), abs=0.01)

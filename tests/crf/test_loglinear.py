@@ -15,11 +15,11 @@ from sklearn.model_selection import cross_val_score
 from sklearn.svm import LinearSVC
 
 import lightnson as ln
-from lightnson._crf import solver
 from lightnson._crf.loglinear_costs import Costs
 from lightnson._crf.loglinear_graph import find_roles
 from lightnson._crf.loglinear_model import FeatureBatch, LinearModel
 from lightnson._crf.optimizers import Found
+from lightnson._factor_graphs import dispatch
 from lightnson._factor_graphs.kernels.flat import allowed_states
 
 GRID = (2, 3)
@@ -98,7 +98,7 @@ def test_the_loss_matches_enumeration_and_its_gradient_differences(seed, loops, 
 
 
 def test_the_bethe_loss_of_a_weak_loop_is_close_and_has_its_own_gradient(monkeypatch):
-    monkeypatch.setattr(solver, "_MOST_BYTES", 1)
+    monkeypatch.setattr(dispatch, "_SOLVER_BYTES", 1)
     case = Case(0, loops=True, size=0.2)
     assert not FeatureBatch([0], case.graphs).solver.exact
     expected = case.importance @ [case.loss(i, True) for i in range(3)]
