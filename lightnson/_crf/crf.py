@@ -8,19 +8,18 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._base.progress import progress
 from lightnson._estimators.training.examples import mean_one, read_weights, warn_of_order
 from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._tables.frames import row_index, warn_of_other_order
-from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
 from . import crf_labels
 from .crf_examples import Example, is_table, read_examples
-from .estimator import DiscreteEstimator
+from .estimator import DiscreteEstimator, count_known
 
 if TYPE_CHECKING:
-    from .crf_model import Asked, CrfModel
+    from .crf_model import CrfModel
+    from .model import Asked
 
 
 class CRF(DiscreteEstimator):
@@ -157,10 +156,9 @@ class CRF(DiscreteEstimator):
         )
         settings = crf_preparing.with_pairs(self, settings, scheme, data)
         refuse_oversized(scheme, data.states, settings)
-        with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
-            fit = train(backend, data, settings, rng, lambda share: advance(100 * share))
-            advance(100)
-        self._adopt(CrfModel(scheme, classes, data.states, fit))
+        with self._training() as advance:
+            network, report = train(backend, data, settings, rng, advance)
+        self._adopt(CrfModel(report, network, scheme, classes, data.states))
         return self
 
     def predict(
@@ -185,7 +183,7 @@ class CRF(DiscreteEstimator):
         n = checks.integer("n", n, 1)
         asked = self._ask(X, evidence, edges, edge_features)
         classes = self._model.classes
-        return [[(classes[y], p) for y, p in pairs] for pairs in self._model.best(asked, n)]
+        return [[(classes[y], p) for y, p in pairs] for pairs in self._model.ranked(asked, n)]
 
     def predict_marginals(
         self, X: Any, evidence: Any = None, *, edges: Any = None, edge_features: Any = None
@@ -195,7 +193,8 @@ class CRF(DiscreteEstimator):
         It warns if any are approximate. After a fit for the margin, they are not calibrated.
         """
         asked = self._ask(X, evidence, edges, edge_features)
-        return self._stacked(self._model.marginals(asked), np.zeros(len(self._model.classes)))
+        k = len(self._model.classes)
+        return self._stacked(self._model.marginals(asked, np.empty((0, k))), np.zeros(k))
 
     def log_prob(
         self, X: Any, y: Any, *, edges: Any = None, edge_features: Any = None
@@ -203,7 +202,7 @@ class CRF(DiscreteEstimator):
         """Return each example's log p(known labels | x). It warns if any are approximate."""
         asked = self._ask(X, None, edges, edge_features)
         allowed = crf_labels.encode(self._labels("y", y, X, asked.examples), self._model.classes)
-        return self._model.log_prob(asked._replace(allowed=allowed))
+        return self._model.log_prob(asked, allowed)
 
     def score(
         self,
@@ -224,9 +223,7 @@ class CRF(DiscreteEstimator):
         weights = mean_one(read_weights(sample_weight, len(given)))
         warn_of_order("sample_weight", sample_weight, X, y)
         known = list(map(crf_labels.are_known, given))
-        n_known = weights @ [row.sum() for row in known]
-        if not n_known:
-            raise ValueError("y has no known label to score")
+        n_known = count_known(known, weights)
         crf_labels.warn_of_minus_one(given, self._model.classes)
         each = zip(self._model.predict(asked), allowed, known, strict=True)
         n_right = weights @ [
@@ -258,15 +255,13 @@ class CRF(DiscreteEstimator):
         return crf_labels.read_labels(name, y, examples)
 
     def _ask(self, X: Any, evidence: Any, edges: Any, edge_features: Any) -> "Asked":
-        from .crf_model import Asked
-
         examples, _ = read_examples(X, edges, edge_features, self._fitted().scheme)
         allowed = None
         if evidence is not None:
             given = self._labels("evidence", evidence, X, examples)
             allowed = crf_labels.encode(given, self._model.classes)
             crf_labels.refuse_unseen("evidence", given, self._model.classes)
-        return Asked(self._backend(), examples, allowed)
+        return self._asked(examples, allowed)
 
     def _stacked(self, answers: list[Array], like: Array) -> Any:
         """Return a table's answers as one array, in which each variable's is `like` this."""
@@ -275,11 +270,6 @@ class CRF(DiscreteEstimator):
             return answers
         shape = len(answers), *(scheme.shape or ()), *like.shape
         return np.array(answers, like.dtype).reshape(shape)
-
-    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        from .crf_model import pack
-
-        return pack(self._model)
 
     def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         from .crf_model import unpack
@@ -291,9 +281,6 @@ class CRF(DiscreteEstimator):
         self.classes_ = model.classes.copy()
         self.n_features_in_ = scheme.n_features
         self.edges_ = None if scheme.edges is None else scheme.edges.copy()
-        self.objective_ = model.fit.objective
-        self.history_ = list(model.fit.history)
-        self.approximation_ = model.fit.approximation
         vars(self).pop("feature_names_in_", None)
         if scheme.names:
             self.feature_names_in_ = np.array(scheme.names, object)
@@ -303,4 +290,4 @@ class CRF(DiscreteEstimator):
             self.pairwise_energies_,
             self.edge_energies_,
         ) = model.readable_weights()
-        self._model = model
+        super()._adopt(model)

@@ -191,14 +191,19 @@ class GraphBatch(Joined):
             tables = tables + self.states.barriers().ravel()
         return self.flat._replace(unary=unary.ravel(), values=tables.ravel())
 
-    def allowed(self, classes: Sequence[Array]) -> Array:
+    def allowed(self, known: Sequence[Array]) -> Array:
         """Return the allowed states, like `Flat.unary`, given every example's classes (V, K)."""
-        return self.join(classes).repeat(self.states.n_latent)
+        return self.join(known).repeat(self.states.n_latent)
 
     def split(self, values: Array) -> list[Array]:
         """Split values (N, ...) by example, and give each part the shape of its labels."""
-        parts = zip(np.split(values, self.first[1:-1]), self.shapes, strict=True)
+        parts = zip(super().split(values), self.shapes, strict=True)
         return [part.reshape(*shape, *values.shape[1:]) for part, shape in parts]
+
+    def split_states(self, probabilities: Array) -> list[Array]:
+        """Add up each class's states, and split the result (N, K) by example."""
+        by_state = probabilities.reshape(self.n_variables, self.states.n_classes, -1)
+        return self.split(by_state.sum(axis=2))
 
 
 def has_loop(edges: Array) -> bool:

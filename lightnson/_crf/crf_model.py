@@ -1,52 +1,48 @@
 """A fitted CRF: its answers, and what is saved of it, which docs/file-format.md describes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.limits import ENERGY
 from lightnson._factor_graphs.graph import FactorGraph
-from lightnson._factor_graphs.kernels.flat import Flat, restricted
+from lightnson._factor_graphs.kernels.flat import Flat
+from lightnson._factor_graphs.ranking import rank
 from lightnson._files.archive import checked_arrays
-from lightnson._files.records import parse, require, scores
+from lightnson._files.records import parse, require
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 from lightnson.nn._layers import MLP
 
-from . import answers
-from .answers import rank
 from .crf_energies import GraphBatch, Network, States, make_batches
 from .crf_examples import Example, Scheme, read_edges
 from .crf_labels import find_classes
-from .crf_training import Fit
-
-_BATCH = 2048  # variables that a thread takes at a time
-
-_Ask: TypeAlias = Callable[[GraphBatch, Flat], tuple[Sequence[Any], bool]]
+from .model import NOT_PROVED, Asked, FittedModel
+from .optimizers import FitReport
 
 
-class Asked(NamedTuple):
-    """Some examples, and what is known of them."""
+@dataclass(frozen=True, eq=False)
+class CrfModel(FittedModel[GraphBatch]):
+    """A fitted CRF. What is known of an example is the classes (V, K) that agree with it."""
 
-    backend: Backend
-    examples: Sequence[Example]
-    allowed: Sequence[Array] | None = None  # for each, the classes (V, K) that agree with that
-
-
-class CrfModel(NamedTuple):
-    """All that `fit` has learned."""
-
+    _BATCH = 2048
+    network: Network
     scheme: Scheme
     classes: Array
     states: States
-    fit: Fit
+
+    def _batches(
+        self, examples: Sequence[Example], indices: Iterable[int], size: int
+    ) -> Iterator[GraphBatch]:
+        return make_batches(examples, indices, size, self.states, self.network.encoder.layer_widths)
 
     def _flat(self, backend: Backend, batch: GraphBatch) -> Flat:
         with np.errstate(all="ignore"):
-            unary, tables, *_ = self.fit.network.energies(backend, batch)
+            unary, tables, *_ = self.network.energies(backend, batch)
         if not all(abs(part).max(initial=0) <= ENERGY for part in (unary, tables)):
             raise ValueError(
                 f"the energies overflow among X{batch.indices[:8]}: its features are too "
@@ -54,30 +50,13 @@ class CrfModel(NamedTuple):
             )
         return batch.with_energies(unary, tables)
 
-    def _answer(
-        self, asked: Asked, empty: Any, ask: _Ask, why: str, size: int = _BATCH
-    ) -> list[Any]:
-        """Return an answer for each example, given its evidence; `empty` without variables."""
-        backend, examples, allowed = asked
-        hidden = self.fit.network.encoder.layer_widths
-        batches = make_batches(examples, range(len(examples)), size, self.states, hidden)
-        has_rules = len(self.states.forbidden) > 0
-        may_be_impossible = has_rules and (allowed or not self.states.always_feasible)
-
-        def run(batch: GraphBatch) -> tuple[Sequence[Any], bool]:
-            flat = self._flat(backend, batch)
-            if allowed:
-                flat = restricted(flat, batch.allowed(allowed))
-            if may_be_impossible:
-                for i in np.compress(answers.impossible(batch, flat), batch.indices):
-                    given = f" with evidence[{i}]" if allowed else ""
-                    raise ValueError(
-                        f"X[{i}]{given} has no labeling that avoids the forbidden pairs"
-                    )
-            return ask(batch, flat)
-
-        batches = answers.wide_ones_alone(batches, lambda i: GraphBatch([i], examples, self.states))
-        return answers.ask_all(backend, batches, [empty] * len(examples), run, why)
+    def _given(self, asked: Asked, batch: GraphBatch) -> Flat:
+        flat = super()._given(asked, batch)
+        if len(self.states.forbidden) and (asked.known or not self.states.always_feasible):
+            for i in batch.impossible(flat):
+                given = f" with evidence[{i}]" if asked.known else ""
+                raise ValueError(f"X[{i}]{given} has no labeling that avoids the forbidden pairs")
+        return flat
 
     def _classes(self, batch: GraphBatch) -> Array:
         """Return each state's class, placed like `Flat.unary`."""
@@ -85,55 +64,30 @@ class CrfModel(NamedTuple):
 
     def predict(self, asked: Asked) -> list[Array]:
         """Return each example's most probable labels, as codes."""
+        if self.states.n_latent == 1 or not self.report.soft:
+            return [states // self.states.n_latent for states in self.best_states(asked)]
 
-        def of_states(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            labels, exact = answers.best_labels(batch, flat)
-            return batch.split(labels // self.states.n_latent), exact
-
-        def of_classes(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
+        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
             ((labels, _),), exact = rank(flat, batch.solver, self._classes(batch), 1)
             return batch.split(labels), exact
 
-        empty = np.empty(0, np.int64)
-        if self.states.n_latent > 1 and self.fit.soft:
-            return self._answer(asked, empty, of_classes, answers.NOT_PROVED, size=1)
-        return self._answer(asked, empty, of_states, answers.NOT_PROVED)
+        return self._answer(asked, ask, np.empty(0, np.int64), NOT_PROVED, alone=True)
 
-    def best(self, asked: Asked, n: int) -> list[list[tuple[Array, float]]]:
+    def ranked(self, asked: Asked, n: int) -> list[list[tuple[Array, float]]]:
         """Return each example's n most probable labelings as codes, with log probabilities."""
+        return self._ranked(asked, n, self._classes)
 
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Any], bool]:
-            pairs, exact = answers.ranked(batch, flat, self._classes(batch), n)
-            return [[(batch.split(labels)[0], p) for labels, p in pairs]], exact
-
-        return self._answer(asked, [(np.empty(0, np.int64), 0.0)], ask, answers.NOT_PROVED, size=1)
-
-    def marginals(self, asked: Asked) -> list[Array]:
-        """Return p(y_v = class | x, evidence) for each variable v of each example."""
-
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            probabilities, exact = answers.marginals(batch, flat)
-            by_class = probabilities.reshape(batch.n_variables, len(self.classes), -1).sum(axis=2)
-            return batch.split(by_class), exact
-
-        return self._answer(asked, np.empty((0, len(self.classes))), ask, answers.TOO_WIDE)
-
-    def log_prob(self, asked: Asked) -> Array:
-        """Return each example's log probability of what is known of it."""
-        assert asked.allowed is not None
+    def log_prob(self, asked: Asked, known: Sequence[Array]) -> Array:
+        """Return each example's log probability of what is `known` of it."""
         # A label that fit never saw is summed out for now, and makes the result -inf at the end.
-        unseen = [~classes.any(axis=1, keepdims=True) for classes in asked.allowed]
-        allowed = [classes | extra for classes, extra in zip(asked.allowed, unseen, strict=True)]
-
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[Array, bool]:
-            return answers.log_prob(batch, flat, batch.allowed(allowed))
-
-        result = self._answer(asked._replace(allowed=None), 0.0, ask, answers.TOO_WIDE)
-        return np.where([extra.any() for extra in unseen], -np.inf, np.array(result, np.float64))
+        unseen = [~classes.any(axis=1, keepdims=True) for classes in known]
+        allowed = [classes | extra for classes, extra in zip(known, unseen, strict=True)]
+        result = super().log_prob(asked, allowed)
+        return np.where([extra.any() for extra in unseen], -np.inf, result)
 
     def readable_weights(self) -> tuple[Array | None, Array, Array, Array]:
         """Return the energies of the features, the intercept, the edges and the edge features."""
-        network = self.fit.network
+        network = self.network
         size = self.states.size
         unary = network.weights["unary"]
         width = network.encoder.width if network.encoder.layer_widths else self.scheme.n_features
@@ -162,23 +116,19 @@ class CrfModel(NamedTuple):
         graph.add_factors(batch.edges, tables[0] if len(tables) == 1 else tables[batch.table])
         return graph
 
-
-def pack(model: CrfModel) -> tuple[dict[str, Any], dict[str, Array]]:
-    """Return the model's header and arrays."""
-    scheme, classes, states, fit = model
-    header = scheme._asdict() | {
-        "edges": None if scheme.edges is None else scheme.edges.tolist(),
-        "classes": classes.tolist(),
-        "vocabulary": scheme.vocabulary is not None,
-        "shared": states.shared,
-        "n_latent": states.n_latent,
-        "forbidden": states.forbidden.tolist(),
-        "soft": fit.soft,
-        "approximation": fit.approximation,
-        "objective": fit.objective,
-        "history": fit.history,
-    }
-    return header, {**fit.network.weights, "scaling": fit.network.scaling}
+    def pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Return the model's header and arrays."""
+        scheme = self.scheme
+        header = scheme._asdict() | {
+            "edges": None if scheme.edges is None else scheme.edges.tolist(),
+            "classes": self.classes.tolist(),
+            "vocabulary": scheme.vocabulary is not None,
+            "shared": self.states.shared,
+            "n_latent": self.states.n_latent,
+            "forbidden": self.states.forbidden.tolist(),
+        }
+        arrays = {**self.network.weights, "scaling": self.network.scaling}
+        return header | self.report._asdict(), arrays
 
 
 def _count_groups(scheme: Scheme) -> tuple[int, int]:
@@ -220,7 +170,7 @@ def _states(header: Mapping[str, Any], n_classes: int) -> States:
 
 
 def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
-    """Undo `pack`, and check all that the kernels rely on."""
+    """Undo `CrfModel.pack`, and check all that the kernels rely on."""
     graph = checks.choice("graph", header["graph"], ("chain", "grid", "fixed", "given"))
     edges = read_edges("edges", header["edges"]) if graph == "fixed" else None
     shape = None if header["shape"] is None else parse(tuple[int, ...], header, "shape")
@@ -252,8 +202,4 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> CrfModel:
     scaling = weights.pop("scaling")
     sound = all(np.abs(array).max(initial=0) <= ENERGY for array in weights.values())
     require(sound, "its weights are too large to give finite answers")
-    history = scores(header["history"])
-    approximation = header["approximation"] and str(header["approximation"])
-    soft = parse(bool, header, "soft")
-    fit = Fit(Network(weights, scaling), float(header["objective"]), history, approximation, soft)
-    return CrfModel(scheme, classes, states, fit)
+    return CrfModel(FitReport.read(header), Network(weights, scaling), scheme, classes, states)

@@ -10,19 +10,18 @@ from lightnson._base.limits import refuse_large
 from lightnson._factor_graphs.kernels.flat import restricted
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
-from lightnson.nn._layers import MLP, Masks, dropout_pool
+from lightnson.nn._layers import MLP, Masks
 
-from . import answers, optimizers, preconditioning
+from . import optimizers, preconditioning
 from .crf_energies import Design, GraphBatch, Network, States, has_loop, make_batches
 from .crf_examples import Example, Scheme
 from .objective import Goal, Gradients, Objective, Truth, Weights, add_gradient
-from .optimizers import memory_for
-from .preconditioning import UNEXPLAINED_VARIANCE, Coordinates, Gram
+from .optimizers import FitReport, memory_for
+from .preconditioning import UNEXPLAINED_VARIANCE, Gram, Preconditioner
 
 _PRIOR_ROWS = 10  # that every feature is taken to be in, beside its own
 
 _PAIRWISE_PACE = optimizers.Pace(500, 0.05)  # where only the few pairwise weights are fitted
-_DROPOUT = 0.25  # the share of the hidden units that each step leaves out
 _CONSTANT_VARIANCE = 1e-24  # times its squared mean: a feature with less varies only by rounding
 # On larger graphs with loops, the likelihood leaves the variables' own energies so weak that
 # the most probable labeling is all one class.
@@ -69,7 +68,7 @@ def _choose(
     curvature: float,
     goal: Goal,
     kept: Array | None = None,
-) -> Coordinates:
+) -> Preconditioner:
     """Return coordinates for weights of this shape, or for those that are `kept`."""
     n_groups, width, n_outputs = shape
     variance = UNEXPLAINED_VARIANCE / n_outputs
@@ -105,7 +104,7 @@ def _for_unary(
     shape: tuple[int, ...],
     goal: Goal,
     all_pairs: bool,
-) -> Coordinates:
+) -> Preconditioner:
     """Return the coordinates of a linear model's unary weights.
 
     Without `all_pairs`, a feature has weights only for the classes with which it occurs; or for
@@ -136,7 +135,7 @@ def _pair_counts(batches: Sequence[GraphBatch], truths: Sequence[Truth]) -> Arra
 
 def _for_pairwise(
     batches: Sequence[GraphBatch], counts: Array, shape: tuple[int, ...], goal: Goal
-) -> Coordinates:
+) -> Preconditioner:
     """Return the coordinates of the pairwise weights, given their `_pair_counts`."""
     designs = [batch.edge_features for batch in batches]
     return _choose(designs, shape, counts.sum(axis=0).ravel(), _curvature(batches), goal)
@@ -159,16 +158,6 @@ class Labelled(NamedTuple):
     allowed: Sequence[Array]  # for each, the classes (V, K) that agree with its labels
     weights: Array
     states: States
-
-
-class Fit(NamedTuple):
-    """The outcome of training."""
-
-    network: Network
-    objective: float  # its final value
-    history: list[float]  # its value by iteration or epoch
-    approximation: str | None  # what stood in for the exact objective, if anything did
-    soft: bool = True  # False for the margin, which takes the best sub-states in place of their sum
 
 
 def refuse_oversized(scheme: Scheme, states: States, settings: CrfSettings) -> None:
@@ -222,7 +211,7 @@ def _truth(batch: GraphBatch, data: Labelled, soft: bool) -> Truth:
     if len(data.states.forbidden):
         tables = np.zeros((batch.table.max(initial=0) + 1, data.states.size**2))
         flat = restricted(batch.with_energies(np.zeros(len(allowed)), tables), allowed)
-        for i in np.compress(answers.impossible(batch, flat), batch.indices):
+        for i in batch.impossible(flat):
             raise ValueError(f"y[{i}] has no labeling that avoids the forbidden pairs")
     return batch.truth(allowed, data.weights, None if soft else ~allowed)
 
@@ -234,7 +223,7 @@ def _solve(
     rng: "np.random.Generator",
     advance: Callable[[float], object],
     frozen: Network | None = None,
-) -> Fit:
+) -> tuple[Network, FitReport]:
     """Fit all the weights; or only the pairwise ones, beside a `frozen` network's others."""
     goal = settings.goal
     make = partial(make_batches, data.examples, states=data.states, hidden=settings.hidden)
@@ -243,7 +232,7 @@ def _solve(
     truths = [_truth(batch, data, goal.soft) for batch in batches]
     start = _start(batches, settings, rng)
     counts = _pair_counts(batches, truths)
-    searched = {} if frozen else {name: Coordinates(w) for name, w in start.weights.items()}
+    searched = {} if frozen else {name: Preconditioner(w) for name, w in start.weights.items()}
     shape = start.weights["pairwise"].shape
     searched["pairwise"] = _for_pairwise(batches, counts, shape, goal)
     # After an MLP, the unary weights multiply features that change as it learns.
@@ -263,22 +252,18 @@ def _solve(
     objective = Objective(backend, loss, [t.importance.sum() for t in truths], searched, goal)
     has_edges = any(len(batch.edges) for batch in batches)
     latent = data.states.n_latent > 1 or (has_edges and not counts.any(axis=(1, 2)).all())
-    point = objective.jittered(rng) if latent else objective.start
-    if use_lbfgs:
-        found = optimizers.lbfgs(objective, point, advance)
-    else:
-        pool = None
-        if settings.hidden and not frozen:
-            most_activations = max(batch.n_variables for batch in batches) * start.encoder.n_masked
-            pool = dropout_pool(_DROPOUT, most_activations, np.float64, rng)
-        pace = _PAIRWISE_PACE if frozen else optimizers.Pace()
-        found = optimizers.adam(objective, point, advance, rng, pace, pool)
+    pace = _PAIRWISE_PACE if frozen else optimizers.Pace()
+    if settings.hidden and not frozen:
+        most_variables = max(batch.n_variables for batch in batches)
+        pace = pace._replace(n_masked=most_variables * start.encoder.n_masked)
+    weights, report = optimizers.minimise(
+        objective, batches, latent, None if use_lbfgs else pace, rng, advance
+    )
     kept = [w for name, w in start.weights.items() if name not in searched]
     penalty = sum(goal.l1 * np.abs(w).sum() + goal.l2 / 2 * np.vdot(w, w) for w in kept)
-    history = [float(value + penalty) for value in found.history]
-    approximation = optimizers.approximation(batches, goal.soft)
-    value = float(found.objective + penalty)
-    return Fit(network(found.weights), value, history, approximation, goal.soft)
+    history = [float(value + penalty) for value in report.history]
+    value = float(report.objective + penalty)
+    return network(weights), report._replace(objective=value, history=history)
 
 
 def train(
@@ -287,7 +272,7 @@ def train(
     settings: CrfSettings,
     rng: "np.random.Generator",
     advance: Callable[[float], object],
-) -> Fit:
+) -> tuple[Network, FitReport]:
     """Fit the weights, telling `advance` of each further share of the work."""
     piecewise = settings.piecewise
     if piecewise is None:
@@ -302,7 +287,7 @@ def train(
     edgeless = [
         e._replace(edges=e.edges[:0], edge_features=e.edge_features[:0]) for e in data.examples
     ]
-    unary = _solve(backend, data._replace(examples=edgeless), settings, rng, advance_half).network
-    fit = _solve(backend, data, settings, rng, advance_half, frozen=unary)
-    approximation = f"{_PIECEWISE}; {fit.approximation}" if fit.approximation else _PIECEWISE
-    return fit._replace(approximation=approximation)
+    unary, _ = _solve(backend, data._replace(examples=edgeless), settings, rng, advance_half)
+    network, report = _solve(backend, data, settings, rng, advance_half, frozen=unary)
+    approximation = f"{_PIECEWISE}; {report.approximation}" if report.approximation else _PIECEWISE
+    return network, report._replace(approximation=approximation)

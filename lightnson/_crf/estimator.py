@@ -1,14 +1,24 @@
-"""The base of `CRF` and `LogLinear`. It is imported at start-up, so it must not need Numba."""
+"""The shell of `CRF` and `LogLinear`. It is imported at start-up, so it must not need Numba."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
+from lightnson._base.progress import progress
 from lightnson._files.saving import Saved
-from lightnson.backends import get_backend
+from lightnson.backends import get_backend, threads
+from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
+
+if TYPE_CHECKING:
+    from .model import Asked
 
 
 class DiscreteEstimator(Saved):
-    """An estimator of labelings, which takes lists of examples and runs on the CPU."""
+    """An estimator of labelings, which takes lists of examples and runs on the CPU.
+
+    A subclass reads its arguments, and leaves the rest to its `_model`, which is a `FittedModel`.
+    """
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, Tags, TargetTags
@@ -17,3 +27,33 @@ class DiscreteEstimator(Saved):
 
     def _backend(self) -> Backend:
         return get_backend("cpu", self._n_threads())
+
+    @contextmanager
+    def _training(self) -> Iterator[Callable[[float], object]]:
+        """Show progress, and yield the function that is told of each further share of the work."""
+        with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
+            yield lambda share: advance(100 * share)
+            advance(100)
+
+    def _asked(self, examples: Sequence[Any], known: Sequence[Array] | None) -> "Asked":
+        from .model import Asked
+
+        return Asked(self._backend(), examples, known)
+
+    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return self._model.pack()
+
+    def _adopt(self, model: Any) -> None:
+        """Become fitted. A subclass first sets the attributes that show the model's weights."""
+        self.objective_ = model.report.objective
+        self.history_ = list(model.report.history)
+        self.approximation_ = model.report.approximation
+        self._model = model
+
+
+def count_known(known: Sequence[Array], weights: Array) -> float:
+    """Return the weighted number of labels that a score is a share of, given a mask of each."""
+    count = weights @ [mask.sum() for mask in known]
+    if not count:
+        raise ValueError("y has no known label to score")
+    return count

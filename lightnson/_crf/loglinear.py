@@ -8,20 +8,19 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._base.progress import progress
 from lightnson._estimators.training.examples import mean_one, read_weights
 from lightnson._factor_graphs.factors import integers
 from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._files.archive import FilePath
-from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
-from .estimator import DiscreteEstimator
+from .estimator import DiscreteEstimator, count_known
 from .loglinear_costs import Costs
 from .loglinear_graph import FeatureGraph, energies, find_roles, read_graphs, read_states, shown
 
 if TYPE_CHECKING:
     from .loglinear_model import LinearModel
+    from .model import Asked
 
 
 class LogLinear(DiscreteEstimator):
@@ -103,10 +102,9 @@ class LogLinear(DiscreteEstimator):
             raise ValueError("y has no known label")
         if not any(graph.n_factors for graph, w in zip(graphs, weights, strict=True) if w):
             raise ValueError("the graphs have no factors, so there is nothing to learn")
-        with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
-            arguments = labels, weights, goal, costs, rng, lambda share: advance(100 * share)
-            self._adopt(train(backend, graphs, *arguments))
-            advance(100)
+        with self._training() as advance:
+            model = train(backend, graphs, labels, weights, goal, costs, rng, advance)
+        self._adopt(model)
         return self
 
     def predict(self, X: Any, evidence: Any = None) -> list[NDArray[np.int64]]:
@@ -115,12 +113,11 @@ class LogLinear(DiscreteEstimator):
         `evidence` has an item for each graph: states with -1 for the unknown ones,
         ``{variable: state}``, or None. `predict_best` gives the most probable labeling.
         """
-        graphs, known = self._read(X, evidence)
-        if not self._model.soft:
-            return self._model.best_labels(self._backend(), graphs, known)
-        costs = self._costs(graphs)
-        decisions = map(costs.decide, self._model.marginals(self._backend(), graphs, known))
-        given = known or [-1] * len(graphs)
+        asked = self._ask(X, evidence)
+        if not self._model.report.soft:
+            return self._model.best_states(asked)
+        decisions = map(self._costs(asked.examples).decide, self._model.marginals(asked, []))
+        given = asked.known or [-1] * len(asked.examples)
         return [np.where(a >= 0, a, b) for a, b in zip(given, decisions, strict=True)]
 
     def predict_best(
@@ -131,45 +128,42 @@ class LogLinear(DiscreteEstimator):
         The `latent` variables are summed out, and have -1. It warns if any are approximate.
         """
         n = checks.integer("n", n, 1)
-        graphs, known = self._read(X, evidence)
+        asked = self._ask(X, evidence)
         if np.asarray(latent).dtype == bool:
             raise ValueError(
                 "latent must list variables by number; np.flatnonzero does so for a mask"
             )
         hidden = integers("latent", latent).ravel()
-        for i, graph in enumerate(graphs):
+        for i, graph in enumerate(asked.examples):
             if ((hidden < 0) | (hidden >= len(graph._n_states))).any():
                 raise ValueError(f"latent names a variable that X[{i}] does not have")
-        return self._model.ranked(self._backend(), graphs, known, n, hidden)
+        return self._model.ranked(asked, n, hidden)
 
     def predict_marginals(self, X: Any, evidence: Any = None) -> list[list[NDArray[np.float64]]]:
         """Return p(state) for each variable of each graph. It warns if any are approximate."""
-        graphs, known = self._read(X, evidence)
-        return self._model.marginals(self._backend(), graphs, known)
+        asked = self._ask(X, evidence)
+        return self._model.marginals(asked, [])
 
     def log_prob(self, X: Any, y: Any) -> NDArray[np.float64]:
         """Return each graph's log p(known states | x). It warns if any are approximate."""
-        graphs, _ = self._read(X, None)
-        labels = read_states("y", y, graphs)
-        return self._model.log_prob(self._backend(), graphs, labels)
+        asked = self._ask(X, None)
+        return self._model.log_prob(asked, read_states("y", y, asked.examples))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the known states that `predict` gets right."""
-        graphs, _ = self._read(X, None)
+        graphs = self._read(X)
         labels = read_states("y", y, graphs)
         weights = mean_one(read_weights(sample_weight, len(graphs)))
-        n_known = weights @ [(row >= 0).sum() for row in labels]
-        if not n_known:
-            raise ValueError("y has no known label to score")
+        n_known = count_known([row >= 0 for row in labels], weights)
         pairs = zip(self.predict(graphs), labels, strict=True)
         return float(weights @ [(found == truth).sum() for found, truth in pairs] / n_known)
 
     def factor_graph(self, graph: FeatureGraph) -> FactorGraph:
         """Return a graph with its learned energies. The factors keep their numbers."""
-        (graph,), _ = self._read([graph], None)
+        (graph,) = self._read([graph])
         result = FactorGraph(graph._n_states)
         for block in graph._blocks:
-            found = energies(block, self._model.found.weights[block.name])
+            found = energies(block, self._model.weights[block.name])
             if isinstance(found, np.ndarray):
                 found = found.reshape(block.shape if len(found) == 1 else (-1, *block.shape))
             result.add_factors(block.scopes, found)
@@ -190,14 +184,16 @@ class LogLinear(DiscreteEstimator):
             costs.check(i, graph._n_states)
         return costs
 
-    def _read(self, X: Any, evidence: Any) -> tuple[list[FeatureGraph], list[Array] | None]:
+    def _read(self, X: Any) -> list[FeatureGraph]:
         roles = self._fitted().roles
         graphs = read_graphs(X)
         find_roles(graphs, roles)
-        return graphs, None if evidence is None else read_states("evidence", evidence, graphs)
+        return graphs
 
-    def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return self._model.pack()
+    def _ask(self, X: Any, evidence: Any) -> "Asked":
+        graphs = self._read(X)
+        known = None if evidence is None else read_states("evidence", evidence, graphs)
+        return self._asked(graphs, known)
 
     def _unpack(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         from .loglinear_model import LinearModel
@@ -205,9 +201,6 @@ class LogLinear(DiscreteEstimator):
         self._adopt(LinearModel.unpack(header, arrays))
 
     def _adopt(self, model: "LinearModel") -> None:
-        weights = model.found.weights
+        weights = model.weights
         self.weights_ = {name: shown(role, weights[name]) for name, role in model.roles.items()}
-        self.objective_ = model.found.objective
-        self.history_ = list(model.found.history)
-        self.approximation_ = model.approximation
-        self._model = model
+        super()._adopt(model)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +18,16 @@ from lightnson._factor_graphs.kernels.flat import (
     STIFFNESS,
     Flat,
     allowed_states,
-    clamped,
 )
 from lightnson._files.archive import checked_arrays
-from lightnson._files.records import parse, require, scores
+from lightnson._files.records import parse, require
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from . import answers, optimizers
 from .loglinear_graph import Factors, FeatureGraph, Role, energies
+from .model import Asked, FittedModel
 from .objective import Joined, Truth, Weights, cut_into_batches
+from .optimizers import LBFGS_BATCH, FitReport
 
 _STATES_PER_VARIABLE = 64  # a graph with more fills a batch as more variables would
 _MOST_JOINED_CELLS = 1 << 12  # larger features are not worth a copy to save a call
@@ -126,13 +127,13 @@ class FeatureBatch(Joined):
             out[block.name] = out.get(block.name, 0) + found
         return float(terms @ truth.importance), out
 
-    def split(self, values: Array) -> list[Array]:
-        """Split values (V,) by example."""
-        return np.split(values, self.first[1:-1])
+    def allowed(self, known: Sequence[Array]) -> Array:
+        """Return the allowed states, given every example's states with -1 for the unknown ones."""
+        return allowed_states(self.join(known), self.flat.first_state)
 
-    def split_states(self, values: Array) -> list[list[Array]]:
-        """Split values like `Flat.unary` by example, and by variable."""
-        parts = np.split(values, self.flat.first_state[1:-1])
+    def split_states(self, probabilities: Array) -> list[list[Array]]:
+        """Split marginals like `Flat.unary` by example, and by variable."""
+        parts = np.split(probabilities, self.flat.first_state[1:-1])
         return [parts[start:stop] for start, stop in itertools.pairwise(self.first)]
 
 
@@ -148,102 +149,47 @@ def make_batches(
     return (FeatureBatch(part, graphs) for part in cut_into_batches(indices, shares))
 
 
-_Ask: TypeAlias = Callable[[FeatureBatch, Flat], tuple[Sequence[Any], bool]]
+@dataclass(frozen=True, eq=False)
+class LinearModel(FittedModel[FeatureBatch]):
+    """A fitted log-linear model: each name's role, and its weights."""
 
-
-class LinearModel(NamedTuple):
-    """All that `fit` has learned."""
-
+    _BATCH = LBFGS_BATCH
     roles: dict[str, Role]
-    found: optimizers.Found
-    soft: bool  # False for the margin
-    approximation: str | None
+    weights: dict[str, Array]
 
-    def _answer(
-        self,
-        backend: Backend,
-        graphs: Sequence[FeatureGraph],
-        evidence: Sequence[Array] | None,
-        empty: Any,
-        ask: _Ask,
-        why: str,
-        size: int = optimizers.LBFGS_BATCH,
-    ) -> list[Any]:
-        """Return an answer for each graph, given its evidence. One with no variables is `empty`."""
+    def _batches(
+        self, examples: Sequence[FeatureGraph], indices: Iterable[int], size: int
+    ) -> Iterator[FeatureBatch]:
+        return make_batches(examples, indices, size)
 
-        def run(batch: FeatureBatch) -> tuple[Sequence[Any], bool]:
-            flat = batch.with_weights(self.found.weights)
-            largest = abs(flat.values).max(initial=0, where=flat.values != batch.flat.values)
-            if not (abs(flat.unary).max() <= ENERGY and largest <= ENERGY):
-                raise ValueError(f"the energies overflow among X{batch.indices[:8]}")
-            if evidence:
-                flat = clamped(flat, batch.join(evidence))
-            return ask(batch, flat)
+    def _flat(self, backend: Backend, batch: FeatureBatch) -> Flat:
+        flat = batch.with_weights(self.weights)
+        largest = abs(flat.values).max(initial=0, where=flat.values != batch.flat.values)
+        if not (abs(flat.unary).max() <= ENERGY and largest <= ENERGY):
+            raise ValueError(f"the energies overflow among X{batch.indices[:8]}")
+        return flat
 
-        batches = make_batches(graphs, range(len(graphs)), size)
-        batches = answers.wide_ones_alone(batches, lambda i: FeatureBatch([i], graphs))
-        return answers.ask_all(backend, batches, [empty] * len(graphs), run, why)
-
-    def best_labels(
-        self, backend: Backend, graphs: Sequence[FeatureGraph], evidence: Sequence[Array] | None
-    ) -> list[Array]:
-        """Return each graph's states of least energy."""
-
-        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Array], bool]:
-            labels, exact = answers.best_labels(batch, flat)
-            return batch.split(labels), exact
-
-        empty = np.empty(0, np.int64)
-        return self._answer(backend, graphs, evidence, empty, ask, answers.NOT_PROVED)
-
-    def ranked(
-        self,
-        backend: Backend,
-        graphs: Sequence[FeatureGraph],
-        evidence: Sequence[Array] | None,
-        n: int,
-        latent: Array,
-    ) -> list[list[tuple[Array, float]]]:
+    def ranked(self, asked: Asked, n: int, latent: Array) -> list[list[tuple[Array, float]]]:
         """Return each graph's n most probable labelings, with the `latent` variables summed out."""
 
-        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Any], bool]:
-            summed = np.isin(np.arange(batch.n_variables), latent)
-            sizes = np.diff(flat.first_state)
-            states = np.arange(len(flat.unary)) - np.repeat(flat.first_state[:-1], sizes)
-            pairs, exact = answers.ranked(batch, flat, states * np.repeat(~summed, sizes), n)
-            return [[(np.where(summed, -1, labels), p) for labels, p in pairs]], exact
+        def is_latent(n_variables: int) -> Array:
+            return np.isin(np.arange(n_variables), latent)
 
-        empty = [(np.empty(0, np.int64), 0.0)]
-        return self._answer(backend, graphs, evidence, empty, ask, answers.NOT_PROVED, size=1)
+        def labels(batch: FeatureBatch) -> Array:
+            first = batch.flat.first_state
+            sizes = np.diff(first)
+            states = np.arange(first[-1]) - np.repeat(first[:-1], sizes)
+            return states * np.repeat(~is_latent(batch.n_variables), sizes)
 
-    def marginals(
-        self, backend: Backend, graphs: Sequence[FeatureGraph], evidence: Sequence[Array] | None
-    ) -> list[list[Array]]:
-        """Return p(state | evidence) for each variable of each graph."""
-
-        def ask(batch: FeatureBatch, flat: Flat) -> tuple[list[Any], bool]:
-            probabilities, exact = answers.marginals(batch, flat)
-            return batch.split_states(probabilities), exact
-
-        return self._answer(backend, graphs, evidence, [], ask, answers.TOO_WIDE)
-
-    def log_prob(
-        self, backend: Backend, graphs: Sequence[FeatureGraph], labels: Sequence[Array]
-    ) -> Array:
-        """Return each graph's log probability of its known states."""
-
-        def ask(batch: FeatureBatch, flat: Flat) -> tuple[Array, bool]:
-            allowed = allowed_states(batch.join(labels), flat.first_state)
-            return answers.log_prob(batch, flat, allowed)
-
-        return np.array(self._answer(backend, graphs, None, 0.0, ask, answers.TOO_WIDE))
+        return [
+            [(np.where(is_latent(len(y)), -1, y), p) for y, p in pairs]
+            for pairs in self._ranked(asked, n, labels)
+        ]
 
     def pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Return the model's header and arrays."""
-        weights, objective, history = self.found
-        header = {"roles": self.roles, "soft": self.soft, "approximation": self.approximation}
-        arrays = {f"weights{i}": weights[name] for i, name in enumerate(self.roles)}
-        return header | {"objective": objective, "history": history}, arrays
+        arrays = {f"weights{i}": self.weights[name] for i, name in enumerate(self.roles)}
+        return {"roles": self.roles} | self.report._asdict(), arrays
 
     @classmethod
     def unpack(cls, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> "LinearModel":
@@ -255,6 +201,4 @@ class LinearModel(NamedTuple):
         for name, role in roles.items():
             require(np.abs(weights[name]).max(initial=0) <= ENERGY, "its weights are too large")
             require(not role.is_spring or (weights[name][1] >= 0).all(), "a stiffness is negative")
-        found = optimizers.Found(weights, float(header["objective"]), scores(header["history"]))
-        approximation = header["approximation"] and str(header["approximation"])
-        return cls(roles, found, parse(bool, header, "soft"), approximation)
+        return cls(FitReport.read(header), roles, weights)

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from lightnson._factor_graphs.kernels.flat import allowed_states
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
@@ -14,14 +13,14 @@ from .loglinear_costs import Costs
 from .loglinear_graph import Factors, FeatureGraph, Role, find_roles
 from .loglinear_model import FeatureBatch, LinearModel, make_batches
 from .objective import Goal, Objective, Truth
-from .preconditioning import UNEXPLAINED_VARIANCE, Coordinates, Gram
+from .preconditioning import UNEXPLAINED_VARIANCE, Gram, Preconditioner
 
 _MOST_WHITENED = 256  # features; each batch costs their square
 _LEAST_VARIANCE = 0.25  # of a spring's displacement at the start, in squared steps of its grid
 _LOG_LIMIT = 40.0  # on a stiffness's change, so that a long trial step stays finite
 
 
-class SpringCoordinates(Coordinates):
+class SpringPreconditioner(Preconditioner):
     """The offsets, and the logarithms of the stiffnesses. Only the stiffnesses are penalised.
 
     They begin as those of a Gaussian with this mean and variance, times `energy`.
@@ -49,7 +48,7 @@ class SpringCoordinates(Coordinates):
 
 def _for_spring(
     uses: Sequence[tuple[Factors, Array]], role: Role, curvature: float, energy: float
-) -> SpringCoordinates:
+) -> SpringPreconditioner:
     """Start from the displacements that are known, given each use with its batch's labels."""
     gaps, sizes = [], []
     for block, labels in uses:
@@ -62,13 +61,13 @@ def _for_spring(
     unit = np.sqrt(curvature / count)
     if not len(gap):
         reach = np.array(uses[0][0].features.shape) / 4
-        return SpringCoordinates(np.zeros(role.size), reach**2, unit, energy)
+        return SpringPreconditioner(np.zeros(role.size), reach**2, unit, energy)
     mean = gap.mean(axis=0)
     for axis in role.cyclic:
         turn = np.angle(np.exp(2j * np.pi * gap[:, axis] / size[:, axis]).mean()) / (2 * np.pi)
         mean[axis] = turn * size[:, axis].mean()
         gap[:, axis] -= size[:, axis] * np.rint((gap[:, axis] - mean[axis]) / size[:, axis])
-    return SpringCoordinates(
+    return SpringPreconditioner(
         mean, np.square(gap - mean).mean(axis=0) + _LEAST_VARIANCE, unit, energy
     )
 
@@ -84,7 +83,7 @@ def _deviations(blocks: Iterable[Factors]) -> Iterator[Array]:
 
 def _for_features(
     blocks: Sequence[Factors], size: int, curvature: float, goal: Goal
-) -> Coordinates:
+) -> Preconditioner:
     one = np.ones(1)
     if size <= _MOST_WHITENED and not goal.l1:
         matrix = UNEXPLAINED_VARIANCE * sum(rows.T @ rows for rows in _deviations(blocks))
@@ -100,7 +99,7 @@ def _preconditioners(
     roles: Mapping[str, Role],
     goal: Goal,
     energy: float,
-) -> dict[str, Coordinates]:
+) -> dict[str, Preconditioner]:
     """Return each name's coordinates, given all the labels and the energies' likely size."""
     uses: dict[str, list[tuple[Factors, Array]]] = {name: [] for name in roles}
     for batch in batches:
@@ -144,7 +143,7 @@ def train(
     batches, use_lbfgs = optimizers.choose_batches(make, order, goal.soft, rng)
     truths = []
     for batch in batches:
-        allowed = allowed_states(batch.join(labels), batch.flat.first_state)
+        allowed = batch.allowed(labels)
         rows = (costs.against(labels[i], graphs[i]._n_states) for i in batch.indices)
         truths.append(batch.truth(allowed, weights, None if goal.soft else np.concatenate([*rows])))
     objective = Objective(
@@ -155,9 +154,6 @@ def train(
         goal,
     )
     latent = any(truth.labels is None for truth in truths)
-    point = objective.jittered(rng) if latent else objective.start
-    if use_lbfgs:
-        found = optimizers.lbfgs(objective, point, advance)
-    else:
-        found = optimizers.adam(objective, point, advance, rng, optimizers.Pace(most_epochs=3000))
-    return LinearModel(roles, found, goal.soft, optimizers.approximation(batches, goal.soft))
+    pace = None if use_lbfgs else optimizers.Pace(most_epochs=3000)
+    found, report = optimizers.minimise(objective, batches, latent, pace, rng, advance)
+    return LinearModel(report, roles, found)

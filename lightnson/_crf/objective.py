@@ -21,7 +21,7 @@ from lightnson.backends.cpu.jit import kernel
 from lightnson.backends.protocol import Backend
 from lightnson.nn._layers import Masks
 
-from .preconditioning import Coordinates
+from .preconditioning import Preconditioner
 
 _BATCHES_PER_THREAD = 4  # evaluated at a time, so that not all their gradients exist at once
 
@@ -79,9 +79,26 @@ class Joined:
         """Join this batch's parts, out of those of all the user's examples."""
         return np.concatenate([parts[i] for i in self.indices])
 
+    def allowed(self, known: Sequence[Array]) -> Array:
+        """Return the allowed states, like `Flat.unary`, given what is known of every example."""
+        raise NotImplementedError
+
+    def split(self, values: Array) -> list[Array]:
+        """Split values (V, ...) by example."""
+        return np.split(values, self.first[1:-1])
+
+    def split_states(self, probabilities: Array) -> list[Any]:
+        """Split marginals like `Flat.unary` by example, into the form that users get."""
+        raise NotImplementedError
+
     def by_example(self, terms: Array) -> Array:
         """Add up each example's terms (V,)."""
         return np.add.reduceat(terms, self.first[:-1])
+
+    def impossible(self, flat: Flat) -> list[int]:
+        """Return the `indices` of the examples that are found to have no feasible labeling."""
+        least = self.by_example(self.solver.summed(flat).terms)
+        return np.compress(~(least < np.inf), self.indices).tolist()
 
     def truth(self, allowed: Array, weights: Array, costs: Array | None) -> Truth:
         """Return what is known, given the weights of all the user's examples."""
@@ -184,7 +201,7 @@ class Objective:
         backend: Runs the batches in parallel.
         loss: That of a batch.
         sizes: Each batch's number of variables, which count by their examples' weights.
-        coordinates: Those of each array of weights that is searched.
+        preconditioners: That of each array of weights that is searched.
         goal: The penalties.
 
     Attributes:
@@ -197,36 +214,36 @@ class Objective:
         backend: Backend,
         loss: BatchLoss,
         sizes: Sequence[float],
-        coordinates: Mapping[str, Coordinates],
+        preconditioners: Mapping[str, Preconditioner],
         goal: Goal,
     ) -> None:
         self.backend = backend
         self.sizes = np.array(sizes)
         self.goal = goal
         self._loss = loss
-        self._coordinates = coordinates
-        each = coordinates.values()
+        self._maps = preconditioners
+        each = preconditioners.values()
         self._ends = np.cumsum([part.start.size for part in each])
         self.start = np.concatenate([np.empty(0), *(part.start.ravel() for part in each)])
         self.l1 = np.zeros(len(self.start))
         for name, part in self._named(self.l1).items() if goal.l1 else ():
-            part[...] = goal.l1 * coordinates[name].steps
+            part[...] = goal.l1 * preconditioners[name].steps
 
     def _named(self, point: Array) -> dict[str, Array]:
-        parts = zip(self._coordinates.items(), np.split(point, self._ends[:-1]), strict=True)
+        parts = zip(self._maps.items(), np.split(point, self._ends[:-1]), strict=True)
         return {name: part.reshape(own.start.shape) for (name, own), part in parts}
 
     def jittered(self, rng: "np.random.Generator") -> Array:
         """Return a start at which states differ. Latent ones that begin alike stay so."""
         point = self.start.copy()
         for name, part in self._named(point).items():
-            part += self._coordinates[name].jitter * rng.normal(size=part.shape)
+            part += self._maps[name].jitter * rng.normal(size=part.shape)
         return point
 
     def weights(self, point: Array) -> dict[str, Array]:
         """Return the weights that a point stands for."""
         named = self._named(point)
-        return {name: own.weights(named[name]) for name, own in self._coordinates.items()}
+        return {name: own.weights(named[name]) for name, own in self._maps.items()}
 
     def share(self, chosen: Sequence[int]) -> float:
         """Return the share of the penalties that falls to some batches."""
@@ -239,9 +256,7 @@ class Objective:
         chosen = range(len(self.sizes)) if chosen is None else chosen
         weights = self.weights(point)
         l2 = self.goal.l2 * self.share(chosen)
-        total = {
-            name: l2 * own.penalised * weights[name] for name, own in self._coordinates.items()
-        }
+        total = {name: l2 * own.penalised * weights[name] for name, own in self._maps.items()}
         value = sum(float(np.vdot(total[name], weights[name])) for name in total) / 2
         step = _BATCHES_PER_THREAD * self.backend.n_threads
         for first in range(0, len(chosen), step):
@@ -255,5 +270,5 @@ class Objective:
         gradient = np.empty(len(point))
         named = self._named(point)
         for name, out in self._named(gradient).items():
-            out[...] = self._coordinates[name].pull_back(named[name], total[name])
+            out[...] = self._maps[name].pull_back(named[name], total[name])
         return value, gradient

@@ -4,15 +4,16 @@ L-BFGS is orthant-wise where there is an L1 term (Andrew and Gao 2007), which Sc
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightnson._base import checks
 from lightnson._factor_graphs.dispatch import SOLVER_SWEEPS
+from lightnson._files.records import parse, scores
 from lightnson.backends.arrays import Array
-from lightnson.nn._layers import N_STARTS, Masks
+from lightnson.nn._layers import N_STARTS, Masks, dropout_pool
 from lightnson.nn._optimizer import AdamW
 
 from .objective import B, Joined, Objective
@@ -34,6 +35,7 @@ _PROGRESS_SHARE = 0.02
 
 _ADAM_BATCH = 256  # variables in a step
 _LEAST_EPOCHS = 2
+_DROPOUT = 0.25  # the share of the hidden units that each step leaves out
 _MAX_GRADIENT_NORM = 10.0
 _AVERAGED_STEPS = 100  # the result is a running average of the weights over about so many steps
 
@@ -65,7 +67,7 @@ def _direction(slope: Array, past: deque[tuple[Array, Array, float]]) -> Array:
     return direction
 
 
-def descend(
+def _descend(
     evaluate: Callable[[Array], tuple[float, Array]], point: Array, l1: Array
 ) -> Iterator[tuple[Array, float]]:
     """Yield ever better points and their values of evaluate + l1 @ |point|, while it can."""
@@ -113,14 +115,26 @@ class Pace(NamedTuple):
     steps: int = 6000
     rate: float = 0.01
     most_epochs: int = 500
+    n_masked: int | None = None  # the most activations in a batch, if there is to be dropout
 
 
-class Found(NamedTuple):
-    """The outcome of a search."""
+class FitReport(NamedTuple):
+    """How a fit went. The fields are keys in a model's file."""
 
-    weights: dict[str, Array]
+    soft: bool  # False for the margin, which takes the best latent states in place of their sum
+    approximation: str | None  # what stood in for the exact objective, if anything did
     objective: float  # its final value
     history: list[float]  # its value by iteration or epoch
+
+    @classmethod
+    def read(cls, header: Mapping[str, Any]) -> "FitReport":
+        """Return what a file's header says."""
+        return cls(
+            history=scores(header["history"]),
+            approximation=header["approximation"] and str(header["approximation"]),
+            soft=parse(bool, header, "soft"),
+            objective=float(header["objective"]),
+        )
 
 
 def choose_batches(
@@ -144,18 +158,13 @@ def choose_batches(
     return list(make(rng.permutation(order), _ADAM_BATCH)), False
 
 
-def approximation(batches: Sequence[Joined], soft: bool) -> str | None:
+def _approximation(batches: Sequence[Joined], soft: bool) -> str | None:
     """Return what stands in for these batches' exact loss, if anything does."""
     if all(batch.solver.exact for batch in batches):
         return None
     if soft:
         return f"Bethe, by {SOLVER_SWEEPS} sweeps of loopy belief propagation"
     return "TRW-S for the loss-augmented labels, wherever no graph cut applied"
-
-
-def _found(objective: Objective, point: Array, history: list[float]) -> Found:
-    value = objective.evaluate(point)[0] + objective.l1 @ np.abs(point)
-    return Found(objective.weights(point), float(value), history)
 
 
 def _has_settled(history: list[float], tol: float, n_labels: float) -> bool:
@@ -167,11 +176,13 @@ def _has_settled(history: list[float], tol: float, n_labels: float) -> bool:
     return history[-1 - _STALL_ITERATIONS] - history[-1] <= _STALL_GAIN * tol * n_labels
 
 
-def lbfgs(objective: Objective, point: Array, advance: Callable[[float], object]) -> Found:
-    """Search from a point, telling `advance` of each further share of the work."""
+def _lbfgs(
+    objective: Objective, point: Array, advance: Callable[[float], object]
+) -> tuple[Array, list[float]]:
+    """Search until the objective settles. Return the last point, and the history."""
     history: list[float] = []
     most = objective.goal.max_iter or _MOST_ITERATIONS
-    for point, value in descend(objective.evaluate, point, objective.l1):  # noqa: B007, B020
+    for point, value in _descend(objective.evaluate, point, objective.l1):  # noqa: B007, B020
         history.append(value)
         advance(max(1 / most, _PROGRESS_SHARE * (1 - _PROGRESS_SHARE) ** len(history)))
         if _has_settled(history, objective.goal.tol, objective.sizes.sum()):
@@ -179,18 +190,18 @@ def lbfgs(objective: Objective, point: Array, advance: Callable[[float], object]
         if len(history) == most:
             checks.warn(f"L-BFGS has not converged after {most} iterations; raise max_iter or l2")
             break
-    return _found(objective, point, history)
+    return point, history
 
 
-def adam(
+def _adam(
     objective: Objective,
     point: Array,
     advance: Callable[[float], object],
     rng: "np.random.Generator",
     pace: Pace,
-    dropout_pool: Array | None = None,
-) -> Found:
+) -> tuple[Array, list[float]]:
     """Step through the batches in random order, and return the running average."""
+    pool = None if pace.n_masked is None else dropout_pool(_DROPOUT, pace.n_masked, np.float64, rng)
     n_batches = len(objective.sizes)
     epochs = int(np.clip(pace.steps / n_batches, _LEAST_EPOCHS, pace.most_epochs))
     epochs = objective.goal.max_iter or epochs
@@ -205,9 +216,7 @@ def adam(
     for _ in range(epochs):
         total = 0.0
         for i in rng.permutation(n_batches).tolist():
-            dropout = (
-                None if dropout_pool is None else Masks(dropout_pool[rng.integers(N_STARTS) :])
-            )
+            dropout = None if pool is None else Masks(pool[rng.integers(N_STARTS) :])
             value, gradient = objective.evaluate(point, [i], dropout)
             if objective.goal.l1:
                 slopes = objective.share([i]) * objective.l1 * np.sign(point)
@@ -218,4 +227,32 @@ def adam(
             optimizer.step(pace.rate * (1 - optimizer.count / (epochs * n_batches)))
         history.append(total)
         advance(1 / epochs)
-    return _found(objective, optimizer.named(optimizer.average.copy())["all"], history)
+    return optimizer.named(optimizer.average.copy())["all"], history
+
+
+def minimise(
+    objective: Objective,
+    batches: Sequence[Joined],
+    latent: bool,
+    pace: Pace | None,
+    rng: "np.random.Generator",
+    advance: Callable[[float], object],
+) -> tuple[dict[str, Array], FitReport]:
+    """Return the best weights that are found.
+
+    Args:
+        objective: What is minimised.
+        batches: Those that its loss is made of.
+        latent: Whether some states are never seen, so that the start must be random.
+        pace: Adam's, or None for L-BFGS.
+        rng: For the start, and for Adam.
+        advance: It is told of each further share of the work.
+    """
+    point = objective.jittered(rng) if latent else objective.start
+    if pace is None:
+        point, history = _lbfgs(objective, point, advance)
+    else:
+        point, history = _adam(objective, point, advance, rng, pace)
+    value = float(objective.evaluate(point)[0] + objective.l1 @ np.abs(point))
+    soft = objective.goal.soft
+    return objective.weights(point), FitReport(soft, _approximation(batches, soft), value, history)

@@ -34,8 +34,8 @@ _RARITY_POWER = 0.2
 _JITTER = 0.5  # about the deviation of the energies at a random start
 
 
-class Coordinates:
-    """A map to one array of weights. This plain one searches the weights themselves.
+class Preconditioner:
+    """A map from coordinates to one array of weights. This plain one is the identity.
 
     Attributes:
         start: The coordinates from which the search begins.
@@ -60,7 +60,7 @@ class Coordinates:
         return gradient
 
 
-class Whitened(Coordinates):
+class Whitened(Preconditioner):
     """weights = basis @ (scale * coordinates), with a basis (groups, width, width) or None.
 
     Adding one vector to the weights of all outputs changes no probability. So where there are
@@ -86,7 +86,7 @@ class Whitened(Coordinates):
         return self._scale * (gradient if self._basis is None else self._basis.mT @ gradient)
 
 
-class Selected(Coordinates):
+class Selected(Preconditioner):
     """A coordinate for each of the `kept` weights, which it moves by its step. The others are 0."""
 
     def __init__(self, kept: Array, steps: Array) -> None:

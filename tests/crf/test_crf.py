@@ -25,6 +25,7 @@ from lightnson._crf.crf_energies import States, make_batches
 from lightnson._crf.crf_examples import read_examples
 from lightnson._crf.crf_model import CrfModel
 from lightnson._crf.objective import add_gradient
+from lightnson._crf.optimizers import FitReport
 from lightnson._factor_graphs import dispatch
 from lightnson.backends import get_backend
 
@@ -62,9 +63,8 @@ class Case:
             array[:] = rng.normal(size=array.shape) * rng.choice(
                 sizes or [1, 1, 1, 300 * (not hidden)]
             )
-        self.crf._adopt(
-            CrfModel(scheme, np.arange(self.k), states, crf_training.Fit(self.network, 0, [], None))
-        )
+        report = FitReport(True, None, 0, [])
+        self.crf._adopt(CrfModel(report, self.network, scheme, np.arange(self.k), states))
 
     def gradient(self):
         y = self.y.reshape(-1, 1)

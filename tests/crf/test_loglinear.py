@@ -18,7 +18,7 @@ import lightnson as ln
 from lightnson._crf.loglinear_costs import Costs
 from lightnson._crf.loglinear_graph import find_roles
 from lightnson._crf.loglinear_model import FeatureBatch, LinearModel
-from lightnson._crf.optimizers import Found
+from lightnson._crf.optimizers import FitReport
 from lightnson._factor_graphs import dispatch
 from lightnson._factor_graphs.kernels.flat import allowed_states
 
@@ -52,7 +52,7 @@ class Case:
         self.importance = rng.uniform(0.5, 2, 3)
         self.model = ln.LogLinear()
         roles = find_roles(self.graphs, None)
-        self.model._adopt(LinearModel(roles, Found(self.weights, 0, []), True, None))
+        self.model._adopt(LinearModel(FitReport(True, None, 0, []), roles, self.weights))
 
     def energies(self, i, evidence=False):
         tables = [(s, phi @ self.weights[name].ravel()) for name, s, phi in self.factors[i]]

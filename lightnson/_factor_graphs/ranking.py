@@ -1,9 +1,8 @@
-"""A fitted model's answers: best labels, ranked labelings, marginals and log probabilities.
+"""The most probable labelings of one example, in order.
 
-To rank, a search keeps sets of labelings, each with a bound on the probability of its best. It
-takes the set with the highest bound, scores one of its labelings, and splits the others by the
-first variable in which they differ from that (Lawler 1972). It ends when no bound beats those
-that it has found.
+The search keeps sets of labelings, each with a bound on the probability of its best. It takes the
+set with the highest bound, scores one of its labelings, and splits the others by the first variable
+in which they differ from that (Lawler 1972). It ends when no bound beats the labelings found.
 
 Where a label stands for several states, those are summed out. A bound then comes from the
 marginals, and a flat distribution can take more steps than are allowed.
@@ -12,29 +11,20 @@ marginals, and a flat distribution can take more steps than are allowed.
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._base import checks
-from lightnson._factor_graphs.arguments import Options
-from lightnson._factor_graphs.compiled import Linked
-from lightnson._factor_graphs.dispatch import Dispatcher, Solver
-from lightnson._factor_graphs.kernels.flat import Flat, energy, likeliest, restricted
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
-from .objective import B, Joined, at_labels
+from .dispatch import Solver
+from .kernels.flat import Flat, energy, likeliest, restricted
 
 _MOST_CELLS = 1e7  # in the cliques of a junction tree, which is used many times
 # With sums, the sets that may be scored for each labeling that is wanted; fewer on a large graph.
 _MOST_SETS = 2_000
 _MOST_STATES = 1e7  # in all those sets together
-
-NOT_PROVED = "their labels could not be proved to be the most probable"
-TOO_WIDE = "their graphs are too wide for exact inference"
 
 
 class Ranking(NamedTuple):
@@ -150,98 +140,3 @@ def rank(flat: Flat, solver: Solver, labels: Array, n: int) -> Ranking:
             if part.bound > least:
                 heapq.heappush(waiting, (-part.bound, next(turns), part, (allowed, labeling, v)))
     return Ranking(best, solver.exact)
-
-
-def wide_ones_alone(batches: Iterable[B], alone: Callable[[int], B]) -> Iterator[B]:
-    """Yield the batches. One that is not solved exactly gives way to a batch for each example."""
-    for batch in batches:
-        if batch.solver.exact or len(batch.indices) == 1:
-            yield batch
-        else:
-            yield from map(alone, batch.indices)
-
-
-def _dispatcher(flat: Flat) -> Dispatcher:
-    """Return a wide graph with the memory that `FactorGraph` would give it, but less time."""
-    return Dispatcher(Linked(flat), None, Options("auto", thorough=False))
-
-
-def best_labels(batch: Joined, flat: Flat) -> tuple[Array, bool]:
-    """Return the states (V,) of least energy, and whether that is proved."""
-    if batch.solver.exact:
-        return batch.solver.best_labels(flat), True
-    found = _dispatcher(flat).map()
-    return found.labels, found.exact
-
-
-def marginals(batch: Joined, flat: Flat) -> tuple[Array, bool]:
-    """Return the variables' marginals, and whether they are exact."""
-    if batch.solver.exact:
-        return batch.solver.summed(flat).probabilities(), True
-    found = _dispatcher(flat).marginals()
-    return found.probabilities, found.exact
-
-
-def _log_z(batch: Joined, flat: Flat) -> tuple[Array, bool]:
-    """Return each example's log Z, and whether it is exact."""
-    if batch.solver.exact:
-        return -batch.by_example(batch.solver.summed(flat).terms), True
-    found = _dispatcher(flat).marginals()
-    return np.array([found.log_z]), found.exact
-
-
-def impossible(batch: Joined, flat: Flat) -> Array:
-    """Return which examples are found to have no labeling of finite energy."""
-    return ~(batch.by_example(batch.solver.summed(flat).terms) < np.inf)
-
-
-def log_prob(batch: Joined, flat: Flat, allowed: Array) -> tuple[Array, bool]:
-    """Return each example's log probability of the `allowed` states, and whether it is exact."""
-    log_z, exact = _log_z(batch, flat)
-    truth = batch.truth(allowed, np.ones(max(batch.indices) + 1), None)
-    if truth.labels is not None:
-        energies = batch.by_example(at_labels(flat, truth.labels, truth.importance).terms)
-        return np.minimum(-energies - log_z, 0), exact
-    flat = restricted(flat, allowed)
-    if not batch.solver.exact and impossible(batch, flat).all():
-        return np.array([-np.inf]), True
-    given, exact_given = _log_z(batch, flat)
-    return np.fmax(np.minimum(given - log_z, 0), -np.inf), exact and exact_given
-
-
-def ranked(
-    batch: Joined, flat: Flat, labels: Array, n: int
-) -> tuple[list[tuple[Array, float]], bool]:
-    """Return what `rank` finds for a batch of one example, with log probabilities as the scores."""
-    found, proved = rank(flat, batch.solver, labels, n)
-    (log_z,), exact = _log_z(batch, flat)
-    return [(y, min(float(score - log_z), 0.0)) for y, score in found], proved and exact
-
-
-def ask_all(
-    backend: Backend,
-    batches: Iterable[B],
-    answers: list[Any],
-    ask: Callable[[B], tuple[Sequence[Any], bool]],
-    approximation: str,
-) -> list[Any]:
-    """Fill in the answer for each example of the batches, and warn once if some are approximate.
-
-    `ask` returns a batch's answers, and whether they are exact. `approximation` is the reason that
-    the warning gives.
-    """
-    inexact: list[int] = []
-
-    def run(batch: B) -> None:
-        with np.errstate(all="ignore"):  # overflow is noticed by its result
-            found, exact = ask(batch)
-        if not exact:
-            inexact.extend(batch.indices)
-        for i, answer in zip(batch.indices, found, strict=True):
-            answers[i] = answer
-
-    with threads.serial_blas():
-        backend.map(run, batches)
-    if inexact:
-        checks.warn(f"{len(inexact)} of {len(answers)} answers are approximate: {approximation}")
-    return answers
