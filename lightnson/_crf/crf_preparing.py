@@ -9,6 +9,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.limits import refuse_large
 from lightnson._estimators.training.examples import read_weights, warn_of_order
+from lightnson._graphs.chow_liu import tree_of_labels
 from lightnson._tables.frames import row_index, warn_of_other_order
 from lightnson.backends.arrays import Array
 
@@ -17,7 +18,6 @@ from .crf_energies import States
 from .crf_examples import Example, Scheme, is_table, items, read_edges, read_examples
 from .crf_training import CrfSettings, Labelled
 from .objective import Goal
-from .structure import learn_tree
 
 if TYPE_CHECKING:
     from .crf import CRF
@@ -121,7 +121,7 @@ def _with_shape(
         )
     edges = scheme.edges
     if checks.is_text(crf.graph, "tree"):
-        edges = learn_tree(np.array(allowed), weights)
+        edges = tree_of_labels(np.array(allowed), weights)
     elif checks.is_text(crf.graph, "complete"):
         edges = np.array(list(itertools.combinations(range(shape[0]), 2)), np.int64).reshape(-1, 2)
     return scheme._replace(shape=shape, edges=edges)
