@@ -12,6 +12,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._factor_graphs.dispatch import SOLVER_SWEEPS
 from lightnson._files.records import parse, scores
+from lightnson._inference.lbfgs import Update, two_loop
 from lightnson.backends.arrays import Array
 from lightnson.nn._layers import N_STARTS, Masks, dropout_pool
 from lightnson.nn._optimizer import AdamW
@@ -51,20 +52,12 @@ def _steepest(point: Array, gradient: Array, l1: Array) -> Array:
     return np.where(point == 0, at_zero, gradient + l1 * np.sign(point))
 
 
-def _direction(slope: Array, past: deque[tuple[Array, Array, float]]) -> Array:
-    """Return the quasi-Newton step, by the two loops over the past steps and changes."""
-    direction = -slope
+def _direction(slope: Array, past: deque[Update]) -> Array:
+    """Return the quasi-Newton step. The first has a length of 1."""
     if not past:
-        return direction / np.linalg.norm(direction)
-    amounts = []
-    for step, change, curvature in reversed(past):
-        amounts.append(step @ direction / curvature)
-        direction -= amounts[-1] * change
-    _, change, curvature = past[-1]
-    direction *= curvature / (change @ change)
-    for (step, change, curvature), amount in zip(past, reversed(amounts), strict=True):
-        direction += (amount - change @ direction / curvature) * step
-    return direction
+        return -slope / np.linalg.norm(slope)
+    _, change, inverse = past[-1]
+    return two_loop(-slope, past, 1 / (inverse * (change @ change)))
 
 
 def _descend(
@@ -74,7 +67,7 @@ def _descend(
     sparse = l1.any()
     smooth, gradient = evaluate(point)
     value = smooth + l1 @ np.abs(point)
-    past: deque[tuple[Array, Array, float]] = deque(maxlen=memory_for(len(point)))
+    past: deque[Update] = deque(maxlen=memory_for(len(point)))
     while True:
         slope = _steepest(point, gradient, l1) if sparse else gradient
         if not slope.any():
@@ -104,7 +97,7 @@ def _descend(
             continue
         step, change = trial - point, new_gradient - gradient
         if step @ change > 0:
-            past.append((step, change, step @ change))
+            past.append(Update(step, change, 1 / (step @ change)))
         point, value, gradient = trial, float(new_value), new_gradient
         yield point, value
 

@@ -23,7 +23,7 @@ class Box(NamedTuple):
     units: Array
 
 
-class _Update(NamedTuple):
+class Update(NamedTuple):
     """One step that L-BFGS remembers, in each lane."""
 
     step: Array
@@ -31,16 +31,21 @@ class _Update(NamedTuple):
     inverse_curvature: Array  # 1 / (step · change), or 0 where that is not positive
 
 
-def _direction(gradient: Array, history: Sequence[_Update], scale: Array) -> Array:
-    """Apply L-BFGS's inverse Hessian in each lane: the two-loop recursion."""
+def _dot(a: Array, b: Array) -> Array:
+    """Return each lane's product. A lone vector may be long, so it goes to the BLAS."""
+    return a @ b if a.ndim == 1 else (a * b).sum(axis=0)
+
+
+def two_loop(gradient: Array, history: Sequence[Update], scale: Array) -> Array:
+    """Apply L-BFGS's inverse Hessian, which begins as `scale`, to one vector or in each lane."""
     direction = gradient.copy()
     factors = []
     for step, change, inverse in reversed(history):
-        factors.append(inverse * (step * direction).sum(axis=0))
+        factors.append(inverse * _dot(step, direction))
         direction -= factors[-1] * change
     direction *= scale
     for (step, change, inverse), factor in zip(history, reversed(factors), strict=True):
-        direction += step * (factor - inverse * (change * direction).sum(axis=0))
+        direction += step * (factor - inverse * _dot(change, direction))
     return direction
 
 
@@ -82,10 +87,10 @@ def maximise(
     best_value = value.copy()
     scale = _FIRST_STEP / np.maximum(np.linalg.norm(gradient, axis=0), 1)
     length: Array = np.ones(len(rows))
-    history: deque[_Update] = deque(maxlen=_MEMORY)
+    history: deque[Update] = deque(maxlen=_MEMORY)
     for count in survivors:
         threads.checkpoint()
-        step = length * _direction(gradient, history, scale)
+        step = length * two_loop(gradient, history, scale)
         promising = (step * gradient).sum(axis=0) > _LEAST_GAIN
         kept = np.flatnonzero(promising & (_ranks(best_value, rows)[lanes] < count))
         if not len(kept):
@@ -94,7 +99,7 @@ def maximise(
             state = lanes, z, value, gradient, scale, length, step
             lanes, z, value, gradient, scale, length, step = (a.take(kept, -1) for a in state)
             box = Box(*(a.take(kept, -1) for a in box))
-            history = deque((_Update(*(a.take(kept, -1) for a in old)) for old in history), _MEMORY)
+            history = deque((Update(*(a.take(kept, -1) for a in old)) for old in history), _MEMORY)
         moving = box.units > 0
         trial = np.where(moving, np.clip(z + step * box.units, box.low, box.high), z)
         new_value, new_gradient = within(trial, lanes)
@@ -104,7 +109,7 @@ def maximise(
         curvature = (step * change).sum(axis=0)
         better = new_value >= value
         usable = curvature > 1e-30
-        history.append(_Update(step, change, usable / np.where(usable, curvature, 1)))
+        history.append(Update(step, change, usable / np.where(usable, curvature, 1)))
         # Where the curvature gives no scale for the inverse Hessian, a success doubles the old one.
         measured_scale = curvature / np.where(usable, (change * change).sum(axis=0), 1)
         scale = np.where(usable, measured_scale, scale * (1 + better))
