@@ -177,7 +177,7 @@ BatchLoss: TypeAlias = Callable[[Weights, int, Masks | None], tuple[float, Gradi
 
 
 @kernel
-def add_rows(values: Array, rows: Array, out: Array) -> None:
+def _add_rows(values: Array, rows: Array, out: Array) -> None:
     """Add values (groups, rows, K) to these rows of `out`; NumPy takes ten times as long."""
     for group in range(len(out)):
         for i in range(len(rows)):
@@ -189,7 +189,7 @@ def add_rows(values: Array, rows: Array, out: Array) -> None:
 def add_gradient(gradient: Array | SomeRows, total: Array) -> None:
     """Add a gradient to an array of the weights' shape."""
     if isinstance(gradient, SomeRows):
-        add_rows(gradient.values, gradient.rows, total)
+        _add_rows(gradient.values, gradient.rows, total)
     else:
         total += gradient
 

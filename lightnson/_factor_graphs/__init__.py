@@ -1,1 +1,1 @@
-"""Discrete structured outputs: factor graphs and their inference."""
+"""Factor graphs over discrete variables: their methods of inference, and their files."""

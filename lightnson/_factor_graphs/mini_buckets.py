@@ -48,7 +48,7 @@ _DISAGREEMENT = 0.1
 _ROUNDING = 1e-9
 
 
-def largest_plan(flat: Flat, order: Array, memory: float, most_cells: float) -> Buckets:
+def _largest_plan(flat: Flat, order: Array, memory: float, most_cells: float) -> Buckets:
     """Return the largest buckets that fit this memory, and so many cells in all; or the least."""
     limit = min(memory / BYTES_PER_CELL, most_cells) / 4
     while True:
@@ -289,7 +289,7 @@ class Wide:
 
     def guide(self, most_cells: float, soft: bool) -> MiniBuckets:
         """Return mini-buckets of at most so many cells."""
-        plan = largest_plan(self.flat, self.order, self.memory, most_cells)
+        plan = _largest_plan(self.flat, self.order, self.memory, most_cells)
         guide = MiniBuckets(self.flat, plan, self.fixed, soft)
         feasible(guide.minimum)
         return guide

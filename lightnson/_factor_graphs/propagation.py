@@ -159,7 +159,7 @@ def misses_a_mode(flat: Flat, probabilities: Array) -> bool:
     return False
 
 
-def rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
+def _rough_bounds(flat: Flat, probabilities: Array) -> tuple[float, float]:
     """Return bounds on log Z: from the likeliest states, and from each factor's least energy."""
     first = flat.first_state[:-1]
     lower = -energy(flat, likeliest(probabilities, flat.first_state))
@@ -193,7 +193,7 @@ def propagate(flat: Flat, sweeps: int, work: float, damping: float, tol: float) 
             if change < tol or renewals < 0:
                 break
     log_z = -feasible(float(beliefs.bethe_terms(state).sum()))
-    lower, upper = rough_bounds(flat, before)
+    lower, upper = _rough_bounds(flat, before)
     sound = lower <= log_z <= upper and not beliefs.saturated(state)
     if not sound:
         log_z = lower if log_z < upper and lower > -math.inf else upper
