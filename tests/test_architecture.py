@@ -17,10 +17,10 @@ LAYERS = [
     ["_outputs"],
     ["_graphs"],
     ["_files"],
-    ["_inference", "_discrete"],
-    ["_posterior", "_learning"],
+    ["_inference", "_factor_graphs"],
+    ["_posterior"],
     ["_head"],
-    ["_estimators", "_crf", "_loglinear"],
+    ["_estimators", "_crf"],
     ["_selfcheck", "_loading", "plot"],
     ["__init__", "__main__"],
 ]

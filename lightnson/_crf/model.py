@@ -1,158 +1,173 @@
-"""A fitted CRF: its answers to questions about checked examples."""
+"""What a fitted `CRF` and `LogLinear` answer, batch by batch, once they have given the energies."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
 
-from lightnson._base.limits import ENERGY
-from lightnson._discrete.graph import FactorGraph
-from lightnson._discrete.states import restricted
-from lightnson._learning import answers
-from lightnson._learning.ranking import rank
+from lightnson._base import checks
+from lightnson._factor_graphs.arguments import Options
+from lightnson._factor_graphs.compiled import Linked
+from lightnson._factor_graphs.dispatch import Dispatcher
+from lightnson._factor_graphs.kernels.flat import Flat, restricted
+from lightnson._factor_graphs.ranking import rank
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.discrete.flat import Flat
 from lightnson.backends.protocol import Backend
 
-from .batch import GraphBatch, States, make_batches
-from .examples import Example, Scheme
-from .training import Fit
+from .objective import B, Joined, at_labels
+from .optimizers import FitReport
 
-_BATCH = 2048  # variables that a thread takes at a time
-
-_Ask: TypeAlias = Callable[[GraphBatch, Flat], tuple[Sequence[Any], bool]]
+NOT_PROVED = "their labels could not be proved to be the most probable"
+_TOO_WIDE = "their graphs are too wide for exact inference"
 
 
 class Asked(NamedTuple):
-    """Some examples, and what is known of them."""
+    """Some checked examples, and what is known of each, as `Joined.allowed` takes it."""
 
     backend: Backend
-    examples: Sequence[Example]
-    allowed: Sequence[Array] | None = None  # for each, the classes (V, K) that agree with that
+    examples: Sequence[Any]
+    known: Sequence[Array] | None = None
 
 
-class CrfModel(NamedTuple):
-    """All that `fit` has learned."""
+def _dispatcher(flat: Flat) -> Dispatcher:
+    """Return a wide graph with the memory that `FactorGraph` would give it, but less time."""
+    return Dispatcher(Linked(flat), None, Options("auto", thorough=False))
 
-    scheme: Scheme
-    classes: Array
-    states: States
-    fit: Fit
 
-    def _flat(self, backend: Backend, batch: GraphBatch) -> Flat:
-        with np.errstate(all="ignore"):
-            unary, tables, *_ = self.fit.network.energies(backend, batch)
-        if not all(abs(part).max(initial=0) <= ENERGY for part in (unary, tables)):
-            raise ValueError(
-                f"the energies overflow among X{batch.indices[:8]}: its features are too "
-                "large for the model's weights"
-            )
-        return batch.with_energies(unary, tables)
+def _log_z(batch: Joined, flat: Flat) -> tuple[Array, bool]:
+    """Return each example's log Z, and whether it is exact."""
+    if batch.solver.exact:
+        return -batch.by_example(batch.solver.summed(flat).terms), True
+    found = _dispatcher(flat).marginals()
+    return np.array([found.log_z]), found.exact
+
+
+def _log_prob(batch: Joined, flat: Flat, allowed: Array) -> tuple[Array, bool]:
+    """Return each example's log probability of the `allowed` states, and whether it is exact."""
+    log_z, exact = _log_z(batch, flat)
+    truth = batch.truth(allowed, np.ones(max(batch.indices) + 1), None)
+    if truth.labels is not None:
+        energies = batch.by_example(at_labels(flat, truth.labels, truth.importance).terms)
+        return np.minimum(-energies - log_z, 0), exact
+    flat = restricted(flat, allowed)
+    if not batch.solver.exact and batch.impossible(flat):
+        return np.array([-np.inf]), True
+    given, exact_given = _log_z(batch, flat)
+    return np.fmax(np.minimum(given - log_z, 0), -np.inf), exact and exact_given
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel(Generic[B]):
+    """All that `fit` has learned. A subclass makes the batches, and gives them their energies."""
+
+    _BATCH: ClassVar[int]  # variables that a thread takes at a time
+    report: FitReport
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Return the model's header and arrays."""
+        raise NotImplementedError
+
+    def _batches(self, examples: Sequence[Any], indices: Iterable[int], size: int) -> Iterator[B]:
+        """Group those of these examples that are not empty into about `size` variables."""
+        raise NotImplementedError
+
+    def _flat(self, backend: Backend, batch: B) -> Flat:
+        """Return a batch's graph with its energies, or raise if they overflow."""
+        raise NotImplementedError
+
+    def _given(self, asked: Asked, batch: B) -> Flat:
+        """Return that graph with only the states that agree with what is known."""
+        flat = self._flat(asked.backend, batch)
+        return restricted(flat, batch.allowed(asked.known)) if asked.known else flat
+
+    def _wide_ones_alone(self, examples: Sequence[Any], size: int) -> Iterator[B]:
+        """Yield the batches. One that is not solved exactly gives way to one for each example."""
+        for batch in self._batches(examples, range(len(examples)), size):
+            if batch.solver.exact or len(batch.indices) == 1:
+                yield batch
+            else:
+                for i in batch.indices:
+                    yield from self._batches(examples, [i], size)
 
     def _answer(
-        self, asked: Asked, empty: Any, ask: _Ask, why: str, size: int = _BATCH
+        self,
+        asked: Asked,
+        ask: Callable[[B, Flat], tuple[Sequence[Any], bool]],
+        empty: Any,
+        why: str,
+        alone: bool = False,
     ) -> list[Any]:
-        """Return an answer for each example, given its evidence; `empty` without variables."""
-        backend, examples, allowed = asked
-        hidden = self.fit.network.encoder.layer_widths
-        batches = make_batches(examples, range(len(examples)), size, self.states, hidden)
-        has_rules = len(self.states.forbidden) > 0
-        may_be_impossible = has_rules and (allowed or not self.states.always_feasible)
+        """Return an answer for each example, and warn once if some are approximate.
 
-        def run(batch: GraphBatch) -> tuple[Sequence[Any], bool]:
-            flat = self._flat(backend, batch)
-            if allowed:
-                flat = restricted(flat, batch.allowed(allowed))
-            if may_be_impossible:
-                for i in np.compress(answers.impossible(batch, flat), batch.indices):
-                    given = f" with evidence[{i}]" if allowed else ""
-                    raise ValueError(
-                        f"X[{i}]{given} has no labeling that avoids the forbidden pairs"
-                    )
-            return ask(batch, flat)
+        Args:
+            asked: The examples.
+            ask: Returns a batch's answers, and whether they are exact.
+            empty: The answer for an example with no variables.
+            why: The reason that the warning gives.
+            alone: Whether `ask` needs batches of one example.
+        """
+        answers = [empty] * len(asked.examples)
+        inexact: list[int] = []
 
-        batches = answers.wide_ones_alone(batches, lambda i: GraphBatch([i], examples, self.states))
-        return answers.ask_all(backend, batches, [empty] * len(examples), run, why)
+        def run(batch: B) -> None:
+            with np.errstate(all="ignore"):  # overflow is noticed by its result
+                found, exact = ask(batch, self._given(asked, batch))
+            if not exact:
+                inexact.extend(batch.indices)
+            for i, answer in zip(batch.indices, found, strict=True):
+                answers[i] = answer
 
-    def _classes(self, batch: GraphBatch) -> Array:
-        """Return each state's class, placed like `Flat.unary`."""
-        return np.tile(np.arange(self.states.size) // self.states.n_latent, batch.n_variables)
+        batches = self._wide_ones_alone(asked.examples, 1 if alone else self._BATCH)
+        with threads.serial_blas():
+            asked.backend.map(run, batches)
+        if inexact:
+            checks.warn(f"{len(inexact)} of {len(answers)} answers are approximate: {why}")
+        return answers
 
-    def predict(self, asked: Asked) -> list[Array]:
-        """Return each example's most probable labels, as codes."""
+    def best_states(self, asked: Asked) -> list[Array]:
+        """Return each example's states of least energy."""
 
-        def of_states(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            labels, exact = answers.best_labels(batch, flat)
-            return batch.split(labels // self.states.n_latent), exact
+        def ask(batch: B, flat: Flat) -> tuple[list[Array], bool]:
+            if batch.solver.exact:
+                return batch.split(batch.solver.best_labels(flat)), True
+            found = _dispatcher(flat).map()
+            return batch.split(found.labels), found.exact
 
-        def of_classes(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            ((labels, _),), exact = rank(flat, batch.solver, self._classes(batch), 1)
-            return batch.split(labels), exact
+        return self._answer(asked, ask, np.empty(0, np.int64), NOT_PROVED)
 
-        empty = np.empty(0, np.int64)
-        if self.states.n_latent > 1 and self.fit.soft:
-            return self._answer(asked, empty, of_classes, answers.NOT_PROVED, size=1)
-        return self._answer(asked, empty, of_states, answers.NOT_PROVED)
+    def _ranked(
+        self, asked: Asked, n: int, labels: Callable[[B], Array]
+    ) -> list[list[tuple[Array, float]]]:
+        """Return each example's n most probable labelings, with their log probabilities.
 
-    def best(self, asked: Asked, n: int) -> list[list[tuple[Array, float]]]:
-        """Return each example's n most probable labelings as codes, with log probabilities."""
+        `labels` returns each state's label, as `rank` takes them.
+        """
 
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Any], bool]:
-            pairs, exact = answers.ranked(batch, flat, self._classes(batch), n)
-            return [[(batch.split(labels)[0], p) for labels, p in pairs]], exact
+        def ask(batch: B, flat: Flat) -> tuple[list[Any], bool]:
+            found, proved = rank(flat, batch.solver, labels(batch), n)
+            (log_z,), exact = _log_z(batch, flat)
+            pairs = [(batch.split(y)[0], min(float(score - log_z), 0.0)) for y, score in found]
+            return [pairs], proved and exact
 
-        return self._answer(asked, [(np.empty(0, np.int64), 0.0)], ask, answers.NOT_PROVED, size=1)
+        return self._answer(asked, ask, [(np.empty(0, np.int64), 0.0)], NOT_PROVED, alone=True)
 
-    def marginals(self, asked: Asked) -> list[Array]:
-        """Return p(y_v = class | x, evidence) for each variable v of each example."""
+    def marginals(self, asked: Asked, empty: Any) -> list[Any]:
+        """Return the marginals of each example's variables, or `empty` if it has none."""
 
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[list[Array], bool]:
-            probabilities, exact = answers.marginals(batch, flat)
-            by_class = probabilities.reshape(batch.n_variables, len(self.classes), -1).sum(axis=2)
-            return batch.split(by_class), exact
+        def ask(batch: B, flat: Flat) -> tuple[list[Any], bool]:
+            if batch.solver.exact:
+                return batch.split_states(batch.solver.summed(flat).probabilities()), True
+            found = _dispatcher(flat).marginals()
+            return batch.split_states(found.probabilities), found.exact
 
-        return self._answer(asked, np.empty((0, len(self.classes))), ask, answers.TOO_WIDE)
+        return self._answer(asked, ask, empty, _TOO_WIDE)
 
-    def log_prob(self, asked: Asked) -> Array:
-        """Return each example's log probability of what is known of it."""
-        assert asked.allowed is not None
-        # A label that fit never saw is summed out for now, and makes the result -inf at the end.
-        unseen = [~classes.any(axis=1, keepdims=True) for classes in asked.allowed]
-        allowed = [classes | extra for classes, extra in zip(asked.allowed, unseen, strict=True)]
+    def log_prob(self, asked: Asked, known: Sequence[Array]) -> Array:
+        """Return each example's log probability of what is `known` of it."""
 
-        def ask(batch: GraphBatch, flat: Flat) -> tuple[Array, bool]:
-            return answers.log_prob(batch, flat, batch.allowed(allowed))
+        def ask(batch: B, flat: Flat) -> tuple[Array, bool]:
+            return _log_prob(batch, flat, batch.allowed(known))
 
-        result = self._answer(asked._replace(allowed=None), 0.0, ask, answers.TOO_WIDE)
-        return np.where([extra.any() for extra in unseen], -np.inf, np.array(result, np.float64))
-
-    def readable_weights(self) -> tuple[Array | None, Array, Array, Array]:
-        """Return the energies of the features, the intercept, the edges and the edge features."""
-        network = self.fit.network
-        size = self.states.size
-        unary = network.weights["unary"]
-        width = network.encoder.width if network.encoder.layer_widths else self.scheme.n_features
-        pairwise = network.weights["pairwise"]
-        pairwise = pairwise.reshape(*pairwise.shape[:2], size, size)
-        tables = pairwise[:, 0] + self.states.barriers()
-        parts = [unary[:, :width], unary[:, width:].sum(axis=1), tables, pairwise[:, 1:]]
-        parts = [part[0] if self.states.shared else part for part in parts]
-        for part in parts:  # some are views of the model's own
-            part.flags.writeable = False
-        return None if network.encoder.layer_widths else parts[0], parts[1], parts[2], parts[3]
-
-    def factor_graph(self, backend: Backend, example: Example) -> FactorGraph:
-        """Return an example's graph: a factor for each variable, and then one for each edge."""
-        if not example.size:
-            return FactorGraph([])
-        (batch,) = make_batches([example], [0], 1, self.states)
-        flat = self._flat(backend, batch)
-        size = self.states.size
-        if len(example.shape) == 2:
-            graph = FactorGraph.grid(flat.unary.reshape(*example.shape, size))
-        else:
-            graph = FactorGraph(np.full(example.size, size))
-            graph.add_factors(np.arange(example.size)[:, None], flat.unary.reshape(-1, size))
-        tables = flat.values.reshape(-1, size, size)
-        graph.add_factors(batch.edges, tables[0] if len(tables) == 1 else tables[batch.table])
-        return graph
+        return np.array(self._answer(asked, ask, 0.0, _TOO_WIDE), np.float64)

@@ -61,8 +61,28 @@ def test_new_pickles_name_no_private_module():
             return super().find_class(module, name)
 
     for name, thing in pickles.objects().items():
-        if not name.startswith(("marginals", "not-fitted")):
+        if name != "not-fitted":
             assert type(Careful(io.BytesIO(pickle.dumps(thing))).load()) is type(thing)
+
+
+def test_pickled_marginals_of_every_method_keep_those_of_all_factors():
+    graph = pickles.factor_graph()
+    graph.add_factor((), 0.5)
+    chain = ln.FactorGraph.grid(np.arange(12.0).reshape(1, 4, 3) % 5, ln.Potts(0.4))
+    image = ln.FactorGraph.grid(np.random.default_rng(0).normal(size=(10, 10, 2)), ln.Potts(0.3))
+    cases = {
+        "tree": (chain, {}),
+        "junction_tree": (graph, {}),
+        "loopy": (graph, {"method": "loopy"}),
+        "mini_buckets": (graph, {"method": "mini_buckets"}),
+        "conditioning": (image, {"method": "exact", "memory": 3e5}),
+    }
+    for method, (asked, options) in cases.items():
+        found = asked.marginals({0: 1}, **options)
+        copy = pickle.loads(pickle.dumps(found))
+        assert (copy.method, copy.log_z_bounds) == (method, found.log_z_bounds)
+        for i in range(asked.n_factors):
+            np.testing.assert_array_equal(copy.factor(i), found.factor(i))
 
 
 def test_a_pickle_from_a_later_version_is_refused():

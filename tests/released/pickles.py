@@ -48,7 +48,9 @@ def objects():
     named.add_factors([(0, 1), (1, 2), (2, 0)] * 3, rng.normal(size=(9, 2, 2)))
     ranged = y[["price", "count", "share"]].to_dict("list") | {"plain": ln.Between(-1, 2)}
     wide = ln.FactorGraph.grid(rng.normal(size=(10, 10, 2)), ln.Potts(0.3))
-    with mock.patch("lightnson._discrete.wide._MOST_PARTICLES", 32):  # for a small pickle
+    with mock.patch(
+        "lightnson._factor_graphs.mini_buckets._MOST_PARTICLES", 32
+    ):  # for a small pickle
         by_particles = factor_graph().marginals(method="mini_buckets")
     head = ln.Head(train[:, 1:], n_kernels=2)
     net = ln.nn.MLP(1, (3,), head.n_parameters, random_state=0)

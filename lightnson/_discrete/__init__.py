@@ -1,1 +1,0 @@
-"""Discrete structured outputs: factor graphs and their inference."""

@@ -1,0 +1,1 @@
+"""Factor graphs over discrete variables: their methods of inference, and their files."""
