@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._estimators.training.examples import mean_one, read_weights, warn_of_order
 from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._tables.frames import row_index, warn_of_other_order
+from lightnson._tables.reading import mean_one, read_weights, warn_of_order
 from lightnson.backends.arrays import Array
 
 from . import crf_labels

@@ -8,9 +8,9 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.limits import refuse_large
-from lightnson._estimators.training.examples import read_weights, warn_of_order
 from lightnson._graphs.chow_liu import tree_of_labels
 from lightnson._tables.frames import row_index, warn_of_other_order
+from lightnson._tables.reading import read_weights, warn_of_order
 from lightnson.backends.arrays import Array
 
 from . import crf_labels

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from lightnson._base import checks
 from lightnson._base.checks import Seed
-from lightnson._estimators.training.examples import mean_one, read_weights
 from lightnson._factor_graphs.factors import integers
 from lightnson._factor_graphs.graph import FactorGraph
 from lightnson._files.archive import FilePath
+from lightnson._tables.reading import mean_one, read_weights
 from lightnson.backends.arrays import Array
 
 from .estimator import DiscreteEstimator, count_known

@@ -27,7 +27,13 @@ from lightnson._tables.between import refuse_unordered_ranges
 from lightnson._tables.drifts import at_central_levels
 from lightnson._tables.frames import warn_of_other_order
 from lightnson._tables.grid import Grid
-from lightnson._tables.reading import read_inputs, read_outputs
+from lightnson._tables.reading import (
+    mean_one,
+    read_inputs,
+    read_outputs,
+    read_weights,
+    warn_of_order,
+)
 from lightnson._tables.support import warn_of_unfamiliar
 from lightnson._tables.table import Table
 from lightnson.backends import get_backend, threads
@@ -39,7 +45,7 @@ from .auto.rounds import fit_ensemble
 from .auto.warm import continue_ensemble
 from .ensemble import Ensemble
 from .settings import read_settings
-from .training.examples import mean_one, read_training, read_weights, warn_of_order
+from .training.examples import read_training
 from .training.fingerprints import warn_of_training_rows
 from .training.preparing import (
     has_outgrown_kinds,

@@ -13,6 +13,7 @@ from lightnson.backends.arrays import Array
 
 from . import frames
 from .between import ends_of, has_ranges, resolve, typical
+from .frames import row_index, warn_of_other_order
 from .table import Column, Table, exceeds_floats, holds_numbers, read_cells
 
 
@@ -252,3 +253,36 @@ def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = N
     limits.refuse_count(f"outputs in {argument}", len(table.columns), limits.OUTPUTS)
     table.refuse_infinity()
     return table
+
+
+def read_weights(sample_weight: Any, n_rows: int, argument: str = "sample_weight") -> Array:
+    """Return a weight for each row."""
+    if sample_weight is None:
+        return np.broadcast_to(1.0, n_rows)
+    table = read(sample_weight, argument)
+    if not table.flat or table.n_rows != n_rows or not holds_numbers(table.columns[0]):
+        raise ValueError(f"{argument} must hold one number for each of the {n_rows} rows")
+    weights = table.numbers()[:, 0]
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        raise ValueError(
+            f"{argument} must be finite and not negative, but is {weights[bad][0]} "
+            f"in row {bad.argmax()}"
+        )
+    if not weights.any():
+        raise ValueError(f"{argument} is zero in every row; at least one must be positive")
+    return weights
+
+
+def mean_one(weights: Array) -> Array:
+    """Return weights scaled so that the positive ones have a mean of 1."""
+    if weights.min() == weights.max():
+        return np.broadcast_to(1.0, len(weights))
+    weights = weights / weights.max()  # so that their sum cannot overflow
+    return weights / weights[weights > 0].mean()
+
+
+def warn_of_order(argument: str, values: Any, x: Any, y: Any) -> None:
+    """Warn if the weights or the groups have the rows' index in another order."""
+    name, rows = ("y", y) if row_index(x) is None else ("X", x)
+    warn_of_other_order(argument, row_index(values), name, row_index(rows))

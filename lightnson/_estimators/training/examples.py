@@ -7,9 +7,16 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._tables.categories import distinct_keys
-from lightnson._tables.frames import row_index, warn_of_other_order
+from lightnson._tables.frames import warn_of_other_order
 from lightnson._tables.grid import Cells, find_grids
-from lightnson._tables.reading import read, read_inputs, read_outputs
+from lightnson._tables.reading import (
+    mean_one,
+    read,
+    read_inputs,
+    read_outputs,
+    read_weights,
+    warn_of_order,
+)
 from lightnson._tables.table import Table, are_whole, holds_numbers
 from lightnson.backends.arrays import Array
 
@@ -33,33 +40,6 @@ class Examples(NamedTuple):
         return (self.weights[rows] > 0) & ~np.isnan(self.y.numbers(rows)).all(axis=1)
 
 
-def read_weights(sample_weight: Any, n_rows: int, argument: str = "sample_weight") -> Array:
-    """Return a weight for each row."""
-    if sample_weight is None:
-        return np.broadcast_to(1.0, n_rows)
-    table = read(sample_weight, argument)
-    if not table.flat or table.n_rows != n_rows or not holds_numbers(table.columns[0]):
-        raise ValueError(f"{argument} must hold one number for each of the {n_rows} rows")
-    weights = table.numbers()[:, 0]
-    bad = ~(np.isfinite(weights) & (weights >= 0))
-    if bad.any():
-        raise ValueError(
-            f"{argument} must be finite and not negative, but is {weights[bad][0]} "
-            f"in row {bad.argmax()}"
-        )
-    if not weights.any():
-        raise ValueError(f"{argument} is zero in every row; at least one must be positive")
-    return weights
-
-
-def mean_one(weights: Array) -> Array:
-    """Return weights scaled so that the positive ones have a mean of 1."""
-    if weights.min() == weights.max():
-        return np.broadcast_to(1.0, len(weights))
-    weights = weights / weights.max()  # so that their sum cannot overflow
-    return weights / weights[weights > 0].mean()
-
-
 def read_groups(groups: Any, n_rows: int) -> Array:
     """Return a code for each row's group."""
     if isinstance(groups, list | tuple) and any(isinstance(label, tuple) for label in groups):
@@ -78,12 +58,6 @@ def read_groups(groups: Any, n_rows: int) -> Array:
             "group a label of its own"
         )
     return distinct_keys(labels)[1]
-
-
-def warn_of_order(argument: str, values: Any, x: Any, y: Any) -> None:
-    """Warn if the weights or the groups have the rows' index in another order."""
-    name, rows = ("y", y) if row_index(x) is None else ("X", x)
-    warn_of_other_order(argument, row_index(values), name, row_index(rows))
 
 
 def read_examples(

@@ -13,11 +13,12 @@ from lightnson._head.start import Regressors, completed
 from lightnson._outputs.outputs import Outputs
 from lightnson._tables.drifts import at_central_levels
 from lightnson._tables.inputs import Inputs
+from lightnson._tables.reading import mean_one
 from lightnson._tables.scaling import MANY_ROWS
 from lightnson.backends.arrays import Array
 from lightnson.nn._features import NO_CELLS, Features, plan_features
 
-from .examples import Examples, mean_one
+from .examples import Examples
 
 # The columns are measured on a sample of at most so many cells and rows.
 _SAMPLE_CELLS = 1 << 23
