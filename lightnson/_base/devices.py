@@ -22,9 +22,13 @@ def placed(name: str, array: Any, backend: Backend, shape: tuple[int | str, ...]
             f"{name} is on a GPU, but the backend is {backend.name!r}. Set backend='gpu', or copy "
             f"it to the host, as with {name}.get()"
         )
-    array = backend.xp.asarray(array) if is_on_device(array) else np.asarray(array)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers, but its dtype is {array.dtype}")
+    if is_on_device(array):
+        array = backend.xp.asarray(array)
+    elif type(array) is not np.ndarray or array.dtype.kind != "f":
+        try:
+            array = np.ma.filled(np.ma.asarray(array, np.float64), np.nan)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be an array of numbers: {error}") from None
     pairs = zip(array.shape, shape, strict=False)
     if len(array.shape) != len(shape) or any(a != b and not isinstance(b, str) for a, b in pairs):
         wanted = str(shape).replace("'", "")

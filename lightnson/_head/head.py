@@ -24,6 +24,7 @@ from lightnson._graphs.graph import (
     structure_of,
 )
 from lightnson._inference.components import Component, leaves
+from lightnson._outputs.base import Declared
 from lightnson._outputs.measuring import fit_outputs, with_walls
 from lightnson._outputs.outputs import FARTHEST_Z, Outputs
 from lightnson._outputs.specification import check_values, read_specified
@@ -47,7 +48,7 @@ from .settings import (
     read_graph,
     read_head_settings,
 )
-from .start import Regressors, completed, fit_start, residual_dependence
+from .start import Regressors, Start, completed, cover_tails, fit_start, residual_dependence
 
 # Every parameter depends on θ. The factors even out how fast the groups learn.
 _ALL_PREDICTED: dict[str, Any] = {
@@ -59,7 +60,7 @@ _ALL_PREDICTED: dict[str, Any] = {
     "spread": 1.0,
 }
 _MOST_PARENTS = 4  # with graph="auto"
-_MOST_ROWS = 20_000  # on which y is measured
+_MOST_ROWS = 20_000  # on which the graph and the start are fitted
 _LARGEST_THETA = 1e4  # a larger one counts as this, so that float32 does not overflow
 _FARTHEST_START = 1e6  # deviations; the start's robust fits see a wilder value here
 
@@ -127,14 +128,18 @@ class Head:
         structure, fixed = read_graph(graph, names)
         rng = np.random.default_rng(0)
         with threads.serial_blas():
-            outputs, design, z = _measure(table, output_kinds, bounds, rng)
+            table, declared = read_specified(table, output_kinds, bounds, "auto")
+            outputs, design, z = _measure(table, declared, rng)
             if structure is None:
-                dependence = residual_dependence(design, z, outputs.domains, [*table.ranges], rng)
+                inexact = np.flatnonzero(np.isnan(table.exact_numbers()).any(axis=0)).tolist()
+                dependence = residual_dependence(design, z, outputs.domains, inexact, rng)
                 structure = dependence.structure(fixed.get("max_parents", _MOST_PARENTS))
             structure = separated(structure, [not domain.ordered for domain in outputs.domains])
             size = sum(count_parameters(settings, structure, outputs.domains)[:2])
             limits.refuse_count("parameters in one head", size, limits.PARAMETERS)
-            head, _ = self._fitted(settings, structure, outputs, design, z, dtype, rng)
+            head, start = self._fitted(settings, structure, outputs, design, z, dtype, rng)
+        if learn_bandwidths:
+            cover_tails(start)
         node_names = named_nodes(graph, names) if isinstance(graph, Graph) else {}
         whole = {node.outputs for node in structure}
         vars(self).update(vars(head), _backend_name=name)
@@ -174,7 +179,8 @@ class Head:
         """Return `log_prob` (n,), and each row's gradient with respect to its θ, shaped like θ.
 
         The gradient is analytic (Eq. 26-33). An output may be NaN or a range only if no other
-        depends on it; `NSON` also learns from rows that lack a parent.
+        depends on it; `NSON` also learns from rows that lack a parent. A row that is impossible,
+        as beyond its bounds, has -inf and a gradient of 0.
         """
         backend = self._backend
         parameters, free = self._read_theta(theta)
@@ -186,8 +192,9 @@ class Head:
                 "other outputs depend on it, so there is no exact gradient. Leave such rows out, "
                 "give a graph in which it comes last, or use NSON"
             )
-        ones = backend.full((n_rows,), 1, z.dtype)
-        terms, gradient = backend.log_prob_grad(self._layout, parameters, z, ones, within)
+        counted = backend.full((n_rows,), 1, z.dtype)
+        counted *= log_slope > -math.inf
+        terms, gradient = backend.log_prob_grad(self._layout, parameters, z, counted, within)
         by_theta = gradient.predicted if free is None else gradient.predicted * free
         log_prob, by_theta = self._beside(theta, [terms.sum(axis=0) + log_slope, by_theta])
         return log_prob, by_theta.T
@@ -235,10 +242,10 @@ class Head:
         dtype: str,
         rng: "np.random.Generator",
         n_threads: int = 1,
-    ) -> tuple[Self, Array]:
-        """Return a head that begins as a linear model of z (n, D), and that model's slopes."""
+    ) -> tuple[Self, Start]:
+        """Return a head that begins as a linear model of z (n, D), and that model."""
         start = fit_start(settings, structure, outputs.domains, design, z, dtype, rng, n_threads)
-        return cls._of(settings, start.layout, outputs, start.bias), start.path
+        return cls._of(settings, start.layout, outputs, start.bias), start
 
     def _rebuilt(self, settings: HeadSettings, outputs: Outputs) -> Self:
         """Return the same graph and frames, for other kernels or for cells that have moved."""
@@ -408,18 +415,17 @@ register(_Given, lambda given: given.head._pack(), lambda *parts: _Given(Head._u
 
 
 def _measure(
-    y: Table, kinds: Any, bounds: Any, rng: "np.random.Generator"
+    y: Table, declared: list[Declared], rng: "np.random.Generator"
 ) -> tuple[Outputs, Regressors, Array]:
     """Return the outputs, and a sample of them in the model's units (n, D), with no inputs."""
-    y, declared = read_specified(y, kinds, bounds, "auto")
-    y = y.take(rng.permutation(y.n_rows)[:_MOST_ROWS]) if y.n_rows > _MOST_ROWS else y
     known = ~np.isnan(y.numbers())
     if known.sum(axis=0).min() < 2:
         label = y.column_label(int(known.sum(axis=0).argmin()))
         raise ValueError(f"a head needs at least 2 values of each output, but {label} has fewer")
     outputs = fit_outputs(y, declared, None, ())
     check_values(y, outputs, np.ones(y.n_rows, bool))
-    values = outputs.within_reach(y.numbers()[known.any(axis=1)].T)
+    rows = rng.permutation(np.flatnonzero(known.any(axis=1)))[:_MOST_ROWS]
+    values = outputs.within_reach(y.numbers(rows).T)
     z, _ = outputs.forward(outputs.spread(values, rng))
     design = Regressors(np.empty((z.shape[1], 0)), np.empty(0, int), np.ones(z.shape[1]))
     z = completed(np.clip(z.T, -_FARTHEST_START, _FARTHEST_START), outputs.domains, design.x, rng)

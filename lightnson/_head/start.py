@@ -47,6 +47,7 @@ class Start(NamedTuple):
     layout: Layout
     bias: Array  # (R,) the parameters' constant parts
     path: Array  # (V, F) the slopes of the nodes' offsets
+    sizes: Array  # (V,) the root mean square of each dimension in its frame, with all its tails
 
 
 def completed(z: Array, domains: Sequence[Domain], x: Array, rng: "np.random.Generator") -> Array:
@@ -282,4 +283,14 @@ def fit_start(
             _place_classes(settings, rows, n_classes, frame.values, bias, rng)
         else:
             _place_kernels(settings, rows, len(node.parents), frame.values, bias, rng)
-    return Start(layout, bias, np.concatenate([frame.path for frame in frames]))
+    sizes = [np.sqrt(np.mean(frame.values**2, axis=0)) for frame in frames]
+    return Start(layout, bias, np.concatenate([f.path for f in frames]), np.concatenate(sizes))
+
+
+def cover_tails(start: Start) -> None:
+    """Let each output's widest kernel be as wide as the data, where a pile has shrunk its frame."""
+    for node, rows in zip(start.layout.nodes, start.layout.rows, strict=True):
+        own = zip(rows.log_bandwidth, start.sizes[rows.dims], strict=True)
+        for places, size in list(own)[len(node.parents) :]:
+            widest = places[start.bias[places].argmax()]
+            start.bias[widest] = max(start.bias[widest], math.log(max(size, 1)))

@@ -188,14 +188,18 @@ class Tally(NamedTuple):
 def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
     """Return the lattice of a given step, or of the one that ties show, if it holds all values."""
     values, counts, common = tally
-    found = find_step(tally.rows) if step is None else step
+    decimal = decimal_lattice(tally) if step is None else None
+    rows = (
+        tally.rows if decimal is None else np.round(tally.rows, decimal.decimals or 0)
+    )  # as typed
+    found = find_step(rows) if step is None else step
     if not found:
         return None
     origin = float(values[counts.argmax()])
     if not common[counts.argmax()]:  # the lattice must not name a rare value
-        origin += found * round((blended_median(tally.rows) - origin) / found)
+        origin += found * round((blended_median(rows) - origin) / found)
     lattice = lattice_of(values, common, origin, found)
-    return decimal_lattice(tally) if lattice is None and step is None else lattice
+    return lattice or decimal
 
 
 def decimal_lattice(tally: Tally) -> Lattice | None:

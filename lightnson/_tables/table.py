@@ -227,7 +227,7 @@ class Table:
                 what = "features" if self.argument == "X" else "outputs"
                 raise ValueError(
                     f"{self.argument} has {len(self.columns)} {what}, "
-                    f"but NSON is expecting {count} {what} as input"
+                    f"but lightnson is expecting {count} {what} as input"
                 )
             return self
         found = dict(zip(self.names, self.columns, strict=True))

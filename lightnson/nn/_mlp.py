@@ -1,6 +1,6 @@
 """`MLP`: dense layers and a linear output layer, with their weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,6 @@ class MLP:
         dtype: "float32" or "float64".
         random_state: A seed or a NumPy generator, for the starting weights.
 
-    Attributes:
-        weights: A dict of arrays, for an optimizer to change in place.
-
     >>> import numpy as np
     >>> import lightnson as ln
     >>> net = ln.nn.MLP(3, (16,), 2, random_state=0)
@@ -67,19 +64,28 @@ class MLP:
         weights = layers.initial_weights(rng)
         weights[_MATRIX] = rng.normal(size=shape) * _OUTPUT_GAIN / np.sqrt(max(layers.width, 1))
         weights[_BIAS] = np.zeros(n_outputs)
-        self.weights = {
+        self._weights = {
             name: self._backend.to_device(w.astype(dtype)) for name, w in weights.items()
         }
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A dict of arrays, for an optimizer to change in place. Set it to restore earlier ones."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Mapping[str, Array]) -> None:
+        self._weights.update(self._copied(weights))  # an optimizer goes on holding the same dict
 
     def __getstate__(self) -> dict[str, Any]:
         # The arrays themselves, so that an optimizer in the same pickle goes on sharing them.
         sizes = self._layers.n_features, self._layers.layer_widths
-        return {"sizes": sizes, "backend": self._backend.name, "weights": self.weights}
+        return {"sizes": sizes, "backend": self._backend.name, "weights": self._weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._layers = DenseLayers(*state["sizes"])
         self._backend = get_backend(state["backend"])
-        self.weights = state["weights"]
+        self._weights = state["weights"]
 
     def __repr__(self) -> str:
         layers = self._layers
@@ -88,7 +94,7 @@ class MLP:
     def __call__(self, X: Any) -> tuple[Array, Callable[[Any], dict[str, Array]]]:
         """Return the outputs, and the function that takes their gradient to the weights'."""
         backend = self._backend
-        weights = self._checked_weights()
+        weights = self._copied(self._weights)  # a step must not change what `backward` reads
         dtype = weights[_BIAS].dtype
         x = placed("X", X, backend, ("n", self._layers.n_features))
         largest("X", x, backend)
@@ -108,15 +114,12 @@ class MLP:
 
         return outputs.T, backward
 
-    def _checked_weights(self) -> dict[str, Array]:
-        """Return the weights as compiled code relies on them, even if the user has set some."""
-        bias = self.weights[_BIAS]
-        shapes = self._layers.shapes | {
-            _MATRIX: (len(bias), self._layers.width),
-            _BIAS: (len(bias),),
-        }
+    def _copied(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        """Return a copy of some weights as compiled code relies on them, whatever the user set."""
+        bias = self._weights[_BIAS]
+        last = {_MATRIX: (len(bias), self._layers.width), _BIAS: (len(bias),)}
         dtype = checks.float_type(bias.dtype)
         return {
-            name: batch_last(placed(name, self.weights[name], self._backend, shape).T, dtype)
-            for name, shape in shapes.items()
+            name: placed(name, weights.get(name), self._backend, shape).astype(dtype, order="C")
+            for name, shape in (self._layers.shapes | last).items()
         }

@@ -13,7 +13,7 @@ from lightnson.backends.protocol import BETA1, BETA2, Backend, Buffers, Step
 
 # Until it reaches its horizon, the average spans about a ninth of the steps so far.
 _EARLY_AVERAGING = 9
-_NO_LIMIT = 1e30  # on a gradient's length; infinity would give NaN in the update
+_NO_LIMIT = 1e15  # on a gradient's length; the update squares it, in float32
 
 
 class FlatAdamW:
@@ -91,6 +91,12 @@ class FlatAdamW:
         return self.apply(self._backend, self._backend.to_device(planned))
 
 
+def _not_negative(name: str, value: Any) -> float:
+    return (
+        0.0 if np.isscalar(value) and value == 0 else checks.number(f"{name}, unless 0,", value, 0)
+    )
+
+
 class AdamW:
     """The optimizer of an `NSON`, for any named arrays. It minimises.
 
@@ -135,7 +141,7 @@ class AdamW:
         self.learning_rate = learning_rate
         self._rate()
         self._weights = weights
-        self._decay = weight_decay and checks.number("weight_decay, unless 0,", weight_decay, 0)
+        self._decay = _not_negative("weight_decay", weight_decay)
         self._max_norm = _NO_LIMIT if max_norm is None else checks.number("max_norm", max_norm, 0)
         self._begin(get_backend(backend or ("gpu" if on_device else None)))
 
@@ -146,7 +152,7 @@ class AdamW:
         self._flat = FlatAdamW(backend, weights, settings, self._max_norm, horizon=1)
 
     def _rate(self) -> float:
-        return self.learning_rate and checks.number("learning_rate", self.learning_rate, 0)
+        return _not_negative("learning_rate", self.learning_rate)
 
     def __getstate__(self) -> dict[str, Any]:
         buffers = self._flat.buffers

@@ -119,6 +119,24 @@ def test_theta_zero_is_a_rough_fit_with_its_kernels_apart():
     assert np.diff(np.sort(p.local_mixture(root).centers.ravel())).min() > 0.1
 
 
+def test_theta_zero_reaches_the_tail_beside_a_pile():
+    rng = np.random.default_rng(0)
+    y = rng.geometric(0.1, 3000) * (rng.random(3000) < 0.07)
+    head = ln.Head(y)
+    frequencies = np.bincount(y)[y] / 3000
+    found = head.log_prob(np.zeros((3000, head.n_parameters)), y).mean()
+    assert found > np.log(frequencies).mean() - 1
+
+
+def test_an_output_with_gaps_comes_last_and_an_impossible_row_has_no_gradient():
+    y = table(["real", "bounded"])
+    y[::2, 0] = np.nan
+    head = ln.Head(y, bounds={1: (0, 4)})
+    y[1, 1] = 50
+    value, gradient = head.value_and_grad(np.zeros((3, head.n_parameters)), y[:3])
+    assert np.isfinite(value).tolist() == gradient.any(axis=1).tolist() == [True, False, True]
+
+
 def test_one_gaussian_kernel_has_scipys_density():
     y = np.random.default_rng(0).normal(50, 7, 500)
     head = ln.Head(y, n_kernels=1, output_kinds="real", dtype="float64")
@@ -257,7 +275,7 @@ def test_gaps_and_ranges_are_integrated_out():
         (lambda t, y: (t, y[["size"]]), "y lacks the columns 'eggs', 'kind'"),
         (lambda t, y: (np.where(t == t[2, 1], np.nan, t), y), r"theta\[2, 1\] is nan"),
         (lambda t, y: (t - np.inf, y), "theta must be finite"),
-        (lambda t, y: (t.astype(str), y), "theta must hold numbers"),
+        (lambda t, y: ((t, print), y), "theta must be an array of numbers"),
         (lambda t, y: (t, y.assign(size=np.inf)), "infinite in row 0"),
     ],
 )

@@ -75,6 +75,20 @@ def test_training_goes_on_from_a_pickle_as_if_it_had_not_stopped():
     np.testing.assert_allclose(net(X)[0], 1, atol=0.3)
 
 
+def test_backward_belongs_to_its_forward_pass_and_weights_can_be_restored():
+    net = ln.nn.MLP(3, (8,), 2, random_state=0)
+    optimizer = ln.nn.AdamW(net.weights, learning_rate=0.5)
+    saved = {name: array.copy() for name, array in net.weights.items()}
+    outputs, backward = net(X)
+    before = backward(outputs)
+    optimizer.step(before)
+    np.testing.assert_equal(backward(outputs), before)
+    net.weights = saved
+    np.testing.assert_array_equal(net(X)[0], outputs)
+    step(net, optimizer)
+    assert (net(X)[0] != outputs).all()
+
+
 def test_a_bad_gradient_changes_nothing():
     weights = {"w": np.ones(2)}
     optimizer = ln.nn.AdamW(weights, learning_rate=0.5)
@@ -99,6 +113,8 @@ def with_other_weights(net):
     [
         (lambda net: net(X[:, :2]), r"X must have the shape \(n, 3\), but has \(7, 2\)"),
         (lambda net: net(X * np.nan), r"X must be finite, but X\[0, 0\] is nan"),
+        (lambda net: net(np.ma.masked_greater(X, 0)), "X must be finite"),
+        (lambda net: ln.nn.AdamW(net.weights, weight_decay=None), "weight_decay"),
         (lambda net: net(X)[1](X), r"gradient must have the shape \(7, 2\)"),
         (lambda net: with_other_weights(net)(X), r"layer0.weight must have the shape \(4, 3\)"),
         (lambda net: ln.nn.MLP(3, (0,), 2), "hidden"),

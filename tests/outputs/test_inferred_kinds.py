@@ -118,6 +118,13 @@ def test_prices_in_cents_are_drawn_in_cents(log_price, zeros):
     assert len(np.unique(np.round(100 * draws) % 10)) == 10
 
 
+def test_float32_has_the_kind_of_float64():
+    rng = np.random.default_rng(0)
+    y = rng.choice(np.round(rng.uniform(10, 100, 300), 2), 3000)
+    kinds = [quick(max_epochs=1).fit(None, y.astype(dtype)).output_kinds_ for dtype in ("f8", "f4")]
+    assert kinds == [{0: "discrete"}] * 2
+
+
 def test_real_makes_all_numbers_real_and_leaves_labels():
     rng = np.random.default_rng(0)
     y = {

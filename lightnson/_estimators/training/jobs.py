@@ -64,7 +64,7 @@ def start_member(
     nodes = [with_views(node, outputs.domains) for node in structure]
     sample = sample.first(features.size + max(len(node.parents + node.outputs) for node in nodes))
     design = sample.design(features)
-    head, path = Head._fitted(recipe, structure, outputs, design, sample.z, dtype, rng, n_threads)
+    head, start = Head._fitted(recipe, structure, outputs, design, sample.z, dtype, rng, n_threads)
     encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((head.n_parameters, encoder.width))
@@ -72,7 +72,7 @@ def start_member(
     member = Member(recipe, features, head, weights)
     if member.readout:
         weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
-    return member.with_weights(weights | {"path": path[member.path_dims]})
+    return member.with_weights(weights | {"path": start.path[member.path_dims]})
 
 
 def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
