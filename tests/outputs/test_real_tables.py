@@ -55,7 +55,7 @@ def test_samples_come_back_as_a_table_like_the_real_one(model):
     assert (drawn["rain"] == 0).mean() == pytest.approx(0.69, abs=0.04)
     assert drawn[["rain", "eggs", "heading"]].min().min() >= 0
     assert drawn["heading"].max() <= 360
-    found, truth = (t.groupby("species")[["mass", "eggs"]].mean() for t in (drawn, y))
+    found, truth = (t.groupby("species")[["mass", "eggs"]].mean() for t in (drawn, penguins()[1]))
     np.testing.assert_allclose(found, truth, atol=0.3)
     assert model.score(x, drawn) == pytest.approx(model.score(x, y), abs=0.25)
 
