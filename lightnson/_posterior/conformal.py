@@ -266,8 +266,8 @@ def _calibration(query: Query) -> Calibration:
     """Return the scores that stand for this query's rows."""
     if query.model.calibration is None:
         raise ValueError(
-            "conformal=True needs an NSON, and model.conformalize(X, y) on rows that fit never "
-            "saw. Call it after each fit, and before model.posterior"
+            "conformal=True needs model.conformalize(X, y), on rows that fit never saw. Call it "
+            "after each fit, and before model.posterior. Only an NSON has it"
         )
     if query.informed.any():
         raise ValueError(
