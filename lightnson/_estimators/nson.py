@@ -93,7 +93,7 @@ class NSON(Saved):
             Convolutions then read them.
         output_grid: A `Grid` of the same shape, where outputs have places on the input grid.
         batch_size: The most rows in one step.
-        learning_rate: FlatAdamW's peak rate for the network's weights.
+        learning_rate: AdamW's peak rate for the network's weights.
         max_epochs: The most passes that a member makes over the rows.
         patience: The epochs without a gain on validation rows after which the rate decays.
         validation_fraction: The share of rows held out. With 0, and no `validation_data`,

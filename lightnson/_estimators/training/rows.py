@@ -28,6 +28,7 @@ _RESIDENT_CELLS = 1 << 25  # a larger table is never copied whole
 # Long runs are read faster from a disk, and many runs are shuffled better.
 _WANTED_RUNS = 20_000
 _LONGEST_RUN = 256
+# With fewer distinct rows, or fewer inputs that tell them apart, equal rows are taken for a lookup.
 _LEAST_POINTS = 100
 _LEAST_CONTINUOUS_INPUTS = 3
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits well spread: 2⁶⁴ over the golden ratio
