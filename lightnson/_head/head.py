@@ -339,9 +339,8 @@ class Head:
         if is_on_device(y) or (type(y) is np.ndarray and y.dtype.kind == "f"):
             y = y.reshape(-1, 1) if len(y.shape) == 1 == len(outputs) else y
             values = placed("y", y, backend, (n_rows, len(outputs))).T
-            _, centres, scales, low, high = self._placed
-            (n_inside,) = backend.to_host([((low < values) & (values < high)).sum()])
-            if self._log_slope is not None and n_inside == values.size:
+            if self._log_slope is not None and self._are_inside(values):
+                _, centres, scales, _, _ = self._placed
                 z = np.clip((values - centres) / scales, -FARTHEST_Z, FARTHEST_Z)
                 return z.astype(dtype, order="C"), self._log_slope, None, None
         table = read_outputs(checks.on_host(y), "y", outputs.names)
@@ -366,6 +365,12 @@ class Head:
         z, log_slopes = outputs.scored(values, dtype.name)
         log_slope = np.where(impossible, -np.inf, log_slopes.sum(axis=0)).astype(dtype)
         return backend.to_device(z), backend.to_device(log_slope), within, table
+
+    def _are_inside(self, values: Array) -> bool:
+        """Return whether all of values (D, n), on the device, lie between their outputs' ends."""
+        *_, low, high = self._placed
+        (n_inside,) = self._backend.to_host([((low < values) & (values < high)).sum()])
+        return bool(n_inside == values.size)
 
     def _hidden_parents(self, table: Table) -> Array:
         """Return which cells (n, D) have no exact value, though another output depends on them."""

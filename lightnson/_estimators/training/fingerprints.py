@@ -91,8 +91,10 @@ def warn_of_training_rows(x: Array, y: Array, all_kept: Sequence[Array]) -> None
 def warn_of_repeated_validation(held: Rows, rows: Rows) -> None:
     """Warn if `validation_data` is nothing but training rows."""
     block = held.source
+    if not isinstance(block, RowBlock):
+        return
     kept = remembered(fingerprints(rows), np.arange(rows.n_runs))
-    if isinstance(block, RowBlock) and share_of_training_rows(block.x, block.y, [kept]) == 1:
+    if share_of_training_rows(block.x, block.y, [kept]) == 1:
         warn(
             "every row of validation_data is also a training row, so nothing stops the model from "
             "overfitting, and its intervals may be too narrow; give other rows, or none"
