@@ -48,7 +48,7 @@ def problem(shape: str) -> tuple[Member, tuple[Any, Any, Any]]:
         slope_gain=0.25,
     )
     x, y = rng.normal(size=(1000, f)), rng.normal(size=(1000, d))
-    features, sample = plan_features(x, [0] * f, 0), Sample(x, y, np.ones(1000))
+    features, sample = plan_features(x, [0] * f), Sample(x, y, np.ones(1000))
     outputs = Outputs([RealOutput(OutputMap(0.0, 1.0))] * d, None, False)
     chain = fixed_structure("chain", d)
     member = start_member(recipe, chain, features, sample, outputs, "float32", rng)

@@ -74,7 +74,7 @@ def _random_member(kernel: str, dtype: str, on_grid: bool, mixed: bool) -> Membe
         dilations=(1,),
     )
     cells = np.array([[[0, 1]]]) if on_grid else NO_CELLS
-    features = plan_features(x, [0] * 4, 0, cells, output_cells=cells)
+    features = plan_features(x, [0] * 4, cells, output_cells=cells)
     sample = Sample(x, y, np.ones(len(x)))
     member = start_member(recipe, _STRUCTURE, features, sample, outputs, dtype, rng)
     for weights in member.weights.values():

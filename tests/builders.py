@@ -70,7 +70,7 @@ def blank_member(structure, frames=None, dtype="float64", rng=None, domains=None
     domains = domains or [REAL_LINE] * sum(len(node.outputs) for node in structure)
     frames = frames or [np.eye(len(sum(with_views(node, domains), ()))) for node in structure]
     layout = make_layout(recipe, structure, frames, dtype, domains)
-    features = plan_features(np.arange(3.0)[:, None] + np.zeros(N_INPUTS), [0] * N_INPUTS, 0)
+    features = plan_features(np.arange(3.0)[:, None] + np.zeros(N_INPUTS), [0] * N_INPUTS)
     encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng or np.random.default_rng(0))
     weights["head.weight"] = np.zeros((len(layout.predicted_rows), encoder.width))
@@ -124,7 +124,7 @@ def random_member(
 def as_estimator(members, weights=None, maps=None, backend=None, columns=None):
     """A fitted estimator with these members. Its inputs pass unchanged between -4 and 4."""
     d = len(members[0].layout.node_of)
-    inputs = Inputs([Input("numeric", [Number(0.0, 1.0, 8.0, [])], [])] * N_INPUTS, None)
+    inputs = Inputs([Input("numeric", [Number(0.0, 1.0, 8.0)], [])] * N_INPUTS, None)
     outputs = Outputs(
         columns or [RealOutput(m) for m in maps or [OutputMap(0.0, 1.0)] * d], None, False
     )

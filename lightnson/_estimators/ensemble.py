@@ -6,20 +6,30 @@ from typing import ClassVar
 
 import numpy as np
 
+from lightnson._files.upgrade import N_FILLS
 from lightnson._inference.components import Component
 from lightnson._outputs.outputs import Outputs
 from lightnson._posterior.calibration import Calibration
 from lightnson._posterior.queries import Predict, Provider
-from lightnson._tables import support
 from lightnson._tables.drifts import output_shifts
 from lightnson._tables.inputs import Inputs
-from lightnson._tables.numbers import N_FILLS
+from lightnson._tables.table import Table
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Backend
 
-from .extrapolation import Trend, Trends
+from .guard import (
+    MOST_PLAIN,
+    N_SHARES,
+    UNFAMILIAR,
+    Guard,
+    Reading,
+    has_new_level,
+    warn_of_unfamiliar,
+    widened,
+)
 from .member import Member
+from .stand_ins import StandIns, Trend, Trends, beyond_edges
 
 
 @dataclass(frozen=True)
@@ -34,30 +44,63 @@ class Ensemble(Provider):
     histories: list[dict[str, list[float]]]
     seen: list[Array]  # for each member, the fingerprints that it keeps of its training rows
     calibration: Calibration | None = None  # it holds for these very members, weights and maps
+    guard: Guard | None = None  # a model with inputs has this, or else the next if it is older
+    stand_ins: StandIns | None = None
 
     kind: ClassVar[str] = "NSON"
 
     def with_outputs(self, outputs: Outputs) -> "Ensemble":
         """Return the model under other maps, with which its members' walls and cells move."""
-        members = [m if m.layout.plain else m.rebuilt(m.recipe, outputs) for m in self.members]
-        return replace(self, outputs=outputs, members=members)
+        count = len(self.members)
+        every = [m if m.layout.plain else m.rebuilt(m.recipe, outputs) for m in self.every_member]
+        guard = self.guard and replace(self.guard, plain=every[count], for_gaps=every[count + 1])
+        return replace(self, outputs=outputs, members=every[:count], guard=guard)
+
+    @property
+    def every_member(self) -> list[Member]:
+        """The members, and then the guard's."""
+        return self.members + ([self.guard.plain, self.guard.for_gaps] if self.guard else [])
 
     @property
     def layouts(self) -> list[Layout]:
-        """The members' graphs."""
-        return [member.layout for member in self.members]
+        """Their graphs."""
+        return [member.layout for member in self.every_member]
+
+    def read(self, table: Table, n_threads: int) -> Array:
+        """Return the rows of a query: compact inputs, and what the guard adds to them."""
+        x = self.inputs.encode(table, self.dtype)
+        if not self.guard:
+            return x
+        changed = sum(self.inputs.changed(table).values(), np.zeros(len(x)))
+        return self.guard.read(x, changed, n_threads)
 
     def predictor(self, backend: Backend, x: Array) -> Predict:
-        """Return the networks on a device, for compact inputs (n, C) or any of their rows."""
+        """Return the networks on a device, for these rows of a query or any of them."""
         return _Predictor(backend, self, x).components
 
-    def in_doubt(self, x: Array) -> Array:
-        """Return which rows need stand-ins."""
-        return support.needs_stand_ins(self.inputs, x)
+    def cases(self, x: Array) -> Array:
+        """Return the guard's cases, or -1 for a row that needs stand-ins."""
+        if self.stand_ins:
+            return -1 * self.stand_ins.needed(self.inputs, x)
+        return self.guard.cases(x) if self.guard else super().cases(x)
+
+    def _are_far(self, x: Array) -> Array:
+        if self.guard:
+            return Reading.of(x, self.inputs).distance >= UNFAMILIAR
+        no_history = np.isnan(x[:, len(self.inputs.owners) :]).any(axis=1)
+        return no_history | self.inputs.are_far(x).any(axis=1)
 
     def extrapolated(self, x: Array) -> Array:
-        """Return which rows have a new level, or a value far outside the range."""
-        return support.extrapolated(self.inputs, x)
+        """Return which rows have a new level, or lie far from the data."""
+        return self._are_far(x) | has_new_level(self.inputs, x).any(axis=1)
+
+    def warn_of_unfamiliar(self, table: Table, x: Array) -> None:
+        """Warn of what training never saw in a table, whose rows of a query are x."""
+        n_columns = len(self.inputs.n_levels)
+        unlearned = self.guard.unlearned.tolist() if self.guard else []
+        if old := self.stand_ins:
+            unlearned = [j for j, fills in enumerate(old.fills) if old.doubts[j][-1] or not fills]
+        warn_of_unfamiliar(self.inputs, table, x[:, :n_columns], self._are_far(x), unlearned)
 
 
 def _level_slopes(member: Member, model: Ensemble) -> Array:
@@ -69,57 +112,65 @@ def _level_slopes(member: Member, model: Ensemble) -> Array:
 
 
 class _Predictor:
-    """Serves compact inputs x (n, C), or any of their rows."""
+    """Serves the rows x of a query, or any of them."""
 
     def __init__(self, backend: Backend, model: Ensemble, x: Array) -> None:
         self._backend = backend
-        self._inputs = model.inputs
-        self._weights = model.weights
-        members = model.members
+        self._model = model
+        inputs = model.inputs
+        members = model.every_member if model.cases(x).any() else model.members
         self._trends: list[Trend] = []
-        beyond = np.flatnonzero((np.abs(x - model.inputs.clip(x)) > 0).any(axis=0))
-        if len(beyond):
+        if model.stand_ins and (beyond := (np.abs(x - inputs.clip(x)) > 0).any(axis=0)).any():
             if "trends" not in model.cache:
-                model.cache["trends"] = [Trends(member, model.inputs) for member in members]
+                model.cache["trends"] = [Trends(m, inputs, model.stand_ins) for m in members]
             members = [each.member for each in model.cache["trends"]]
-            trends = backend.map(lambda each: each.along(beyond), model.cache["trends"])
+            trends = backend.map(
+                lambda each: each.along(beyond.nonzero()[0]), model.cache["trends"]
+            )
             self._trends = [Trend(*arrays) for arrays in backend.upload(trends)]
         self._level_slopes = []
-        if model.inputs.drifts:
+        if inputs.drifts:
             (self._level_slopes,) = backend.upload([[_level_slopes(m, model) for m in members]])
         backend.prepare(member.layout for member in members)
         self._members = Member.together_on(backend, members)
 
-    def components(self, x: Array, batch: int, stand_ins: bool) -> list[Component]:
-        """Return these rows' components, on the device. As a rule there is one for each member.
+    def _shares(self, case: int) -> list[tuple[int, float]]:
+        """Return the member and the weight of each component."""
+        weights = self._model.weights
+        if case < 0:  # they are dealt to the members by their weights
+            owners = np.searchsorted(np.cumsum(weights), (np.arange(N_FILLS) + 0.5) / N_FILLS)
+            return [(owner, 1 / N_FILLS) for owner in owners.tolist()]
+        n_shares, has_gap = divmod(case, 2)
+        plain = MOST_PLAIN * n_shares / N_SHARES
+        usual = [(len(weights) + 1, 1.0)] if has_gap else enumerate(weights)
+        shares = [(owner, weight * (1 - plain)) for owner, weight in usual]
+        return [share for share in [*shares, (len(weights), plain)] if share[1]]
 
-        The networks see a multiple of `batch` rows. With `stand_ins`, there are N_FILLS
-        components, which have different values in the cells that are in doubt.
-        """
+    def components(self, x: Array, batch: int, case: int) -> list[Component]:
+        """Return these rows' components, on the device. The networks see a multiple of `batch`."""
+        backend, model = self._backend, self._model
+        inputs = model.inputs
         n = len(x)
-        x = np.concatenate([x, np.zeros((-n % batch, x.shape[1]), x.dtype)])
-        if stand_ins:
-            versions = support.with_stand_ins(self._inputs, x)
-            # They are dealt to the members in proportion to their weights.
-            middles = (np.arange(N_FILLS) + 0.5) / N_FILLS
-            owners = np.searchsorted(np.cumsum(self._weights), middles).tolist()
-            weights = [1 / N_FILLS] * N_FILLS
-        else:
-            versions = x[None]
-            owners = list(range(len(self._members)))
-            weights = self._weights
-        distances = support.beyond_edges(self._inputs, x) if self._trends else ()
-        placed, beyond = self._backend.upload([self._inputs.clip(versions), distances])
+        x = np.concatenate([x, np.ones((-n % batch, x.shape[1]), x.dtype)])
+        n_columns = len(inputs.n_levels)
+        versions = (
+            model.stand_ins.versions(inputs, x) if model.stand_ins and case else x[None].copy()
+        )
+        versions[..., :n_columns] = inputs.clip(versions[..., :n_columns])
+        placed, beyond = backend.upload([versions, beyond_edges(inputs, x) if self._trends else ()])
 
         components = []
-        for owner, rows, weight in zip(owners, itertools.cycle(placed), weights):
+        for (owner, weight), rows in zip(self._shares(case), itertools.cycle(placed)):
             member = self._members[owner]
-            theta = member.parameters(self._backend, rows)
+            theta = member.parameters(backend, rows)
             if beyond:
-                theta = self._trends[owner].apply(self._backend, theta, *beyond)
+                theta = self._trends[owner].apply(backend, theta, *beyond)
+            if owner == len(model.weights):
+                theta = widened(member, theta, Reading.of(rows, inputs).plain_width)
             if self._level_slopes:
-                levels = rows[:, len(self._inputs.owners) :]
-                shifts = self._backend.product(self._level_slopes[owner], levels.T.copy())
+                levels = rows[:, len(inputs.owners) : n_columns].T.copy()
+                levels = np.where(np.isnan(levels), 0, levels)
+                shifts = backend.product(self._level_slopes[owner], levels)
                 theta = theta._replace(offset=theta.offset + shifts)
             components.append(Component(member.layout, theta, weight))
         return components if n == len(x) else [c.take(slice(n)) for c in components]

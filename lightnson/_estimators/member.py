@@ -13,11 +13,13 @@ from lightnson._head.head import Head
 from lightnson._inference.components import random_noise
 from lightnson._outputs.outputs import Outputs
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CLASSES
 from lightnson.backends.layout import GROUPS, Layout, Theta
 from lightnson.backends.protocol import Backend, Batch, Connection, OutputLayer
 from lightnson.nn._features import Expansion, Features
 from lightnson.nn._layers import Masks
 
+from .process.process import first_anchors
 from .recipe import Recipe
 
 SHARED, OWN = _NAMES = Connection("readout.shared", "readout.own")
@@ -104,12 +106,32 @@ class Readout:
         return by_maps
 
 
+def _anchor_tables(layout: Layout) -> dict[str, Array]:
+    """Return the matrices that take anchors (T, n) to the offsets, and to any classes' logits."""
+    firsts = first_anchors(layout.domains)
+    offsets = np.zeros((layout.n_dims, firsts[-1]), layout.dtype)
+    logits = np.zeros((len(layout.predicted_rows), firsts[-1]), layout.dtype)
+    for node, rows in zip(layout.nodes, layout.rows, strict=True):
+        for i, output in enumerate(node.parents + node.outputs):
+            domain = layout.domains[output]
+            is_own = i >= len(node.parents)
+            if is_own and domain.kind == CLASSES:
+                classes = np.arange(len(rows.logit)) * domain.n_classes // len(rows.logit)
+                logits[layout.tables.source[rows.logit], firsts[output] + classes] = 1
+            elif is_own or domain.ordered:
+                offsets[rows.dims, firsts[output]] = node.frame[:, i]
+    return {"anchors.offsets": offsets} | ({"anchors.logits": logits} if logits.any() else {})
+
+
 class Member:
     """Maps x to θ(x).
 
     Its weights are the encoder's layers, the output layer ("head.weight", "head.bias"), and a
     linear "path" from the features straight to the offsets of `path_dims`. With outputs on a
     grid, there are also those of the `Readout`.
+
+    With the kernel start, x ends with the process's anchors, which move each node. The network
+    must not read them: beside x, a mean that left its row out would give that row's y away.
     """
 
     def __init__(
@@ -125,9 +147,14 @@ class Member:
         if features.output_cells.size:
             self.readout = Readout(recipe, layout, features.output_cells)
             self._tables = self._tables | self.readout.tables
+        self.n_anchors = 0
+        if recipe.start == "kernel":
+            self._tables = self._tables | _anchor_tables(layout)
+            self.n_anchors = self._tables["anchors.offsets"].shape[1]
         self.weights = {name: np.ascontiguousarray(w, layout.dtype) for name, w in weights.items()}
         own = [j >= len(node.parents) for node in layout.nodes for j in range(len(node.frame))]
-        self.path_dims = np.flatnonzero(np.logical_or(own, recipe.residual_parents))
+        every = recipe.residual_parents or recipe.start == "kernel"
+        self.path_dims = np.flatnonzero(np.logical_or(own, every))
         self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups) & ~layout.class_logits)
         self._expansion = features.expansion(layout.dtype)
         self._on_device = False
@@ -180,10 +207,14 @@ class Member:
         backend.sample(layout, self.theta(backend, x), z, noise, range(len(layout.nodes)))
         return z
 
+    def anchors_in(self, x: Array) -> Array:
+        """Return those that it reads of some rows, (anchors, n)."""
+        return x[:, x.shape[1] - self.n_anchors :].T.copy()
+
     # The methods below need the member and their arrays to be on the device.
 
     def _last_layer(
-        self, backend: Backend, features: Array, dropout: Masks | None
+        self, backend: Backend, features: Array, anchors: Array, dropout: Masks | None
     ) -> tuple[OutputLayer, Any]:
         weights = self.weights | self._tables
         hidden, tape = self.encoder.forward(backend, weights, features.T, dropout)
@@ -192,6 +223,12 @@ class Member:
         if len(path) < self.layout.n_dims:
             offset = backend.full((self.layout.n_dims, len(features)), 0, features.dtype)
             backend.put_rows(path, self.path_dims, offset)
+        if self.n_anchors:
+            backend.product(weights["anchors.offsets"], anchors, offset, add=True)
+        if "anchors.logits" in weights:
+            local = backend.product(
+                weights["anchors.logits"], anchors, local, add=local is not None
+            )
         return OutputLayer(
             hidden, weights["head.weight"], weights["head.bias"], offset, local
         ), tape
@@ -199,13 +236,13 @@ class Member:
     def parameters(self, backend: Backend, x: Array) -> Theta:
         """Return the parameters for compact inputs (n, C)."""
         x = x.astype(self.layout.dtype, copy=False)
-        return self.forward(backend, self._expansion.apply(x, x.dtype))
+        return self.forward(backend, self._expansion.apply(x, x.dtype), self.anchors_in(x))
 
-    def forward(self, backend: Backend, features: Array) -> Theta:
-        """Return the parameters for features (n, F)."""
-        layer, _ = self._last_layer(backend, features, None)
+    def forward(self, backend: Backend, features: Array, anchors: Array) -> Theta:
+        """Return the parameters for features (n, F) and anchors."""
+        layer, _ = self._last_layer(backend, features, anchors, None)
         predicted = backend.product(
-            layer.weights, layer.hidden, layer.local, add=bool(self.readout)
+            layer.weights, layer.hidden, layer.local, add=layer.local is not None
         )
         return Theta(layer.bias, predicted, layer.offset)
 
@@ -218,7 +255,8 @@ class Member:
     ) -> Array:
         """Return Σ weight · log p(y | x), and write its gradient with respect to every weight."""
         features, y, row_weights = batch
-        layer, tape = self._last_layer(backend, features, dropout)
+        y, anchors = y[: len(y) - self.n_anchors], y[len(y) - self.n_anchors :]
+        layer, tape = self._last_layer(backend, features, anchors, dropout)
         hidden, offset = (backend.empty(a.shape, a.dtype) for a in (layer.hidden, layer.offset))
         local = None if layer.local is None else backend.empty(layer.local.shape, layer.local.dtype)
         out = OutputLayer(hidden, gradients["head.weight"], gradients["head.bias"], offset, local)

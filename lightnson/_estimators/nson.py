@@ -34,14 +34,13 @@ from lightnson._tables.reading import (
     read_weights,
     warn_of_order,
 )
-from lightnson._tables.support import warn_of_unfamiliar
 from lightnson._tables.table import Table
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import storage
-from .auto.rounds import fit_ensemble
+from .auto.folds import fit_ensemble
 from .auto.warm import continue_ensemble
 from .ensemble import Ensemble
 from .settings import read_settings
@@ -58,7 +57,7 @@ from .training.preparing import (
 Auto: TypeAlias = Literal["auto"]
 
 # The rest of a recipe is private, so that "auto" stays free to change.
-_SHOWN = "n_kernels", "kernel", "hidden", "batch_size", "learning_rate", "max_epochs", "patience"
+_SHOWN = "start n_kernels kernel hidden batch_size learning_rate max_epochs patience"
 
 
 class NSON(Saved):
@@ -78,6 +77,8 @@ class NSON(Saved):
         learn_weights: False keeps each node's joint weights uniform.
         learn_bandwidths: False keeps one fixed bandwidth for each output.
         hidden: The widths of the MLP's layers.
+        start: What each member begins as: "linear", a robust regression, or "kernel", a Gaussian
+            process. "auto" trains both kinds, and lets held-out rows weigh them.
         n_members: The size of the ensemble.
         output_transform: "auto" evens out skewed outputs; None only standardises them.
         output_kinds: "auto", or "infer", which is the same, finds the steps, point masses and
@@ -111,8 +112,8 @@ class NSON(Saved):
     Attributes:
         graphs_: Each member's `Graph`.
         members_: A dict for each member, the heaviest first: its "weight", and its value of
-            `n_kernels`, `kernel`, `hidden`, `batch_size`, `learning_rate`, `max_epochs` and
-            `patience`.
+            `start`, `n_kernels`, `kernel`, `hidden`, `batch_size`, `learning_rate`, `max_epochs`
+            and `patience`.
         history_: Each member's mean log density by epoch, under "train" and "validation".
         n_features_in_: The number of input columns.
         feature_names_in_: Their names, after a fit on a frame.
@@ -149,6 +150,7 @@ class NSON(Saved):
         learn_weights: bool = True,
         learn_bandwidths: bool = True,
         hidden: Sequence[int] | Auto = "auto",
+        start: str = "auto",
         n_members: int | Auto = "auto",
         output_transform: Auto | None = "auto",
         output_kinds: Mapping[Any, str] | str = "auto",
@@ -177,6 +179,7 @@ class NSON(Saved):
         self.learn_weights = learn_weights
         self.learn_bandwidths = learn_bandwidths
         self.hidden = hidden
+        self.start = start
         self.n_members = n_members
         self.output_transform = output_transform
         self.output_kinds = output_kinds
@@ -260,7 +263,7 @@ class NSON(Saved):
             random_state: Fixes the points behind the summaries.
         """
         table, x = self._encode(X)
-        warn_of_unfamiliar(self._model.inputs, table, x)
+        self._model.warn_of_unfamiliar(table, x)
         query = self._query(x, tol, random_state)
         return Posterior(query, range(len(self._model.outputs)), table.index)
 
@@ -309,7 +312,7 @@ class NSON(Saved):
         rng = checks.generator(random_state)
         inputs, x = self._encode(X)
         raw = self._read_outputs(X, y, inputs)
-        warn_of_unfamiliar(self._model.inputs, inputs, x)
+        self._model.warn_of_unfamiliar(inputs, x)
         coder = self._model.outputs.coder(strict=False)
         table = coder(raw)
         query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
@@ -349,7 +352,10 @@ class NSON(Saved):
             y: Their true outputs. A row with NaN counts only for sets over the outputs it has.
         """
         query, values = self._observed(X, y, strict=True)
-        as_in_training = at_central_levels(self._model.inputs.drifts, query.x, values.T)
+        inputs = self._model.inputs
+        as_in_training = at_central_levels(
+            inputs.drifts, query.x[:, : len(inputs.n_levels)], values.T
+        )
         warn_of_training_rows(*as_in_training, self._model.seen)
         self._model = replace(self._model, calibration=calibrate(query, values))
         return self
@@ -386,7 +392,7 @@ class NSON(Saved):
                 "its outputs, use posterior().condition(known), or impute(None, y)"
             )
         table = table.select(inputs.names, count)
-        return table, inputs.encode(table, self._model.dtype)
+        return table, self._model.read(table, self._backend().n_threads)
 
     def _read_outputs(self, X: Any, y: Any, inputs: Table) -> Table:
         outputs = self._model.outputs
@@ -409,7 +415,7 @@ class NSON(Saved):
         table = coder(self._read_outputs(X, y, inputs))
         rows = np.flatnonzero(~np.isnan(table.numbers()).all(axis=1))
         if X is not None:
-            warn_of_unfamiliar(self._model.inputs, inputs.take(rows), x[rows])
+            self._model.warn_of_unfamiliar(inputs.take(rows), x[rows])
         return x, table, rows
 
     def _log_prob(self, x: Array, y: Table, rows: Array) -> Floats:
@@ -448,7 +454,7 @@ class NSON(Saved):
         kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(inputs.columns)]
         self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
         self.members_ = [
-            {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN}
+            {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN.split()}
             for member, weight in members
         ]
         self.history_ = copy.deepcopy(model.histories)

@@ -13,10 +13,11 @@ from lightnson.nn._periodic import Periodic
 class Recipe(HeadSettings):
     """A member's settings, with nothing left as "auto": its head's, its network's and AdamW's."""
 
+    start: str = "linear"  # or "kernel", from the Gaussian process
     graph: str = "learned"  # or a named graph, or "given" by the user
     max_parents: int = 4
     hidden: tuple[int, ...] = (128, 128, 128)
-    bins: int = 0  # linear pieces for each numeric input
+    least_relevance: float = 0.0  # of an input that it reads, as a share of the highest
     periodic: float = 0.0  # the embeddings' fastest starting frequency; 0 for no embeddings
     channels: int = 0  # of the convolutions over the input grid; 0 for none
     dilations: tuple[int, ...] = ()  # one for each of their residual layers

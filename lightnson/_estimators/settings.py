@@ -9,6 +9,7 @@ from lightnson._graphs.graph import Graph, Structure, named_nodes
 from lightnson._head.settings import HeadSettings, read_graph, read_head_settings
 
 _OF_HEAD = "n_kernels", "kernel", "bandwidth_form", "learn_weights", "learn_bandwidths"
+_STARTS = "linear", "kernel"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def _read_fixed(params: Mapping[str, Any]) -> dict[str, Any]:
     limits.refuse_count("members", fixed.get("n_members", 0), limits.MEMBERS)
     if "learning_rate" in chosen:
         fixed["learning_rate"] = checks.number("learning_rate", chosen["learning_rate"], 0)
+    if "start" in chosen:
+        fixed["start"] = checks.choice("start, unless it is 'auto',", chosen["start"], _STARTS)
     if "hidden" in chosen:
         fixed["hidden"] = checks.widths(chosen["hidden"])
     return fixed

@@ -1,7 +1,7 @@
 """A fitted NSON as JSON and named arrays, and back. docs/file-format.md describes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from lightnson._base import limits
 from lightnson._files.archive import checked_arrays
 from lightnson._files.records import parse, require, scores
+from lightnson._files.upgrade import N_FILLS
 from lightnson._graphs.graph import GraphNode, Structure, separated
 from lightnson._head.head import Head
 from lightnson._head.settings import count_parameters, make_layout, with_views
@@ -16,7 +17,6 @@ from lightnson._outputs.outputs import Outputs
 from lightnson._posterior.calibration import pack_calibration, unpack_calibration
 from lightnson._posterior.pickling import register
 from lightnson._tables.inputs import Inputs
-from lightnson._tables.numbers import N_FILLS
 from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import Domain
@@ -24,8 +24,12 @@ from lightnson.backends.layout import GROUPS, Layout
 from lightnson.nn._features import Features
 
 from .ensemble import Ensemble
+from .guard import Guard
 from .member import Member
+from .process.covariance import MOST_MIXED, N_KNOTS, Covariance, Views
+from .process.process import MOST_LANDMARKS, Process, first_anchors
 from .recipe import Recipe
+from .stand_ins import StandIns
 
 # How many numbers each kind of input is encoded as.
 _N_NUMBERS = {"numeric": 1, "date": 7, "categorical": 0, "constant": 0, "identifier": 0}
@@ -44,6 +48,13 @@ def _member_arrays(member: Member) -> dict[str, Array]:
     return arrays | {f"features.{name}": a for name, a in member.features._asdict().items()}
 
 
+def _guard_arrays(guard: Guard) -> dict[str, Array]:
+    process = guard.process
+    arrays = {field.name: getattr(process, field.name) for field in fields(process)[2:]}
+    arrays |= process.views._asdict() | process.covariance._asdict()
+    return arrays | {field.name: getattr(guard, field.name) for field in fields(guard)[4:]}
+
+
 def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return the model's header and arrays."""
     header = {
@@ -58,13 +69,20 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
                 model.members, model.weights, model.histories, strict=True
             )
         ],
+        "guards": [
+            {"recipe": asdict(m.recipe), "nodes": m.structure}
+            for m in model.every_member[len(model.members) :]
+        ],
+        "stand_ins": model.stand_ins and asdict(model.stand_ins),
     }
     arrays = {
         f"member{i}.{name}": array
-        for i, member in enumerate(model.members)
+        for i, member in enumerate(model.every_member)
         for name, array in _member_arrays(member).items()
     }
     arrays |= {f"member{i}.seen": seen for i, seen in enumerate(model.seen)}
+    if model.guard:
+        arrays |= {f"process.{name}": a for name, a in _guard_arrays(model.guard).items()}
     return header, arrays | pack_calibration(model.calibration)
 
 
@@ -76,15 +94,9 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
             f"input {j} is malformed",
         )
         for number in column.numbers:
-            sound = min(number.scale, number.limit) >= 0 and len(number.fills) in (0, N_FILLS)
-            require(sound, f"input {j} has a bad scale, or the wrong number of quantiles")
+            require(min(number.scale, number.limit) >= 0, f"input {j} has a bad scale")
             ends = list(number.span or ())
             require(ends == sorted(ends), f"the range of input {j} is not in order")
-        n_levels = len(column.levels)
-        sound = len(column.doubts) == n_levels + 1 and all(0 <= d <= 1 for d in column.doubts)
-        filled = len(column.fills) == N_FILLS and set(column.fills) <= set(range(n_levels))
-        needs_none = not column.fills and not (n_levels and any(column.doubts))
-        require(sound and (filled or needs_none), f"input {j} has bad doubts or stand-ins")
     n_outputs = len(outputs)
     limits.refuse_count("outputs", n_outputs, limits.OUTPUTS)
     require(n_outputs > 0, "it has no outputs")
@@ -103,6 +115,58 @@ def _check_columns(inputs: Inputs, outputs: Outputs) -> None:
         require(output.map.is_increasing, f"the map of output {j} is not increasing")
         require(output.is_sound and len(output.allowed) in (0, 2), f"output {j} is malformed")
     require(len(outputs.dtypes) in (0, n_outputs), "the dtypes do not fit the outputs")
+
+
+def _check_stand_ins(stand_ins: StandIns, inputs: Inputs) -> None:
+    require(len(stand_ins.fills) == len(stand_ins.doubts) == len(inputs.owners), "bad stand-ins")
+    for fills, doubts, n_levels in zip(
+        stand_ins.fills, stand_ins.doubts, inputs.n_levels, strict=False
+    ):
+        sound = len(doubts) == n_levels + 1 and all(0 <= doubt <= 1 for doubt in doubts)
+        filled = len(fills) == N_FILLS and (not n_levels or {*fills} <= {*range(n_levels)})
+        needs_none = not fills and not (n_levels and any(doubts))
+        require(sound and (filled or needs_none), "an input has bad doubts or stand-ins")
+
+
+def _unpack_guard(
+    arrays: dict[str, Array], inputs: Inputs, outputs: Outputs, plain: Member, for_gaps: Member
+) -> Guard:
+    """Rebuild the guard, whose arrays must fit each other and give finite answers."""
+    n_columns = len(inputs.n_levels)
+    n_targets = first_anchors(outputs.domains)[-1]
+    ends = dict.fromkeys(("valued", "ranked", "flagged", "matched", "unlearned"), n_columns)
+    n_views = sum(arrays[name].size for name in Views._fields[:4])
+    whole = {}
+    for name, end in (
+        ends | {"codes": limits.WEIGHT, "angles": n_targets - 1, "level_states": 3}
+    ).items():
+        whole[name] = array = arrays.pop(name)
+        sound = array.dtype == np.int64 and array.ndim == 1 and ((array >= 0) & (array < end)).all()
+        require(sound, f"its array {name!r} is malformed")
+    n_points, n_landmarks = len(arrays["weights"]), len(arrays["landmark_noise"])
+    shapes: dict[str, tuple[int, ...]] = {
+        **dict.fromkeys(("knots", "ranks"), (len(whole["ranked"]), N_KNOTS)),
+        "points": (n_points, n_views),
+        "weights": (n_points, n_targets),
+        "mixing": (2, *[n_views * (n_views <= MOST_MIXED)] * 2),
+        "centres": (n_targets,),
+        "landmarks": (n_landmarks, n_views),
+        "level_variances": (len(inputs.drifts),),
+    }
+    positive = {"scales": (3, n_views), "variances": (3,), "gap_noise": (n_columns,)}
+    positive |= {"landmark_noise": (n_landmarks,), "usual": (2,)}
+    found = checked_arrays(arrays, shapes | positive, np.float64)
+    require(all((found[name] > 0).all() for name in positive), "a variance is not positive")
+    moderate = all(np.abs(array).max(initial=0) <= limits.WEIGHT for array in found.values())
+    n_levels = {len(whole[name]) for name in ("matched", "codes", "level_states")}
+    require(moderate and len(n_levels) == 1, "its process is malformed")
+    require(0 < n_landmarks <= MOST_LANDMARKS, "its process has no landmarks, or too many")
+    found |= whole | {name: found[name].astype(np.float32) for name in ("points", "landmarks")}
+    views = Views(*(found[name] for name in Views._fields))
+    covariance = Covariance(*(found[name] for name in Covariance._fields))
+    process = Process(views, covariance, *(found[field.name] for field in fields(Process)[2:]))
+    require(plain.n_anchors and not for_gaps.n_anchors, "its guards have the wrong starts")
+    return Guard(inputs, process, plain, for_gaps, *(found[f.name] for f in fields(Guard)[4:]))
 
 
 def _check_structure(structure: Structure, domains: Sequence[Domain]) -> None:
@@ -181,7 +245,8 @@ def _check_magnitudes(member: Member) -> None:
     shape = _N_TRIAL_ROWS, member.features.size
     features = np.random.default_rng(0).normal(size=shape).astype(member.layout.dtype)
     with np.errstate(all="ignore"):
-        theta = member.forward(get_backend("numpy", 1), features)
+        anchors = np.zeros((member.n_anchors, _N_TRIAL_ROWS), features.dtype)
+        theta = member.forward(get_backend("numpy", 1), features, anchors)
     for array in *member.weights.values(), *theta:
         sound = np.abs(array).max(initial=0) <= limits.WEIGHT
         require(sound, "its weights are too large to give finite answers")
@@ -235,24 +300,35 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     limits.refuse_count("members", len(entries), limits.MEMBERS)
     n_calibration_rows = parse(int, header, "n_calibration_rows")
     calibration, arrays = unpack_calibration(arrays, n_calibration_rows, len(outputs))
-    owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(entries))}
+    every = [*entries, *header["guards"]]
+    owned: dict[str, dict[str, Array]] = {f"member{i}": {} for i in range(len(every))}
+    of_process = owned["process"] = {}
     for name, array in arrays.items():
         owner, _, rest = name.partition(".")
         require(owner in owned, f"its array {name!r} has no place")
         owned[owner][rest] = array
-    seen = [own_arrays.pop("seen") for own_arrays in owned.values()]
+    seen = [owned[f"member{i}"].pop("seen") for i in range(len(entries))]
     require(all(s.dtype == np.uint32 and s.ndim == 1 for s in seen), "its fingerprints are bad")
     members = [
         _unpack_member(entry, own_arrays, len(inputs.n_levels), outputs, dtype)
-        for entry, own_arrays in zip(entries, owned.values(), strict=True)
+        for entry, own_arrays in zip(every, owned.values(), strict=False)
     ]
+    members, guards = members[: len(entries)], members[len(entries) :]
+    require(len(guards) == 2 * bool(of_process), "its process lacks its two guards, or they it")
+    require(guards or not any(m.n_anchors for m in members), "a member lacks its process")
+    guard = _unpack_guard(of_process, inputs, outputs, *guards) if guards else None
+    stand_ins = None if header["stand_ins"] is None else parse(StandIns, header, "stand_ins")
+    if stand_ins:
+        require(not guard, "it has both stand-ins and guards")
+        _check_stand_ins(stand_ins, inputs)
     weights = [parse(float, entry, "weight") for entry in entries]
     require(min(weights) > 0 and abs(sum(weights) - 1) < 1e-6, "the weights do not sum to 1")
     node_names = parse(dict[str, tuple[int, ...]], header, "node_names")
     histories = [
         {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
     ]
-    return Ensemble(inputs, outputs, members, weights, node_names, histories, seen, calibration)
+    parts = node_names, histories, seen, calibration, guard, stand_ins
+    return Ensemble(inputs, outputs, members, weights, *parts)
 
 
 register(Ensemble, pack, unpack)

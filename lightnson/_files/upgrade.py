@@ -1,5 +1,6 @@
 """The version of saved models, and the one upgrade through which files and pickles go."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Array]
 
 FORMAT_VERSION = 3
-_N_FILLS_IN_VERSION_1 = 32
+N_FILLS = 32  # the stand-ins of an input, in versions 1 and 2
 # The shapes and types of a member's arrays that stay empty.
 _NOT_IN_VERSION_1 = {
     "features.logged": ((0,), "int64"),
@@ -31,7 +32,7 @@ def stamp(kind: str) -> Header:
 
 def _shuffled(fills: list[float], rng: "np.random.Generator") -> list[float]:
     """Return stand-ins in the order that 0.1.0 drew for them, as it did for every column."""
-    order = rng.permutation(len(fills) or _N_FILLS_IN_VERSION_1)
+    order = rng.permutation(len(fills) or N_FILLS)
     return [fills[i] for i in order] if fills else fills
 
 
@@ -99,11 +100,22 @@ def _output_from_version_2(column: Header) -> Header:
 
 
 def _from_version_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    """Extend the records of an NSON's outputs."""
+    """Extend the records of an NSON's outputs and members, and gather its stand-ins."""
     if header["kind"] != "NSON":
         return header, arrays
-    columns = [_output_from_version_2(column) for column in header["outputs"]["columns"]]
-    return header | {"outputs": header["outputs"] | {"columns": columns}}, arrays
+    header = copy.deepcopy(header)
+    outputs = header["outputs"]
+    outputs["columns"] = [_output_from_version_2(column) for column in outputs["columns"]]
+    stand_ins: dict[str, list[Any]] = {"fills": [], "doubts": []}
+    for column in header["inputs"]["columns"]:
+        codes, doubts = column.pop("fills"), column.pop("doubts")
+        fills = [codes] if column["levels"] else [part.pop("fills") for part in column["numbers"]]
+        stand_ins["fills"] += fills
+        stand_ins["doubts"] += [doubts] * len(fills)
+    for entry in header["members"]:
+        del entry["recipe"]["bins"]  # its features hold the ramps
+        entry["recipe"] |= {"start": "linear", "least_relevance": 0.0}
+    return header | {"stand_ins": stand_ins, "guards": []}, arrays
 
 
 # Each turns its version into the next.

@@ -408,7 +408,7 @@ class _Given(Provider):
         layout = self.head._layout
         bias = backend.to_device(self.head._bias.astype(layout.dtype))
 
-        def components(rows: Array, batch: int, stand_ins: bool) -> list[Component]:
+        def components(rows: Array, batch: int, case: int) -> list[Component]:
             offset = backend.full((layout.n_dims, len(rows)), 0, layout.dtype)
             predicted = backend.to_device(np.ascontiguousarray(rows.T))
             return [Component(layout, Theta(bias, predicted, offset), 1.0)]

@@ -39,6 +39,7 @@ class Regressors(NamedTuple):
     x: Array  # (n, F)
     groups: Array  # (F,) from 1; each has a ridge penalty of its own
     weights: Array  # (n,) what each row is worth, where an independent one is worth 1
+    shifts: Array | None = None  # (n, D) known parts of the outputs, which are taken off first
 
 
 class Start(NamedTuple):
@@ -87,6 +88,18 @@ def latent(z: Array, domains: Sequence[Domain], design: Array, rng: "np.random.G
     return result
 
 
+def _less_shifts(
+    z: Array, domains: Sequence[Domain], design: Regressors, rng: "np.random.Generator"
+) -> tuple[Array, Array]:
+    """Return outputs (n, D) and their `latent` stand-ins, without the design's shifts."""
+    loose = latent(z, domains, design.x, rng)
+    if design.shifts is None:
+        return z, loose
+    on_lines = design.shifts * [domain.ordered for domain in domains]
+    turns = (z - design.shifts + math.pi) % (2 * math.pi) - math.pi
+    return z - on_lines, np.where([d.kind == CIRCLE for d in domains], turns, loose - on_lines)
+
+
 def residual_dependence(
     design: Regressors,
     z: Array,
@@ -96,8 +109,9 @@ def residual_dependence(
     n_threads: int = 1,
 ) -> Dependence:
     """Return how outputs (n, D) depend on each other, beyond what their linear model explains."""
-    regressions = [Regression.plain(column) for column in latent(z, domains, design.x, rng).T]
-    fits = robust_ridge(*design, regressions, n_threads)
+    _, loose = _less_shifts(z, domains, design, rng)
+    regressions = [Regression.plain(column) for column in loose.T]
+    fits = robust_ridge(*design[:3], regressions, n_threads)
     residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
     # With no children, the probability of a range needs no draws.
     return Dependence(residuals, last=censored)
@@ -199,14 +213,14 @@ def _fit_frames(
     n_threads: int,
 ) -> list[_Frame]:
     """Regress each output on x and the dimensions before it, and each parent on x alone."""
-    loose = latent(z, domains, design.x, rng)
+    z, loose = _less_shifts(z, domains, design, rng)
     parents = []
     if settings.residual_parents:
         parents = sorted({j for node in nodes for j in node.parents if domains[j].ordered})
     columns = [_Columns.of(node, domains, z, loose, rng) for node in nodes]
     regressions = [Regression.plain(loose[:, j]) for j in parents]
     regressions += [one for each in columns for one in each.regressions(settings, domains)]
-    fits = robust_ridge(*design, regressions, n_threads)
+    fits = robust_ridge(*design[:3], regressions, n_threads)
     parent_fits = dict(zip(parents, fits, strict=False))
     own_fits = iter(fits[len(parents) :])
     return [_frame(settings, each, domains, design.x, parent_fits, own_fits) for each in columns]

@@ -394,8 +394,8 @@ class Posterior:
         """
         query = self._query
         model = query.model
-        if checks.integer("member", member, 0) >= len(model.layouts):
-            raise ValueError(f"member must be below {len(model.layouts)}, got {member}")
+        if checks.integer("member", member, 0) >= len(model.weights):
+            raise ValueError(f"member must be below {len(model.weights)}, got {member}")
         chosen = model.layouts[member]
         named = describe(structure_of(chosen), model.outputs.labels, model.node_names).nodes
         output = node
@@ -405,7 +405,7 @@ class Posterior:
             output = self.output_names[checks.position("node", node, self.output_names)]
         index = chosen.node_of[checks.position("node", output, model.output_names)]
         with threads.serial_blas():
-            components = query.predictor(query.x, 1, False)
+            components = query.predictor(query.x, 1, 0)
             (component,) = to_host(query.backend, [components[member]])
             parameters = joint_kernels(component, index)
         (kernel,) = (name for name, family in FAMILIES.items() if family.code == chosen.family.code)

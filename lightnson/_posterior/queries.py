@@ -35,8 +35,8 @@ _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine w
 _WEAK = 30  # fewer effective particles earn a warning
 
 
-# It takes some rows, the multiple of rows that a network must see, and whether they are in doubt.
-Predict: TypeAlias = Callable[[Array, int, bool], list[Component]]
+# It takes some rows, the multiple of rows that a network must see, and the rows' one case.
+Predict: TypeAlias = Callable[[Array, int, int], list[Component]]
 
 
 class Provider(ABC):
@@ -51,15 +51,18 @@ class Provider(ABC):
     @property
     @abstractmethod
     def layouts(self) -> Sequence[Layout]:
-        """A graph for each of the weights."""
+        """A graph for each of the weights, and then those that answer only in other cases."""
 
     @abstractmethod
     def predictor(self, backend: Backend, x: Array) -> Predict:
         """Return what turns any of these rows into components on the device."""
 
-    def in_doubt(self, x: Array) -> Array:
-        """Return which rows have more components than there are graphs."""
-        return np.zeros(len(x), bool)
+    def cases(self, x: Array) -> Array:
+        """Return a number that rows share if the same graphs answer them: 0 for the usual ones.
+
+        Rows with a negative one have many components, and never come in a device's large batches.
+        """
+        return np.zeros(len(x), int)
 
     def extrapolated(self, x: Array) -> Array:
         """Return which rows lie far outside what the parameters were learned from."""
@@ -142,7 +145,7 @@ class Query:
             size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), _LEAST_POINTS)
             refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
-            layouts = self.model.layouts
+            layouts = self.model.layouts[: len(self.model.weights)]
             member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
             terms = np.dot(self.model.weights, member_terms)
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
@@ -240,22 +243,18 @@ class Query:
         if not len(rows):
             return
         predictor = self.predictor
-        in_doubt = self.model.in_doubt(self.x[rows])
-        batch = device_rows or BATCH
-        # Rows with stand-ins have many components, so they never come in a device's large batches.
-        groups = (rows[~in_doubt], False, batch), (rows[in_doubt], True, BATCH)
-        tasks = [
-            (group[start : start + max(size, batch)], stand_ins, batch)
-            for group, stand_ins, batch in groups
-            for start in range(0, len(group), max(size, batch))
-        ]
+        cases = self.model.cases(self.x[rows])
+        tasks = []
+        for case in np.unique(cases).tolist():
+            batch = BATCH if case < 0 else device_rows or BATCH
+            group = rows[cases == case]
+            starts = range(max(size, batch), len(group), max(size, batch))
+            tasks += [(part, case, batch) for part in np.split(group, starts)]
         with threads.serial_blas(), progress(self.verbose, len(rows), "rows", delay=1) as advance:
 
-            def run(task: tuple[Array, bool, int]) -> None:
-                part, stand_ins, batch = task
-                components = predictor(
-                    self.x[part], batch if backend.rounds_by_batch else 1, stand_ins
-                )
+            def run(task: tuple[Array, int, int]) -> None:
+                part, case, batch = task
+                components = predictor(self.x[part], batch if backend.rounds_by_batch else 1, case)
                 has_ranges = self.ranges is not None and not np.isnan(self.ranges[..., part]).all()
                 if has_ranges or not device_rows:
                     components = to_host(backend, components)

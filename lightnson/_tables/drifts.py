@@ -4,7 +4,7 @@ The level is the mean of a window's known inputs. It is taken from the series' i
 in training, and added to each answer. So a level that training never saw is nothing new.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -75,28 +75,17 @@ def at_central_levels(drifts: Sequence[Drift], x: Array, y: Array) -> tuple[Arra
     return x, y
 
 
-def with_bridged_gaps(
-    numbers: Sequence[Number], x: Array, patterns: Array, replaced: Array
+def relevelled(
+    numbers: Sequence[Number | None], x: Array, fill: Callable[[Array], Array] = np.asarray
 ) -> tuple[Array, Array]:
-    """Fill gaps in a series' compact windows (n, steps) from training's patterns (M, 1, steps).
+    """Return a series' compact windows (..., steps) relative to their levels, and those levels.
 
-    A pattern is bent to meet the known values on each side of a gap, so a longer gap leaves more
-    in doubt. Returns the windows (M, n, steps), and by how much each one's level has risen.
-    `replaced` marks the gaps to fill.
+    `fill` may first change the windows, in the series' own units.
     """
-    centres = np.array([number.centre for number in numbers])
-    scales = np.array([number.scale or 1.0 for number in numbers])
-    known = decompress(x) * scales + centres
-    patterns = decompress(np.nan_to_num(patterns[:, 0])) * scales + centres
-    filled = np.repeat(known[None], len(patterns), axis=0)
-    steps = np.arange(len(numbers))
-    for row, window in enumerate(known):
-        seen = ~np.isnan(window)
-        for i in np.flatnonzero(replaced[:, row].any(axis=1)):
-            bend = np.interp(steps, steps[seen], (window - patterns[i])[seen]) if seen.any() else 0
-            filled[i, row] = np.where(replaced[i, row], patterns[i] + bend, window)
-    rise = np.nan_to_num(level_of(filled))
-    return compress((filled - rise[..., None] - centres) / scales), rise
+    centres, scales = np.reshape([(n.centre, n.scale or 1.0) for n in numbers if n], (-1, 2)).T
+    windows = fill(decompress(x) * scales + centres)
+    rise = np.nan_to_num(level_of(windows))
+    return compress((windows - rise[..., None] - centres) / scales), rise
 
 
 def refuse_drifting_ranges(drifts: Sequence[Drift], ranged: Collection[int]) -> None:

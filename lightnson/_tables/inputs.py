@@ -13,10 +13,12 @@ from lightnson.backends.arrays import Array
 from . import categories, dates, text
 from .drifts import Drift, without_levels
 from .grid import Cells
-from .numbers import Number
+from .numbers import Number, Span, as_drawn, compress, fit_span
 from .table import Table, holds_numbers
 
 _PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
+_MOST_SHARED_VALUES = 1 << 20
+_ROUNDING = 1e-6  # of a compact value in float32
 
 
 def _calendar(times: Array) -> list[Array]:
@@ -28,11 +30,7 @@ def _calendar(times: Array) -> list[Array]:
 
 @dataclass(frozen=True)
 class Input:
-    """How one of the user's columns is read.
-
-    A doubt is the share of an answer that does not rest on a cell, because training saw too few
-    like it, but on other values that stand in for it.
-    """
+    """How one of the user's columns is read."""
 
     kind: str  # "numeric", "date", "categorical", or the unused "constant" and "identifier"
     numbers: list[Number]
@@ -40,14 +38,13 @@ class Input:
     zoned: bool | None = None  # whether its times had a zone; None without times, or if not known
     timed: bool | None = None  # whether it held durations; None for text, or if not known
     complete: bool = False  # whether it holds numbers or dates, and had no gap in fit
-    rare: list[str | None] = field(default_factory=list)  # categories that are not told apart
-    fills: list[float] = field(default_factory=list)  # codes of levels, to stand in for a category
-    # Each level's doubt, and last that of any other category, or of a missing number.
-    doubts: list[float] = field(default_factory=lambda: [0.0])
+    # Categories that are not told apart, or the value of a constant.
+    rare: list[str | None] = field(default_factory=list)
 
     @classmethod
     def fit(cls, values: Array, label: str, categorical: bool, zoned: bool, timed: bool) -> "Input":
         """Decide what a column is, and find its scales or its levels."""
+        given = values
         is_text = values.dtype.kind == "O" and not holds_numbers(values)
         if is_text and not categorical and text.holds_dates(values, label):
             values, zoned = dates.parse_column(values, label)
@@ -57,6 +54,8 @@ class Input:
             column = cls._fit_categories(values, label)
         else:
             column = cls._fit_numbers(values)
+        if column.kind == "constant":
+            column = replace(column, rare=categories.distinct_keys(given)[0])
         return replace(column, zoned=zoned if is_date else None, timed=None if is_text else timed)
 
     @classmethod
@@ -72,7 +71,7 @@ class Input:
     @classmethod
     def _fit_categories(cls, values: Array, label: str) -> "Input":
         kind, levels, rare = categories.find_categories(values, label)
-        return cls(kind, [], levels, rare=rare, doubts=[0.0] * (len(levels) + 1))
+        return cls(kind, [], levels, rare=rare)
 
     def _warn_of_zone(self, times: Array, label: str, zoned: bool) -> None:
         if self.zoned is None or self.zoned == zoned or np.isnat(times).all():
@@ -130,6 +129,18 @@ def _fit_cells(table: Table, rows: Array, grid: Cells) -> dict[int, Input]:
     return columns
 
 
+def _shared_spans(spans: list[Span], x: Array) -> list[Span]:
+    """Let each cell of a channel, x (n, cells), lie as far from its median as any other does.
+
+    So ink at the rim of an image is as familiar as in its middle.
+    """
+    x = np.nan_to_num(x[: _MOST_SHARED_VALUES // len(spans) + 1])
+    medians = np.median(x, axis=0)
+    shared = medians[:, None] + fit_span((x - medians).ravel())[0]
+    ends = np.hstack([np.minimum(spans, shared)[:, :2], np.maximum(spans, shared)[:, 2:]])
+    return [Span(*each) for each in ends.tolist()]
+
+
 @dataclass(frozen=True)
 class Inputs:
     """How the user's X is read. The last compact columns are the levels of any `drifts`."""
@@ -148,7 +159,7 @@ class Inputs:
         grid: Cells | None = None,
         drifts: Sequence[Drift] = (),
     ) -> "Inputs":
-        """Decide from these rows how each column is encoded. `measure_inputs` adds the rest."""
+        """Decide from these rows how each column is encoded. `with_spans` adds the rest."""
         declared = {*categorical, *table.categorical}
         if drifts:
             table, _ = without_levels(table.take(rows), drifts)
@@ -166,6 +177,26 @@ class Inputs:
             for j, values in enumerate(table.columns)
         ]
         return cls(columns, table.names, grid, list(drifts))
+
+    def with_spans(self, x: Array, weights: Array) -> "Inputs":
+        """Return the inputs with the ranges of these compact rows. A date's phases have none."""
+        weights = weights / weights.mean()
+        found = {
+            j: fit_span(as_drawn(x[:, first], weights))
+            for j, first in self.first_places.items()
+            if (number := self.numbers[first]) and number.scale
+        }
+        for channel in self.grid.by_channel if self.grid else ():
+            if cells := [j for j in channel.ravel().tolist() if j in found]:
+                places = np.searchsorted(self.owners, cells)
+                spans = _shared_spans([found[j][0] for j in cells], x[:, places])
+                found |= {j: (span, found[j][1]) for j, span in zip(cells, spans, strict=True)}
+        columns = list(self.columns)
+        for j, (span, markers) in found.items():
+            first, *phases = columns[j].numbers
+            numbers = [replace(first, span=span, markers=markers), *phases]
+            columns[j] = replace(columns[j], numbers=numbers)
+        return replace(self, columns=columns)
 
     @cached_property
     def n_levels(self) -> list[int]:
@@ -185,7 +216,7 @@ class Inputs:
         return dict(zip(used.tolist(), firsts.tolist(), strict=True))
 
     @cached_property
-    def _numbers(self) -> list[Number | None]:
+    def numbers(self) -> list[Number | None]:
         """For each compact column, its number, or None for a category or a drift."""
         numbers: list[Number | None] = []
         for column in self.columns:
@@ -196,17 +227,38 @@ class Inputs:
     def _spans(self) -> Array:
         """The four ends (4, C) of each compact column's span, or infinity."""
         endless = -np.inf, -np.inf, np.inf, np.inf
-        spans = [number.span if number and number.span else endless for number in self._numbers]
+        spans = [number.span if number and number.span else endless for number in self.numbers]
         return np.reshape(spans, (-1, 4)).T
 
     @cached_property
     def _markers(self) -> dict[int, list[float]]:
-        return {i: n.markers for i, n in enumerate(self._numbers) if n and n.markers}
+        return {i: n.markers for i, n in enumerate(self.numbers) if n and n.markers}
 
     @property
     def edges(self) -> Array:
         """The range (2, C) of each compact column in which the networks are trusted."""
         return self._spans[1:3]
+
+    @cached_property
+    def margins(self) -> Array:
+        """How far (2, C) the far ends lie below and above those edges."""
+        spans = np.where(np.isfinite(self._spans), self._spans, 0)
+        return np.maximum(np.diff(spans, axis=0)[::2], _ROUNDING)
+
+    def are_far(self, x: Array) -> Array:
+        """Return which cells lie beyond the far ends. Models of 0.1.0 know only their limits."""
+        limits = [n.limit if n and n.limit and not n.span else np.inf for n in self.numbers]
+        beyond_limits = np.abs(x) > compress(np.array(limits)) * (1 - _ROUNDING)
+        return beyond_limits | (np.abs(x - self.clip(x, far=True)) > 0)
+
+    def changed(self, table: Table) -> dict[int, Array]:
+        """Return for each column that was constant in which rows it has another value."""
+        drifting = {j for drift in self.drifts for j in drift.inputs}
+        return {
+            j: categories.encode(table.columns[j], column.rare, [None]) == categories.NEW
+            for j, column in enumerate(self.columns)
+            if column.kind == "constant" and column.rare and j not in drifting
+        }
 
     def clip(self, x: Array, far: bool = False) -> Array:
         """Return compact inputs (..., C) within the near or the far ends. Markers stay."""

@@ -1,4 +1,4 @@
-"""A numeric input: its scale, its range, and the values that stand in for a gap."""
+"""A numeric input: its scale and its range."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,6 @@ from lightnson.backends.arrays import Array
 
 from .scaling import bulk_reach, location_and_scale
 
-N_FILLS = 32  # values kept of each input, to stand in for a cell that training hardly saw
 _LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
 _FARTHEST = 1e6  # times the range; so far out, a greater distance changes nothing
 _MOST_DEVIATIONS = 1e30  # a logarithmic view divides by as little as 1e-6, and must fit float32
@@ -24,6 +23,7 @@ _FAR_TAILS = 6
 _FAR_HEAVY_TAILS = 3
 _MOST_LOG_FACTOR = 4  # fifty times the largest value is far in any column
 _FAR_SHARE = 0.7  # of the range: the least distance that counts as far
+_NEARLY_A_ROW = 0.95
 _FEW_ROWS = 20  # the range of so few says little, so far is twice as far
 
 
@@ -87,6 +87,20 @@ def fit_span(x: Array) -> tuple[Span, list[float]]:
     return Span(-far_low, -low, high, far_high), markers.tolist()
 
 
+def as_drawn(values: Array, weights: Array) -> Array:
+    """Return a column's known values, with light rows once for each row that they add up to."""
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]  # NaN is sorted last
+    if not len(order):  # only the centre is known
+        return np.zeros(1)
+    values = values[order].astype(np.float64)
+    counts = np.minimum(weights[order], 1)
+    totals = np.cumsum(counts) / min(counts.sum(), 1)
+    drawn = np.diff(np.floor(totals + 0.5), prepend=0) > 0
+    # Each end lies where the rows from there on make up about a whole one.
+    ends = values[np.searchsorted(totals, [_NEARLY_A_ROW, totals[-1] - _NEARLY_A_ROW])]
+    return np.clip(values[drawn], *ends)
+
+
 @dataclass(frozen=True)
 class Number:
     """A numeric column."""
@@ -95,7 +109,6 @@ class Number:
     scale: float  # 0 for a constant
     limit: float  # in deviations; values beyond it count as lying there
     # The rest is in compact units, and comes from the rows that train.
-    fills: list[float] = field(default_factory=list)  # quantiles, or none for a constant
     span: Span | None = None  # None for the phase of a date, and in models of 0.1.0
     markers: list[float] = field(default_factory=list)  # familiar values beyond the span
 

@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     """Rows to train on."""
 
     features: Array  # (n, F)
-    y: Array  # (D, n); or (3 D, n), with the limits after the outputs
+    y: Array  # (D, n); then any limits (2 D, n), and any anchors
     weights: Array  # (n,)
 
 

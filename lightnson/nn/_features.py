@@ -1,6 +1,5 @@
 """Expand compact inputs into what a member's network reads, a block of rows at a time."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 from lightnson._tables.numbers import decompress
 from lightnson.backends.arrays import Array
 
-_LEAST_ROWS_PER_BIN = 8
 # An input gets a logarithmic view if, measured from its least value, its last percentile lies so
 # many times as far out as its first decile. A uniform one has 10, and an exponential one 44.
 _ORDERS_OF_MAGNITUDE = 30
@@ -63,7 +61,7 @@ class Features(NamedTuple):
     graded: Array  # the value itself, 0 where it is missing. With the views, these can be embedded.
     plain: Array  # the same, for an input of two values, or one that has a view
     flagged: Array  # 1 where the value is missing
-    ramped: Array  # rises linearly between `ramp_edges` (ramps, 2)
+    ramped: Array  # rises linearly between `ramp_edges` (ramps, 2); only in older models
     ramp_edges: Array
     matched: Array  # 1 where the category's code equals `matched_code`
     matched_code: Array
@@ -120,16 +118,6 @@ class Features(NamedTuple):
         return self.expansion(x.dtype).apply(x, dtype)
 
 
-def _bin_edges(values: Array, distinct: Array, bins: int) -> Array:
-    """Return the ends of a column's linear pieces, which hold about equally many rows."""
-    affordable = len(values) // _LEAST_ROWS_PER_BIN
-    # A column of few values, such as a code, gets a piece between each two of them.
-    if len(distinct) <= min(2 * bins, affordable):
-        return distinct
-    n_bins = max(2, min(bins, affordable))
-    return np.unique(np.quantile(values, np.linspace(0, 1, n_bins + 1), method="nearest"))
-
-
 def _log_map(known: Array) -> tuple[float, ...] | None:
     """Return the map of a logarithmic view, for compact values that span orders of magnitude."""
     values = decompress(known.astype(np.float64))
@@ -146,11 +134,10 @@ def _log_map(known: Array) -> tuple[float, ...] | None:
 def plan_features(
     x: Array,
     n_levels: Sequence[int],
-    bins: int,
     cells: Array = NO_CELLS,
     output_cells: Array = NO_CELLS,
 ) -> Features:
-    """Plan the features for compact inputs like x, with up to `bins` linear pieces a number.
+    """Plan the features for compact inputs like x.
 
     `n_levels` is 0 for a number, and else the count of a category's codes.
     """
@@ -162,8 +149,6 @@ def plan_features(
     graded = []
     plain = []
     flagged = []
-    ramped = []
-    edges = []
     matched = []
     codes = []
     for j, levels in enumerate(n_levels):
@@ -184,18 +169,14 @@ def plan_features(
             graded.append(j)
         elif len(distinct) > 1:
             plain.append(j)
-        if bins > 1 and len(distinct) > 2:
-            cuts = _bin_edges(known, distinct, bins)
-            ramped += [j] * (len(cuts) - 1)
-            edges += list(itertools.pairwise(cuts))
     return Features(
         logged=np.array(list(log_maps), int),
         log_maps=np.array(list(log_maps.values()), float).reshape(-1, 4),
         graded=np.array(graded, int),
         plain=np.array(plain, int),
         flagged=np.array(flagged, int),
-        ramped=np.array(ramped, int),
-        ramp_edges=np.array(edges, float).reshape(-1, 2),
+        ramped=np.empty(0, int),
+        ramp_edges=np.empty((0, 2)),
         matched=np.array(matched, int),
         matched_code=np.array(codes, int),
         cells=cells,

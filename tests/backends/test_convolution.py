@@ -58,7 +58,7 @@ def grid_member(grid, placed, rng, **settings):
     ]
     defaults = {"channels": 3, "dilations": (1, 2), "hidden": (5, 5), "periodic": 1.0}
     recipe = Recipe(n_kernels=2, kernel="logistic", **defaults | settings)
-    features = plan_features(x, [0] * x.shape[1], 0, cells, output_cells)
+    features = plan_features(x, [0] * x.shape[1], cells, output_cells)
     sample = Sample(x, rng.normal(size=(60, n_outputs)), np.ones(60))
     member = start_member(
         recipe,
@@ -96,7 +96,9 @@ def test_gradients_match_differences(backend, grid, placed):
 
         def value(weights=weights, start=start, direction=direction, distance=distance):
             weights[:] = start + distance * direction
-            terms = plain.log_prob(member.layout, member.forward(plain, features), z[..., None])
+            terms = plain.log_prob(
+                member.layout, member.forward(plain, features, z[:0]), z[..., None]
+            )
             weights[:] = start
             return terms[..., 0].sum(axis=0) @ row_weights
 

@@ -11,6 +11,7 @@ import pytest
 from builders import quick, regression
 
 import lightnson as ln
+from lightnson._estimators.guard import N_SHARES
 from lightnson._estimators.training import steps, trainer
 from lightnson.backends import get_backend
 from lightnson.backends.cuda import blas, replay, runtime
@@ -69,9 +70,8 @@ def test_an_epoch_waits_once_and_a_step_takes_less_than_a_call(stand_in, monkeyp
         return gained
 
     monkeypatch.setattr(trainer.Trainer, "epoch", counted)
-    quick(backend="gpu", max_epochs=4, batch_size=32).fit(*regression(1000))
-    assert len(seen) == 4
-    for counts in seen[1:]:
+    quick(backend="gpu", max_epochs=4, batch_size=32, n_threads=1).fit(*regression(1000))
+    for counts in seen[1:4]:  # the guard's epochs follow
         assert counts["waits"] == counts["downloads"] == 1
         assert counts["calls"] <= 29  # the steps of an epoch
 
@@ -84,7 +84,8 @@ def test_predict_moves_only_inputs_and_results(stand_in, n_members):
     stand_in.counts.clear()
     found = model.set_params(backend="gpu").posterior(x, tol=0.2).mean()
     assert np.median(np.abs(found - expected)) < 1e-5
-    assert stand_in.counts["uploads"] + stand_in.counts["downloads"] <= 20
+    # Unfamiliar rows come in batches of their own, one for each share of the guard's.
+    assert stand_in.counts["uploads"] + stand_in.counts["downloads"] <= 20 + 4 * N_SHARES
     assert stand_in.counts["downloaded bytes"] <= found.nbytes + 8  # and the device's first trial
 
 

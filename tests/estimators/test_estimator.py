@@ -26,7 +26,7 @@ def test_the_default_model_comes_near_the_true_density():
 @pytest.mark.parametrize("graph", ["auto", "tree", "chain", "complete", "independent", "joint"])
 def test_every_graph_and_form_learns(graph, form):
     (x, y), test = regression(800), regression(seed=1)
-    model = quick(graph=graph, bandwidth_form=form).fit(x, y)
+    model = quick(graph=graph, bandwidth_form=form, random_state=1).fit(x, y)
     # Independent outputs cannot see the shared noise, which is worth log(2) / 2.
     best = true_score(*test) - (0.35 if graph == "independent" else 0)
     assert best - (0.2 if form == "full" else 0.5) < model.score(*test) < best + 0.05

@@ -188,7 +188,7 @@ def test_no_group_lies_on_both_sides_in_any_turn(streamed, monkeypatch):
     rows = rows_of(X, Y, groups=groups)
     first = split_rows(rows, 0.2, False, np.random.default_rng(0))
     assert 60 <= len(first.held) < 75
-    for split in first, *(first.rotated(turn, 4) for turn in range(12)):
+    for split in map(first.fold, range(12)):
         assert len(split.held)
         assert sorted([*split.held, *split.train]) == list(range(300))
         assert not set(groups[split.held]) & set(groups[split.train])
@@ -231,7 +231,7 @@ def test_bad_groups_are_named(groups, message):
 def test_the_last_rows_are_held_out_in_every_turn():
     split = split_rows(rows_of(X, Y), 0.2, True, np.random.default_rng(0))
     assert sorted(split.held) == list(range(240, 300))
-    assert sorted(split.rotated(3, 30).held) == list(range(270, 300))
+    assert sorted(split.fold(3).held) == list(range(240, 300))
     by_group = split_rows(rows_of(X, Y, groups=np.arange(300) // 50), 0.2, True, None)
     assert sorted(by_group.held) == list(range(200, 300))
     with pytest.raises(ValueError, match=r"validation_split.*'last'"):

@@ -44,7 +44,7 @@ def test_ordinary_inputs_get_no_logarithmic_view():
     draws = rng.normal, rng.uniform, rng.logistic, rng.poisson, rng.lognormal
     x = np.column_stack([draw(size=2000) for draw in draws])
     x[:, -1] = x[:, -1] ** 2 / 10
-    assert plan_features(x, [0] * 5, 0).logged.tolist() == [4]
+    assert plan_features(x, [0] * 5).logged.tolist() == [4]
 
 
 def test_coarse_to_fine_halves_a_smooth_curve():

@@ -11,7 +11,7 @@ from lightnson._estimators.auto.judging import Distances, stacking_weights
 from lightnson._estimators.auto.tails import fit_taper
 from lightnson._estimators.training.examples import read_examples
 from lightnson._estimators.training.preparing import prepare
-from lightnson._estimators.training.validation import fit_width, hold_out
+from lightnson._estimators.training.validation import Fold, fit_width, hold_out
 from lightnson._graphs.graph import GraphNode
 from lightnson._outputs.maps import OutputMap, Skew, Taper
 from lightnson.backends import get_backend
@@ -108,7 +108,7 @@ def test_the_width_is_that_of_the_held_out_rows(deviation, may_narrow, factor):
     validation = hold_out(rows, np.arange(4000), rng)
     validation.z *= deviation / validation.z.std()
     member = blank_member(CHAIN[:1], n_kernels=1, kernel="gaussian")
-    found = fit_width(get_backend("cpu"), [member], np.ones(1), validation, may_narrow)
+    found = fit_width(get_backend("cpu"), [Fold([member], validation)], np.ones(1), may_narrow)
     assert np.exp(found) == pytest.approx(factor, rel=0.06)
 
 

@@ -13,7 +13,7 @@ import pytest
 from builders import coverage, quick, regression
 
 import lightnson as ln
-from lightnson._estimators.auto import rounds, warm
+from lightnson._estimators.auto import folds, warm
 from lightnson._estimators.training import fingerprints
 from lightnson._estimators.training.jobs import run_jobs
 
@@ -37,10 +37,10 @@ def jobs(monkeypatch):
     found = []
 
     def run(new, *rest):
-        found.extend(new)
+        found.extend(new[:-1])  # the last is the guard's, on copies of the first one's rows
         return run_jobs(new, *rest)
 
-    for module in rounds, warm:
+    for module in folds, warm:
         monkeypatch.setattr(module, "run_jobs", run)
     return found
 

@@ -92,6 +92,7 @@ def test_an_end_far_from_the_data_changes_only_what_falls_beyond_it():
     assert clipped.std().item() == pytest.approx(expected.std(), abs=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:.*so their answers are guesses")
 def test_values_that_stop_short_of_one_have_no_end_there():
     x = np.random.default_rng(0).random((500, 1))
     model = quick().fit(x, 0.2 + 0.6 * x[:, 0] + 0.01 * np.cos(np.arange(500)))

@@ -37,7 +37,7 @@ KINDS = {"eggs": "discrete", "rain": "point_mass", "heading": "angle"}
 @pytest.fixture(scope="module")
 def model():
     estimator = quick(output_kinds=KINDS, bounds={"heading": (0, 360)}, max_epochs=60)
-    return estimator.fit(*penguins())
+    return estimator.set_params(random_state=1).fit(*penguins())
 
 
 def test_kinds_and_classes_are_reported(model):

@@ -10,7 +10,7 @@ from builders import quick
 from scipy import signal, stats
 
 import lightnson as ln
-from lightnson._estimators.auto import rounds, warm
+from lightnson._estimators.auto import folds, warm
 from lightnson._estimators.training import jobs
 from lightnson._estimators.training.examples import read_examples
 from lightnson._estimators.training.series import find_drifts, overlap_of
@@ -154,7 +154,7 @@ def test_no_held_out_value_is_an_output_in_training(monkeypatch, warm_start):
         seen.extend(planned)
         return jobs.run_jobs(planned, *arguments)
 
-    monkeypatch.setattr(warm if warm_start else rounds, "run_jobs", spy)
+    monkeypatch.setattr(warm if warm_start else folds, "run_jobs", spy)
     model.fit(*ln.windows(series, 4, 6))
     assert len(seen) > 2
     for job in seen:

@@ -59,7 +59,7 @@ def test_a_power_of_two_gives_exactly_the_same_model(power):
 def test_a_constant_input_is_harmless(constant, baseline):
     model = quick().fit(np.column_stack([X, constant]), Y)
     assert model.input_kinds_[2] == "constant"
-    assert model.score(np.column_stack([X_TEST, np.full(1000, 7.0)]), Y_TEST) == baseline
+    assert model.score(np.column_stack([X_TEST, np.resize(constant, 1000)]), Y_TEST) == baseline
 
 
 def test_a_few_huge_inputs_change_little(baseline):

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.checks import warn
-from lightnson._estimators.member import Member
 from lightnson._estimators.training.jobs import Outcome
 from lightnson._estimators.training.rows import Rows
-from lightnson._estimators.training.validation import Validation, fit_width
+from lightnson._estimators.training.validation import Fold, fit_width
 from lightnson._inference.components import ranged
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -93,35 +92,42 @@ def stacking_weights(
     return weights.mean(axis=0)
 
 
-def weigh(
-    backend: Backend, members: Sequence[Member], validation: Validation, rng: "np.random.Generator"
-) -> Array:
-    """Return the weights that the validation rows give the members."""
-    if len(members) == 1:
+def weigh(backend: Backend, folds: Sequence[Fold], rng: "np.random.Generator") -> Array:
+    """Return the weight of each recipe, of which every fold has one member, in the same order."""
+    count = len(folds[0].members)
+    if count == 1:
         return np.ones(1)
-    densities = backend.map(lambda member: validation.log_density(backend, member), members)
+    pairs = [(member, rows) for members, rows in folds for member in members]
+    each = backend.map(lambda pair: pair[1].log_density(backend, pair[0]), pairs)
+    densities = np.array([np.concatenate(each[i::count]) for i in range(count)])
+    row_weights = np.concatenate([rows.weights for _, rows in folds])
+
+    # A distance means nothing without an order, and exact values do not stand for ranges.
+    judged = np.array([domain.ordered for domain in pairs[0][0].layout.domains])
+    for _, rows in folds:
+        judged &= ~ranged(rows.limits, rows.z.shape).any(axis=1)
     distances = None
-    if len(members) <= _MOST_PAIRED_MEMBERS:
-        n_rows = max(_MOST_DRAWN_CELLS // len(validation.z), _LEAST_DRAWN_ROWS)
-        draws = [member.draw(backend, validation.x[:n_rows], _DRAWS, rng) for member in members]
-        # A distance means nothing without an order, and exact values do not stand for ranges.
-        judged = np.array([domain.ordered for domain in members[0].layout.domains])
-        judged &= ~ranged(validation.limits, validation.z.shape).any(axis=1)
-        if judged.any():
-            distances = Distances.of(np.array(draws)[:, judged], validation.z[judged, :n_rows])
-    weights = stacking_weights(np.array(densities), validation.weights, rng, distances)
-    return np.maximum(weights, LEAST_WEIGHT)
+    if judged.any() and count <= _MOST_PAIRED_MEMBERS:
+        most = max(_MOST_DRAWN_CELLS // len(judged), _LEAST_DRAWN_ROWS) // len(folds)
+        draws = [
+            np.array([member.draw(backend, rows.x[:most], _DRAWS, rng) for member in members])
+            for members, rows in folds
+        ]
+        z = np.hstack([rows.z[judged, :most] for _, rows in folds])
+        distances = Distances.of(np.concatenate(draws, axis=2)[:, judged], z)
+        is_drawn = np.concatenate([np.arange(len(rows.x)) < most for _, rows in folds])
+        order = np.argsort(~is_drawn, kind="stable")
+        densities, row_weights = densities[:, order], row_weights[order]
+    return np.maximum(stacking_weights(densities, row_weights, rng, distances), LEAST_WEIGHT)
 
 
-def common_width(
-    backend: Backend, members: Sequence[Member], weights: Array, validation: Validation, rows: Rows
-) -> float:
+def common_width(backend: Backend, folds: Sequence[Fold], weights: Array, rows: Rows) -> float:
     """Return the `log_factor` by which all the members' bandwidths should change.
 
     A held-out window whose neighbours were trained on is easier than a new one, so such rows may
     widen the members but not narrow them.
     """
-    return fit_width(backend, members, weights / weights.sum(), validation, not rows.overlap)
+    return fit_width(backend, folds, weights / weights.sum(), not rows.overlap)
 
 
 def warn_of_divergence(outcomes: Sequence[Outcome]) -> None:

@@ -1,15 +1,14 @@
 """What is decided from the rows before any member trains."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from lightnson._base.checks import warn
 from lightnson._estimators.settings import Settings
-from lightnson._estimators.training.rows import Rows, Sample, draw_sample
+from lightnson._estimators.training.rows import Rows, Sample, draw_sample, sample_size
 from lightnson._estimators.training.split import Split, default_fraction, split_rows
-from lightnson._estimators.training.validation import Validation, given_rows, hold_out
 from lightnson._graphs.chow_liu import Dependence
 from lightnson._head.linear import ridge_solver, whitening
 from lightnson._head.start import residual_dependence
@@ -21,8 +20,7 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
 from lightnson.nn._features import plan_features
 
-from .costs import Shape
-from .support import with_familiarity
+from .sizes import Shape
 
 _LEAST_GAIN = 0.04  # nats a row; the network can learn a mild skew by itself
 WIDTHS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
@@ -118,28 +116,23 @@ def choose_skews(
     return plain
 
 
-@dataclass(frozen=True)
-class Measured:
-    """All that the members of one fit share."""
-
-    rows: Rows  # with the outputs' final maps
-    split: Split
-    sample: Sample  # of the rows that train
-    validation: Validation | None
-    shape: Shape
-    dependence: Dependence | None  # None where the user has fixed the graph
+def with_spans(rows: Rows, runs: Array) -> Rows:
+    """Return the rows with their inputs' ranges measured on these runs, and no others."""
+    order = np.random.default_rng(0).permutation(runs)
+    block = replace(rows, clipped=False).load_first(order, sample_size(rows.n_columns))
+    return replace(rows, inputs=rows.inputs.with_spans(block.x, block.weights))
 
 
-def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads: int) -> Rows:
+def _with_skews(rows: Rows, runs: Array, rng: "np.random.Generator", n_threads: int) -> Rows:
     """Return the rows with a transform for each output that gains from one."""
-    sample = draw_sample(rows, split.train, rng, _SKEW_ROWS)
+    sample = draw_sample(rows, runs, rng, _SKEW_ROWS)
     # A point mass would always favour the transform that is steepest there.
     columns = rows.outputs.columns
     real = np.array([column.kind == "real" for column in columns])
     eligible = real & [not column.floored for column in columns]
     for drift in rows.inputs.drifts:  # only an affine map moves with a level
         eligible[drift.outputs] = False
-    design = sample.design(plan_features(sample.x, rows.inputs.n_levels, bins=0)).x
+    design = sample.design(plan_features(sample.x, rows.inputs.n_levels)).x
     skews: list[Skew | None] = [None] * len(columns)
     if real.any():
         found = choose_skews(design, sample.z[:, real], eligible[real].tolist(), WIDTHS, n_threads)
@@ -155,7 +148,7 @@ def _with_skews(rows: Rows, split: Split, rng: "np.random.Generator", n_threads:
 
 def shape_of(rows: Rows, sample: Sample) -> Shape:
     """Return the size and the kind of a problem."""
-    features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
+    features = plan_features(sample.x, rows.inputs.n_levels)
     return Shape(
         rows=rows.n_rows,
         inputs=features.size,
@@ -163,7 +156,7 @@ def shape_of(rows: Rows, sample: Sample) -> Shape:
         outputs=len(rows.outputs),
         peaked=any(column.floored for column in rows.outputs.columns),
         skewed=any(column.map.skew for column in rows.outputs.columns),
-        grid=sample.features(rows, bins=0, on_grid=True) if rows.inputs.grid else None,
+        grid=sample.features(rows, on_grid=True) if rows.inputs.grid else None,
         domains=rows.outputs.domains,
     )
 
@@ -174,11 +167,14 @@ def measure(
     held: Rows | None,
     rng: "np.random.Generator",
     n_threads: int,
-) -> Measured:
-    """Split the rows, and measure those that train. `held` are the user's validation rows."""
+) -> tuple[Rows, Split, Array]:
+    """Return the rows with their final maps, their split, and the runs that any member may learn.
+
+    `held` are the user's validation rows.
+    """
     fraction = settings.validation_fraction if held is None else 0.0
     if fraction is None:
-        fraction = default_fraction(rows, later_members=settings.n_members is None)
+        fraction = default_fraction(rows, several=settings.n_members is None)
     split = split_rows(rows, fraction, settings.in_time, rng)
     if rows.overlap and fraction and not settings.clustered(rows.groups):
         warn(
@@ -186,20 +182,21 @@ def measure(
             "outputs with training rows, and the intervals may come out too narrow; set "
             "validation_split='last'"
         )
-    rows = with_familiarity(rows, split.train)
+    learned = split.train if settings.in_time else np.arange(rows.n_runs)
+    rows = with_spans(rows, learned)
     if settings.transform:
-        rows = _with_skews(rows, split, rng, n_threads)
-    sample = draw_sample(rows, split.train, rng)
+        rows = _with_skews(rows, learned, rng, n_threads)
     drifting = [j for drift in rows.inputs.drifts for j in drift.outputs]
-    rows = replace(rows, outputs=with_walls(rows.outputs, sample.z, drifting))
-    validation = hold_out(rows, split.held, rng) if held is None else given_rows(rows, held, rng)
+    outputs = with_walls(rows.outputs, draw_sample(rows, learned, rng).z, drifting)
+    return replace(rows, outputs=outputs), split, learned
 
-    dependence = None
-    if settings.structure is None:
-        # The graph is learned on what a linear function of x leaves unexplained.
-        features = plan_features(sample.x, rows.inputs.n_levels, bins=0)
-        first = sample.first(features.size)
-        domains = rows.outputs.domains
-        design = first.design(features)
-        dependence = residual_dependence(design, first.z, domains, rows.censored, rng, n_threads)
-    return Measured(rows, split, sample, validation, shape_of(rows, sample), dependence)
+
+def dependence_of(
+    rows: Rows, sample: Sample, start: str, rng: "np.random.Generator", n_threads: int
+) -> Dependence:
+    """Return how the outputs depend on each other in what a start leaves unexplained."""
+    features = plan_features(sample.x, rows.inputs.n_levels)
+    first = sample.first(features.size)
+    domains = rows.outputs.domains
+    design = first.design(features, domains if start == "kernel" else None)
+    return residual_dependence(design, first.z, domains, rows.censored, rng, n_threads)

@@ -1,64 +1,66 @@
 """What "auto" tries."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightnson._estimators.recipe import Recipe
 
-from .costs import Shape
+from .sizes import Shape
 
-# Each suits a kind of data, and validation rows decide among them. The first must do well alone.
-_CANDIDATES: tuple[dict[str, Any], ...] = (
-    {"periodic": 4.0, "dropout": 0.05, "n_kernels": 6, "own_gain": 0.15, "slope_gain": 0.05},
-    # Smooth and precise.
-    {"kernel": "logistic", "weight_decay": 0.03, "learning_rate": 0.008, "n_kernels": 3},
-    # Thin, curved or separate modes.
-    {
-        "periodic": 2.0,
-        "n_kernels": 16,
-        "kernel": "gaussian",
-        "weight_gain": 0.6,
-        "own_gain": 0.6,
-        "parent_gain": 0.6,
-        "slope_gain": 0.6,
-        "learning_rate": 0.005,
-        "spread": 1.0,
-        "max_parents": 2,
-        "residual_parents": False,
-        "weight_decay": 0.02,
-        "bias_rate": 1.0,
-    },
-    # Few, noisy rows.
-    {"dropout": 0.3, "n_kernels": 3, "batch_size": 64, "slope_gain": 0.0, "weight_decay": 0.15},
-    # Smooth in each input, but not linear.
-    {"bins": 16, "input_noise": 0.08, "dropout": 0.1, "n_kernels": 5, "max_parents": 6},
-    # Noisy outputs whose means matter.
-    {
-        "periodic": 1.5,
-        "graph": "coarse_to_fine",
-        "kernel": "gaussian",
-        "n_kernels": 6,
-        "own_gain": 0.1,
-        "slope_gain": 0.03,
-        "dropout": 0.1,
-        "weight_decay": 0.3,
-    },
-)
-
-# A small table's members stop early, and which suits it is harder to foresee. So it tries more.
-_SMALL_TABLE_CANDIDATES: tuple[dict[str, Any], ...] = (
-    # Smooth functions of many inputs, which embeddings would only overfit.
-    {"dropout": 0.05},
-    # The same, with noisy inputs.
-    {
-        "kernel": "logistic",
-        "n_kernels": 5,
-        "max_parents": 6,
-        "input_noise": 0.05,
-        "dropout": 0.1,
-        "weight_decay": 0.2,
-    },
-)
+# Each suits a kind of data, and held-out rows decide among them.
+_GENERAL: dict[str, Any] = {
+    "periodic": 4.0,
+    "dropout": 0.05,
+    "n_kernels": 6,
+    "own_gain": 0.15,
+    "slope_gain": 0.05,
+}
+_PRECISE = {"kernel": "logistic", "weight_decay": 0.03, "learning_rate": 0.008, "n_kernels": 3}
+_FEW_INPUTS = {"dropout": 0.05, "least_relevance": 0.15}  # a smooth function of those that matter
+_NO_INPUTS = {"least_relevance": 2.0, "hidden": (8,), "n_kernels": 6, "spread": 1.0}
+_FEW_ROWS = {
+    "dropout": 0.3,
+    "n_kernels": 3,
+    "batch_size": 64,
+    "slope_gain": 0.0,
+    "weight_decay": 0.15,
+}
+# Thin, curved or separate modes.
+_MODES = {
+    "periodic": 2.0,
+    "n_kernels": 16,
+    "kernel": "gaussian",
+    "weight_gain": 0.6,
+    "own_gain": 0.6,
+    "parent_gain": 0.6,
+    "slope_gain": 0.6,
+    "learning_rate": 0.005,
+    "spread": 1.0,
+    "max_parents": 2,
+    "residual_parents": False,
+    "weight_decay": 0.02,
+    "bias_rate": 1.0,
+}
+# Noisy outputs whose means matter.
+_NOISY = {
+    "periodic": 1.5,
+    "graph": "coarse_to_fine",
+    "kernel": "gaussian",
+    "n_kernels": 6,
+    "own_gain": 0.1,
+    "slope_gain": 0.03,
+    "dropout": 0.1,
+    "weight_decay": 0.3,
+}
+_KERNEL = _GENERAL | {"start": "kernel"}
+# For where the process leaves little but the noise's shape to learn.
+_SLIGHT = {
+    "start": "kernel",
+    "hidden": (64, 64),
+    "dropout": 0.2,
+    "weight_decay": 0.3,
+    "learning_rate": 0.008,
+}
 
 # With many outputs a kernel's own parameters are constants, which pays for more parents.
 _WIDE: dict[str, Any] = {
@@ -73,14 +75,9 @@ _WIDE: dict[str, Any] = {
     "learning_rate": 0.006,
     "bias_rate": 1.0,
 }
-_EMBEDDED: dict[str, Any] = {"periodic": 1.5}
-_SHALLOW: dict[str, Any] = {"graph": "coarse_to_fine"}
-_WIDE_CANDIDATES: tuple[dict[str, Any], ...] = (
-    _WIDE | _EMBEDDED | _SHALLOW | {"residual_parents": False, "weight_gain": 0.25},
-    _WIDE | _EMBEDDED | {"residual_parents": False},
-    _WIDE | _EMBEDDED | _SHALLOW | {"max_parents": 4},
-    _WIDE | {"max_parents": 3, "n_kernels": 3, "own_gain": 0.25, "weight_gain": 0.25},
-)
+_DEEP = _WIDE | {"periodic": 1.5, "residual_parents": False}
+_SHALLOW = {"graph": "coarse_to_fine"}
+_WIDE_CANDIDATES = _DEEP | _SHALLOW | {"weight_gain": 0.25}, _DEEP | {"start": "kernel"}, _DEEP
 
 # Outputs on a grid. Parents are residuals here, without which the means would be blurred.
 _PLACED = _WIDE | {
@@ -112,18 +109,43 @@ _TABLE_CANDIDATES = (
     _TABLE | {"n_kernels": 48, "max_parents": 5, "kernel": "gaussian"},
     _TABLE | {"n_kernels": 4, "max_parents": 8, "spread": 0.5, "graph": "coarse_to_fine"},
 )
-_ROWS_PER_KERNEL = 100  # in those nodes
+
+
+class Lineup(NamedTuple):
+    """What a fit trains. The first recipe must do well alone."""
+
+    recipes: tuple[dict[str, Any], ...]
+    n_folds: int
+    work: float  # as a factor on what `sizes` allows
+
+
+_TINY_ROWS = 300  # among fewer, any input seems to matter by chance
+_SMALL_ROWS = 5_000  # fewer overfit soon, which leaves time for more members
+_MANY_OUTPUTS = 6  # with so many, members gain more from other graphs than from more kernels
+_WIDE_OUTPUTS = 50
+_MOST_KERNEL_ROWS = 30_000  # beyond them, a process of bounded size does not earn its cost
+# By whether the table is small, and has many outputs.
+_PLANS = {
+    (True, False): Lineup((_GENERAL, _KERNEL, _FEW_INPUTS, _SLIGHT, _MODES), 3, 1.0),
+    (False, False): Lineup((_GENERAL, _KERNEL, _PRECISE, _MODES), 2, 1.0),
+    (True, True): Lineup((_GENERAL, _KERNEL, _PRECISE, _NOISY, _FEW_ROWS), 3, 1.3),
+    (False, True): Lineup((_GENERAL, _KERNEL, _PRECISE, _NOISY), 2, 1.05),
+}
+_TINY_PLAN = Lineup((_GENERAL, _KERNEL, _FEW_INPUTS, _NO_INPUTS), 5, 1.0)
+_WIDE_PLAN = Lineup(_WIDE_CANDIDATES, 2, 3.6)
+_PLACED_PLAN = Lineup(_PLACED_CANDIDATES, 1, 0.8)
+_TABLE_PLAN = Lineup(_TABLE_CANDIDATES, 2, 1.5)
+
+_ROWS_PER_KERNEL = 100  # in the nodes of a whole table
 _LEAST_KERNELS = 3
 
 _CHANNELS = 16
 # Outputs with places need maps that mix several neighbours. Along a series that costs less.
 _IMAGE_DILATIONS = (1, 1, 1)
 _SERIES_DILATIONS = (1, 2, 4, 1)
-_WITHOUT_CONVOLUTIONS = (1, 4)  # the candidates that suit inputs which are no pattern after all
+_WITHOUT_CONVOLUTIONS = 2  # the recipe that suits inputs which are no pattern after all
 
 _PEAKED_ONE_IN = 3  # of the candidates, which are adapted where an output has a point mass
-_MOST_RAMPS = 512  # over all inputs, since each is a feature that the first layer must read
-_LEAST_BINS = 4  # fewer add little to the plain input
 _LEAST_ROWS_PER_GRADED_INPUT = 20
 _LARGE_TABLE = 50_000  # rows, from which batches are twice as large
 _HIDDEN_WITHOUT_INPUTS = (8,)  # such a network computes only constants
@@ -144,11 +166,6 @@ def _affords_detail(shape: Shape) -> bool:
     return 0 < _LEAST_ROWS_PER_GRADED_INPUT * shape.graded <= shape.rows
 
 
-def _affordable_bins(bins: int, shape: Shape) -> int:
-    bins = min(bins, _MOST_RAMPS // shape.graded) if _affords_detail(shape) else 0
-    return bins if bins >= _LEAST_BINS else 0
-
-
 def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     """Adapt a recipe to the numbers of rows, inputs and outputs."""
     if shape.whole_table:
@@ -157,7 +174,7 @@ def _sized(recipe: Recipe, shape: Shape) -> Recipe:
     batch_factor = 2 if shape.rows >= _LARGE_TABLE else 1
     return replace(
         recipe,
-        bins=_affordable_bins(recipe.bins, shape),
+        start=recipe.start if shape.rows <= _MOST_KERNEL_ROWS else "linear",
         periodic=recipe.periodic if _affords_detail(shape) else 0.0,
         max_parents=min(recipe.max_parents, shape.outputs - 1),
         hidden=recipe.hidden if shape.inputs else _HIDDEN_WITHOUT_INPUTS,
@@ -170,7 +187,7 @@ def _with_convolutions(recipe: Recipe, shape: Shape) -> Recipe:
     dilations: tuple[int, ...] = ()
     if shape.placed:
         dilations = _IMAGE_DILATIONS if min(shape.grid.cells.shape[1:]) > 1 else _SERIES_DILATIONS
-    return replace(recipe, channels=_CHANNELS, dilations=dilations, bins=0)
+    return replace(recipe, channels=_CHANNELS, dilations=dilations)
 
 
 def _tiling(recipe: Recipe) -> Recipe:
@@ -187,29 +204,34 @@ def _tiling(recipe: Recipe) -> Recipe:
     )
 
 
-def _table_of(shape: Shape) -> tuple[dict[str, Any], ...]:
+def _plan_for(shape: Shape) -> Lineup:
     if shape.whole_table:
-        return _TABLE_CANDIDATES
-    if shape.wide:
-        return _PLACED_CANDIDATES if shape.placed else _WIDE_CANDIDATES
-    return _CANDIDATES + _SMALL_TABLE_CANDIDATES if shape.small else _CANDIDATES
+        return _TABLE_PLAN
+    if shape.outputs >= _WIDE_OUTPUTS:
+        return _PLACED_PLAN if shape.placed else _WIDE_PLAN
+    if shape.inputs and shape.rows < _TINY_ROWS:
+        return _TINY_PLAN
+    return _PLANS[shape.rows < _SMALL_ROWS, shape.outputs >= _MANY_OUTPUTS]
 
 
-def candidates(shape: Shape, fixed: dict[str, Any]) -> list[Recipe]:
-    """Return the recipes to try, the most useful first, with the user's settings in each."""
+def candidates(shape: Shape, fixed: dict[str, Any]) -> tuple[list[Recipe], Lineup]:
+    """Return the recipes to try, with the user's settings in each, and the plan that has them."""
+    plan = _plan_for(shape)
     recipes = []
-    for i, changes in enumerate(_table_of(shape)):
+    for i, changes in enumerate(plan.recipes):
         recipe = Recipe(**changes)
         if shape.skewed and recipe.kernel == "student_t":
             recipe = _for_skews(recipe)
         if shape.peaked and i % _PEAKED_ONE_IN == 0 and not shape.whole_table:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)
-        if shape.grid and (shape.placed or i not in _WITHOUT_CONVOLUTIONS):
+        if not shape.inputs:
+            recipe = replace(recipe, start="linear")
+        if shape.grid and (shape.placed or i != _WITHOUT_CONVOLUTIONS):
             recipe = _with_convolutions(recipe, shape)
         if recipe.n_kernels == 1:
             recipe = replace(recipe, shared_scale=True)
         if recipe.bandwidth_form != "full":
             recipe = replace(_tiling(recipe), **fixed)
         recipes.append(recipe)
-    return recipes
+    return recipes, plan

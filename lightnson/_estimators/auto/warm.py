@@ -20,14 +20,12 @@ from lightnson._estimators.training.fingerprints import (
 from lightnson._estimators.training.jobs import Job, run_jobs
 from lightnson._estimators.training.rows import Rows, draw_sample
 from lightnson._estimators.training.split import apart_from, default_fraction, margin_of, split_rows
-from lightnson._estimators.training.validation import given_rows, hold_out, with_width
-from lightnson._tables.inputs import Inputs
+from lightnson._estimators.training.validation import Fold, given_rows, hold_out, with_width
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from . import costs, judging
-from .measuring import shape_of
-from .support import with_familiarity
+from . import guarding, judging, sizes
+from .measuring import shape_of, with_spans
 from .tails import with_tapers
 
 # The work, as a share of a fresh fit's: the least, and what is added if all the rows are new.
@@ -42,19 +40,13 @@ _FEW_ROWS = 1_000
 _LEAST_WEIGHING_ROWS = 200  # fewer would give worse weights than the members have
 
 
-def _with_gaps_in_doubt(inputs: Inputs) -> Inputs:
-    """Doubt the gaps of each input that had none at first, since no member can tell them."""
-    columns = [replace(c, doubts=[1.0]) if c.complete else c for c in inputs.columns]
-    return replace(inputs, columns=columns)
-
-
 def _held_runs(
     settings: Settings, rows: Rows, fresh: list[Array], rng: "np.random.Generator"
 ) -> tuple[Array, list[Array]]:
     """Return the runs that all members hold out, and each one's. `fresh` marks what each may."""
     fraction = settings.validation_fraction
     if fraction is None:
-        fraction = default_fraction(rows, later_members=False)
+        fraction = default_fraction(rows, several=False)
     new = np.logical_and.reduce(fresh)
     common_fraction = min(fraction, _MOST_HELD_OF_NEW * new.mean())
     common = split_rows(rows, common_fraction, settings.in_time, rng, new).held
@@ -86,12 +78,12 @@ def _novelty(model: Ensemble, rows: Rows, prints: Array | None) -> tuple[float, 
 
 
 def _continued(
-    member: Member, shape: costs.Shape, work: float, blind: bool, settings: Settings
+    member: Member, shape: sizes.Shape, work: float, blind: bool, settings: Settings
 ) -> Member:
     """Return the member with the recipe for its further training."""
-    chosen = {name: settings.fixed[name] for name in settings.fixed.keys() & costs.SCHEDULE}
+    chosen = {name: settings.fixed[name] for name in settings.fixed.keys() & sizes.SCHEDULE}
     most_epochs = _MOST_BLIND_EPOCHS if blind else None
-    recipe = costs.scheduled(replace(member.recipe, **chosen), shape, work, chosen, most_epochs)
+    recipe = sizes.scheduled(replace(member.recipe, **chosen), shape, work, chosen, most_epochs)
     return Member(recipe, member.features, member.head, member.weights)
 
 
@@ -123,8 +115,20 @@ def continue_ensemble(
         own = [common] * len(fresh)
     learned = np.setdiff1d(every, common)
     if not too_few:
-        rows = with_familiarity(rows, learned)
-        rows = replace(rows, inputs=_with_gaps_in_doubt(rows.inputs))
+        rows = with_spans(rows, learned)
+    anchored = any(member.n_anchors for member in model.members)
+    renews_guard = bool(rows.inputs.columns) and not too_few
+    if renews_guard:
+        rows, judged = guarding.with_process(
+            rows,
+            learned if settings.in_time else every,
+            settings.in_time,
+            anchored,
+            rng,
+            backend.n_threads,
+        )
+    elif model.guard:
+        rows = replace(rows, process=model.guard.process, anchored=anchored)
     shared = hold_out(rows, common, rng) if held is None else given_rows(rows, held, rng)
 
     shape = shape_of(rows, draw_sample(rows, learned, rng))
@@ -134,7 +138,7 @@ def continue_ensemble(
     jobs = []
     for member, runs, share in zip(untapered.members, own, shares, strict=True):
         validation = hold_out(rows, runs, rng) if held is None else shared
-        work = min(share, _MOST_MEMBER_SHARE) * costs.budget(shape)
+        work = min(share, _MOST_MEMBER_SHARE)
         start = _continued(member, shape, work, too_few or validation is None, settings)
         jobs.append(
             Job(
@@ -148,15 +152,23 @@ def continue_ensemble(
                 rate_share=novelty if too_few else max(novelty, _LEAST_RATE),
             )
         )
+    if renews_guard:
+        first = jobs[0]._replace(recipe=sizes.scheduled(jobs[0].recipe, shape, _LEAST_SHARE, {}))
+        jobs.append(guarding.job_for_gaps(first, own[0], held, rng))
     with progress(verbose, 100, "fit") as advance:
         outcomes = run_jobs(jobs, backend, executor, lambda done: advance(100 * done))
     judging.warn_of_divergence(outcomes)
 
     members = [outcome.member for outcome in outcomes]
+    guard = (
+        guarding.build_guard(rows, judged, learned, members.pop(), rng)
+        if renews_guard
+        else untapered.guard
+    )
     if shared and len(shared.x) >= _LEAST_WEIGHING_ROWS:
-        weights = (weights + judging.weigh(backend, members, shared, rng)) / 2
+        weights = (weights + judging.weigh(backend, [Fold(members, shared)], rng)) / 2
     if shared and not (too_few or settings.clustered(rows.groups)):
-        log_factor = judging.common_width(backend, members, weights, shared, rows)
+        log_factor = judging.common_width(backend, [Fold(members, shared)], weights, rows)
         members = [with_width(member, log_factor) for member in members]
     order = np.argsort(-weights, kind="stable")
     continued = Ensemble(
@@ -167,6 +179,8 @@ def continue_ensemble(
         node_names=model.node_names,
         histories=[outcomes[i].history.after(model.histories[i]) for i in order],
         seen=[remembered(prints, jobs[i].runs, model.seen[i]) for i in order],
+        guard=guard,
+        stand_ins=None if guard else model.stand_ins,
     )
     if too_few:
         return continued.with_outputs(model.outputs)

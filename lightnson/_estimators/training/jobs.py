@@ -12,6 +12,7 @@ from lightnson._estimators.recipe import Recipe
 from lightnson._graphs.graph import Structure
 from lightnson._head.head import Head
 from lightnson._head.settings import with_views
+from lightnson._head.start import cover_tails
 from lightnson._outputs.outputs import Outputs
 from lightnson.backends import get_backend, threads
 from lightnson.backends.arrays import Array
@@ -20,7 +21,7 @@ from lightnson.nn._features import Features
 
 from .rows import Rows, Sample
 from .trainer import History, Trainer, run_schedule
-from .validation import Validation, fit_width, with_width
+from .validation import Fold, Validation, fit_width, with_width
 
 
 class Blueprint(NamedTuple):
@@ -42,6 +43,11 @@ class Job(NamedTuple):
     widen: bool  # whether its validation rows are to widen the trained member, if they ask for it
     rate_share: float = 1.0  # of the recipe's learning rate
 
+    @property
+    def structure(self) -> Structure:
+        """The member's graph."""
+        return self.start.structure
+
 
 class Outcome(NamedTuple):
     """A trained member."""
@@ -59,12 +65,18 @@ def start_member(
     dtype: str,
     rng: "np.random.Generator",
     n_threads: int = 1,
+    covering: bool = False,
 ) -> Member:
-    """Return an untrained member, which is a linear model. Its output layer is zero."""
+    """Return an untrained member, which is its start. Its output layer is zero.
+
+    `covering` is for one that is never trained, and must be as wide as the data's tails.
+    """
     nodes = [with_views(node, outputs.domains) for node in structure]
     sample = sample.first(features.size + max(len(node.parents + node.outputs) for node in nodes))
-    design = sample.design(features)
+    design = sample.design(features, outputs.domains if recipe.start == "kernel" else None)
     head, start = Head._fitted(recipe, structure, outputs, design, sample.z, dtype, rng, n_threads)
+    if covering:
+        cover_tails(start)
     encoder = recipe.encoder(features)
     weights = encoder.initial_weights(rng)
     weights["head.weight"] = np.zeros((head.n_parameters, encoder.width))
@@ -72,7 +84,9 @@ def start_member(
     member = Member(recipe, features, head, weights)
     if member.readout:
         weights |= {name: np.zeros(shape) for name, shape in member.readout.shapes.items()}
-    return member.with_weights(weights | {"path": start.path[member.path_dims]})
+    path = np.zeros((len(member.path_dims), features.size))
+    path[:, : start.path.shape[1]] = start.path[member.path_dims]
+    return member.with_weights(weights | {"path": path})
 
 
 def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
@@ -80,7 +94,7 @@ def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
     if isinstance(job.start, Member):
         return job.start
     structure, sample = job.start
-    features = sample.features(job.rows, job.recipe.bins, on_grid=job.recipe.channels > 0)
+    features = sample.features(job.rows, job.recipe.channels > 0, job.recipe.least_relevance)
     outputs = job.rows.outputs
     return start_member(
         job.recipe, structure, features, sample, outputs, job.rows.dtype, rng, n_threads
@@ -95,7 +109,7 @@ def _run(job: Job, backend: Backend, progress: Callable[[int], object]) -> Outco
         run_schedule(trainer, job.recipe, progress)
         member = trainer.best_member()
         if job.widen and job.validation:
-            log_factor = fit_width(backend, [member], np.ones(1), job.validation, may_narrow=False)
+            log_factor = fit_width(backend, [Fold([member], job.validation)], np.ones(1), False)
             member = with_width(member, log_factor)
     return Outcome(member, trainer.history)
 

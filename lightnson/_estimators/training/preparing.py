@@ -215,7 +215,7 @@ def _changed_settings(
     cells, output_cells = read_grids(params, examples)
     changed = {
         name: any(getattr(m.recipe, name) != fixed[name] for m in members)
-        for name in fixed.keys() & {"graph", *_BUILT_IN}
+        for name in fixed.keys() & {"graph", "start", *_BUILT_IN}
     }
     if settings.structure is not None:
         structure = separated(settings.structure, [not c.domain.ordered for c in outputs])

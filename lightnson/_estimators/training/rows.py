@@ -1,6 +1,6 @@
 """The training rows: in blocks from memory or from a disk, and as a sample for linear fits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.cloud import resample
+from lightnson._estimators.process.process import Process, first_anchors
 from lightnson._head.linear import feature_groups
 from lightnson._head.start import Regressors, completed
 from lightnson._outputs.outputs import Outputs
@@ -16,6 +17,7 @@ from lightnson._tables.inputs import Inputs
 from lightnson._tables.reading import mean_one
 from lightnson._tables.scaling import MANY_ROWS
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import Domain
 from lightnson.nn._features import NO_CELLS, Features, plan_features
 
 from .examples import Examples
@@ -49,12 +51,15 @@ class RowBlock(NamedTuple):
     x: Array  # (n, C) compact inputs
     y: Array  # (D, n) float64, in the user's units
     weights: Array  # (n,) with a mean of 1 over the whole table
+    numbers: Array  # (n,) which of the table's rows they are
     ranges: Array | None = None  # (2, D, n) or NaN; where there is one, y is only typical of it
 
     def take(self, rows: Array | slice) -> "RowBlock":
         """Return some of the rows."""
         ranges = None if self.ranges is None else self.ranges[..., rows]
-        return RowBlock(self.x[rows], self.y[:, rows], self.weights[rows], ranges)
+        return RowBlock(
+            self.x[rows], self.y[:, rows], self.weights[rows], self.numbers[rows], ranges
+        )
 
     def in_model_units(
         self, outputs: Outputs, dtype: str, rng: "np.random.Generator"
@@ -87,6 +92,11 @@ class Rows:
     groups: Array | None = None  # a code for each run, where the user has given groups
     overlap: int = 0  # the following rows with which a row shares outputs, as windows do
     censored: tuple[int, ...] = ()  # the outputs that have ranges
+    clipped: bool = True  # whether `load` brings wild inputs within their spans
+    process: Process | None = None
+    anchored: bool = False  # whether `load` appends its anchors to the inputs
+    # Sorted numbers of rows, and their anchors. Those that the process took left them out.
+    known_anchors: tuple[Array, Array] | None = None
 
     @property
     def n_runs(self) -> int:
@@ -124,12 +134,30 @@ class Rows:
             block = self.source.take(runs)
         else:
             rows = (np.sort(runs)[:, None] * self.run + np.arange(self.run)).ravel()
-            block = self._read(self.source, rows[rows < self.n_rows])[0]
+            block = self._read(self.source, rows[rows < self.n_rows])
         # Clipping at the training range would flatten a trend in the latest, held-out rows.
-        return block._replace(x=self.inputs.clip(block.x, far=True))
+        x = self.inputs.clip(block.x, far=True) if self.clipped else block.x
+        if self.anchored:
+            x = np.hstack([x, self._anchors(x, block.numbers)], dtype=x.dtype)
+        return block._replace(x=x)
 
-    def _read(self, examples: Examples, rows: Array) -> tuple[RowBlock, Array]:
-        """Return those of these rows that can be learned from, and which they are."""
+    def _anchors(self, x: Array, numbers: Array) -> Array:
+        assert self.process
+        if self.known_anchors is None:
+            return self.process.anchors_of(x)
+        known, anchors = self.known_anchors
+        places = np.searchsorted(known, numbers) % len(known)
+        anchors = anchors[places]
+        new = known[places] != numbers
+        anchors[new] = self.process.anchors_of(x[new])
+        return anchors
+
+    def unanchored(self) -> "Rows":
+        """Return the rows with their compact inputs alone."""
+        return replace(self, anchored=False)
+
+    def _read(self, examples: Examples, rows: Array) -> RowBlock:
+        """Return those of these rows that can be learned from."""
         rows = rows[examples.usable(rows)]
         y = self.outputs.within_reach(examples.y.numbers(rows).T).T
         outlying = ((y < self.wild_limits[:, 0]) | (y > self.wild_limits[:, 1])).any(axis=1)
@@ -137,9 +165,9 @@ class Rows:
         x = self.inputs.encode(examples.x, self.dtype, rows)
         x, y = at_central_levels(self.inputs.drifts, x, np.ascontiguousarray(y[~outlying].T))
         ranges = self.outputs.without_stranded(examples.y.ends(rows)) if examples.y.ranges else None
-        block = RowBlock(x, y, examples.weights[rows], ranges)
+        block = RowBlock(x, y, examples.weights[rows], rows, ranges)
         known = ~np.isnan(y).all(axis=0)
-        return (block, rows) if known.all() else (block.take(known), rows[known])
+        return block if known.all() else block.take(known)
 
     def load_first(self, runs: Array, count: int) -> RowBlock:
         """Return about this many rows, reading on where the first runs have no usable one."""
@@ -160,9 +188,10 @@ class Rows:
             # A run must lie within one group.
             run = min(n_rows // _WANTED_RUNS + 1, _LONGEST_RUN) if groups is None else 1
             return replace(self, source=examples, n_rows=n_rows, run=run, groups=groups)
-        block, kept = self._read(examples, np.arange(n_rows))
-        groups = None if groups is None else groups[kept]
-        return replace(self, source=block, n_rows=len(kept), run=1, groups=groups)
+        block = self._read(examples, np.arange(n_rows))
+        groups = None if groups is None else groups[block.numbers]
+        block = block._replace(numbers=np.arange(len(block.x)))
+        return replace(self, source=block, n_rows=len(block.x), run=1, groups=groups)
 
 
 def sample_size(n_columns: int) -> int:
@@ -259,39 +288,50 @@ class Sample(NamedTuple):
         count = max(affordable, needed, _LEAST_REGRESSION_ROWS)
         return Sample(*(part[:count] for part in self))
 
-    def features(self, rows: Rows, bins: int, on_grid: bool) -> Features:
-        """Plan a member's features, with or without the grids."""
+    def features(self, rows: Rows, on_grid: bool, least: float = 0) -> Features:
+        """Plan a member's features, with the grids or else of the inputs so relevant."""
         inputs = rows.inputs
         cells = output_cells = NO_CELLS
         if on_grid and inputs.grid:
             cells = np.searchsorted(inputs.owners, inputs.grid.by_channel)
         if on_grid and rows.outputs.grid:
             output_cells = rows.outputs.grid.by_channel
-        return plan_features(self.x, inputs.n_levels, bins, cells, output_cells)
+        x, n_levels = self.x[:, : len(inputs.n_levels)], np.array(inputs.n_levels, int)
+        if least and rows.process and not cells.size:  # a constant gives no feature
+            used = rows.process.relevances(x[:_LEAST_ROWS]) >= least
+            x, n_levels = np.where(used, x, 0), used * n_levels
+        return plan_features(x, n_levels.tolist(), cells, output_cells)
 
-    def design(self, features: Features) -> Regressors:
-        """Return these features of the inputs, for a linear model."""
-        return Regressors(
-            features.expand(self.x, np.float64), feature_groups(features), self.weights
-        )
+    def design(self, features: Features, anchored: Sequence[Domain] | None = None) -> Regressors:
+        """Return these features for a linear model, or else the anchors of these outputs."""
+        if anchored is None:
+            x = features.expand(self.x, np.float64)
+            return Regressors(x, feature_groups(features), self.weights)
+        firsts = first_anchors(anchored)
+        shifts = self.x[:, firsts[:-1] - firsts[-1]]
+        return Regressors(np.empty((len(shifts), 0)), np.empty(0, int), self.weights, shifts)
+
+
+def sample_of(rows: Rows, block: RowBlock, rng: "np.random.Generator") -> Sample:
+    """Return a block with its rounded outputs spread and its missing ones imputed.
+
+    A range gives its typical value.
+    """
+    z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
+    sample = Sample(block.x, z.T, np.ones(len(block.x)))
+    if np.isnan(z).any():
+        x = sample.design(plan_features(sample.x, rows.inputs.n_levels)).x
+        return sample._replace(z=completed(z.T, rows.outputs.domains, x, rng))
+    return sample
 
 
 def draw_sample(
     rows: Rows, runs: Array, rng: "np.random.Generator", most: int = _MOST_ROWS
 ) -> Sample:
-    """Return some of these runs, with rounded outputs spread and missing ones imputed.
-
-    A range gives its typical value.
-    """
-    n_levels = rows.inputs.n_levels
-    width = sum(max(levels, 1) for levels in n_levels) + len(rows.outputs)
+    """Return some of these runs, each as often as its weight says."""
+    width = sum(max(levels, 1) for levels in rows.inputs.n_levels) + len(rows.outputs)
     count = min(most, max(_LEAST_ROWS, _MOST_CELLS // width))
     block = rows.load_first(rng.permutation(runs), count)
     order = shuffle(block.weights, rng)
-    block = block.take(order)
-    z, _ = rows.outputs.forward(rows.outputs.spread(block.y, rng))
-    sample = Sample(block.x, z.T, np.full(len(order), len(np.unique(order)) / len(order)))
-    if np.isnan(z).any():
-        x = sample.design(plan_features(sample.x, n_levels, 0)).x
-        return sample._replace(z=completed(z.T, rows.outputs.domains, x, rng))
-    return sample
+    sample = sample_of(rows, block.take(order), rng)
+    return sample._replace(weights=sample.weights * len(np.unique(order)) / len(order))

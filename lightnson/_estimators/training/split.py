@@ -13,8 +13,8 @@ from .rows import Rows
 MOST_HELD_ROWS = 5_000  # more would take time from training, and tell little more
 _LEAST_ROWS_TO_HOLD_OUT = 10
 _FRACTION = 0.1
-# Later members hold out half as many rows, so the first ones can spare more of a small table.
-_SMALL_TABLE = 2_000
+# Where other members learn from them, more of a small table's rows can be held out.
+_SMALL_TABLE = 600
 _SMALL_TABLE_FRACTION = 0.2
 _TINY_TABLE = 200  # a tenth of this is too few to stop any member by
 _LUMPY_SHARE = 0.4  # with fewer independent rows than this, a tenth may hold none that matters
@@ -65,10 +65,9 @@ class Split:
         """The runs to learn from."""
         return apart_from(self.order, self.held, self.margin)
 
-    def rotated(self, turn: int, n_groups: int) -> "Split":
-        """Return a split that holds out the `turn`-th stretch after this one's held-out groups."""
-        first_group = 0 if self.in_time else self.n_groups + turn * n_groups
-        return replace(self, n_groups=n_groups, first_group=first_group)
+    def fold(self, turn: int) -> "Split":
+        """Return the split that holds out the `turn`-th stretch of groups. In time there is one."""
+        return replace(self, first_group=0 if self.in_time else turn * self.n_groups)
 
 
 def _n_independent(rows: Rows) -> float:
@@ -77,13 +76,13 @@ def _n_independent(rows: Rows) -> float:
     return float(rows.run * weights.sum() ** 2 / (weights @ weights))
 
 
-def default_fraction(rows: Rows, later_members: bool) -> float:
+def default_fraction(rows: Rows, several: bool) -> float:
     """Return the share of rows to hold out where the user has named none."""
     if rows.n_rows < _LEAST_ROWS_TO_HOLD_OUT:
         return 0.0
     n_independent = _n_independent(rows)
     lumpy = n_independent < _LUMPY_SHARE * rows.n_rows
-    small = n_independent < (_SMALL_TABLE if later_members or lumpy else _TINY_TABLE)
+    small = n_independent < (_SMALL_TABLE if several or lumpy else _TINY_TABLE)
     return min(_SMALL_TABLE_FRACTION if small else _FRACTION, MOST_HELD_ROWS / rows.n_rows)
 
 

@@ -200,7 +200,7 @@ class Blocks:
         self._current: tuple[int, RowBlock] | None = None
 
         capacity = len(self._runs[0]) * rows.run
-        n_values = len(rows.outputs) * (3 if rows.censored else 1)
+        n_values = len(rows.outputs) * (3 if rows.censored else 1) + member.n_anchors
         self.buffer = empty_rows(backend, member, capacity, n_values)
         # The batches are nearly equal, so that the last is not a noisy handful.
         most = member.recipe.batch_size
@@ -248,5 +248,6 @@ class Blocks:
         self._completions[index].fill(self._backend, self._member, block.x, z, limits, self._rng)
         if limits is not None:
             z = np.vstack([z, limits.reshape(-1, n_rows)])
+        z = np.vstack([z, self._member.anchors_in(block.x)])
         unused = len(self.buffer.weights) - n_rows
         self._backend.write(np.pad(z, [(0, 0), (0, unused)]), self.buffer.y)

@@ -39,7 +39,6 @@ class History:
 
     train: list[float] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
-    overfitted: bool = False  # whether it stalled, and a decaying rate did not help either
     diverged: bool = False
 
     def after(self, earlier: Mapping[str, list[float]]) -> dict[str, list[float]]:
@@ -192,10 +191,7 @@ def run_schedule(trainer: Trainer, recipe: Recipe, progress: Callable[[int], obj
     if stalled:
         trainer.rewind()
         n_decaying = min(n_decaying, max(best_epoch, recipe.patience // 2, 1))
-    last_gain = 0
     for done in range(n_decaying):
-        if trainer.epoch(1 - done / n_decaying, 1 - (done + 1) / n_decaying):
-            last_gain = done + 1
+        trainer.epoch(1 - done / n_decaying, 1 - (done + 1) / n_decaying)
         progress(1)
-    trainer.history.overfitted = stalled and 2 * last_gain < n_decaying
     progress(recipe.max_epochs - n_steady - n_decaying)

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from lightnson._inference.components import Component, ranged
 from lightnson._inference.particles import ParticleEngine
 from lightnson._inference.points import PointSet
 from lightnson._tables.scaling import quantile
-from lightnson._tables.support import needs_stand_ins
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -52,18 +51,15 @@ class Validation:
         self.z, log_slope, self.limits = block.in_model_units(rows.outputs, rows.dtype, rng)
         self.weights = block.weights / block.weights.sum()
         self.log_jacobian = float(log_slope @ self.weights)
-        self._inputs = rows.inputs
 
     @property
     def n_effective(self) -> float:
         """How many rows of equal weight would tell as much (Kish)."""
         return float(1 / (self.weights @ self.weights))
 
-    def familiar(self, most: int) -> "Validation | None":
-        """Return up to so many of the rows that a query would answer without stand-ins."""
-        kept = np.flatnonzero(~needs_stand_ins(self._inputs, self.x))[:most]
-        if not len(kept):
-            return None
+    def first(self, most: int) -> "Validation":
+        """Return up to so many of the rows."""
+        kept = slice(most)
         rows = copy.copy(self)
         rows.x = self.x[kept]
         rows.z = self.z[:, kept]
@@ -104,6 +100,13 @@ class Validation:
         return np.concatenate(parts)
 
 
+class Fold(NamedTuple):
+    """Some members, and rows that none of them trained on."""
+
+    members: Sequence[Member]
+    rows: Validation
+
+
 def hold_out(rows: Rows, runs: Array, rng: "np.random.Generator") -> Validation | None:
     """Return these runs as validation rows, or None if they have no usable row."""
     if not len(runs):
@@ -114,17 +117,19 @@ def hold_out(rows: Rows, runs: Array, rng: "np.random.Generator") -> Validation 
 
 def given_rows(rows: Rows, held: Rows, rng: "np.random.Generator") -> Validation:
     """Return the user's own validation rows, read as the training rows are."""
-    held = replace(held, inputs=rows.inputs)
+    held = replace(held, inputs=rows.inputs, process=rows.process, anchored=rows.anchored)
     runs = rng.permutation(held.n_runs)[: MOST_HELD_ROWS // held.run]
     return Validation(rows, held.load(runs), rng)
 
 
-def _node_terms(member: Member, chunks: Iterable[Chunk], backend: Backend) -> list[Array]:
+def _node_terms(
+    member: Member, chunks: Iterable[tuple[Array, ...]], backend: Backend
+) -> list[Array]:
     """Return the nodes' log densities for each pair of features and outputs."""
     parts = []
-    for features, z, limits in chunks:
+    for features, anchors, z, limits in chunks:
         threads.checkpoint()
-        theta = member.forward(backend, features)
+        theta = member.forward(backend, features, anchors)
         parts.append(backend.log_prob(member.layout, theta, z, limits=limits))
     return parts
 
@@ -147,11 +152,12 @@ class Scorer:
             if often and len(rows.x) * width <= _MOST_RECORDED_CELLS:
                 self._recorded = backend.record(partial(_node_terms, member, kept), [])
 
-    def _upload(self) -> Iterator[Chunk]:
+    def _upload(self) -> Iterator[tuple[Array, ...]]:
         place = self._backend.to_device
         for x, z, limits in self._rows.chunks():
             features = self._member.features.expand(x, z.dtype)
-            yield place(features), place(z), None if limits is None else place(limits)
+            parts = features, self._member.anchors_in(x), z, limits
+            yield tuple(None if part is None else place(part) for part in parts)
 
     def terms(self) -> list[Array]:
         """Return the nodes' log densities in pieces, on the device."""
@@ -208,24 +214,19 @@ def _posterior_mean(log_likelihood: Callable[[float], float], may_narrow: bool) 
     return float(masses @ grid / masses.sum())
 
 
-def fit_width(
-    backend: Backend,
-    members: Sequence[Member],
-    weights: Array,
-    validation: Validation,
-    may_narrow: bool,
-) -> float:
-    """Return the `log_factor` for a mixture of members, none of which trained on these rows."""
-    rows = validation.familiar(max(_MOST_CELLS // len(validation.z), _LEAST_ROWS))
-    if rows is None or not members[0].recipe.learn_bandwidths:
+def fit_width(backend: Backend, folds: Sequence[Fold], weights: Array, may_narrow: bool) -> float:
+    """Return the `log_factor` for the mixtures of each fold's members, by its rows."""
+    if not folds[0].members[0].recipe.learn_bandwidths:
         return 0.0
-    complete = np.all([rows.seen(member).all(axis=0) for member in members], axis=0)
+    most = max(_MOST_CELLS // len(folds[0].rows.z), _LEAST_ROWS) // len(folds)
 
-    def log_likelihood(log_factor: float) -> float:
+    def log_likelihood(members: Sequence[Member], rows: Validation, log_factor: float) -> float:
         placed = Member.together_on(backend, [with_width(m, log_factor) for m in members])
         each = np.array(backend.map(lambda m: Scorer(backend, rows, m, False).by_row(), placed))
         mixed = np.logaddexp.reduce(each + np.log(weights)[:, None], axis=0)
         # Where outputs are missing, the members score different nodes and cannot be mixed.
+        complete = np.all([rows.seen(member).all(axis=0) for member in members], axis=0)
         return rows.n_effective * float(np.where(complete, mixed, weights @ each) @ rows.weights)
 
-    return _posterior_mean(log_likelihood, may_narrow)
+    cut = [(members, rows.first(most)) for members, rows in folds]
+    return _posterior_mean(lambda log: sum(log_likelihood(*fold, log) for fold in cut), may_narrow)

@@ -1,16 +1,21 @@
-"""What a member says of inputs beyond the range that it was trained on.
+"""How the models of 0.1.0 and 0.2.0 answer for unfamiliar rows. Later ones have a `Guard`.
 
-No row tells whether a trend goes on there, or levels off, or turns. So the network sees the edge
-of the range, the trend near that edge moves its answer, and the answer widens with the distance.
+A cell that training hardly saw is averaged over stand-ins. Beyond an input's range the network
+sees the edge, the trend near that edge moves its answer, and the answer widens with the distance.
 """
 
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from lightnson._files.upgrade import N_FILLS
 from lightnson._head.head import Head
+from lightnson._tables.categories import RARE
+from lightnson._tables.drifts import relevelled
 from lightnson._tables.inputs import Inputs
-from lightnson._tables.support import stand_ins
+from lightnson._tables.numbers import Number, decompress
 from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import LOG_LIMIT, Layout, Theta
@@ -18,6 +23,10 @@ from lightnson.backends.protocol import Backend
 
 from .member import Member
 
+# A stand-in takes a cell's place if the cell's doubt exceeds its threshold.
+_THRESHOLDS = (np.arange(N_FILLS) * 13 % N_FILLS + 0.5) / N_FILLS
+_DRIFT_FILLS = (8 * _THRESHOLDS - 4).tolist()  # for a series' unknown level, in its deviations
+_MOST_DISTANCE = 1e6  # deviations; it keeps a squared distance within float32
 # The deviation that is added, as a share of what the trend would add if it went on. With this
 # share, a 90% interval holds both a trend that goes on and one that stops.
 _TREND_DOUBT = 0.7
@@ -26,6 +35,66 @@ _TREND_DOUBT = 0.7
 _LEAST_SLOPE = 0.5
 # The share of the range over which the trend at an edge is measured. A network may wiggle on less.
 _STRETCH = 0.15
+
+
+def _bridged(numbers: list[Number], patterns: Array, replaced: Array, known: Array) -> Array:
+    """Fill gaps in windows (n, steps) from compact patterns (M, steps), bent to meet each side."""
+    scales = [number.scale or 1.0 for number in numbers]
+    patterns = decompress(np.nan_to_num(patterns)) * scales + [n.centre for n in numbers]
+    filled = np.repeat(known[None], len(patterns), axis=0)
+    steps = np.arange(len(numbers))
+    for i, row in np.argwhere(replaced.any(axis=2)):
+        seen = ~np.isnan(known[row])
+        bend = np.interp(steps, steps[seen], (known[row] - patterns[i])[seen]) if seen.any() else 0
+        np.copyto(filled[i, row], patterns[i] + bend, where=replaced[i, row])
+    return filled
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """For each compact column but those of drifts: its stand-ins, if it has any, and its doubts."""
+
+    fills: list[list[float]]
+    # The share of an answer that goes to them: for each level, and last for any other or a gap.
+    doubts: list[list[float]]
+
+    def rows(self, inputs: Inputs) -> Array:
+        """Return them as rows (N_FILLS, C), with NaN in a column that has none."""
+        fills = [values or [np.nan] * N_FILLS for values in self.fills]
+        return np.reshape(fills + [_DRIFT_FILLS] * len(inputs.drifts), (-1, N_FILLS)).T
+
+    def _doubts(self, inputs: Inputs, x: Array) -> Array:
+        of_gaps = [doubts[-1] for doubts in self.doubts] + [1] * len(inputs.drifts)
+        doubts = np.isnan(x) * np.array(of_gaps, np.float32)
+        for j in np.flatnonzero(inputs.n_levels):
+            doubts[:, j] = np.take(self.doubts[j], np.maximum(x[:, j], RARE).astype(int))
+        return doubts
+
+    def needed(self, inputs: Inputs, x: Array) -> Array:
+        """Return which rows have a cell in doubt."""
+        return (self._doubts(inputs, x) > _THRESHOLDS.min()).any(axis=1)
+
+    def versions(self, inputs: Inputs, x: Array) -> Array:
+        """Return N_FILLS versions of compact inputs. Each cell is replaced in its doubt's share."""
+        replaced = self._doubts(inputs, x) > _THRESHOLDS[:, None, None]
+        patterns = self.rows(inputs).astype(x.dtype)
+        versions = np.where(replaced, patterns[:, None], x)
+        for place, drift in enumerate(inputs.drifts, len(inputs.owners)):
+            own = np.flatnonzero(np.isin(inputs.owners, drift.inputs))
+            numbers = [number for i in own if (number := inputs.numbers[i])]
+            if numbers:
+                fill = partial(_bridged, numbers, patterns[:, own], replaced[..., own])
+                versions[..., own], rise = relevelled(numbers, x[:, own], fill)
+                versions[..., place] += rise / drift.scale
+        return versions
+
+
+def beyond_edges(inputs: Inputs, x: Array) -> list[Array]:
+    """Return how far each cell lies below its edges and then above, as `Trend` takes it."""
+    seen = inputs.clip(x)
+    distances = decompress(x.astype(np.float64)) - decompress(seen.astype(np.float64))
+    distances = np.clip(distances, -_MOST_DISTANCE, _MOST_DISTANCE).astype(x.dtype)
+    return [np.hstack([np.fmin(each, 0), np.fmax(each, 0)]) for each in (x - seen, distances)]
 
 
 class Trend(NamedTuple):
@@ -94,10 +163,10 @@ def _secants(member: Member, rows: Array, column: int, edges: Array) -> tuple[Ar
 class Trends:
     """A member with predicted scales, and its trends. Each is measured when first needed."""
 
-    def __init__(self, member: Member, inputs: Inputs) -> None:
+    def __init__(self, member: Member, inputs: Inputs, stand_ins: StandIns) -> None:
         self.member = with_predicted_scales(member)
         self._edges = inputs.edges
-        self._rows = inputs.clip(np.nan_to_num(stand_ins(inputs)))
+        self._rows = inputs.clip(np.nan_to_num(stand_ins.rows(inputs)))
         self._measured: dict[int, tuple[Array, Array]] = {}
 
     def _measure(self, column: int) -> tuple[Array, Array]:
