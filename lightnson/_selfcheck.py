@@ -69,7 +69,6 @@ def _random_member(kernel: str, dtype: str, on_grid: bool, mixed: bool) -> Membe
         parent_gain=0.25,
         residual_parents=False,
         dropout=0.1,
-        input_noise=0.1,
         channels=4 * on_grid,
         dilations=(1,),
     )

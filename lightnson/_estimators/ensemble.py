@@ -19,6 +19,7 @@ from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Backend
 
 from .guard import (
+    LEARNED,
     MOST_PLAIN,
     N_SHARES,
     UNFAMILIAR,
@@ -97,10 +98,10 @@ class Ensemble(Provider):
     def warn_of_unfamiliar(self, table: Table, x: Array) -> None:
         """Warn of what training never saw in a table, whose rows of a query are x."""
         n_columns = len(self.inputs.n_levels)
-        unlearned = self.guard.unlearned.tolist() if self.guard else []
+        unusual = np.flatnonzero(self.guard.gap_states < LEARNED).tolist() if self.guard else []
         if old := self.stand_ins:
-            unlearned = [j for j, fills in enumerate(old.fills) if old.doubts[j][-1] or not fills]
-        warn_of_unfamiliar(self.inputs, table, x[:, :n_columns], self._are_far(x), unlearned)
+            unusual = [j for j, fills in enumerate(old.fills) if old.doubts[j][-1] or not fills]
+        warn_of_unfamiliar(self.inputs, table, x[:, :n_columns], self._are_far(x), unusual)
 
 
 def _level_slopes(member: Member, model: Ensemble) -> Array:

@@ -28,7 +28,7 @@ MOST_PLAIN = 0.97  # the members keep the rest, which bounds the cost of a false
 UNFAMILIAR = 2.0  # the width from which a row is marked
 # A few ordinary rows are marked too, so a warning needs this share of the rows.
 _WARNED_SHARE = 0.1
-# A level may have trained in no row, or in so few that a linear start takes them for outliers.
+# Training may have seen a level or a gap hardly at all, or too seldom for a network.
 UNLEARNED, THIN, LEARNED = range(3)
 _THIN_WIDTH = 1.5
 # Beyond an input's range, the deviation grows by this share of what its effect would add if it
@@ -46,7 +46,7 @@ class Reading(NamedTuple):
 
     x: Array  # (n, C) compact inputs
     distance: Array  # the width that the values of its inputs call for
-    width: Array  # that, or more for the gaps that the members have learned
+    width: Array  # that, or more for gaps and levels that are thin
     plain_width: Array  # that, or more for any other gaps
 
     @classmethod
@@ -64,8 +64,8 @@ class Guard:
     process: Process
     plain: Member  # one kernel round the process's mean
     for_gaps: Member  # it trained with inputs hidden at random
-    unlearned: Array  # the compact columns whose gaps the other members saw too seldom
-    level_states: Array  # for each level's view: UNLEARNED, THIN or LEARNED
+    gap_states: Array  # for each compact column: UNLEARNED, THIN or LEARNED
+    level_states: Array  # the same for each level's view
     level_variances: Array  # (drifts,) of each series' levels, over the plain member's variance
 
     @cached_property
@@ -76,7 +76,7 @@ class Guard:
         return _TREND_DOUBT**2 * self.process.effects(*edges) / np.maximum(ranges, 1) ** 2
 
     def _unlearned_gaps(self, x: Array) -> Array:
-        return gaps_in(x, self.inputs.n_levels) & np.isin(np.arange(x.shape[1]), self.unlearned)
+        return gaps_in(x, self.inputs.n_levels) & (self.gap_states == UNLEARNED)
 
     def _has_level(self, x: Array, state: int) -> Array:
         """Return which cells of compact inputs hold a level in this state."""
@@ -96,7 +96,7 @@ class Guard:
         views = process.views.apply(far)
         # An unknown cell must not make a new combination.
         filled = process.with_nearest_views(views.copy(), unlearned[:, process.views.columns])
-        usual, usual_with_gaps = process.usual
+        (usual,) = process.usual
 
         beyond = np.nan_to_num(decompress(x) - decompress(near))
         within = process.variance(filled) / usual
@@ -108,10 +108,12 @@ class Guard:
         distance = np.maximum(within + trends, 1) + added
 
         gaps = gaps_in(x, inputs.n_levels) & ~unlearned
-        with_gaps = (distance * usual + gaps @ process.covariance.gap_noise) / usual_with_gaps
+        gap_noise = process.covariance.gap_noise / usual
+        with_gaps = distance + gaps @ (gap_noise * (self.gap_states == THIN))
         is_thin = self._has_level(x, THIN).any(axis=1)
-        width = np.max([distance, with_gaps, is_thin * _THIN_WIDTH**2], axis=0)
-        hidden = unlearned @ (self._trend_variances + 1e-3) / usual
+        width = np.maximum(with_gaps, is_thin * _THIN_WIDTH**2)
+        hidden = unlearned @ self._trend_variances / usual
+        hidden += gaps @ (gap_noise * (self.gap_states == LEARNED))
         # The covariance was learned near the data, and may promise too much far from it.
         untested = within * (np.clip(np.sqrt(within), 1, _MOST_UNTESTED) - 1)
         widths = np.minimum(np.sqrt([distance, width, width + hidden + untested]), _MOST_WIDTH)
@@ -150,7 +152,7 @@ def has_new_level(inputs: Inputs, x: Array) -> Array:
 
 
 def warn_of_unfamiliar(
-    inputs: Inputs, table: Table, x: Array, marked: Array, unlearned: list[int]
+    inputs: Inputs, table: Table, x: Array, marked: Array, unusual: list[int]
 ) -> None:
     """Warn of what training never saw in a table.
 
@@ -159,20 +161,20 @@ def warn_of_unfamiliar(
         table: Its columns.
         x: Its compact inputs.
         marked: Which rows lie far from the data.
-        unlearned: The compact columns whose gaps and new levels are out of the ordinary.
+        unusual: The compact columns whose gaps and new levels are out of the ordinary.
     """
     is_new = has_new_level(inputs, x)
     is_far = inputs.are_far(x)
     missing = []
     outside = [table.labels[j] for j, rows in inputs.changed(table).items() if rows.any()]
     for j, place in inputs.first_places.items():
-        if place in unlearned and is_new[:, place].any():
+        if place in unusual and is_new[:, place].any():
             names = distinct_keys(table.columns[j][is_new[:, place]])[0]
             warn(
                 f"{table.column_label(j)} has levels that fit never saw: {listed(names)}. Those "
                 "rows are answered as if it were unknown. Posterior.extrapolated marks them"
             )
-        elif place in unlearned and inputs.columns[j].complete and np.isnan(x[:, place]).any():
+        elif place in unusual and inputs.columns[j].complete and np.isnan(x[:, place]).any():
             missing.append(table.labels[j])
         if is_far[:, place].any():
             outside.append(table.labels[j])

@@ -22,7 +22,6 @@ class Recipe(HeadSettings):
     channels: int = 0  # of the convolutions over the input grid; 0 for none
     dilations: tuple[int, ...] = ()  # one for each of their residual layers
     dropout: float = 0.0
-    input_noise: float = 0.0
     learning_rate: float = 0.012
     bias_rate: float = 4.0  # a factor on that rate, for the parameters' constant parts
     weight_decay: float = 0.1

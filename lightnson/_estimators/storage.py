@@ -134,11 +134,11 @@ def _unpack_guard(
     """Rebuild the guard, whose arrays must fit each other and give finite answers."""
     n_columns = len(inputs.n_levels)
     n_targets = first_anchors(outputs.domains)[-1]
-    ends = dict.fromkeys(("valued", "ranked", "flagged", "matched", "unlearned"), n_columns)
+    ends = dict.fromkeys(("valued", "ranked", "flagged", "matched"), n_columns)
     n_views = sum(arrays[name].size for name in Views._fields[:4])
     whole = {}
     for name, end in (
-        ends | {"codes": limits.WEIGHT, "angles": n_targets - 1, "level_states": 3}
+        ends | {"codes": limits.WEIGHT, "angles": n_targets - 1, "level_states": 3, "gap_states": 3}
     ).items():
         whole[name] = array = arrays.pop(name)
         sound = array.dtype == np.int64 and array.ndim == 1 and ((array >= 0) & (array < end)).all()
@@ -154,12 +154,15 @@ def _unpack_guard(
         "level_variances": (len(inputs.drifts),),
     }
     positive = {"scales": (3, n_views), "variances": (3,), "gap_noise": (n_columns,)}
-    positive |= {"landmark_noise": (n_landmarks,), "usual": (2,)}
+    positive |= {"landmark_noise": (n_landmarks,), "usual": (1,)}
     found = checked_arrays(arrays, shapes | positive, np.float64)
     require(all((found[name] > 0).all() for name in positive), "a variance is not positive")
     moderate = all(np.abs(array).max(initial=0) <= limits.WEIGHT for array in found.values())
     n_levels = {len(whole[name]) for name in ("matched", "codes", "level_states")}
-    require(moderate and len(n_levels) == 1, "its process is malformed")
+    require(
+        moderate and len(n_levels) == 1 and len(whole["gap_states"]) == n_columns,
+        "its process is malformed",
+    )
     require(0 < n_landmarks <= MOST_LANDMARKS, "its process has no landmarks, or too many")
     found |= whole | {name: found[name].astype(np.float32) for name in ("points", "landmarks")}
     views = Views(*(found[name] for name in Views._fields))

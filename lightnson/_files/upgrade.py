@@ -113,7 +113,7 @@ def _from_version_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         stand_ins["fills"] += fills
         stand_ins["doubts"] += [doubts] * len(fills)
     for entry in header["members"]:
-        del entry["recipe"]["bins"]  # its features hold the ramps
+        del entry["recipe"]["bins"], entry["recipe"]["input_noise"]  # no answer needs them
         entry["recipe"] |= {"start": "linear", "least_relevance": 0.0}
     return header | {"stand_ins": stand_ins, "guards": []}, arrays
 

@@ -121,7 +121,6 @@ class Draw(NamedTuple):
     first_row: int  # the batch's place in `Feed.order`
     n_rows: int
     mask_start: int  # in `Feed.masks`
-    noise_start: int  # in `Feed.noise`
 
 
 class Feed(NamedTuple):
@@ -130,8 +129,7 @@ class Feed(NamedTuple):
     block: Batch  # the rows that batches are taken from
     order: Array  # (rows,) int64: their shuffled order
     masks: Array  # a pool of dropout factors, or empty
-    noise: Array  # a pool of noise for the features, or empty
-    draws: Array  # (steps, 4) a `Draw` for each step
+    draws: Array  # (steps, 3) a `Draw` for each step
     steps: Array  # (steps, 5) a `Step` for each
     log: Array  # (steps, 2) each one's weighted log density, and its gradient's squared length
     cursor: Array  # (1,) int64: the number of the next step
@@ -233,8 +231,6 @@ class Backend(ABC):
         feed.block.y.take(rows, axis=1, out=y, mode="clip")
         feed.block.weights.take(rows, out=weights, mode="clip")
         weights[draw.n_rows :] = 0
-        if feed.noise.size:
-            features += feed.noise[draw.noise_start :][: features.size].reshape(features.shape)
         out.masks[:] = feed.masks[draw.mask_start :][: out.masks.size]
         out.step[:] = feed.steps[number]
 

@@ -29,11 +29,6 @@ def dropout_pool(rate: float, size: int, dtype: Array, rng: "np.random.Generator
     return (kept / (1 - rate)).astype(dtype)
 
 
-def noise_pool(scale: float, size: int, dtype: Array, rng: "np.random.Generator") -> Array:
-    """Return Gaussian noise, enough for `size` entries from any start."""
-    return rng.normal(0, scale, size + N_STARTS).astype(dtype)
-
-
 class Masks:
     """The dropout masks of one step, which the layers take in turn from one flat array."""
 

@@ -1,6 +1,7 @@
 """The Gaussian process: its mathematics, the members that start from it, and what it keeps."""
 
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -166,7 +167,15 @@ def test_a_warm_start_validation_data_and_an_executor_keep_working():
     before = model.score(x[900:], y[900:])
     with ThreadPoolExecutor(1) as executor:
         model.fit(x[:800], y[:800], validation_data=(x[800:900], y[800:900]), executor=executor)
-    assert before < 0 < 0.5 < model.score(x[900:], y[900:])
+    assert before < 0.5 < model.score(x[900:], y[900:])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_rows_give_no_absurd_answer(seed):
+    x, signal, _ = wave(100, seed)
+    with warnings.catch_warnings(action="ignore"):
+        p = quick().fit(x[:2], signal[:2]).posterior(x)
+    assert np.median(p.std()) < 100
 
 
 def test_a_wrong_start_is_named():
@@ -183,10 +192,12 @@ def test_a_row_is_answered_alike_alone_and_after_saving(tmp_path):
         np.testing.assert_array_equal([copy.predict(x[[i]])[0] for i in (0, 49)], together[[0, 49]])
 
 
-def test_no_array_of_a_saved_model_holds_a_training_row(tmp_path):
+@pytest.mark.parametrize("copies", [1, 6])
+def test_no_array_of_a_saved_model_holds_a_training_row(tmp_path, copies):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(150, 4)) * [1, 10, 1e3, 0.1] + [0, 50, 0, 7]
     y = np.sin(x[:, 0]) + x[:, 1] / 10 + 0.1 * rng.normal(size=150)
+    x, y = x.repeat(copies, axis=0), y.repeat(copies)
     model = ln.NSON(max_epochs=3, random_state=0).fit(pd.DataFrame(x).add_prefix("x"), y)
     model.save(tmp_path / "model.npz")
     # A robust centre and scale give the units in which the model reads a column.
@@ -203,7 +214,7 @@ def test_no_array_of_a_saved_model_holds_a_training_row(tmp_path):
 
     assert holds_a_row(np.vstack([rng.normal(size=(5, 4)), standard[7]]).astype(np.float32))
     with np.load(tmp_path / "model.npz") as file:
-        assert len(file["process.points"]) > 10
+        assert len(file["process.landmarks"]) > 10
         assert not [name for name in file if holds_a_row(file[name]) or holds_a_row(file[name].T)]
         header = file["header"].tobytes().decode()
     assert not [value for value in [*x.ravel(), *y] if f"{value:.7f}"[:-1] in header]

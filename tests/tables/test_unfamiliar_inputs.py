@@ -84,6 +84,14 @@ def test_new_levels_are_ordinary_where_rare_ones_abound():
     assert p.extrapolated.all()
 
 
+@pytest.mark.parametrize("n_rare", [30, 60])
+def test_new_levels_are_covered_where_some_were_seen_once(n_rare):
+    effects = 4 * np.random.default_rng(1).normal(size=n_rare + 400)
+    model = fit_shops([f"r{i}" for i in range(n_rare)], effects[:n_rare])
+    with pytest.warns(UserWarning, match="levels that fit never saw"):
+        assert coverage(model, pd.DataFrame({"shop": ["new"] * 400}), effects[n_rare:]) > 0.8
+
+
 def steep(n, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(n, 2))
@@ -91,7 +99,7 @@ def steep(n, seed):
 
 
 @pytest.mark.parametrize("as_dates", [False, True])
-@pytest.mark.parametrize("n_gaps", [1, 3, 15])
+@pytest.mark.parametrize("n_gaps", [1, 3, 15, 60, 90])
 def test_a_rare_gap_is_as_wide_as_a_new_one(n_gaps, as_dates):
     def with_gaps(x, count):
         first = np.where(np.arange(len(x)) < count, np.nan, x[:, 0])

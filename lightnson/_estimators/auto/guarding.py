@@ -29,7 +29,8 @@ from lightnson.nn._features import plan_features
 _MOST_ROWS = 20_000  # for the member that learns gaps
 _PERIODS = 20  # rows in time order are left out in so many stretches
 
-_ROWS_TO_LEARN_A_GAP = 25
+# From so many rows the process knows a number's gaps, and from so many a network does.
+_ROWS_OF_GAPS = 25, 100
 _HIDDEN_ROWS = 4_000  # a smaller table is repeated, with other cells hidden each time
 _MOST_COPIES = 10
 _WORK_FOR_GAPS = 0.4  # as a share of an ordinary member's
@@ -88,15 +89,8 @@ def _hidden(rows: Rows, block: RowBlock, copies: int, rng: "np.random.Generator"
         places = np.flatnonzero(np.isin(inputs.owners, drift.inputs))
         x[:, places], rise = relevelled([inputs.numbers[i] for i in places], x[:, places])
         block.y[drift.outputs] -= rise
-    return Rows(
-        inputs,
-        rows.outputs,
-        block._replace(x=x, numbers=np.arange(len(x))),
-        rows.wild_limits,
-        rows.dtype,
-        len(x),
-        censored=rows.censored,
-    )
+    block = block._replace(x=x, numbers=np.arange(len(x)))
+    return replace(rows, source=block, n_rows=len(x), run=1, groups=None)
 
 
 def job_for_gaps(
@@ -140,6 +134,9 @@ def build_guard(
     recipe = Recipe(
         start="kernel", hidden=(1,), n_kernels=1, kernel="logistic", bandwidth_form=form
     )
+    whole = ~gaps_in(sample.x[:, : len(inputs.n_levels)], inputs.n_levels).any(axis=1)
+    if whole.sum() >= _ROWS_OF_GAPS[0]:  # a gap's noise is added to the width later
+        sample = Sample(*(part[whole] for part in sample))
     nothing = plan_features(sample.x, [])
     plain = start_member(
         recipe, for_gaps.structure, nothing, sample, rows.outputs, rows.dtype, rng, covering=True
@@ -147,14 +144,15 @@ def build_guard(
 
     block = rows.unanchored().load_first(rng.permutation(runs), sample_size(rows.n_columns))
     n_gaps = np.minimum(block.weights, 1) @ gaps_in(block.x, inputs.n_levels)
-    n_gaps = n_gaps[: len(inputs.owners)] * [not inputs.columns[j].complete for j in inputs.owners]
-    unlearned = np.flatnonzero(n_gaps < _ROWS_TO_LEARN_A_GAP)
+    n_gaps[: len(inputs.owners)] *= [not inputs.columns[j].complete for j in inputs.owners]
+    gap_states = np.digitize(n_gaps, _ROWS_OF_GAPS).astype(np.int64)
+    gap_states[np.greater(inputs.n_levels, 0) & (gap_states == THIN)] = UNLEARNED
     views = process.views
     n_rows = np.minimum(block.weights, 1) @ (block.x[:, views.matched] == views.codes)
     is_gap = [level is None for column in inputs.columns for level in column.levels]
     states = np.where((n_rows < MANY_ROWS) & (not rows.anchored), THIN, LEARNED)
-    states[n_rows < np.where(is_gap, _ROWS_TO_LEARN_A_GAP, 0.5)] = UNLEARNED
+    states[n_rows < np.where(is_gap, _ROWS_OF_GAPS[0], 0.5)] = UNLEARNED
     means = sample.design(nothing, rows.outputs.domains).shifts
     deviations = (sample.z - means).std(axis=0) * [c.map.scale for c in rows.outputs.columns]
     levels = [(d.scale / deviations[d.outputs].min()) ** 2 for d in inputs.drifts]
-    return Guard(inputs, process, plain, for_gaps, unlearned, states, np.array(levels))
+    return Guard(inputs, process, plain, for_gaps, gap_states, states, np.array(levels))

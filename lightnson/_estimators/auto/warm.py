@@ -24,7 +24,7 @@ from lightnson._estimators.training.validation import Fold, given_rows, hold_out
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
-from . import guarding, judging, sizes
+from . import guarding, judging, recipes, sizes
 from .measuring import shape_of, with_spans
 from .tails import with_tapers
 
@@ -153,7 +153,8 @@ def continue_ensemble(
             )
         )
     if renews_guard:
-        first = jobs[0]._replace(recipe=sizes.scheduled(jobs[0].recipe, shape, _LEAST_SHARE, {}))
+        general = recipes.candidates(shape, settings.fixed)[0][0]
+        first = jobs[0]._replace(recipe=sizes.scheduled(general, shape, _LEAST_SHARE, {}))
         jobs.append(guarding.job_for_gaps(first, own[0], held, rng))
     with progress(verbose, 100, "fit") as advance:
         outcomes = run_jobs(jobs, backend, executor, lambda done: advance(100 * done))

@@ -34,8 +34,13 @@ def cross(covariance: Covariance, rows: Scaled, points: Scaled) -> Array:
     return result
 
 
-def _blends(covariance: Covariance, views: Array, count: int, rng: "np.random.Generator") -> Array:
-    views = views[rng.permutation(len(views))[:_MOST_NEIGHBOURS]]
+def _blends(
+    covariance: Covariance, rows: Observations, count: int, rng: "np.random.Generator"
+) -> Array:
+    rows = rows.take(rng.permutation(len(rows.views))[:_MOST_NEIGHBOURS])
+    # The copies within a group count once, or a blend of them would be that row.
+    keys = rows.views @ rng.normal(size=rows.views.shape[1]) + rows.groups * np.pi
+    views = rows.views[np.sort(np.unique(keys.round(9), return_index=True)[1])]
     smooth, rough, linear = covariance.scaled(views)
     sizes = np.sqrt(covariance.variances)
     places = np.hstack([sizes[0] * smooth, sizes[1] * rough, linear])
@@ -51,7 +56,7 @@ def _blends(covariance: Covariance, views: Array, count: int, rng: "np.random.Ge
 
 
 def choose_points(
-    covariance: Covariance, views: Array, count: int, rng: "np.random.Generator"
+    covariance: Covariance, rows: Observations, count: int, rng: "np.random.Generator"
 ) -> tuple[Array, Array]:
     """Return up to so many points, and the Cholesky factor of their covariance.
 
@@ -59,7 +64,7 @@ def choose_points(
     """
     from scipy.linalg import lapack
 
-    blends = _blends(covariance, views, count, rng).astype(np.float32)
+    blends = _blends(covariance, rows, count, rng).astype(np.float32)
     scaled = covariance.scaled(blends.astype(np.float64))
     matrix = cross(covariance, scaled, scaled)
     least = max(_NEGLIGIBLE * covariance.variances[2], _JITTER * matrix.max())
@@ -111,7 +116,7 @@ def _regress(
         """Return matrix @ inv(factor).T, in the same memory."""
         return blas.dtrsm(1, factor.T, matrix.T, trans_a=True, overwrite_b=True).T
 
-    points, root = choose_points(covariance, rows.views, count, rng)
+    points, root = choose_points(covariance, rows, count, rng)
     scaled = covariance.scaled(rows.views)
     features = whitened(cross(covariance, scaled, covariance.scaled(points.astype(float))), root)
     unexplained = np.maximum(covariance.prior(scaled) - np.vecdot(features, features), 0)

@@ -23,6 +23,7 @@ MOST_LANDMARKS = 384
 # Probes are rows that have no part in the covariance or the landmarks, and so are like new ones.
 _PROBE_SHARES = 0.12, 0.3  # of a large table, and of a tiny one
 _LEAST_PROBES = 30
+_LEAST_PROBED = 15  # rows; fewer can spare none
 _MOST_PROBES = 1_000
 _STANDARD_ERRORS = 1.5  # by which their errors must exceed the others', to be believed
 # Of the ordinary rows, the first share have at most the usual variance, and the second thrice it.
@@ -93,7 +94,7 @@ class Process:
     angles: Array  # the anchors at which a cosine and a sine become a direction
     landmarks: Array  # (L, V)
     landmark_noise: Array  # (L,) as if the rows nearest to each had been observed on it
-    usual: Array  # (2,) the `variance` that few new rows exceed: without their gaps', and with
+    usual: Array  # (1,) the `variance` that few new rows exceed
 
     @cached_property
     def _scaled(self) -> list[Scaled]:
@@ -159,7 +160,9 @@ def _probes(groups: Array, rng: "np.random.Generator") -> Array:
     """Return which rows are probes, in whole groups."""
     share = min(np.clip(_LEAST_PROBES / len(groups), *_PROBE_SHARES), _MOST_PROBES / len(groups))
     n_groups = groups.max() + 1
-    return rng.permutation(n_groups)[groups] < round(share * n_groups)
+    return rng.permutation(n_groups)[groups] < round(share * n_groups) * (
+        len(groups) >= _LEAST_PROBED
+    )
 
 
 def _optimism(residuals: Array, is_probe: Array) -> float:
@@ -181,21 +184,23 @@ def _with_landmarks(
     """Place the landmarks, and measure the usual variance with the probes."""
     covariance = process.covariance
     views = rows.views[~is_probe]
-    landmarks = choose_points(covariance, views, min(len(views), 2 * most), rng)[0][:most]
+    landmarks = choose_points(covariance, rows.take(~is_probe), min(len(views), 2 * most), rng)[0][
+        :most
+    ]
     places = [covariance.scaled(part.astype(float)).smooth for part in (views, landmarks)]
     counts = np.bincount(distances(*places).argmin(axis=1), minlength=len(landmarks))
     floor = 1e-9 * covariance.prior(covariance.scaled(views)).max()
     noise = covariance.variances[2] / np.maximum(counts, 1) + floor
     process = replace(process, landmarks=landmarks, landmark_noise=noise)
 
-    usual = np.zeros(2)
-    for part in rows.take(is_probe), rows.take(rng.permutation(len(is_probe))[:_MOST_PROBES]):
-        if len(part.views):
-            variance = process.variance(part.views)
-            both = variance, variance + part.gaps @ covariance.gap_noise
-            most, nearly_all = np.quantile(both, _USUAL_LEVELS, axis=1)
-            usual = np.max([usual, most, nearly_all / 3], axis=0)
-    return replace(process, usual=usual)
+    some = rng.permutation(len(is_probe))[:_MOST_PROBES]
+    parts = [process.variance(rows.views[some])]
+    if is_probe.any():
+        parts.append(process.variance(rows.views[is_probe]))
+    else:  # nothing tells how well it knows a new row
+        parts.append(parts[0] + covariance.prior(covariance.scaled(rows.views[some])))
+    most, nearly_all = np.max([np.quantile(part, _USUAL_LEVELS) for part in parts], axis=0)
+    return replace(process, usual=np.array([max(most, nearly_all / 3)]))
 
 
 def fit_process(

@@ -18,7 +18,7 @@ from lightnson._inference.components import Component, fill, leaves, random_nois
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Batch, Draw, Feed, Step, StepInputs
-from lightnson.nn._layers import N_STARTS, Masks, dropout_pool, noise_pool
+from lightnson.nn._layers import N_STARTS, Masks, dropout_pool
 from lightnson.nn._optimizer import FlatAdamW
 
 from .rows import RowBlock, Rows, shuffle
@@ -47,7 +47,7 @@ class Steps:
         optimizer: Its optimizer.
         block: The buffer that holds the rows. The caller fills it.
         batch_size: The rows in a step.
-        rng: Draws the masks and the noise.
+        rng: Draws the masks.
     """
 
     def __init__(
@@ -66,18 +66,15 @@ class Steps:
         recipe = member.recipe
         dtype = member.layout.dtype
 
-        masks = noise = np.empty(0, dtype)
+        masks = np.empty(0, dtype)
         n_masks = batch_size * member.encoder.n_masked if recipe.dropout else 0
         if n_masks:
             masks = dropout_pool(recipe.dropout, n_masks, dtype, rng)
-        if recipe.input_noise:
-            noise = noise_pool(recipe.input_noise, batch_size * member.features.size, dtype, rng)
         most_steps = self.count(len(block.weights))
         self._feed = feed = Feed(
             block=block,
             order=backend.empty((len(block.weights),), np.int64),
             masks=backend.to_device(masks),
-            noise=backend.to_device(noise),
             draws=backend.empty((most_steps, len(Draw._fields)), np.int64),
             steps=backend.empty((most_steps, len(Step._fields)), np.float64),
             log=backend.full((most_steps, 2), 0, dtype),
@@ -113,7 +110,7 @@ class Steps:
         n_rows = len(order)
         first_rows = np.arange(0, n_rows, self._batch_size)
         sizes = np.minimum(n_rows - first_rows, self._batch_size)
-        starts = self._rng.integers(N_STARTS, size=(len(rates), 2))  # of the masks, and the noise
+        starts = self._rng.integers(N_STARTS, size=len(rates))  # of the masks
         self._backend.write(order, feed.order)
         self._backend.write(np.column_stack([first_rows, sizes, starts]), feed.draws)
         self._backend.write(self._optimizer.plan(rates), feed.steps)

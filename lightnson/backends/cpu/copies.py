@@ -16,17 +16,13 @@ def begin_step(part: Part, feed: Feed, out: StepInputs) -> None:
     first_row = feed.draws[number, 0]
     n_rows = feed.draws[number, 1]
     mask_start = feed.draws[number, 2]
-    noise_start = feed.draws[number, 3]
     features, y, weights = out.batch
     n_features = features.shape[1]
     start, stop = span(part, len(weights), WIDTH)
     for i in range(start, stop):
         row = feed.order[first_row + i % n_rows]
         for lane in range(0, n_features, WIDTH):
-            values = load(feed.block.features, (row, lane))
-            if len(feed.noise):
-                values += load(feed.noise, noise_start + i * n_features + lane)
-            store(features, (i, lane), values)
+            store(features, (i, lane), load(feed.block.features, (row, lane)))
         for j in range(len(y)):
             y[j, i] = item(feed.block.y, (j, row))
         weights[i] = feed.block.weights[row] if i < n_rows else 0

@@ -371,9 +371,8 @@ class GpuBackend(Backend):
 
     def begin_step(self, feed: Feed, out: StepInputs) -> None:
         features, y, _ = out.batch
-        noise = feed.noise if feed.noise.size else None
         arguments = [
-            *(*feed.block, len(feed.order), feed.order, feed.masks, noise),
+            *(*feed.block, len(feed.order), feed.order, feed.masks),
             *(feed.draws, feed.steps, feed.cursor),
             *(*features.shape, len(y), out.masks.size),
             *(*out.batch, out.masks, out.step),

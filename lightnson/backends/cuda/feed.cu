@@ -3,18 +3,16 @@
 // The step's number is read from the device, so one captured graph serves every step.
 
 // The block has features (capacity, F), outputs (D, capacity) and weights (capacity).
-// `noise` may be null.
 KERNEL begin_step(
     const real *features, const real *y, const real *weights, Index capacity, const Index *order,
-    const real *masks, const real *noise, const Index *draws, const double *steps,
+    const real *masks, const Index *draws, const double *steps,
     const Index *cursor, Index n, Index n_features, Index n_outputs, Index n_masks,
     real *features_out, real *y_out, real *weights_out, real *masks_out, double *step_out
 ) {
     const Index *draw = draws + DRAW_SIZE * *cursor;
     const Index *rows = order + draw[DRAW_FIRST_ROW], n_rows = draw[DRAW_N_ROWS];
     FOR_EACH(i, n * n_features) {
-        const real value = features[rows[i / n_features % n_rows] * n_features + i % n_features];
-        features_out[i] = noise ? value + noise[draw[DRAW_NOISE_START] + i] : value;
+        features_out[i] = features[rows[i / n_features % n_rows] * n_features + i % n_features];
     }
     FOR_EACH(i, n_outputs * n) y_out[i] = y[i / n * capacity + rows[i % n % n_rows]];
     FOR_EACH(i, n) weights_out[i] = i < n_rows ? weights[rows[i]] : 0;
