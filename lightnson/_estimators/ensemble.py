@@ -154,9 +154,9 @@ class _Predictor:
         n = len(x)
         x = np.concatenate([x, np.ones((-n % batch, x.shape[1]), x.dtype)])
         n_columns = len(inputs.n_levels)
-        versions = (
-            model.stand_ins.versions(inputs, x) if model.stand_ins and case else x[None].copy()
-        )
+        versions = x[None].copy()
+        if model.stand_ins and case:
+            versions = model.stand_ins.versions(inputs, x)
         versions[..., :n_columns] = inputs.clip(versions[..., :n_columns])
         placed, beyond = backend.upload([versions, beyond_edges(inputs, x) if self._trends else ()])
 

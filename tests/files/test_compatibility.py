@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import runpy
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,17 @@ def test_a_file_of_every_version_gives_its_log_densities(path, tmp_path):
         assert repr(copy) == expected["repr"]
         for name, value in expected["attributes"].items():
             assert json.loads(json.dumps(getattr(copy, name), default=np.ndarray.tolist)) == value
+
+
+@pytest.mark.parametrize("name", ["nson-1", "nson-2", "nson-series-2"])
+def test_an_older_model_answers_gaps_and_far_values_as_0_2_0_did(name, tmp_path):
+    expected = files.stored("unfamiliar-rows")[name]
+    x, y = (pd.DataFrame(expected[key]) for key in "Xy")
+    ln.load(RELEASED / f"{name}.npz").save(tmp_path / "again.npz")
+    model = ln.load(tmp_path / "again.npz")
+    with warnings.catch_warnings(action="ignore"):
+        np.testing.assert_allclose(model.log_prob(x, y), expected["log_prob"], rtol=1e-3)
+        assert model.posterior(x).extrapolated.tolist() == expected["extrapolated"]
 
 
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}/{path.stem}")

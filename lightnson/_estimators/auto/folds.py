@@ -125,11 +125,9 @@ def fit_ensemble(
         for_gaps = [guarding.job_for_gaps(jobs[0], split.held, held, rng)] if rows.process else []
         outcomes = run_jobs(jobs + for_gaps, backend, executor, lambda done: advance(100 * done))
         judging.warn_of_divergence(outcomes)
-        guard = (
-            guarding.build_guard(rows, judged, learned, outcomes.pop().member, rng)
-            if for_gaps
-            else None
-        )
+        guard = None
+        if for_gaps:
+            guard = guarding.build_guard(rows, judged, learned, outcomes.pop().member, rng)
         weights, log_factor = _judge(backend, jobs, outcomes, per_fold, rng)
 
     automatic = settings.n_members is None

@@ -27,6 +27,7 @@ from lightnson.backends.arrays import Array
 from lightnson.nn._features import plan_features
 
 _MOST_ROWS = 20_000  # for the member that learns gaps
+_PLAIN = Recipe(start="kernel", hidden=(1,), n_kernels=1, kernel="logistic")
 _PERIODS = 20  # rows in time order are left out in so many stretches
 
 # From so many rows the process knows a number's gaps, and from so many a network does.
@@ -130,10 +131,7 @@ def build_guard(
     process = rows.process
     assert process
     inputs = rows.inputs
-    form = for_gaps.recipe.bandwidth_form
-    recipe = Recipe(
-        start="kernel", hidden=(1,), n_kernels=1, kernel="logistic", bandwidth_form=form
-    )
+    recipe = replace(_PLAIN, bandwidth_form=for_gaps.recipe.bandwidth_form)
     whole = ~gaps_in(sample.x[:, : len(inputs.n_levels)], inputs.n_levels).any(axis=1)
     if whole.sum() >= _ROWS_OF_GAPS[0]:  # a gap's noise is added to the width later
         sample = Sample(*(part[whole] for part in sample))

@@ -119,14 +119,9 @@ def continue_ensemble(
     anchored = any(member.n_anchors for member in model.members)
     renews_guard = bool(rows.inputs.columns) and not too_few
     if renews_guard:
-        rows, judged = guarding.with_process(
-            rows,
-            learned if settings.in_time else every,
-            settings.in_time,
-            anchored,
-            rng,
-            backend.n_threads,
-        )
+        in_time = settings.in_time
+        known = learned if in_time else every
+        rows, judged = guarding.with_process(rows, known, in_time, anchored, rng, backend.n_threads)
     elif model.guard:
         rows = replace(rows, process=model.guard.process, anchored=anchored)
     shared = hold_out(rows, common, rng) if held is None else given_rows(rows, held, rng)

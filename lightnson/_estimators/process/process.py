@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -108,14 +108,12 @@ class Process:
 
     def effects(self, low: Array, high: Array) -> Array:
         """Return the variance of the change as each compact column alone goes from low to high."""
-        steps = np.abs(
-            np.diff(self.covariance.unmixed(self.views.apply(np.array([low, high]))), axis=1)
-        )
-        smooth, rough, linear = (
-            np.bincount(self.views.columns, step[0] ** power, len(low))
-            for step, power in zip(steps, (2, 2, 1), strict=True)
-        )
-        return self.covariance.change(np.sqrt(smooth), np.sqrt(rough), linear)
+        ends = self.covariance.unmixed(self.views.apply(np.array([low, high])))
+        smooth, rough, linear = (np.abs(second - first) for first, second in ends)
+        by_column = partial(np.bincount, self.views.columns, minlength=len(low))
+        lengths = np.sqrt([by_column(smooth**2), by_column(rough**2)])
+        # A column's value and its rank move together, so their linear terms add up.
+        return self.covariance.change(lengths[0], lengths[1], by_column(linear))
 
     def relevances(self, x: Array) -> Array:
         """Return how much each compact column matters in rows like x, as a share of the most."""
@@ -160,9 +158,8 @@ def _probes(groups: Array, rng: "np.random.Generator") -> Array:
     """Return which rows are probes, in whole groups."""
     share = min(np.clip(_LEAST_PROBES / len(groups), *_PROBE_SHARES), _MOST_PROBES / len(groups))
     n_groups = groups.max() + 1
-    return rng.permutation(n_groups)[groups] < round(share * n_groups) * (
-        len(groups) >= _LEAST_PROBED
-    )
+    n_probed = round(share * n_groups) if len(groups) >= _LEAST_PROBED else 0
+    return rng.permutation(n_groups)[groups] < n_probed
 
 
 def _optimism(residuals: Array, is_probe: Array) -> float:
@@ -183,10 +180,10 @@ def _with_landmarks(
 ) -> Process:
     """Place the landmarks, and measure the usual variance with the probes."""
     covariance = process.covariance
-    views = rows.views[~is_probe]
-    landmarks = choose_points(covariance, rows.take(~is_probe), min(len(views), 2 * most), rng)[0][
-        :most
-    ]
+    others = rows.take(~is_probe)
+    views = others.views
+    candidates, _ = choose_points(covariance, others, min(len(views), 2 * most), rng)
+    landmarks = candidates[:most]
     places = [covariance.scaled(part.astype(float)).smooth for part in (views, landmarks)]
     counts = np.bincount(distances(*places).argmin(axis=1), minlength=len(landmarks))
     floor = 1e-9 * covariance.prior(covariance.scaled(views)).max()
@@ -199,8 +196,8 @@ def _with_landmarks(
         parts.append(process.variance(rows.views[is_probe]))
     else:  # nothing tells how well it knows a new row
         parts.append(parts[0] + covariance.prior(covariance.scaled(rows.views[some])))
-    most, nearly_all = np.max([np.quantile(part, _USUAL_LEVELS) for part in parts], axis=0)
-    return replace(process, usual=np.array([max(most, nearly_all / 3)]))
+    often, nearly_always = np.max([np.quantile(part, _USUAL_LEVELS) for part in parts], axis=0)
+    return replace(process, usual=np.array([max(often, nearly_always / 3)]))
 
 
 def fit_process(
@@ -223,20 +220,18 @@ def fit_process(
     centres = raw.mean(axis=0)
     scales = raw.std(axis=0) + 1e-12
     groups = np.unique(groups, return_inverse=True)[1]
-    rows = Observations(
-        views.apply(x), gaps_in(x, n_levels), (raw - centres) / scales, groups, np.ones(len(x))
-    )
+    targets = (raw - centres) / scales
+    rows = Observations(views.apply(x), gaps_in(x, n_levels), targets, groups, np.ones(len(x)))
     n_views = max(len(views.columns), 1)
     batches = [min(size, int(math.sqrt(_BATCH_WORK / n_views))) for size in effort.batches]
     affordable = _MOST_POINT_CELLS // n_views + 1
+    within_work = int(math.sqrt(effort.point_work / len(x)))
+    count = min(within_work, effort.points_per_row * len(x), affordable)
     with threads.serial_blas():
         is_probe = _probes(groups, rng)
         covariance, shared = learn_covariance(rows, ~is_probe, views.owners, batches, rng)
         noise = covariance.noise(rows.gaps) * rows.factors + shared * np.bincount(groups)[groups]
-        covariance.variances[2] += shared
-        count = min(
-            int(math.sqrt(effort.point_work / len(x))), effort.points_per_row * len(x), affordable
-        )
+        covariance.variances[2] += shared  # a new row is of a new group
         fit = regress(covariance, rows, noise, count, rng)
         residuals = rows.targets - fit.left_out
         residuals[~is_probe] *= _optimism(residuals, is_probe)
