@@ -85,9 +85,9 @@ class Views(NamedTuple):
         return np.nan_to_num(np.column_stack(parts))
 
 
-def distances(a: Array, b: Array) -> Array:
+def distances(a: Array, b: Array, out: Array | None = None) -> Array:
     """Return the Euclidean distance between each row of a and each of b."""
-    squares = (-2 * a) @ b.T
+    squares = np.matmul(-2 * a, b.T, out=out)
     squares += np.vecdot(a, a)[:, None]
     squares += np.vecdot(b, b)
     return np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
@@ -127,11 +127,15 @@ class Covariance(NamedTuple):
 
     def between(self, a: Scaled, b: Scaled) -> Array:
         """Return the covariance of the function's values, for each row of a and each of b."""
-        smooth = distances(_ROOT_3 * a.smooth, _ROOT_3 * b.smooth)
-        total = np.exp(math.log(self.variances[0]) - smooth)
-        total *= smooth + 1
-        total += np.exp(math.log(self.variances[1]) - distances(a.rough, b.rough))
-        total += a.linear @ b.linear.T
+        # Two arrays serve all the steps, since allocating takes as long as the arithmetic.
+        term = distances(_ROOT_3 * a.smooth, _ROOT_3 * b.smooth)
+        total = math.log(self.variances[0]) - term
+        np.exp(total, out=total)
+        term += 1
+        total *= term
+        np.subtract(math.log(self.variances[1]), distances(a.rough, b.rough, term), out=term)
+        total += np.exp(term, out=term)
+        total += np.matmul(a.linear, b.linear.T, out=term)
         total += 1
         return total
 
