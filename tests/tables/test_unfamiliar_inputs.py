@@ -99,7 +99,7 @@ def steep(n, seed):
 
 
 @pytest.mark.parametrize("as_dates", [False, True])
-@pytest.mark.parametrize("n_gaps", [1, 3, 15, 60, 90])
+@pytest.mark.parametrize("n_gaps", [1, 3, 15])
 def test_a_rare_gap_is_as_wide_as_a_new_one(n_gaps, as_dates):
     def with_gaps(x, count):
         first = np.where(np.arange(len(x)) < count, np.nan, x[:, 0])
@@ -112,6 +112,16 @@ def test_a_rare_gap_is_as_wide_as_a_new_one(n_gaps, as_dates):
     x, y = steep(400, 1)
     assert coverage(model, with_gaps(x, 400), y) > 0.84
     assert model.posterior(with_gaps(x[:20], 20)).std().mean() == pytest.approx(5.1, rel=0.2)
+
+
+@pytest.mark.parametrize("n_gaps", [40, 90])
+def test_a_gap_in_some_dozens_of_rows_is_covered(n_gaps):
+    def covered(seed):  # so few rows tell the gap's spread only to a tenth
+        (x, y), (x_new, y_new) = steep(700, seed), steep(400, 9)
+        x[:n_gaps, 0] = x_new[:, 0] = np.nan
+        return coverage(quick().fit(x, y), x_new, y_new)
+
+    assert np.mean([covered(seed) for seed in range(4)]) == pytest.approx(0.9, abs=0.05)
 
 
 def test_a_gap_counts_as_information_where_its_rows_show_it():

@@ -145,12 +145,13 @@ def build_guard(
     n_gaps[: len(inputs.owners)] *= [not inputs.columns[j].complete for j in inputs.owners]
     gap_states = np.digitize(n_gaps, _ROWS_OF_GAPS).astype(np.int64)
     gap_states[np.greater(inputs.n_levels, 0) & (gap_states == THIN)] = UNLEARNED
-    views = process.views
-    n_rows = np.minimum(block.weights, 1) @ (block.x[:, views.matched] == views.codes)
+    counts = np.minimum(block.weights, 1)
+    levels = zip(process.views.matched, process.views.codes, strict=True)
+    n_rows = np.array([counts @ (block.x[:, place] == code) for place, code in levels])
     is_gap = [level is None for column in inputs.columns for level in column.levels]
     states = np.where((n_rows < MANY_ROWS) & (not rows.anchored), THIN, LEARNED)
     states[n_rows < np.where(is_gap, _ROWS_OF_GAPS[0], 0.5)] = UNLEARNED
     means = sample.design(nothing, rows.outputs.domains).shifts
     deviations = (sample.z - means).std(axis=0) * [c.map.scale for c in rows.outputs.columns]
-    levels = [(d.scale / deviations[d.outputs].min()) ** 2 for d in inputs.drifts]
-    return Guard(inputs, process, plain, for_gaps, gap_states, states, np.array(levels))
+    variances = [(d.scale / deviations[d.outputs].min()) ** 2 for d in inputs.drifts]
+    return Guard(inputs, process, plain, for_gaps, gap_states, states, np.array(variances))
