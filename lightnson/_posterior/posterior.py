@@ -85,7 +85,7 @@ class Posterior:
 
     @property
     def extrapolated(self) -> NDArray[np.bool_]:
-        """For each row, whether an input lies far outside what `fit` saw, or is a new level."""
+        """For each row, whether it is unlike the rows that `fit` saw, or has a new level."""
         return self._query.model.extrapolated(self._query.x)
 
     @property
