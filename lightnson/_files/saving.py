@@ -1,5 +1,6 @@
 """What the estimators share: a fitted model that is saved, pickled and loaded in one way."""
 
+import datetime
 import json
 import numbers
 from collections.abc import Mapping
@@ -87,6 +88,14 @@ def pack_setting(value: Any) -> Any:
         return {"tuple": [pack_setting(item) for item in value]}
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return None  # its state has moved on, so it would not repeat the fit
+    if isinstance(value, np.datetime64):
+        return {"datetime64": str(value)}
+    if isinstance(value, datetime.datetime):
+        return {"datetime": value.isoformat()}
+    if isinstance(value, datetime.date):
+        return {"date": value.isoformat()}
+    if isinstance(value, datetime.time):
+        return {"time": value.isoformat()}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, str | int | float | None):
@@ -109,6 +118,14 @@ def unpack_setting(value: Any) -> Any:
             return {key: unpack_setting(item) for key, item in items}
         case {"tuple": items}:
             return tuple(unpack_setting(item) for item in items)
+        case {"datetime64": str(text)}:
+            return np.datetime64(text)
+        case {"datetime": str(text)}:
+            return datetime.datetime.fromisoformat(text)
+        case {"date": str(text)}:
+            return datetime.date.fromisoformat(text)
+        case {"time": str(text)}:
+            return datetime.time.fromisoformat(text)
         case list():
             return [unpack_setting(item) for item in value]
     return value

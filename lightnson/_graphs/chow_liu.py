@@ -9,7 +9,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.limits import refuse_large
 from lightnson._outputs.category import class_scores
-from lightnson._tables.labels import Coder, find_labels
+from lightnson._tables.labels import Coder, date_types, find_labels
 from lightnson._tables.reading import read_outputs
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
@@ -221,7 +221,7 @@ def learn_graph(y: Any, *, max_parents: int = 1) -> Graph:
         raise ValueError(f"learn_graph needs at least 2 rows of y, got {table.n_rows}")
     stride = math.ceil(table.n_rows / _MOST_ROWS)
     labels = [find_labels(table, j, declared=False) for j in range(len(table.columns))]
-    coder = Coder(labels)
+    coder = Coder(labels, dates=date_types(table, labels))
     values = coder(table).exact_numbers(slice(None, None, stride))
     categories = {j: found for j, found in enumerate(labels) if found}
     codes = values.copy() if categories else values

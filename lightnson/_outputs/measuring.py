@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightnson._base.checks import listed, warn
+from lightnson._tables.labels import date_types
 from lightnson._tables.scaling import bulk_reach, location_and_scale
 from lightnson._tables.table import Table, are_whole
 from lightnson.backends.arrays import Array
@@ -15,7 +16,8 @@ from lightnson.backends.families import FAMILIES
 from .angle import measure_angle
 from .base import FLOOR, Declared
 from .category import measure_category
-from .discrete import measure_discrete, needs_cells, rating, refuse_as_discrete
+from .dates import with_calendar
+from .discrete import DiscreteOutput, measure_discrete, needs_cells, rating, refuse_as_discrete
 from .lattice import Tally, find_rounding
 from .outputs import AnyOutput, Outputs
 from .point_mass import (
@@ -60,9 +62,8 @@ def exactly_related(z: Array) -> list[list[int]]:
 
 def _inferred(
     values: Array, reach: Array, exact: Tally, declared: Declared, drifts: bool
-) -> AnyOutput:
+) -> RealOutput | DiscreteOutput:
     """Decide an output's kind. Cells and masses cannot move, so a series that `drifts` has none."""
-    allowed = tuple(end if math.isfinite(end) else None for end in declared.interval)
     ends = (
         found_ends(values, reach) if not declared.bounds and reach[0] < reach[1] else (None, None)
     )
@@ -71,7 +72,7 @@ def _inferred(
         # Counts that are known only to be small are still not negative.
         discrete = measure_discrete(np.array([values.min(), reach[1]]), exact, declared, ends[1])
         if discrete and needs_cells(discrete, exact):
-            return replace(discrete, allowed=allowed)
+            return discrete
         masses = find_masses(exact, declared, rounded=discrete is not None)
         found = measure_point_mass(values, reach, exact, masses, declared)
     if found is None:
@@ -81,7 +82,7 @@ def _inferred(
     if drifts:  # it may go anywhere, unless it has rested on zero, or is a count that has been zero
         rested = reach[0] == 0 and (are_whole(values) or exact.common[0])
         ends = 0.0 if rested else None, None
-    return replace(found if declared.bounds else with_ends(found, ends), allowed=allowed)
+    return found if declared.bounds else with_ends(found, ends)
 
 
 def _declared(label: str, values: Array, exact: Tally, declared: Declared) -> AnyOutput:
@@ -140,6 +141,7 @@ def fit_outputs(
     values = np.clip(y.numbers(), low, high)
     exact = np.clip(y.exact_numbers(), low, high)
     categories = [j for j, entry in enumerate(declared) if entry.kind == "category"]
+    dates = date_types(y, [entry.labels for entry in declared])
     columns: list[AnyOutput] = []
     for j, entry in enumerate(declared):
         if entry.labels and j in categories:
@@ -147,15 +149,20 @@ def fit_outputs(
             continue
         known = values[~np.isnan(values[:, j]), j]
         tally = Tally.of(exact[:, j], groups)
+        extent = np.append(known, y.ranges.get(j, []))
+        reach = np.array([np.nanmin(extent), np.nanmax(extent)])
+        allowed = tuple(end if math.isfinite(end) else None for end in entry.interval)
+        if own := dates[j]:
+            entry = with_calendar(entry, own, tally, reach)
         if entry.kind == "auto":
-            extent = np.append(known, y.ranges.get(j, []))
-            reach = np.array([np.nanmin(extent), np.nanmax(extent)])
-            columns.append(_inferred(known, reach, tally, entry, j in drifting))
+            found = _inferred(known, reach, tally, entry, j in drifting)
+            columns.append(replace(found, allowed=allowed))
             continue
         if not len(tally.values) and entry.kind == "discrete":  # all of its values are ranges
             tally = Tally.of(np.where(np.isinf(y.ranges[j]), np.nan, y.ranges[j]))
         columns.append(_declared(y.column_label(j), known, tally, entry))
     dtypes = [y.dtypes[j].name if j in y.dtypes else "" for j in range(len(columns))]
+    dtypes = [own.name if own else dtype for own, dtype in zip(dates, dtypes, strict=True)]
     return Outputs(_with_floors(columns, y, values), y.names, y.flat, None, y.library, dtypes)
 
 

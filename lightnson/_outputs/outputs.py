@@ -11,6 +11,7 @@ import numpy as np
 from lightnson._base.checks import Label
 from lightnson._base.cloud import Cloud
 from lightnson._tables.between import typical
+from lightnson._tables.date_types import DateType
 from lightnson._tables.grid import Cells
 from lightnson._tables.labels import Coder
 from lightnson._tables.table import Table
@@ -80,7 +81,8 @@ class Outputs:
 
     def coder(self, strict: bool = True) -> Coder:
         """Return what turns tables of these outputs into numbers."""
-        return Coder([column.labels for column in self.columns], strict)
+        dates = [DateType.named(dtype) for dtype in self.dtypes]
+        return Coder([column.labels for column in self.columns], strict, dates)
 
     def with_maps(self, **fields: Sequence[Skew | Taper | None]) -> "Outputs":
         """Return the outputs with other steps in their maps: by field, a value for each output."""

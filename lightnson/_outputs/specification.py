@@ -8,8 +8,10 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._tables.between import refuse_unordered_ranges
-from lightnson._tables.labels import Coder, find_labels, has_labels
-from lightnson._tables.table import Dtype, Table, holds_numbers
+from lightnson._tables.date_types import DATE_OBJECTS, DateType
+from lightnson._tables.labels import Coder, date_types, find_labels, has_labels, holds_quantities
+from lightnson._tables.reading import read
+from lightnson._tables.table import Dtype, Table
 from lightnson.backends.arrays import Array
 
 from .base import Declared
@@ -29,12 +31,28 @@ def _read_end(end: Any, open_end: float) -> float:
     return value * math.inf if abs(value) > _AS_GOOD_AS_INFINITE else value
 
 
-def read_bounds(bounds: Any, names: list[str]) -> list[tuple[float, float]]:
+def _without_dates(pair: Any, name: str, dates: DateType | None) -> Any:
+    """Return an output's bounds with seconds in place of any date or time."""
+    if not isinstance(pair, tuple | list | np.ndarray):
+        return pair
+    coder = Coder([None], dates=[dates])
+    return [
+        coder(read({name: end}, "bounds")).numbers().item()
+        if isinstance(end, DATE_OBJECTS)
+        else end
+        for end in pair
+    ]
+
+
+def read_bounds(
+    bounds: Any, names: list[str], dates: Sequence[DateType | None]
+) -> list[tuple[float, float]]:
     """Return (low, high) for each output, with infinity for an open end."""
     result = [(-math.inf, math.inf)] * len(names)
     for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
+        ends = _without_dates(pair, names[j], dates[j] if dates else None)
         try:
-            low, high = pair
+            low, high = ends
             low = _read_end(low, -math.inf)
             high = _read_end(high, math.inf)
         except (TypeError, ValueError):
@@ -80,7 +98,7 @@ def _with_labels(y: Table, j: int, declared: Declared) -> Declared:
     """Return what is declared of a column together with what its type says."""
     kind, bounds, step, _ = declared
     label = y.column_label(j)
-    numeric = holds_numbers(y.columns[j])
+    numeric = holds_quantities(y.columns[j])
     if kind == "discrete" and not numeric:
         if not y.dtypes.get(j, Dtype()).ordered:
             raise ValueError(
@@ -104,7 +122,7 @@ def read_specified(
     names = y.names_or("y")
     labelled = [has_labels(y, j) for j in range(len(names))]
     kinds = read_kinds(output_kinds, names, labelled)
-    intervals = read_bounds(bounds, names)
+    intervals = read_bounds(bounds, names, [y.date_type(j) for j in range(len(names))])
     bounded = _by_output("bounds", bounds or {}, names)
     steps = read_resolution(resolution, names)
     result = []
@@ -116,7 +134,8 @@ def read_specified(
             )
         result.append(_with_labels(y, j, Declared(kind, interval if j in bounded else None, step)))
     refuse_unordered_ranges({y.column_label(j): result[j].kind for j in y.ranges})
-    y = Coder([entry.labels for entry in result])(y)
+    labels = [entry.labels for entry in result]
+    y = Coder(labels, dates=date_types(y, labels))(y)
     _refuse_out_of_bounds(y, intervals)
     return y, result
 

@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lightnson._tables import frames, text
+from lightnson._tables.between import is_scalar
+from lightnson._tables.date_types import DATE_OBJECTS, DateType, to_timedelta64
 from lightnson._tables.reading import by_name
-from lightnson._tables.table import Dtype, are_whole
+from lightnson._tables.table import Dtype, Table, are_whole
 from lightnson.backends.arrays import Array
 
 from .base import Output
@@ -15,6 +17,7 @@ from .outputs import Outputs
 
 _LIBRARIES = "pandas", "polars", "pyarrow"
 _DURATIONS = "timedelta", "duration"
+_OBJECTS = str, *DATE_OBJECTS  # cells that a column of numbers cannot hold
 
 Cells: TypeAlias = Mapping[int, Any]  # by row
 
@@ -29,8 +32,22 @@ def is_categorical(dtype: str) -> bool:
     return dtype.lower().startswith(("categor", "enum", "dictionary"))
 
 
+def dtype_of_gaps(outputs: Outputs, y: Table, j: int) -> str:
+    """Return the name of the dtype in which to fill a column of y, which has no codes yet."""
+    name = y.dtypes.get(j, Dtype()).name
+    fitted = DateType.named(outputs.dtypes[j]) if outputs.dtypes else None
+    if fitted is None:
+        return name
+    given = y.date_type(j)
+    if given and given.form == fitted.form:  # the seconds count on the clock that fit saw
+        return given._replace(zone=given.zone and fitted.zone).name
+    is_array_of_numbers = name and not y.library and not y.names
+    is_empty = np.isnan(y.columns[j].astype(np.float64)).all()
+    return fitted.name if is_empty and not is_array_of_numbers else name
+
+
 def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) -> list[Any]:
-    """Return values as labels, durations, integers or floats, as far as a dtype asks for those.
+    """Return values as labels, dates, durations, integers or floats, as a dtype asks.
 
     A gap is None. Values that are no labels or integers, such as means, stay floats.
     """
@@ -38,10 +55,24 @@ def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) 
     if output.labels and as_labels and output.possible(values).all():
         labels = output.labels.values
         return [None if value != value else labels[round(value)] for value in values.tolist()]
+    if dates := DateType.named(dtype):
+        return dates.to_objects(output.rounded(values))  # the median of whole days is one too
     if name.startswith(_DURATIONS):
-        return np.round(values * 1e6).astype("timedelta64[us]").tolist()
+        return to_timedelta64(values).tolist()
     convert = int if is_integer(name) and are_whole(values) else float
     return [None if value != value else convert(value) for value in values.tolist()]
+
+
+def to_array(outputs: Outputs, j: int, draws: Array) -> Array:
+    """Return an output's draws as a new array of its labels, dates, durations or numbers."""
+    labels = outputs.columns[j].labels
+    dtype = outputs.dtypes[j] if outputs.dtypes else ""
+    if labels:
+        classes = np.array(labels.values, object if labels.type == "text" else None)
+        return classes[draws.astype(int)]
+    if dates := DateType.named(dtype):
+        return dates.to_numpy(draws)
+    return to_timedelta64(draws) if dtype.lower().startswith(_DURATIONS) else draws.copy()
 
 
 def fits(cells: Sequence[Any], dtype: str) -> bool:
@@ -57,6 +88,29 @@ def fits(cells: Sequence[Any], dtype: str) -> bool:
     if name.startswith(("float", "double")):
         return kinds <= {int, float}
     return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
+
+
+def _date_series(library: str, name: Any, cells: list[Any], dates: DateType) -> Any:
+    """Return Python's dates or times as a series of Narwhals, of this type."""
+    import narwhals.stable.v2 as nw
+
+    unit: Any = dates.unit if dates.unit in ("ms", "us", "ns") else "s"
+    if library == "pandas":
+        import pandas as pd
+
+        wanted: Any = dates.dtype if dates.dtype[:1].islower() else None  # Narwhals' are capitals
+        if dates.dtype.startswith("datetime64"):
+            wanted = pd.DatetimeTZDtype(unit, dates.tzinfo) if dates.zone else f"datetime64[{unit}]"
+        return nw.from_native(pd.Series(cells, dtype=wanted, name=name), series_only=True)
+    if library == "pyarrow":
+        import pyarrow as pa
+
+        wanted = pa.timestamp(unit, dates.zone) if dates.zone else pa.type_for_alias(dates.dtype)
+        return nw.from_native(pa.chunked_array([cells], wanted), series_only=True)
+    series = nw.new_series(name, cells, backend=library)  # type: ignore[arg-type]
+    if dates.form == "time":
+        return series.cast(nw.Time)
+    return series.cast(nw.Date if dates.unit == "D" else nw.Datetime(unit, dates.zone or None))
 
 
 def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
@@ -95,6 +149,9 @@ def to_frame(
     for j, name, values in zip(columns, names, y.T, strict=True):
         output = outputs.columns[j]
         dtype = Dtype(outputs.dtypes[j] if known else "")
+        if dates := DateType.named(outputs.dtypes[j] if outputs.dtypes else ""):
+            parts[name] = _date_series(library, name, dates.to_objects(values), dates)
+            continue
         if output.labels:
             dtype = dtype._replace(
                 levels=tuple(output.labels.values), ordered=output.labels.ordered
@@ -122,7 +179,10 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     present = series.to_list()
     cells = _as_spelt_in(cells, [*present, *dtype.levels])
     new = list(cells.values())
-    if not is_categorical(dtype.name) and (len(cells) < len(series) or fits(new, dtype.name)):
+    if dtype.dates and library == "pyarrow":  # a cast of Narwhals would lose its exact type
+        return series.scatter(list(cells), _date_series(library, "", new, dtype.dates))
+    keeps_dtype = len(cells) < len(series) or dtype.dates or fits(new, dtype.name)
+    if keeps_dtype and not is_categorical(dtype.name):
         if index is None:
             values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
             return series.scatter(list(cells), values)
@@ -140,7 +200,8 @@ def _filled_series(series: Any, cells: Cells) -> Any:
 def _filled_array(array: Array, cells: Cells) -> Array:
     """Fill a copy of a column that is an array."""
     new = list(_as_spelt_in(cells, array.tolist()).values())
-    if any(isinstance(cell, str) for cell in new) or (
+    objects = (str,) if array.dtype.kind == "M" else _OBJECTS
+    if any(isinstance(cell, objects) for cell in new) or (
         array.dtype.kind == "b" and not fits(new, "bool")
     ):
         array = array.astype(object)
@@ -156,7 +217,7 @@ def _filled_column(data: Any, cells: Cells, n_rows: int) -> Any:
         return _filled_series(found, cells).to_native()
     if isinstance(data, np.ndarray) and data.ndim:
         return _filled_array(data, cells)
-    single = np.isscalar(data) or data is None or isinstance(data, np.ndarray)
+    single = is_scalar(data) or isinstance(data, np.ndarray)
     result = _filled_array(
         np.full(n_rows, data, object) if single else np.fromiter(data, object), cells
     )
@@ -195,7 +256,8 @@ def filled(data: Any, names: Sequence[str] | None, fills: Mapping[int, Cells], n
     if isinstance(data, list | tuple):  # of rows
         return [dict(row) | {label: new[label][i] for label in new} for i, row in enumerate(data)]
     result = data.copy()  # one row as a series, or a structured array
-    if frames.row_index(data) is not None and any(isinstance(cell, str) for cell in new.values()):
+    has_objects = any(isinstance(cell, _OBJECTS) for cell in new.values())
+    if has_objects and frames.row_index(data) is not None:
         result = result.astype(object)
     for label, cells in new.items():
         result[label] = cells

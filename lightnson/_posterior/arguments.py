@@ -46,14 +46,15 @@ class Reader(NamedTuple):
             labels = self.coder.labels[j]
             if isinstance(value, Between) and labels and labels.type == "text":
                 value = Between(*(_coded_end(end, labels, where) for end in ends_of(value)))
-            table = read_outputs(
-                value if has_ranges(value) else np.atleast_1d(as_array(value, argument)), where
-            )
+            value = frames.wrap(value, where)
+            if not has_ranges(value) and not frames.is_series(value):
+                value = np.atleast_1d(as_array(value, argument))
+            table = read_outputs(value, where)
             if len(table.columns) != 1:
                 raise ValueError(f"{where} must be one value, or one for each row")
             if j in parts:
                 raise ValueError(f"{argument} gives output {self.names[j]!r} twice")
-            coder = self.coder._replace(labels=[labels])
+            coder = self.coder.select([j])
             parts[j] = coder(replace(table, argument=argument, names=[self.names[j]]))
         lengths = {table.n_rows for table in parts.values()} - {1}
         if len(lengths) > 1:
@@ -97,6 +98,8 @@ class Reader(NamedTuple):
         """
         is_dict = isinstance(y, Mapping)
         y = y if isinstance(y, Between) else by_name(y, argument, self.names)
+        if frames.is_series(y) and len(self.names) == 1 and any(self.coder.dates):
+            y = y.alias(self.names[0])  # as an array, it would lose its zone
         if frames.is_series(y) and y.name in self.names:
             y = y.to_frame()
         ranges = None

@@ -23,7 +23,7 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
 
-from . import arguments, decisions, densities, sampling, scores
+from . import arguments, decisions, densities, rules, sampling, scores
 from . import conformal as conformal_sets
 from .arguments import with_evidence
 from .decisions import least_risk
@@ -120,15 +120,31 @@ class Posterior:
         points = np.broadcast_to(values, (*shape, d)).reshape(math.prod(shape) // max(n, 1), n, d)
         return densities.log_prob(self._query, self._columns, points.T).T.reshape(shape)
 
-    def sample(self, n: int, *, random_state: Seed = None) -> Floats:
+    def sample(
+        self,
+        n: int,
+        *,
+        where: Callable[[dict[str, Any]], ArrayLike] | None = None,
+        random_state: Seed = None,
+    ) -> Floats:
         """Return n draws for each row, (n, rows, D), independent across rows.
 
         Where evidence runs against the arrows they are resampled particles, and may repeat.
+
+        Args:
+            n: The number of draws.
+            where: A rule that every draw must keep, such as ``lambda t: t["start"] <= t["end"]``.
+                It gets a flat array of draws under each output's name, with labels as labels and
+                dates as NumPy's, and returns a boolean for each draw. Rejected draws are replaced.
+                It is an error if fewer than 1 in 10,000 of a row's draws keep it.
+            random_state: A seed or a NumPy generator.
         """
         n = checks.integer("n", n, 0)
         rng = checks.generator(random_state)
         refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
-        return self._kinds.to_labels(sampling.sample(self._query, self._columns, n, rng))
+        if where is None:
+            return self._kinds.to_labels(sampling.sample(self._query, self._columns, n, rng))
+        return self._kinds.to_labels(rules.sample(self._query, self._columns, n, where, rng))
 
     def mean(self) -> Floats:
         """Return the mean, (n, D).
@@ -455,8 +471,7 @@ class Posterior:
         """Return exact values and any ranges. With `strict`, a new label is an error."""
         arguments.warn_of_order(y.low if isinstance(y, Between) else y, argument, self._index)
         outputs = self._kinds.outputs
-        coder = self._query.model.outputs.coder(strict=strict)
-        coder = coder._replace(labels=[output.labels for output in outputs])
+        coder = self._query.model.outputs.coder(strict=strict).select(self._columns)
         reader = arguments.Reader(self.output_names, self._named, coder, len(self))
         values, ranges = reader.read(y, argument, optional)
         ranged = () if ranges is None else np.flatnonzero(~np.isnan(ranges[0]).all(axis=1)).tolist()

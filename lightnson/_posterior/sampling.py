@@ -21,7 +21,7 @@ from lightnson._outputs import writing
 from lightnson._outputs.outputs import Outputs
 from lightnson._tables.between import ends_of, has_ranges, outside
 from lightnson._tables.labels import Coder
-from lightnson._tables.table import Dtype, Table
+from lightnson._tables.table import Table
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
@@ -170,7 +170,7 @@ def impute(
     fills = {}
     for j in np.flatnonzero(gaps.any(axis=0)).tolist():
         own = gaps[rows, j]
-        dtype = table.dtypes.get(j, Dtype()).name
+        dtype = writing.dtype_of_gaps(outputs, table, j)
         found = np.round(values[own, j]) if writing.is_integer(dtype) else values[own, j]
         is_empty = gaps[:, j].all() and bool(table.library or table.names)
         as_labels = is_empty or coder.holds_labels(table, j)

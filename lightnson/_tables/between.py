@@ -1,7 +1,7 @@
 """`Between`: outputs of which only a range is known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,25 @@ import numpy as np
 from lightnson.backends.arrays import Array
 
 from . import frames
+from .date_types import DATE_OBJECTS, DateType, to_seconds
 
 
-def _is_single(end: Any) -> bool:
-    return np.isscalar(end) or end is None
+def is_scalar(data: Any) -> bool:
+    """Return whether this is one number, label or date, or None."""
+    return np.isscalar(data) or data is None or isinstance(data, DATE_OBJECTS)
 
 
 def _n_rows(end: Any) -> int:
     if isinstance(end, Mapping):
         return max(map(_n_rows, end.values()))
-    return 1 if _is_single(end) else len(end)
+    return 1 if is_scalar(end) else len(end)
 
 
 def _take(end: Any, rows: Any) -> Any:
     """Return some rows of an end, by position. A single value holds for all of them."""
     if isinstance(end, Mapping):
         return {name: _take(part, rows) for name, part in end.items()}
-    if _is_single(end):
+    if is_scalar(end):
         return end
     if frames.is_tabular(end):
         return frames.wrap(end, "y")[np.arange(len(end))[rows].reshape(-1)].to_native()
@@ -41,7 +43,8 @@ class Between:
     Indexing it selects rows.
 
     Args:
-        low: The lower ends, shaped like y, or one number. None or -inf is an open end.
+        low: The lower ends, shaped like y, or one value. None or -inf is an open end. Among
+            dates, so is a gap at one end alone.
         high: The upper ends, likewise.
 
     Attributes:
@@ -88,6 +91,23 @@ def ends_of(data: Any) -> tuple[Any, Any]:
         low, high = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
         return low, high
     return open_ends(data.low, data.high)
+
+
+def date_ends(
+    ends: Sequence[Array], types: Sequence[DateType | None], label: str
+) -> tuple[list[Array], DateType | None]:
+    """Return both ends of dates as numbers, and their type. A gap is an open end."""
+    low, high = (to_seconds(end) if end.dtype.kind == "M" else end for end in ends)
+    sides = zip((low, high), types, strict=True)
+    used = [own for end, own in sides if end.dtype.kind == "O" or np.isfinite(end).any()]
+    sorts = {own and (own.form, bool(own.zone)) for own in used}
+    if len(sorts) > 1 or "O" in (low.dtype.kind, high.dtype.kind):
+        raise ValueError(
+            f"the ends of Between in {label} must be alike: dates with a zone, dates without "
+            "one, or times of day. Use None or NaT for an open end"
+        )
+    opened = [np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)]
+    return opened, used[0] if used else None
 
 
 def resolve(low: Array, high: Array, label: str) -> tuple[Array, Array]:

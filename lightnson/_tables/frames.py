@@ -7,6 +7,7 @@ import numpy as np
 
 from lightnson._base.checks import warn
 
+from .date_types import DateType, zone_of
 from .table import Column, Dtype, exceeds_floats, read_cells
 
 
@@ -100,6 +101,17 @@ def warn_of_other_order(argument: str, index: Any, other: str, other_index: Any)
         )
 
 
+def _date_type(series: Any, found: DateType, name: str) -> DateType:
+    """Add what the dtype of a series says to what its values have shown."""
+    dtype = series.dtype
+    zone = found.zone
+    if getattr(dtype, "time_zone", None):
+        zone = zone_of(series.drop_nulls().head(1).to_list()) or "UTC"
+    if library_of(series) == "pyarrow":  # it has several types for one of Narwhals'
+        name = str(series.to_native().type)
+    return DateType(found.form, getattr(dtype, "time_unit", found.unit), zone, name)
+
+
 def read_series(series: Any, label: str) -> Column:
     """Read a series of Narwhals by its dtype."""
     import narwhals.stable.v2 as nw
@@ -122,7 +134,8 @@ def read_series(series: Any, label: str) -> Column:
     has_levels = name in ("category", "Enum")
     ordered = has_levels and nw.is_ordered_categorical(series)
     levels = series.cat.get_categories().to_list() if has_levels else []
-    described = Dtype(name, column.dtype.boolean, tuple(levels), ordered)
+    dates = column.dtype.dates and _date_type(series, column.dtype.dates, name)
+    described = Dtype(name, column.dtype.boolean, tuple(levels), ordered, dates)
     return column._replace(categorical=categorical, zoned=zoned, dtype=described)
 
 

@@ -12,6 +12,7 @@ from lightnson._base.checks import listed, warn
 from lightnson.backends.arrays import Array
 
 from . import categories, text
+from .date_types import HOUR, DateType, to_seconds
 from .table import Dtype, Table, are_whole, exceeds_floats, holds_numbers
 
 MOST_CLASSES = 1_000
@@ -75,10 +76,15 @@ def _spellings(names: list[str], kind: str, values: Array, dtype: Dtype) -> list
     return [typed.get(name, name) for name in names]
 
 
+def holds_quantities(values: Array) -> bool:
+    """Return whether a column has numbers or dates."""
+    return holds_numbers(values) or values.dtype.kind == "M"
+
+
 def has_labels(y: Table, j: int) -> bool:
     """Return whether a column's type says that it holds no quantities."""
     is_boolean = y.dtypes.get(j, Dtype()).boolean
-    return j in y.categorical or is_boolean or not holds_numbers(y.columns[j])
+    return j in y.categorical or is_boolean or not holds_quantities(y.columns[j])
 
 
 def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
@@ -88,12 +94,12 @@ def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
     dtype = y.dtypes.get(j, Dtype())
     declared = declared or j in y.categorical or dtype.boolean
     if not declared:
-        if holds_numbers(values):
+        if holds_quantities(values):
             return None
-        if values.dtype.kind == "M" or text.holds_dates(values, label, _DECLARE):
+        if text.holds_dates(values, label, _DECLARE):
             raise ValueError(
-                f"{label} holds dates, which cannot be outputs; make it an input, or subtract "
-                "a date of your choice from it"
+                f"{label} holds dates as text; parse it first, for instance with "
+                f"pandas.to_datetime. If they are categories, {_DECLARE}"
             )
     names = {name for name in categories.distinct_keys(values)[0] if name is not None}
     unused = [
@@ -120,25 +126,59 @@ def find_labels(y: Table, j: int, declared: bool) -> Labels | None:
     return Labels(order, kind, dtype.ordered, _spellings(order, kind, values, dtype))
 
 
-def _refuse_text(y: Table, j: int) -> None:
+def _refuse_text(y: Table, j: int, dates: DateType | None) -> None:
     column = y.columns[j]
     texts = (i for i, value in enumerate(column) if isinstance(value, str | bytes))
     row = next(texts, 0)
+    if dates:
+        raise ValueError(
+            f"{y.column_label(j)} holds text or mixed values, such as {column[row]!r} in row "
+            f"{row}, but that output is a {dates.form}; parse it first, for instance with "
+            "pandas.to_datetime"
+        )
     raise ValueError(
-        f"{y.column_label(j)} holds text or dates, such as {column[row]!r} in row {row}, "
+        f"{y.column_label(j)} holds text, such as {column[row]!r} in row {row}, "
         "but that output is a number"
     )
+
+
+def _in_seconds(values: Array, given: DateType, wanted: DateType, label: str) -> Array:
+    """Return dates or times as a table holds them, or their ranges, as an output's seconds."""
+    if np.isnan(values).all():  # gaps alone may have any type
+        return np.full(values.shape, np.nan)
+    if given.form != wanted.form:
+        raise ValueError(f"{label} holds {given.form}s, but that output is a {wanted.form}")
+    if given.zone and not wanted.zone:
+        raise ValueError(
+            f"{label} has a time zone, but had none in fit; remove it, for instance with "
+            "tz_localize(None) in pandas"
+        )
+    if given.form == "time":
+        return np.round(values * HOUR)
+    seconds = to_seconds(values) if values.dtype.kind == "M" else values
+    return wanted.from_utc(seconds) if given.zone else seconds
+
+
+def date_types(y: Table, labels: Sequence[Labels | None]) -> list[DateType | None]:
+    """Return the type of each column that has dates or times, unless they are its labels."""
+    return [None if own else y.date_type(j) for j, own in enumerate(labels)]
 
 
 class Coder(NamedTuple):
     """Turns tables of outputs into numbers.
 
     Labels always stand for themselves. Only where an array of numbers could not hold them, as with
-    text, do its numbers stand for their codes.
+    text, do its numbers stand for their codes. Dates become seconds.
     """
 
     labels: Sequence[Labels | None]
     strict: bool = True  # whether a new label is an error, and not just impossible
+    dates: Sequence[DateType | None] = ()  # for each output, or empty if none is a date
+
+    def select(self, columns: Sequence[int]) -> "Coder":
+        """Return the coder of some of the outputs."""
+        dates = [self.dates[j] for j in columns] if self.dates else ()
+        return Coder([self.labels[j] for j in columns], self.strict, dates)
 
     def holds_labels(self, y: Table, j: int) -> bool:
         """Return whether a column has labels, and not numbers or codes."""
@@ -170,10 +210,19 @@ class Coder(NamedTuple):
     def __call__(self, y: Table) -> Table:
         """Return the table with numeric columns."""
         columns = []
+        ranges = dict(y.ranges)
         for j, (labels, values) in enumerate(zip(self.labels, y.columns, strict=True)):
+            given = y.date_type(j)
+            wanted = self.dates[j] if self.dates else None
             if labels and self.holds_labels(y, j):
                 values = self._codes(y, j, labels)
+            elif given and wanted:
+                values = _in_seconds(values, given, wanted, y.column_label(j))
+                if j in ranges:
+                    ranges[j] = _in_seconds(ranges[j], given, wanted, y.column_label(j))
+            elif given and given.form == "date":
+                raise ValueError(f"{y.column_label(j)} holds dates, but that output is a number")
             elif not holds_numbers(values):
-                _refuse_text(y, j)
+                _refuse_text(y, j, wanted)
             columns.append(values.astype(np.float64) if values.dtype.kind == "O" else values)
-        return replace(y, columns=columns)
+        return replace(y, columns=columns, ranges=ranges)

@@ -12,9 +12,9 @@ from lightnson._base.checks import listed, on_host
 from lightnson.backends.arrays import Array
 
 from . import frames
-from .between import ends_of, has_ranges, resolve, typical
+from .between import date_ends, ends_of, has_ranges, is_scalar, resolve, typical
 from .frames import row_index, warn_of_other_order
-from .table import Column, Table, exceeds_floats, holds_numbers, read_cells
+from .table import Column, Dtype, Table, exceeds_floats, holds_numbers, read_cells
 
 
 def _refuse_sparse(data: Any, argument: str) -> None:
@@ -209,7 +209,7 @@ def read_inputs(
 
 def _read_ranges(data: Any, argument: str, names: Sequence[str] | None) -> Table:
     """Read a `Between`, or a dict with some."""
-    ends = [[end] if np.isscalar(end) else end for end in ends_of(data)]
+    ends = [[end] if is_scalar(end) else end for end in ends_of(data)]
     low, high = (read(end, argument, names) for end in ends)
     main = max(low, high, key=lambda t: (t.n_rows * len(t.columns), bool(t.names)))
     frames.warn_of_other_order(f"the upper ends of {argument}", high.index, "the lower", low.index)
@@ -218,16 +218,21 @@ def _read_ranges(data: Any, argument: str, names: Sequence[str] | None) -> Table
         if end.n_rows not in (1, main.n_rows):
             raise ValueError(f"the ends of {argument} have {low.n_rows} and {high.n_rows} rows")
         if end.n_rows * len(end.columns) == 1:
-            sides.append(end.columns * len(main.columns))
-        elif end.flat and main.flat:  # two series need not share a name
-            sides.append(end.columns)
-        else:
-            sides.append(end.select(main.names, len(main.columns)).columns)
+            sides.append([(end.columns[0], end.date_type(0))] * len(main.columns))
+            continue
+        if not (end.flat and main.flat):  # two series need not share a name
+            end = end.select(main.names, len(main.columns))
+        sides.append([(column, end.date_type(j)) for j, column in enumerate(end.columns)])
     columns = []
     ranges = {}
-    for j, pair in enumerate(zip(*sides, strict=True)):
-        pair = np.broadcast_arrays(*pair, main.columns[j])[:2]
+    dtypes = dict(main.dtypes)
+    for j, both in enumerate(zip(*sides, strict=True)):
+        values, types = zip(*both, strict=True)
+        pair: Sequence[Array] = np.broadcast_arrays(*values, main.columns[j])[:2]
         label = main.column_label(j)
+        if any(types) and not (types[0] == types[1] and np.array_equal(pair[0], pair[1], True)):
+            pair, dates = date_ends(pair, types, label)
+            dtypes[j] = Dtype(dates=dates)
         if j in main.categorical or not all(map(holds_numbers, pair)):
             if any(a != b and a == a for a, b in zip(*pair, strict=True)):
                 raise ValueError(f"{label} holds labels, so both ends of Between must be the same")
@@ -239,7 +244,7 @@ def _read_ranges(data: Any, argument: str, names: Sequence[str] | None) -> Table
         else:
             columns.append(np.where(np.isnan(exact), typical(found), exact))
             ranges[j] = found
-    return replace(main, columns=columns, ranges=ranges)
+    return replace(main, columns=columns, ranges=ranges, dtypes=dtypes)
 
 
 def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = None) -> Table:
@@ -247,7 +252,7 @@ def read_outputs(data: Any, argument: str = "y", names: Sequence[str] | None = N
     if has_ranges(data):
         table = _read_ranges(data, argument, names)
     else:
-        table = read([data] if np.isscalar(data) else data, argument, names)
+        table = read([data] if is_scalar(data) and data is not None else data, argument, names)
     if not table.columns:
         raise ValueError(f"{argument} has no columns")
     limits.refuse_count(f"outputs in {argument}", len(table.columns), limits.OUTPUTS)

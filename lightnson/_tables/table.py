@@ -12,6 +12,7 @@ import numpy as np
 from lightnson._base.checks import Label, listed
 from lightnson.backends.arrays import Array
 
+from .date_types import UNITS, DateType, zone_of
 from .dates import to_datetime64
 
 _EXACT_IN_FLOATS = 2**53  # from here on, neighbouring integers may be the same float
@@ -26,6 +27,7 @@ class Dtype(NamedTuple):
     boolean: bool = False
     levels: tuple[Any, ...] = ()  # of a categorical dtype, where their order is its own
     ordered: bool = False
+    dates: DateType | None = None  # if it holds dates, or times of day
 
 
 class Column(NamedTuple):
@@ -112,9 +114,12 @@ def _from_objects(cells: list[Any], label: str) -> Column:
         return Column(_numbers(items), dtype=Dtype(boolean=boolean))
     if all_are(datetime.date | np.datetime64):
         values, zoned = to_datetime64(items, label)
-        return Column(values, zoned=zoned)
+        days = not any(issubclass(kind, datetime.datetime | np.datetime64) for kind in kinds)
+        dates = DateType("date", "D" if days else "us", zone_of(items))
+        return Column(values, zoned=zoned, dtype=Dtype(dates=dates))
     if all_are(datetime.time):
-        return Column(np.array([None if t is None else _hours(t) for t in items], np.float64))
+        hours = np.array([None if t is None else _hours(t) for t in items], np.float64)
+        return Column(hours, dtype=Dtype(dates=DateType("time", "s")))
     for kind in kinds:
         if not issubclass(kind, Hashable) or issubclass(kind, complex):
             raise TypeError(
@@ -134,7 +139,11 @@ def read_cells(cells: Array | list[Any], label: str) -> Column:
         raise ValueError(f"{label} holds several values in each row; give each its own column")
     if kind == "m":
         return Column(_seconds(cells), timed=True, dtype=Dtype(cells.dtype.name))
-    if kind in "biufM":
+    if kind == "M":
+        unit = np.datetime_data(cells.dtype)[0]
+        dates = DateType("date", unit if unit in UNITS else "us", dtype=cells.dtype.name)
+        return Column(cells, dtype=Dtype(cells.dtype.name, dates=dates))
+    if kind in "biuf":
         return Column(cells, dtype=Dtype(cells.dtype.name, boolean=kind == "b"))
     return _from_objects(cells.tolist(), label)
 
@@ -174,6 +183,10 @@ class Table:
     def column_label(self, j: int) -> str:
         """Name a column for a message."""
         return f"column {self.labels[j]!r} of {self.argument}"
+
+    def date_type(self, j: int) -> DateType | None:
+        """Return a column's type, if it came as dates or as times of day."""
+        return self.dtypes.get(j, Dtype()).dates
 
     def numbers(self, rows: Array | slice = slice(None)) -> Array:
         """Return some rows of a numeric table, as a new float64 array (n, columns)."""

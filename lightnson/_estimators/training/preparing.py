@@ -222,7 +222,8 @@ def _changed_settings(
         changed["graph"] = any(member.structure != structure for member in members)
     labelled = [column.labels is not None for column in outputs]
     kinds = zip(read_kinds(params["output_kinds"], names, labelled), outputs, strict=True)
-    bounds = zip(read_bounds(params["bounds"], names), outputs, strict=True)
+    intervals = read_bounds(params["bounds"], names, model.outputs.coder().dates)
+    bounds = zip(intervals, outputs, strict=True)
     changed |= {
         "n_members": settings.n_members not in (None, len(members)),
         "dtype": settings.dtype != model.dtype,
