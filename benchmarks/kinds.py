@@ -16,13 +16,15 @@ from sklearn.impute import IterativeImputer
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
+from sklearn.neighbors import NearestNeighbors
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import lightnson as ln
 
-TABLES = "weather", "randhie", "births"
+TABLES = "weather", "randhie", "births", "adult"
 TEST_SHARE = 0.2
 HIDDEN_SHARE = 0.15
+ADULT_ROWS = 12_000  # of each kind that the trees see
 IMPUTED_ROWS = 1_000
 COUNTS = ["mdvis", "notmdvis", "totadm"]
 DEFAULTS = {"random_state": 0, "verbose": False}
@@ -64,13 +66,13 @@ def as_numbers(table: pd.DataFrame) -> np.ndarray:
     return pd.concat(parts, axis=1).to_numpy(float)
 
 
-def auc(real: pd.DataFrame, synthetic: pd.DataFrame) -> float:
-    """Return how well boosted trees tell two tables apart, in five folds."""
+def auc(real: pd.DataFrame, synthetic: pd.DataFrame, n_folds: int = 5) -> float:
+    """Return how well boosted trees tell two tables apart, by cross-validation."""
     x = as_numbers(pd.concat([real, synthetic], ignore_index=True))
     labels = np.repeat([0, 1], [len(real), len(synthetic)])
     order = np.random.default_rng(0).permutation(len(x))
     trees = HistGradientBoostingClassifier(random_state=0)
-    chances = cross_val_predict(trees, x[order], labels[order], method="predict_proba")
+    chances = cross_val_predict(trees, x[order], labels[order], cv=n_folds, method="predict_proba")
     return roc_auc_score(labels[order], chances[:, 1])
 
 
@@ -130,6 +132,27 @@ def whole_table(data: Path, name: str, seed: int, impute: bool) -> list[str]:
         )
         cells.append(f"{wins} / {ties} / {len(ours) - wins - ties}")
     return cells
+
+
+def census(data: Path) -> Iterator[list[str]]:
+    """Yield how synthetic `adult` rows differ from test rows, and how near training rows they are."""
+    train, test = (pd.read_csv(data / "tables" / f"adult-{p}.csv.gz") for p in ("train", "test"))
+    test = test.sample(ADULT_ROWS, random_state=0)
+    start = time.perf_counter()
+    posterior = ln.NSON(**DEFAULTS).fit(None, train).posterior()
+    yield ["seconds to fit", f"{time.perf_counter() - start:.0f}", ""]
+    synthetic = posterior.to_frame(posterior.sample(ADULT_ROWS, random_state=0))
+    both = synthetic, train.sample(ADULT_ROWS, random_state=0)
+    yield ["AUC (real: training rows)", *(f"{auc(test, rows, 3):.3f}" for rows in both)]
+    alone = (max(auc(test[[name]], rows[[name]], 3) for name in test) for rows in both)
+    yield ["the highest of one column", *(f"{value:.3f}" for value in alone)]
+    numbers = as_numbers(pd.concat([train, synthetic, test]))
+    numbers /= np.ptp(numbers, axis=0)
+    search = NearestNeighbors(n_neighbors=1).fit(numbers[: len(train)])
+    distances = search.kneighbors(numbers[len(train) :])[0].reshape(2, -1)
+    for level in 0.01, 0.05, 0.5:
+        name = f"distance to a training row, {level:.0%} quantile (real: test rows)"
+        yield [name, *(f"{value:.4f}" for value in np.quantile(distances, level, axis=1))]
 
 
 def standardised(train: pd.DataFrame, test: pd.DataFrame) -> list[np.ndarray]:
@@ -204,10 +227,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     header = ["table", "columns", "seconds", "AUC", "AUC of real rows"]
     header += [] if args.no_impute else ["absolute error", "squared error"]
-    report.print_table(
-        header,
-        (whole_table(args.data, name, args.split, not args.no_impute) for name in args.tables),
-    )
+    names = [name for name in args.tables if name != "adult"]
+    rows = (whole_table(args.data, name, args.split, not args.no_impute) for name in names)
+    report.print_table(header, rows)
+    if "adult" in args.tables:
+        report.print_table(["`adult`", "synthetic", "real"], census(args.data))
 
     def regressions() -> Iterator[list[str]]:
         yield counts(args.data, args.split)

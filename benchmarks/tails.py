@@ -1,4 +1,4 @@
-"""Means and tails of skewed outputs: flight delays, and a log-normal whose truth is known."""
+"""Totals and tails of skewed outputs: simulated ones whose truth is known, and flight delays."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,8 +7,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import report
+from scipy import special, stats
 
 import lightnson as ln
+
+# Each has its rows, its share of zeros, and the law of the rest. A scale and that share follow x.
+LAWS = {
+    "log-normal(1.2), 95% zeros": (2_000, 0.95, stats.lognorm(1.2)),
+    "gamma(0.7), 93% zeros": (20_000, 0.93, stats.gamma(0.7)),
+    "gamma(2), 70% zeros": (8_000, 0.7, stats.gamma(2)),
+    "gamma(0.7)": (8_000, 0.0, stats.gamma(0.7)),
+    "Weibull(1.5)": (8_000, 0.0, stats.weibull_min(1.5)),
+    "log-normal(1)": (8_000, 0.0, stats.lognorm(1)),
+    "Lomax(3)": (8_000, 0.0, stats.lomax(3)),
+}
+TAIL = 0.001
+N_TABLES = 5
 
 SEEDS = range(3)
 DELAYS = ["dep_delay", "arr_delay"]
@@ -33,31 +47,46 @@ def flights(path: Path, backend: str) -> Iterator[list[str]]:
     truths["its deviation"] = table["dep_delay"].std()
     truths["mean arrival delay"] = table["arr_delay"].mean()
     for (name, truth), value in zip(truths.items(), np.mean(found, axis=0), strict=True):
-        yield [f"`flights`: {name}", f"{value:.3g}", f"{truth:.3g}"]
+        yield [name, f"{value:.3g}", f"{truth:.3g}"]
 
 
-def log_normal(backend: str) -> Iterator[list[str]]:
-    """Yield the mean prediction beside the training rows' mean, for several tables."""
-    for seed in SEEDS:
-        rng = np.random.default_rng(seed)
-        x = rng.normal(size=(1000, 3))
-        y = np.exp(0.5 * x[:, 0] + 2 * rng.normal(size=len(x)))
-        model = ln.NSON(random_state=seed, backend=backend, verbose=False).fit(x, y)
-        name = f"exp(0.5 x₀ + 2ε), table {seed + 1}: mean"
-        yield [name, f"{model.predict(x).mean():.3g}", f"{y.mean():.3g}"]
+def ratios(name: str, seed: int, backend: str) -> list[float]:
+    """Return the predicted total over the rows', and two chances over the truth.
+
+    They are of lying beyond each row's true 99.9% quantile: the model's, and the rows' own share.
+    """
+    n, zeros, law = LAWS[name]
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 3))
+    scale = np.exp(0.5 * x[:, 0])
+    chance = special.expit(0.4 * x[:, 1] - special.logit(zeros))
+    y = scale * law.rvs(n, random_state=rng) * (rng.random(n) < chance)
+    model = ln.NSON(random_state=seed, backend=backend, verbose=False).fit(x, y)
+    far = scale * law.isf(TAIL / chance)
+    beyond = np.exp(model.log_prob(x, ln.Between(far, np.full(n, np.inf))))
+    return [model.predict(x).sum() / y.sum(), beyond.mean() / TAIL, np.mean(y > far) / TAIL]
+
+
+def simulated(name: str, backend: str) -> list[str]:
+    """Return the range of each of the `ratios` over several tables."""
+    found = np.array([ratios(name, seed, backend) for seed in range(N_TABLES)]).T
+    spans = [
+        f"{own.min():.{d}f} to {own.max():.{d}f}" for own, d in zip(found, (3, 1, 1), strict=True)
+    ]
+    return [name, f"{LAWS[name][0]:,}", *spans]
 
 
 def main() -> None:
-    """Print the table."""
+    """Print the tables."""
     args = report.parser(__doc__).parse_args()
     warnings.simplefilter("ignore", UserWarning)
-    rows = [*log_normal(args.backend)]
+    header = ["law", "rows", "total", "tail", "the rows' own tail"]
+    report.print_table(header, (simulated(name, args.backend) for name in LAWS))
     path = args.data / "tables" / "flights.csv"
     if path.exists():
-        rows += flights(path, args.backend)
+        report.print_table(["`flights`", "lightnson", "the data"], flights(path, args.backend))
     else:
         print(f"Skipping flights: there is no {path}. docs/benchmarks.md says what it holds.")
-    report.print_table(["", "lightnson", "the data"], rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ._inference.components import random_noise
 from ._outputs.outputs import Outputs
 from .backends import get_backend
 from .backends.arrays import Array
-from .backends.curves import Curve, Curves, Skew, Taper
+from .backends.curves import Curve, Curves, Spline
 from .backends.domains import Domain
 from .backends.families import FAMILIES
 from .backends.protocol import Backend, Batch
@@ -28,10 +28,8 @@ TOLERANCE = {"float32": 1e-3, "float64": 1e-9}  # as a share of a result's large
 SCORE_TOLERANCE = 0.1  # nats between two fits that differ in their rounding
 
 _STRUCTURE = [GraphNode((), (2,)), GraphNode((2,), (0, 3)), GraphNode((0, 2), (1,))]
-_SKEW = Skew(-1.0, 0.3, -1.0, 4.0)
-_CURVES = Curves(
-    [Curve(2.0, 3.0), Curve(support=(-1, 1)), Curve(skew=_SKEW), Curve(taper=Taper(0.0, 1.0, 0.5))]
-)
+_SPLINE = Spline([-1.0, 0.0, 0.5, 2.0], [-0.5, 0.0, 0.6, 5.0], [0.3, 0.8, 1.5, 4.0])
+_CURVES = Curves([Curve(2.0, 3.0), Curve(support=(-1, 1)), Curve(spline=_SPLINE), Curve()])
 
 
 def _table(n: int) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from lightnson._outputs.outputs import Outputs
 from lightnson._outputs.real import RealOutput
 from lightnson._tables.inputs import Input, Inputs
 from lightnson._tables.numbers import Number
+from lightnson.backends.curves import Spline
 from lightnson.backends.domains import CLASSES, REAL_LINE
 from lightnson.nn._features import plan_features
 
@@ -47,6 +48,19 @@ def rewrite(path, change):
     change(header, arrays)
     with path.open("wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def sinh_spline(centre, width, low, high, shift=0.0, scale=1.0, n_knots=48):
+    """w = centre + width · sinh(shift + scale · z) from `low` to `high`, and straight beyond."""
+    t = np.linspace(*np.arcsinh((np.array([low, high]) - centre) / width), n_knots)
+    w, slopes = centre + width * np.sinh(t), width * scale * np.cosh(t)
+    return Spline(((t - shift) / scale).tolist(), w.tolist(), slopes.tolist())
+
+
+def random_spline(rng):
+    """Uneven knots, whose slopes need not be near their secants'."""
+    z, w = np.cumsum(rng.uniform(0.1, 2, (2, rng.integers(2, 9))), axis=1) - 3
+    return Spline(z.tolist(), w.tolist(), np.exp(rng.normal(size=len(z))).tolist())
 
 
 def random_structure(rng, n_outputs):

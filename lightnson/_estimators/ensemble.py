@@ -1,6 +1,7 @@
 """A fitted model: column maps and weighted members, which turn inputs into components."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -47,6 +48,7 @@ class Ensemble(Provider):
     calibration: Calibration | None = None  # it holds for these very members, weights and maps
     guard: Guard | None = None  # a model with inputs has this, or else the next if it is older
     stand_ins: StandIns | None = None
+    n_observed: Sequence[float] = ()  # the values of each output that it learned from, if known
 
     kind: ClassVar[str] = "NSON"
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
+from lightnson._base.limits import refuse_large
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
-from lightnson._posterior import densities, sampling, scores
+from lightnson._posterior import densities, imputing, scores
 from lightnson._posterior.arguments import (
     refuse_ranges,
     warn_of_impossible,
@@ -80,7 +81,8 @@ class NSON(Saved):
         start: What each member begins as: "linear", a robust regression, or "kernel", a Gaussian
             process. "auto" trains both kinds, and lets held-out rows weigh them.
         n_members: The size of the ensemble.
-        output_transform: "auto" evens out skewed outputs; None only standardises them.
+        output_transform: "auto" evens out skewed outputs, and after training makes the pooled
+            answers have the data's distribution. None only standardises.
         output_kinds: "auto", or "infer", which is the same, finds the steps, point masses and
             ends of numbers. A later value that it did not foresee gets a finite score and a
             warning. "real" makes all numbers real. Text, categorical and boolean outputs are
@@ -124,7 +126,8 @@ class NSON(Saved):
         output_kinds_: Such a dict from each output to its kind.
         output_classes_: Such a dict from each category, rating and small count to an array of its
             values. In arrays of numbers, a label that is text stands as its index there.
-        output_transforms_: Such a dict from each output to "asinh" or None.
+        output_transforms_: Such a dict from each output to None, or to "power" if its skew is
+            evened out. Models of earlier releases have "asinh".
         resolution_: Such a dict from each output to its rounding step, or 0.
 
     >>> import numpy as np
@@ -298,27 +301,48 @@ class NSON(Saved):
         log_prob = self._log_prob(x if X is None else x[rows], table, rows)
         return float(np.average(log_prob, weights=weights[rows]))
 
-    def impute(self, X: Any, y: Any, *, draw: bool = False, random_state: Seed = None) -> Any:
+    def impute(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        draw: bool = False,
+        n_draws: int | None = None,
+        random_state: Seed = None,
+    ) -> Any:
         """Return a copy of y, of its own type, with its gaps filled from the other cells and X.
 
         Args:
             X: Inputs, as for `score`.
             y: Outputs with gaps. Of a `Between`, the ranges are filled too.
             draw: False fills a gap with its median or its likeliest class. True fills each row's
-                gaps with one joint draw, as for multiple imputation.
+                gaps with one joint draw. The rows' draws share the model's own uncertainty, so
+                that Rubin's rules hold for several such tables.
+            n_draws: With `draw`, return a list of so many tables.
             random_state: A seed or a NumPy generator, for the draws.
         """
         draw = checks.choice("draw", draw, (False, True))
+        count = 1 if n_draws is None else checks.integer("n_draws", n_draws, 1)
+        if n_draws is not None and not draw:
+            raise ValueError("n_draws needs draw=True; without it, every table would be the same")
         rng = checks.generator(random_state)
         inputs, x = self._encode(X)
         raw = self._read_outputs(X, y, inputs)
         self._model.warn_of_unfamiliar(inputs, x)
-        coder = self._model.outputs.coder(strict=False)
+        model = self._model
+        coder = model.outputs.coder(strict=False)
         table = coder(raw)
+        refuse_large(f"{count} imputed tables", count * table.n_rows * len(model.outputs))
         query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
-        known = sampling.evidence_in(table, self._model.outputs)
+        known = imputing.evidence_in(table, model.outputs)
         query = with_evidence(query, range(len(known)), known.T, table.ends())
-        return sampling.impute(query, np.isnan(table.exact_numbers()), y, raw, coder, draw, rng)
+        gaps = np.isnan(table.exact_numbers())
+        if draw and gaps.any():
+            found = imputing.drawn(query, gaps, model.inputs.n_levels, model.n_observed, count, rng)
+        else:
+            found = [imputing.likeliest(query.take(np.flatnonzero(gaps.any(axis=1))))] * count
+        tables = [imputing.filled(model.outputs, own, gaps, y, raw, coder) for own in found]
+        return tables[0] if n_draws is None else tables
 
     def evaluate(self, X: Any, y: Any, *, level: float = 0.9) -> dict[str, Any]:
         """Return measures of the model on rows that `fit` never saw, as means over those rows.
@@ -448,7 +472,7 @@ class NSON(Saved):
         inputs = model.inputs
         labels = model.outputs.labels
         members = zip(model.members, model.weights, strict=True)
-        skews = ["asinh" if column.map.skew else None for column in model.outputs.columns]
+        skews = [column.map.skew for column in model.outputs.columns]
         steps = [column.step for column in model.outputs.columns]
         drifting = {j for drift in inputs.drifts for j in drift.inputs}
         kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(inputs.columns)]

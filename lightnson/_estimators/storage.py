@@ -73,6 +73,7 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
             {"recipe": asdict(m.recipe), "nodes": m.structure}
             for m in model.every_member[len(model.members) :]
         ],
+        "n_observed": list(model.n_observed),
         "stand_ins": model.stand_ins and asdict(model.stand_ins),
     }
     arrays = {
@@ -330,7 +331,9 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     histories = [
         {key: scores(e["history"][key]) for key in ("train", "validation")} for e in entries
     ]
-    parts = node_names, histories, seen, calibration, guard, stand_ins
+    counts = parse(list[float], header, "n_observed")
+    require(len(counts) in (0, len(outputs)) and min(counts, default=1) > 0, "it has bad counts")
+    parts = node_names, histories, seen, calibration, guard, stand_ins, counts
     return Ensemble(inputs, outputs, members, weights, *parts)
 
 

@@ -8,11 +8,13 @@ import numpy as np
 
 from lightnson._version import __version__
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Spline
 
 Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Array]
 
 FORMAT_VERSION = 3
+_N_KNOTS = 513  # of a spline that stands for an asinh, or for a taper, of version 2
 N_FILLS = 32  # the stand-ins of an input, in versions 1 and 2
 # The shapes and types of a member's arrays that stay empty.
 _NOT_IN_VERSION_1 = {
@@ -86,14 +88,50 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     return header | changes, arrays | added
 
 
+def _spline_from_version_2(skew: list[float], taper: list[float] | None) -> Spline:
+    """Return an asinh and its taper as a spline, which is exact to the digits of float32."""
+    centre, width, low, high, shift, scale = skew
+    ends = np.arcsinh((np.array([low, high]) - centre) / width)
+    u = (np.linspace(ends[0], ends[1], _N_KNOTS) - shift) / scale
+    start, end, growth = taper or (u[0], u[1], 0.0)
+    u = np.append(u, np.linspace(start, 2 * end - start, _N_KNOTS) if taper else [])
+    u = u[np.unique(u.round(6), return_index=True)[1]]
+    bent = u * scale + shift
+    inside = np.clip(bent, *ends)
+    w = centre + width * (np.sinh(inside) + np.cosh(inside) * (bent - inside))
+    risen = np.clip((u - start) / (end - start), 0, 1)
+    to_fall = np.clip(2 - (u - start) / (end - start), 0, 1)
+    z = u + (end - start) * growth * (risen**2 + 1 - to_fall**2) / 2
+    slopes = width * np.cosh(inside) * scale / (1 + growth * (risen + to_fall - 1))
+    return Spline(z.tolist(), w.tolist(), slopes.tolist())
+
+
+def _heights_from_version_2(column: Header, spline: Spline | None) -> list[float]:
+    """Return z at a discrete output's knots, whose distances were the map's times its factors."""
+    origin, step = column["lattice"]["origin"], column["lattice"]["step"]
+    knots = np.array(column["knots"])
+    smooth = (origin + step * knots - column["map"]["centre"]) / column["map"]["scale"]
+    smooth = spline.forward(smooth)[0] if spline else smooth
+    widths = np.minimum(np.diff(smooth) * column.pop("factors"), 1.5 * np.diff(knots))
+    heights = np.cumsum([0, *widths])
+    return (heights - np.interp(0, smooth, heights)).tolist()
+
+
 def _output_from_version_2(column: Header) -> Header:
     """Keep its answers: it refused all that it could not take, and a real one was not rounded."""
     added: dict[str, Header] = {
-        "real": {"allowed": [], "lattice": None},
-        "point_mass": {"allowed": []},
-        "discrete": {"allowed": []},
+        "real": {"allowed": [], "follow_up": None, "lattice": None},
+        "point_mass": {"allowed": [], "follow_up": None},
+        "discrete": {"allowed": [], "follow_up": None},
     }
     column = column | added.get(column["kind"], {})
+    if old := column.get("map"):
+        skew, taper = old["skew"], old.pop("taper")
+        spline = skew and _spline_from_version_2(skew, taper)
+        if column["kind"] == "discrete":
+            column["heights"] = _heights_from_version_2(column, spline)
+            spline = None
+        old |= {"spline": spline and list(spline), "skew": skew and "asinh"}
     if labels := column.get("labels"):
         column["labels"] = labels | {"spellings": labels["names"]}
     return column
@@ -115,7 +153,7 @@ def _from_version_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     for entry in header["members"]:
         del entry["recipe"]["bins"], entry["recipe"]["input_noise"]  # no answer needs them
         entry["recipe"] |= {"start": "linear", "least_relevance": 0.0}
-    return header | {"stand_ins": stand_ins, "guards": []}, arrays
+    return header | {"stand_ins": stand_ins, "guards": [], "n_observed": []}, arrays
 
 
 # Each turns its version into the next.

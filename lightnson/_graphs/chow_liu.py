@@ -8,8 +8,8 @@ import numpy as np
 
 from lightnson._base import checks
 from lightnson._base.limits import refuse_large
-from lightnson._outputs.category import class_scores
-from lightnson._tables.labels import Coder, date_types, find_labels
+from lightnson._outputs.category import MOST_INDICATORS, class_scores
+from lightnson._tables.labels import MOST_CLASSES, Coder, date_types, find_labels
 from lightnson._tables.reading import read_outputs
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
@@ -28,7 +28,9 @@ _CELLS_PER_BLOCK = 512  # rows of the table of counts that are held at once
 class Dependence:
     """How the columns of y (n, D) depend on one another. Only their ranks matter.
 
-    Graphs place the columns that are listed in `last` after all the others.
+    Graphs place the columns that are listed in `last` after all the others. Children cannot tell
+    many classes apart, so a column of many `n_classes` comes after all those with fewer: a country
+    is its cities' parent.
 
     Attributes:
         levels: Each value's rank in its column, as a share in (0, 1), (n, D).
@@ -36,7 +38,8 @@ class Dependence:
         information: Each pair's mutual information in nats, (D, D).
     """
 
-    def __init__(self, y: Array, last: Sequence[int] = ()) -> None:
+    def __init__(self, y: Array, last: Sequence[int] = (), n_classes: Sequence[int] = (0,)) -> None:
+        self._n_classes = np.broadcast_to(n_classes, y.shape[1])
         self._last = np.isin(np.arange(y.shape[1]), last)
         self.n_rows = len(y)
         self.levels = np.column_stack([_levels(column) for column in y.T])
@@ -61,14 +64,20 @@ class Dependence:
         marginal = np.diag(joint)
         return np.maximum(copula, marginal[:, None] + marginal - joint)
 
+    def _allowed(self, placed: Array) -> Array:
+        """Return the outputs that may come next."""
+        allowed = ~placed & ~self._last if (~placed & ~self._last).any() else ~placed
+        waiting = self._n_classes[allowed]
+        fewest = waiting[waiting > 0].min(initial=MOST_CLASSES)
+        return allowed & (self._n_classes <= max(fewest, MOST_INDICATORS + 1))
+
     def _next(self, scores: Array, placed: Array) -> int:
         """Return the output with the highest score, among those that may come next."""
-        allowed = ~placed & ~self._last if (~placed & ~self._last).any() else ~placed
-        return int(np.argmax(np.where(allowed, scores, -np.inf)))
+        return int(np.argmax(np.where(self._allowed(placed), scores, -np.inf)))
 
     def _root(self, wanted: int | None) -> int:
         """Return the wanted output if it may come first, or else the one that tells most."""
-        if wanted is not None and not self._last[wanted]:
+        if wanted is not None and self._allowed(np.zeros_like(self._last))[wanted]:
             return wanted
         told = self.information.sum(axis=1) - np.diag(self.information)
         return self._next(told, np.zeros_like(self._last))

@@ -28,6 +28,7 @@ _DEPENDENCE_ROWS = 10_000
 
 # In a frame's units, where the linear residuals have a deviation of 1.
 _FARTHEST_CENTRE = 3
+_FARTHEST_PARENT = 5  # of a class; a rare class of another category lies far out
 _NARROWEST_KERNEL = 0.2
 _WIDEST_KERNEL = 1.3
 _PRIOR_ROWS = 0.5  # that each class is given, so that none starts with no weight
@@ -114,7 +115,7 @@ def residual_dependence(
     fits = robust_ridge(*design[:3], regressions, n_threads)
     residuals = np.column_stack([fit.residuals[:_DEPENDENCE_ROWS] for fit in fits])
     # With no children, the probability of a range needs no draws.
-    return Dependence(residuals, last=censored)
+    return Dependence(residuals, censored, [domain.n_classes for domain in domains])
 
 
 class _Frame(NamedTuple):
@@ -264,15 +265,30 @@ def _place_classes(
     bias: Array,
     rng: "np.random.Generator",
 ) -> None:
-    """Give each class its share of the rows, and put its kernels round its parents' mean."""
+    """Give each class its share of the rows, and put its kernels where its rows' parents are.
+
+    Where the classes fix a parent, as cities do their countries, the kernels begin narrow.
+    """
     classes = values[:, -1].astype(int)
-    counts = np.bincount(classes, minlength=n_classes) + _PRIOR_ROWS
+    parents = np.clip(values[:, :-1], -_FARTHEST_PARENT, _FARTHEST_PARENT)
+    counts = np.bincount(classes, minlength=n_classes)
     each = len(rows.logit) // n_classes
-    bias[rows.logit] = np.log(counts / counts.max()).repeat(each)
+    bias[rows.logit] = np.log((counts + _PRIOR_ROWS) / (counts.max() + _PRIOR_ROWS)).repeat(each)
+    sums = np.zeros((n_classes, parents.shape[1]))
+    np.add.at(sums, classes, parents)
+    errors = parents - sums[classes] / counts[classes, None]
+    spare_rows = len(classes) - np.count_nonzero(counts)
+    # The share of each parent's variance that is left within the classes.
+    left = (np.square(errors).sum(axis=0) + 1) / (spare_rows * parents.var(axis=0) + 1)
+    left = np.clip(left, _NARROWEST_KERNEL**2, 1)
+    means = sums / (counts[:, None] + left)
+    if settings.learn_bandwidths:
+        bias[rows.log_bandwidth[:-1]] = np.log(left)[:, None] / 2
     for own, kernels in enumerate(np.arange(len(rows.logit)).reshape(n_classes, each)):
-        parents = np.clip(values[classes == own, :-1], -_FARTHEST_CENTRE, _FARTHEST_CENTRE)
-        mean = parents.sum(axis=0) / (counts[own] + 1)
-        chosen = rng.choice(parents, each) if each > 1 and len(parents) else mean[None]
+        mean = means[own]
+        chosen = (
+            rng.choice(parents[classes == own], each) if each > 1 and counts[own] else mean[None]
+        )
         bias[rows.centre[:-1, kernels]] = (mean + settings.spread * (chosen - mean)).T
 
 

@@ -118,18 +118,19 @@ class ParticleEngine(NamedTuple):
             for (i,), z, weights in weighted.clouds(most_cells=1):
                 yield rows[weighted.rows[i]], Cloud(z[:, 0], weights[0], sizes[i])
 
-    def prior_noise(
-        self, components: Sequence[Component], far: bool = False
-    ) -> tuple[list[Noise], Array | None]:
-        """Share the points out among the components by their weights, on the device.
-
-        With `far`, they reach into the far tails, and come with weights.
-        """
+    def shared_noise(self, components: Sequence[Component]) -> list[Noise]:
+        """Share the points out among the components by their weights."""
         ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
-        noises = [
+        return [
             self.points.noise(component.layout, self.size, start, stop)
             for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True)
         ]
+
+    def prior_noise(
+        self, components: Sequence[Component], far: bool = False
+    ) -> tuple[list[Noise], Array | None]:
+        """Return that on the device. With `far`, it reaches into the far tails, and has weights."""
+        noises = self.shared_noise(components)
         weights = None
         if far:
             extended = [

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from lightnson._base.cloud import Cloud
 from lightnson._tables.between import open_ends
 from lightnson._tables.labels import Labels
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Spline
 from lightnson.backends.domains import Domain
 
 from .lattice import Tally
@@ -32,6 +33,7 @@ class Output(ABC):
     labels: Labels | None = None
     # Empty if the user declared the kind. Else the user's bounds, within which it refuses nothing.
     allowed: tuple[float | None, ...] = ()
+    follow_up: float | None = None  # of a censored output: what lies beyond it is a guess
 
     @property
     @abstractmethod
@@ -156,6 +158,14 @@ class Output(ABC):
         This serves the kinds whose z is more than their `map`. None means that it takes no skew.
         """
         return None
+
+    def skewed(self, spline: Spline) -> Self:
+        """Return the output with its standardised values bent by a power."""
+        raise NotImplementedError("only outputs on a line have a skew")
+
+    def moved(self, move: Spline, extend: bool = False) -> Self:
+        """Return the output with `move.forward` of its z. `extend` reaches past the outer cells."""
+        raise NotImplementedError("only outputs on a line can be moved")
 
 
 class UnorderedOutput(Output):

@@ -15,7 +15,7 @@ from lightnson.backends.domains import CLASSES, Domain
 from .base import UnorderedOutput
 from .maps import OutputMap
 
-_MOST_INDICATORS = 11  # with more classes than these can tell apart, children see scores too
+MOST_INDICATORS = 11  # with more classes than these can tell apart, children see scores too
 _N_SCORES = 4
 _MOST_CONTRASTS = 32  # classes of another category, by which these classes are told apart
 _PRIOR_ROWS = 3  # a class's mean is drawn towards the others' as if by so many rows
@@ -43,7 +43,7 @@ class CategoryOutput(UnorderedOutput):
     def is_sound(self) -> bool:
         n_classes = len(self.labels.names)
         fits = {len(view) for view in self.codes} == {n_classes} and n_classes <= MOST_CLASSES
-        return fits and len(self.codes) <= _MOST_INDICATORS and self.labels.is_sound
+        return fits and len(self.codes) <= MOST_INDICATORS and self.labels.is_sound
 
     @property
     def classes(self) -> Array:
@@ -135,9 +135,13 @@ def measure_category(
     """Measure column j of y (n, D). Children see indicators, without the commonest class's."""
     n_classes = len(labels.names)
     counts = np.bincount(y[~np.isnan(y[:, j]), j].astype(int), minlength=n_classes)
-    indicators = np.eye(n_classes)[np.argsort(-counts, kind="stable")]
-    codes = indicators[min(1, n_classes - 1) :]
-    if len(codes) > _MOST_INDICATORS:
-        scores = class_scores(y, j, n_classes, categories)
-        codes = np.vstack([scores, indicators])[:_MOST_INDICATORS]
+    ranks = np.argsort(-counts, kind="stable").argsort()
+    codes = np.eye(n_classes)[min(1, n_classes - 1) :, ranks]
+    if len(codes) > MOST_INDICATORS:
+        # The rarer classes count in the commonest ones' views, by digits, so that no two are alike.
+        places = np.arange(MOST_INDICATORS - _N_SCORES)[:, None]
+        base = 2 if n_classes <= 2 ** len(places) else 3
+        digits = (ranks - len(places)) // base**places % base
+        views = np.where(ranks < len(places), ranks == places, -digits / 2)
+        codes = np.vstack([class_scores(y, j, n_classes, categories), views])
     return CategoryOutput(labels, codes.tolist())

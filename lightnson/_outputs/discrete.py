@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lightnson._tables.between import open_ends
 from lightnson._tables.labels import MOST_CLASSES, Labels
 from lightnson._tables.scaling import MANY_ROWS, blended_median, location_and_scale
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Spline
 from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
 
 from .base import Declared, Output
@@ -41,7 +42,7 @@ _MOST_STEPS_PER_DEVIATION = 100
 _MOST_KNOTTED = 4_096  # values that get a cell width of their own
 _N_BLENDS = 256  # further knots, by which the cells can follow a skew
 _WINDOW = 0.15  # in deviations, on each side: a value is compared with its neighbours so near
-_PSEUDO_COUNTS = 4.0 ** np.arange(-4, 6)
+_PSEUDO_COUNTS = 4.0 ** np.arange(-16, 6)  # on a fine lattice, most values have hardly any rows
 _LEAST_GAIN = 5.0  # nats over all the rows, from which the data are taken to favour some values
 
 
@@ -56,20 +57,21 @@ def _extended(x: Array, known_x: Array, known_y: Array) -> Array:
 class DiscreteOutput(Output):
     """Each value has a whole index, and a cell in z. The cells at closed ends reach to infinity.
 
-    A cell is as wide as the map makes it, times a factor for how much the data favour that value.
-    So the kernels need not learn that people round to tens.
+    A value that the data favour has a wider cell, so the kernels need not learn that people round
+    to tens.
     """
 
-    map: OutputMap  # of the lattice's values
+    map: OutputMap  # which only standardises the lattice's values
     lattice: Lattice
     levels: list[float]  # a rating's sorted values, which the lattice then counts; or none
     first: int | None  # the least index, or None for an open end
     last: int | None
     knots: list[float]  # edges between indices; the cells between two of them are equally wide
-    factors: list[float]  # for those widths
+    heights: list[float]  # z at the knots
     piles: list[int]  # the indices that hold a large share of the rows
     labels: Labels | None = None
     allowed: tuple[float | None, ...] = ()
+    follow_up: float | None = None
     kind: str = "discrete"
 
     @property
@@ -89,12 +91,17 @@ class DiscreteOutput(Output):
 
     @cached_property
     def _heights(self) -> Array:
-        """z at the knots."""
-        counts = np.diff(self.knots)
-        smooth, _ = self.map.forward(self.lattice.origin + self.lattice.step * np.array(self.knots))
-        widths = np.minimum(np.diff(smooth) * self.factors, WIDEST_CELL * counts)
+        return np.array(self.heights)
+
+    def _with_widths(self, smooth: Array, factors: Array) -> Self:
+        """Return the output with z at `smooth` on the knots, but each stretch times a factor."""
+        widths = np.minimum(np.diff(smooth) * factors, WIDEST_CELL * np.diff(self.knots))
         heights = np.cumsum([0, *widths])
-        return heights - np.interp(0, smooth, heights)
+        return replace(self, heights=(heights - np.interp(0, smooth, heights)).tolist())
+
+    @property
+    def _standardised_knots(self) -> Array:
+        return self.map.forward(self.lattice.origin + self.lattice.step * np.array(self.knots))[0]
 
     @property
     def _widths(self) -> Array:
@@ -124,16 +131,15 @@ class DiscreteOutput(Output):
     @property
     def is_sound(self) -> bool:
         knots = np.array(self.knots)
-        if not (len(knots) == len(self.factors) + 1 > 1 and self.lattice.step > 0):
+        if not (len(knots) == len(self.heights) > 1 and self.lattice.step > 0):
             return False
-        rising = min(*np.diff(knots), *self.factors, *np.diff(self.levels)) > 0
+        rising = min(*np.diff(knots), *np.diff(self.heights), *np.diff(self.levels)) > 0
         ends = self.first in (None, knots[0] + 0.5) and self.last in (None, knots[-1] - 0.5)
         counted = not self.levels or (self.first, self.last) == (0, len(self.levels) - 1)
         named = not self.labels or (
             self.labels.is_sound and len(self.labels.names) == len(self.levels)
         )
-        sound = rising and ends and counted and named and self.map.is_increasing
-        return bool(sound and (np.diff(self._heights) > 0).all())
+        return bool(rising and ends and counted and named and self.map.is_increasing)
 
     @property
     def classes(self) -> Array | None:
@@ -203,10 +209,23 @@ class DiscreteOutput(Output):
             return np.where(same & self.possible(y), nearest, y)
 
     def unskewed(self, y: Array, rng: "np.random.Generator") -> Array | None:
-        if self.levels or len(self.factors) <= FEW_VALUES:
+        if self.levels or len(self.knots) - 1 <= FEW_VALUES:
             return None
         w, _ = self.map.forward(y + self.step * (rng.random(len(y)) - 0.5))
         return np.where(np.isin(np.round(self._position(y)), self.piles), np.nan, w)
+
+    def skewed(self, spline: Spline) -> Self:
+        w = self._standardised_knots
+        bent = self._with_widths(spline.forward(w)[0], np.diff(self.heights) / np.diff(w))
+        return replace(bent, map=replace(self.map, skew="power"))
+
+    def moved(self, move: Spline, extend: bool = False) -> Self:
+        knots = np.array(self.knots)
+        if extend and self.classes is None:
+            further = np.floor(_extended(np.array(move.w), self._heights, knots)) + 0.5
+            knots = np.union1d(knots, further[further > knots[0]])
+        heights, _ = move.forward(self._height(knots))
+        return replace(self, knots=knots.tolist(), heights=heights.tolist())
 
 
 def _is_rating(tally: Tally, lattice: Lattice | None) -> bool:
@@ -285,7 +304,7 @@ def _factors(cells: Tally, piled: Array, knots: Array, reach: int) -> Array:
     place = np.minimum(np.searchsorted(indices, middles), len(indices) - 1)
     is_common = common[place] & (indices[place] == middles) & (np.diff(knots) == 1)
     held = np.where(is_common, counts[place], rare_rows / np.maximum(sizes - n_common, 1))
-    pseudo_counts = np.where(is_common & piled[place], 1, pseudo_count)
+    pseudo_counts = np.where(is_common & piled[place], np.minimum(rows / sizes, 1), pseudo_count)
     factors = 1 + (held - rows / sizes) / (rows / sizes + pseudo_counts)
     return np.where((middles < indices[0]) | (middles > indices[-1]), 1, factors)
 
@@ -319,16 +338,9 @@ def _with_cells(
     factors = _factors(cells, piled, knots, int(_WINDOW * scale))
     centre = lattice.origin + lattice.step * blended_median(shaping)
     piles = indices[piled].astype(int).tolist() if len(indices) > FEW_VALUES else []
-    return DiscreteOutput(
-        OutputMap(centre, lattice.step * scale),
-        lattice,
-        levels,
-        first,
-        last,
-        knots.tolist(),
-        factors.tolist(),
-        piles,
-    )
+    smooth = OutputMap(centre, lattice.step * scale)
+    even = DiscreteOutput(smooth, lattice, levels, first, last, knots.tolist(), [], piles)
+    return even._with_widths(even._standardised_knots, factors)
 
 
 def rating(tally: Tally, labels: Labels | None = None) -> DiscreteOutput:
@@ -343,7 +355,8 @@ def rating(tally: Tally, labels: Labels | None = None) -> DiscreteOutput:
 def needs_cells(output: DiscreteOutput, tally: Tally) -> bool:
     """Return whether its steps are coarse, or rows that were left out favour many values."""
     coarse = output.map.scale <= _MOST_STEPS_PER_DEVIATION * output.lattice.step
-    favoured = np.count_nonzero(np.not_equal(output.factors, 1)) > len(output.piles)
+    uneven = ~np.isclose(np.diff(output.heights), np.diff(output._standardised_knots), atol=0)
+    favoured = uneven.sum() > len(output.piles)
     return bool(coarse or (favoured and tally.common.sum() > FEW_VALUES))
 
 

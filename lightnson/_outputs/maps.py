@@ -1,27 +1,26 @@
 """The monotone map from one output's units to the model's, with its Jacobian.
 
-It is four steps: standardise, push the bounds to infinity, even out a skew, and taper its tail.
+It is three steps: standardise, push the bounds to infinity, and bend by a spline.
 
 * Only models of 0.1.0 have bounds here; later ones truncate their kernels. Towards a bound the
   distance δ falls as |z|^-4, as Student-t's tail mass does, so the density there is finite.
-* The skew is an asinh inside the range of the data and a line outside it. So the inverse
-  grows linearly, and means and variances exist, as they would not under a logarithm.
-* The taper is fitted after training. It makes the long tail as heavy as the data's.
+* The spline evens out a skew before training, and is moved afterwards until the answers have the
+  data's distribution. It is straight beyond the data, so means and variances exist, as they would
+  not under a logarithm.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
-from lightnson.backends.curves import Curve
-from lightnson.backends.curves import Skew as Skew
-from lightnson.backends.curves import Taper as Taper
+from lightnson.backends.curves import Curve, Spline
 
 _POWER = 4  # `inverse` raises to this power by squaring twice
 _TOUCHING = 1e-9  # as a share of a bound's reach: a value this near a bound is taken to be on it
+_MOST_KNOTS = 128  # that a spline keeps of its own when it is moved
 
 
 class Bound(NamedTuple):
@@ -39,13 +38,13 @@ class OutputMap:
     centre: float
     scale: float
     bounds: tuple[Bound, ...] = ()
-    skew: Skew | None = None
-    taper: Taper | None = None
+    spline: Spline | None = None
+    skew: str | None = None  # what the spline began as, if not a line: "power", or once "asinh"
 
     @property
     def affine(self) -> bool:
         """Whether the map only shifts and scales."""
-        return not self.bounds and self.skew is None and self.taper is None
+        return not self.bounds and self.spline is None
 
     @property
     def support(self) -> tuple[float, float]:
@@ -57,7 +56,7 @@ class OutputMap:
     @property
     def curve(self) -> Curve:
         """The inverse, but for the bounds."""
-        return Curve(self.centre, self.scale, skew=self.skew, taper=self.taper)
+        return Curve(self.centre, self.scale, spline=self.spline)
 
     @property
     def is_increasing(self) -> bool:
@@ -66,11 +65,20 @@ class OutputMap:
         positive = [self.scale, high - low]
         for bound in self.bounds:
             positive += [abs(bound.reach), bound.margin]
-        if self.skew:
-            positive += [self.skew.width, self.skew.scale, self.skew.high - self.skew.low]
-        if self.taper:
-            positive += [abs(self.taper.end - self.taper.start), 1 + self.taper.growth]
-        return min(positive) > 0
+        return min(positive) > 0 and (self.spline is None or self.spline.is_increasing)
+
+    @property
+    def knots(self) -> Array:
+        """The values of z that show how it bends, and two on the straight parts beyond."""
+        if self.spline is None:
+            return np.zeros(0)
+        z = np.array(self.spline.z)
+        return np.concatenate([z[:1] - 1, z[: -1 : -(-len(z) // _MOST_KNOTS)], z[-1:], z[-1:] + 1])
+
+    def through(self, old: Array, new: Array) -> "OutputMap":
+        """Return the smooth map that gives the `new` values of z where this one gives the `old`."""
+        _, distinct = np.unique(old.round(4), return_index=True)
+        return replace(self, spline=Spline.through(self.curve.unbent(old[distinct]), new[distinct]))
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and log dz/dy for float64 y. Outside the bounds that is -inf; NaN gives 0.
@@ -87,10 +95,9 @@ class OutputMap:
             bent = (bound - self.centre + reach * (1 - _POWER * (stretch - 1))) / self.scale
             z = np.where(distance < 1, bent, z)
             log_slope = np.where(distance < 0, -np.inf, log_slope + (_POWER + 1) * np.log(stretch))
-        for step in self.skew, self.taper:
-            if step:
-                z, log_step = step.forward(z)
-                log_slope = log_slope + log_step
+        if self.spline:
+            z, log_bend = self.spline.forward(z)
+            log_slope = log_slope + log_bend
         return z, np.where(np.isnan(y), 0.0, log_slope)
 
     def inverse(self, z: Array) -> Array:

@@ -11,6 +11,7 @@ from lightnson._tables.labels import date_types
 from lightnson._tables.scaling import bulk_reach, location_and_scale
 from lightnson._tables.table import Table, are_whole
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import PLAIN
 from lightnson.backends.families import FAMILIES
 
 from .angle import measure_angle
@@ -169,7 +170,8 @@ def fit_outputs(
 def with_walls(outputs: Outputs, z: Array, drifting: Collection[int]) -> Outputs:
     """Return the outputs with a wall at each inferred end that their values z (n, D) press on."""
     columns = list(outputs.columns)
-    tolerated = min(_MOST_SPILLED[0] * len(columns) ** 2, _MOST_SPILLED[1])
+    n_slowed = len(columns) if all(d.kind == PLAIN for d in outputs.domains) else 1
+    tolerated = min(_MOST_SPILLED[0] * n_slowed**2, _MOST_SPILLED[1])
     for j, column in enumerate(columns):
         if not isinstance(column, RealOutput) or None not in column.overhangs or j in drifting:
             continue

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from .angle import AngleOutput
 from .base import Output, UnorderedOutput
 from .category import CategoryOutput
 from .discrete import DiscreteOutput
-from .maps import Skew, Taper
 from .point_mass import PointMassOutput
 from .real import RealOutput
 
@@ -83,16 +82,6 @@ class Outputs:
         """Return what turns tables of these outputs into numbers."""
         dates = [DateType.named(dtype) for dtype in self.dtypes]
         return Coder([column.labels for column in self.columns], strict, dates)
-
-    def with_maps(self, **fields: Sequence[Skew | Taper | None]) -> "Outputs":
-        """Return the outputs with other steps in their maps: by field, a value for each output."""
-        columns = []
-        for j, column in enumerate(self.columns):
-            changes: dict[str, Any] = {name: values[j] for name, values in fields.items()}
-            is_fixed = isinstance(column, CategoryOutput | AngleOutput)
-            changed: dict[str, Any] = {} if is_fixed else {"map": replace(column.map, **changes)}
-            columns.append(replace(column, **changed))
-        return replace(self, columns=columns)
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and log dz/dy for y (D, ...)."""

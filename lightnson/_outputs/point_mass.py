@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Spline
 from lightnson.backends.domains import LINE, WHOLE, Domain, Pieces
 
 from .base import FLOOR, Declared
@@ -119,8 +120,10 @@ class PointMassOutput(RealOutput):
     def inverse(self, z: Array) -> Array:
         n_edges_below = np.searchsorted(self._edges.ravel(), z, side="right")
         n_masses_below = n_edges_below // 2
-        y = self.map.inverse((z - self._offsets[n_masses_below]) / self._slope)
-        y = np.where(n_edges_below % 2, np.take(self.masses, n_masses_below, mode="clip"), y)
+        y = np.asarray(np.take(self.masses, n_masses_below, mode="clip"))
+        smooth = n_edges_below % 2 == 0
+        offsets = self._offsets[np.asarray(n_masses_below)[smooth]]
+        y[smooth] = self.map.inverse((np.asarray(z)[smooth] - offsets) / self._slope)
         return np.clip(y, *self.support)
 
     def ends(self, low: Array, high: Array) -> tuple[Array, Array]:
@@ -158,6 +161,16 @@ class PointMassOutput(RealOutput):
         if self.floored:
             return None
         return np.where(self._mass_at(y)[1], np.nan, self.map.forward(y)[0])
+
+    def moved(self, move: Spline, extend: bool = False) -> Self:
+        resized = replace(self, gaps=np.diff(move.forward(self._edges)[0])[:, 0].tolist())
+        masses = np.array(self.masses)
+        beyond = masses[[0, -1]] + [-self.map.scale, self.map.scale]
+        knots = self.inverse(np.array(move.w)), self.map.inverse(self.map.knots)
+        y = np.concatenate([masses, beyond, *knots])
+        z, _ = move.forward(self._smooth(y)[0])
+        smooth = (z - resized._offsets[np.searchsorted(masses, y)]) / resized._slope
+        return replace(resized, map=self.map.through(self.map.forward(y)[0], smooth))
 
 
 def find_masses(tally: Tally, declared: Declared, rounded: bool) -> Array:

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from lightnson._tables.between import open_ends
 from lightnson._tables.scaling import MANY_ROWS, blended_median, location_and_scale
 from lightnson.backends.arrays import Array
+from lightnson.backends.curves import Spline
 from lightnson.backends.domains import LINE, REAL_LINE, Domain
 
 from .base import FLOOR, Declared, Output, is_tied
@@ -37,6 +39,7 @@ class RealOutput(Output):
     overhangs: tuple[float | None, ...] = (0.0, 0.0)  # how far each wall lies beyond its bound
     lattice: Lattice | None = None  # to which its draws are rounded
     allowed: tuple[float | None, ...] = ()
+    follow_up: float | None = None
     kind: str = "real"
 
     @property
@@ -118,6 +121,13 @@ class RealOutput(Output):
         below = np.maximum(y - self.spread_width / 2, low)
         above = np.minimum(y + self.spread_width / 2, high)
         return below + (above - below) * rng.random(len(y))
+
+    def skewed(self, spline: Spline) -> Self:
+        return replace(self, map=replace(self.map, spline=spline, skew="power"))
+
+    def moved(self, move: Spline, extend: bool = False) -> Self:
+        knots = np.append(move.w, self.map.knots)
+        return replace(self, map=self.map.through(knots, move.forward(knots)[0]))
 
 
 def measure_real(values: Array, exact: Tally, declared: Declared) -> RealOutput:

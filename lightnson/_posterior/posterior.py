@@ -27,6 +27,7 @@ from . import arguments, decisions, densities, rules, sampling, scores
 from . import conformal as conformal_sets
 from .arguments import with_evidence
 from .decisions import least_risk
+from .means import means
 from .pickling import pack_query, unpack_query
 from .queries import Query
 from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantiles, summarise
@@ -152,14 +153,9 @@ class Posterior:
         That is a boolean's probability, another category's likeliest label, and an angle's
         circular mean.
         """
-        means = summarise(
-            self._query,
-            self._empty(),
-            self._columns,
-            lambda marginal, *_: marginal.moments()[0],
-            lambda _, cloud: self._kinds.mean(cloud),
-        )
-        return self._kinds.to_labels(self._as_given(np.clip(means, *self._kinds.bounds)))
+        self._warn_of_guesses("the mean depends on what lies")
+        found = means(self._query, self._empty(), self._columns)
+        return self._kinds.to_labels(self._as_given(np.clip(found, *self._kinds.bounds)))
 
     def std(self) -> Floats:
         """Return the standard deviation, (n, D).
@@ -167,6 +163,7 @@ class Posterior:
         After `condition`, it comes out low where the far tails carry the variance. An angle's is
         along the circle. Of the categories, only a boolean has one.
         """
+        self._warn_of_guesses("the deviation depends on what lies")
 
         def of_cloud(rows: Array, cloud: Cloud) -> Array:
             return np.sqrt(cloud.average(self._kinds.numbers(cloud).centred() ** 2))
@@ -199,6 +196,7 @@ class Posterior:
         """
         levels = arguments.levels(q)
         result = quantiles(self._query, self._empty(levels.size), self._columns, levels.ravel())
+        self._warn_of_guesses("some quantiles lie", np.moveaxis(result, 1, 0))
         by_level = np.ascontiguousarray(self._as_given(np.moveaxis(result, 1, 0)))
         return by_level.reshape(*levels.shape, *by_level.shape[1:])
 
@@ -236,6 +234,7 @@ class Posterior:
         values[:, self._kinds.categories] = np.nan
         for i, output in enumerate(self._kinds.outputs):
             values[:, i] = output.spelt(values[:, i])  # 0.1 + 0.2 is the value 0.3
+        self._warn_of_guesses("some of these values lie", values)
 
         def share_below(rows: Array, cloud: Cloud) -> Array:
             limits = np.asarray(values[rows, :, None], like=cloud.values)
@@ -436,6 +435,17 @@ class Posterior:
     def _named(self) -> bool:
         """Whether the outputs' names are the user's own."""
         return self._query.model.outputs.names is not None
+
+    def _warn_of_guesses(self, cause: str, values: Array | float = math.inf) -> None:
+        """Warn where values (..., n, D) of an unknown, censored output exceed its follow-up."""
+        for i, output in enumerate(self._kinds.outputs):
+            own = values[..., i] if isinstance(values, np.ndarray) else values
+            if output.follow_up is not None and ((own > output.follow_up) & ~self._given[i]).any():
+                checks.warn(
+                    f"for the output {self.output_names[i]!r}, {cause} beyond the longest "
+                    f"follow-up in fit, about {output.follow_up:g}. The data say nothing there, so "
+                    "the answer is a wide guess"
+                )
 
     def _as_given(self, summary: Array) -> Array:
         """Return a summary (..., n, D) with known outputs as given, even unforeseen ones."""

@@ -149,8 +149,6 @@ class Query:
             member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
             terms = np.dot(self.model.weights, member_terms)
             size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
-            if self.x.shape == (1, 0):  # a model with no inputs has one row, so it can afford more
-                size = _DEFAULT_POINTS[0][1]
         return ParticleEngine(self.backend, self.points, size)
 
     def engine_with(self, least: float) -> ParticleEngine:

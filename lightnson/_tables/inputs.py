@@ -203,6 +203,11 @@ class Inputs:
         """For each compact column, its number of categories, or 0 for a number."""
         return [len(self.columns[j].levels) for j in self.owners] + [0] * len(self.drifts)
 
+    @property
+    def drifting(self) -> list[int]:
+        """The outputs that are steps of a series that drifts."""
+        return [j for drift in self.drifts for j in drift.outputs]
+
     @cached_property
     def owners(self) -> list[int]:
         """For each compact column but those of `drifts`, the user's column that it comes from."""

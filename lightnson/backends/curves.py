@@ -1,4 +1,4 @@
-"""The curves by which real outputs go from the model's units back to the user's."""
+"""The curves by which real outputs go from the model's units, z, back to the user's."""
 
 import math
 from collections.abc import Sequence
@@ -8,105 +8,79 @@ import numpy as np
 
 from .arrays import Array
 
-# Columns of `Curves.table`. A skew's centre and width are part of CENTRE and SCALE.
-CENTRE, SCALE, LOWEST, HIGHEST = range(4)
-SKEW_SCALE, SKEW_SHIFT, SKEW_LOW, SKEW_HIGH = range(4, 8)  # the first is 0 without a skew
-TAPER_START, TAPER_LENGTH, TAPER_GROWTH = range(8, 11)  # the second is 0 without a taper
-CURVE_SIZE = 11
+# Columns of `Curves.table`. From KNOTS on, it has each knot's z, w and slope.
+CENTRE, SCALE, LOWEST, HIGHEST, N_KNOTS, KNOTS = range(6)
 
 
-class Skew(NamedTuple):
-    """asinh((w - centre) / width) for low <= w <= high, standardised again."""
+class Spline(NamedTuple):
+    """An increasing curve through some knots, with a continuous slope, and straight beyond them.
 
-    centre: float
-    width: float
-    low: float
-    high: float
-    shift: float = 0.0
-    scale: float = 1.0
-
-    def forward(self, w: Array) -> tuple[Array, Array]:
-        """Return the new values and the log of the derivative."""
-        inside = np.clip(w, self.low, self.high)
-        slope = 1 / np.hypot(inside - self.centre, self.width)
-        bent = np.arcsinh((inside - self.centre) / self.width) + slope * (w - inside)
-        return (bent - self.shift) / self.scale, np.log(slope / self.scale)
-
-    @property
-    def bent_ends(self) -> tuple[float, float]:
-        """The asinh at `low` and at `high`."""
-        low, high = (math.asinh((end - self.centre) / self.width) for end in (self.low, self.high))
-        return low, high
-
-    def inverse(self, z: Array) -> Array:
-        """Undo `forward`."""
-        bent = z * self.scale + self.shift
-        inside = np.clip(bent, *self.bent_ends)
-        return self.centre + self.width * (np.sinh(inside) + np.cosh(inside) * (bent - inside))
-
-
-class Taper(NamedTuple):
-    """The identity up to `start`. Its slope then grows evenly until `end`, and falls back likewise.
-
-    So far beyond the data it only shifts, and an answer that extrapolates keeps its width.
-    The tail is the lower one if `end` lies below `start`.
+    Between two knots w is a ratio of quadratics in z (Gregory and Delbourgo, 1982), so both
+    directions have a closed form.
     """
 
-    start: float
-    end: float
-    growth: float  # what the slope has gained at the end; above 0, the tail gets lighter
+    z: list[float]
+    w: list[float]
+    slopes: list[float]  # dw/dz
 
-    def forward(self, z: Array) -> tuple[Array, Array]:
-        """Return the new values and the log of the derivative."""
-        length = self.end - self.start
-        way = (z - self.start) / length
-        risen = np.clip(way, 0, 1)
-        to_fall = np.clip(2 - way, 0, 1)
-        gained = self.growth * (risen**2 + 1 - to_fall**2) / 2
-        return z + length * gained, np.log1p(self.growth * (risen + to_fall - 1))
+    @classmethod
+    def through(cls, w: Array, z: Array) -> "Spline":
+        """Return the spline whose log slopes at the knots lie in line with its secants'."""
+        log_secants = np.log(np.diff(w) / np.diff(z))
+        slopes = np.exp(np.interp(z, (z[:-1] + z[1:]) / 2, log_secants))
+        return cls(z.tolist(), w.tolist(), slopes.tolist())
 
-    def inverse(self, u: Array) -> Array:
-        """Undo `forward`."""
-        length = self.end - self.start
-        stretched = (u - self.start) / length
-        half = 1 + self.growth / 2  # what the way from the start to the end is stretched to
+    @property
+    def is_increasing(self) -> bool:
+        """Whether the fields make a valid spline."""
+        counted = len(self.z) == len(self.w) == len(self.slopes) > 1
+        return counted and min(*np.diff(self.z), *np.diff(self.w), *self.slopes) > 0
 
-        def unstretched(part: Array) -> Array:
-            part = np.clip(part, 0, half)
-            return 2 * part / (1 + np.sqrt(1 + 2 * self.growth * part))
+    def _pieces(self, knots: list[float], at: Array) -> Array:
+        """Return z and w where each point's piece starts, its two sizes, and its two slopes.
 
-        risen = unstretched(stretched)
-        to_fall = unstretched(2 * half - stretched)
-        return u - length * self.growth * (risen * risen + 1 - to_fall * to_fall) / 2
+        Those slopes are in units of the piece's secant.
+        """
+        z, w, slopes = np.array(self)
+        secants = np.diff(w) / np.diff(z)
+        each = [z[:-1], w[:-1], np.diff(z), np.diff(w), slopes[:-1] / secants, slopes[1:] / secants]
+        return np.take(each, np.searchsorted(knots[1:-1], at), axis=1)
+
+    def forward(self, w: Array) -> tuple[Array, Array]:
+        """Return z and log dz/dw."""
+        z0, w0, width, height, left, right = self._pieces(self.w, w)
+        inside = np.clip(w, self.w[0], self.w[-1])
+        risen = (inside - w0) / height
+        bend = left + right - 2
+        b = left - risen * bend
+        t = 2 * risen / (b + np.sqrt(b * b + 4 * (1 - b) * risen))
+        both = t * (1 - t)
+        slope = (right * t * t + 2 * both + left * (1 - t) ** 2) / (1 + bend * both) ** 2
+        slope = slope * height / width
+        return z0 + width * t + (w - inside) / slope, -np.log(slope)
+
+    def inverse(self, z: Array) -> Array:
+        """Return w."""
+        z0, w0, width, height, left, right = self._pieces(self.z, z)
+        inside = np.clip(z, self.z[0], self.z[-1])
+        t = (inside - z0) / width
+        both = t * (1 - t)
+        risen = (t * t + left * both) / (1 + (left + right - 2) * both)
+        return w0 + height * (risen + np.where(z < inside, left, right) * (z - inside) / width)
 
 
 class Curve(NamedTuple):
-    """Undoes a taper and a skew, scales, shifts and clips."""
+    """Undoes a spline, scales, shifts and clips."""
 
     centre: float = 0.0
     scale: float = 1.0
     support: tuple[float, float] = -math.inf, math.inf
-    skew: Skew | None = None
-    taper: Taper | None = None
+    spline: Spline | None = None
 
     def unbent(self, z: Array) -> Array:
         """Return (y - centre) / scale in float64, before it is clipped."""
-        w = z.astype(np.float64, copy=False)
-        for step in self.taper, self.skew:
-            if step:
-                w = step.inverse(w)
-        return w
-
-    def row(self) -> list[float]:
-        """Return its row of `Curves.table`."""
-        centre, scale, support, skew, taper = self
-        bend = [0.0] * 4
-        if skew:
-            centre += scale * skew.centre
-            scale *= skew.width
-            bend = [skew.scale, skew.shift, *skew.bent_ends]
-        tail = [taper.start, taper.end - taper.start, taper.growth] if taper else [0.0] * 3
-        return [centre, scale, *support, *bend, *tail]
+        z = z.astype(np.float64, copy=False)
+        return self.spline.inverse(z) if self.spline else z
 
 
 class Curves:
@@ -114,4 +88,7 @@ class Curves:
 
     def __init__(self, each: Sequence[Curve]) -> None:
         self.each = each
-        self.table = np.array([curve.row() for curve in each], np.float64)
+        knots = [np.transpose(curve.spline or []).ravel() for curve in each]
+        self.table = np.zeros((len(each), KNOTS + max(map(len, knots))))
+        for row, (centre, scale, support, _), own in zip(self.table, each, knots, strict=True):
+            row[: KNOTS + len(own)] = [centre, scale, *support, len(own) // 3, *own]

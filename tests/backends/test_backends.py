@@ -9,7 +9,7 @@ import numba
 import numpy as np
 import oracles
 import pytest
-from builders import N_INPUTS, as_estimator, random_member, seeds
+from builders import N_INPUTS, as_estimator, random_member, random_spline, seeds, sinh_spline
 from hypothesis import given, settings
 from scipy import stats
 
@@ -17,7 +17,7 @@ from lightnson._graphs.graph import GraphNode
 from lightnson._outputs.maps import OutputMap
 from lightnson.backends import get_backend
 from lightnson.backends.cpu import conditional
-from lightnson.backends.curves import Curves, Skew, Taper
+from lightnson.backends.curves import Curves
 from lightnson.backends.protocol import Noise
 from lightnson.nn._layers import Masks, dropout_pool
 from lightnson.nn._optimizer import FlatAdamW
@@ -215,14 +215,14 @@ def test_products_match_numpy_in_every_orientation(shape, dtype, tolerance, back
 @pytest.mark.parametrize("n_points", [3, 77])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-10)])
 def test_unmap_undoes_each_outputs_map(n_points, dtype, tolerance, backend):
-    skew = Skew(-0.5, 0.1, -0.5, 6.0, 1.5, 1.2)
+    rng = np.random.default_rng(0)
     maps = [
         OutputMap(1e6, 2.0),
-        OutputMap(-3.0, 0.5, skew=skew),
-        OutputMap(0.0, 4.0, skew=skew, taper=Taper(0.5, 2.5, 1.5)),
-        OutputMap(0.0, 1.0, taper=Taper(-0.2, -1.0, -0.2)),
+        OutputMap(-3.0, 0.5, spline=sinh_spline(-0.5, 0.1, -0.5, 6.0, 1.5, 1.2)),
+        OutputMap(0.0, 4.0, spline=random_spline(rng)),
+        OutputMap(0.0, 1.0, spline=random_spline(rng)),
     ]
-    z = 4 * np.random.default_rng(0).normal(size=(4, 2, n_points)).astype(dtype)
+    z = 4 * rng.normal(size=(4, 2, n_points)).astype(dtype)
     ops = get_backend(backend)
     (y,) = ops.to_host([ops.unmap(Curves([each.curve for each in maps]), ops.to_device(z))])
     found = [each.forward(y[:, j])[0] for j, each in enumerate(maps)]

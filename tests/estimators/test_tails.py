@@ -2,48 +2,34 @@
 
 import numpy as np
 import pytest
-from builders import as_estimator, blank_member, coverage, quick, seeds
+from builders import as_estimator, blank_member, coverage, quick, random_spline, seeds, sinh_spline
 from hypothesis import given
-from scipy import optimize, special, stats
+from scipy import integrate, optimize, special, stats
 
 import lightnson as ln
 from lightnson._estimators.auto.judging import Distances, stacking_weights
-from lightnson._estimators.auto.tails import fit_taper
 from lightnson._estimators.training.examples import read_examples
 from lightnson._estimators.training.preparing import prepare
 from lightnson._estimators.training.validation import Fold, fit_width, hold_out
 from lightnson._graphs.graph import GraphNode
-from lightnson._outputs.maps import OutputMap, Skew, Taper
+from lightnson._outputs.maps import OutputMap
 from lightnson.backends import get_backend
 
 CHAIN = [GraphNode((), (0,)), GraphNode((0,), (1,))]
 
 
 @given(seed=seeds)
-def test_a_taper_has_its_inverse_and_its_derivative(seed):
+def test_a_spline_has_its_knots_its_inverse_and_its_derivative(seed):
     rng = np.random.default_rng(seed)
-    taper = Taper(rng.normal(), rng.choice([-4, 4]), rng.exponential(3) - 0.3)
-    z = rng.uniform(-8, 8, 200)
-    u, log_slope = taper.forward(z)
-    np.testing.assert_allclose(taper.inverse(u), z, atol=1e-12)
-    numeric = (taper.forward(z + 1e-6)[0] - taper.forward(z - 1e-6)[0]) / 2e-6
-    np.testing.assert_allclose(np.exp(log_slope), numeric, rtol=1e-5)
-    untouched = (z - taper.start) * (taper.end - taper.start) < 0
-    np.testing.assert_allclose(u[untouched], z[untouched], atol=1e-14)
-
-
-@pytest.mark.parametrize("side", [1, -1])
-def test_a_taper_gives_heavy_draws_the_mean_and_the_tail_of_the_data(side):
-    output = OutputMap(0.0, 1.0, (), Skew(0.0, 0.1, *sorted([0.0, side * 1e3])))
-    levels = (np.arange(200_000) + 0.5) / 200_000
-    z = side * stats.norm(3).ppf(levels[20::40])
-    draws = side * stats.t(4, 3).ppf(levels)
-    y = output.inverse(z)
-    assert output.inverse(draws).mean() / y.mean() > 2
-    tapered = output.inverse(fit_taper(output, draws, z).inverse(draws))
-    assert tapered.mean() == pytest.approx(y.mean(), rel=0.05)
-    assert np.mean(side * tapered > np.quantile(side * y, 0.998)) == pytest.approx(0.002, rel=0.5)
-    assert fit_taper(output, z, z) is None
+    spline = random_spline(rng)
+    z, log_slopes = spline.forward(np.array(spline.w))
+    np.testing.assert_allclose(z, spline.z, atol=1e-12)
+    np.testing.assert_allclose(np.exp(-log_slopes), spline.slopes)
+    w = rng.uniform(-8, 16, 200)
+    z, log_slopes = spline.forward(w)
+    np.testing.assert_allclose(spline.inverse(z), w, atol=1e-10)
+    numeric = (spline.forward(w + 1e-7)[0] - spline.forward(w - 1e-7)[0]) / 2e-7
+    np.testing.assert_allclose(np.exp(log_slopes), numeric, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -52,11 +38,71 @@ def test_the_mean_of_a_log_normal_output_is_near_that_of_its_rows(seed, tmp_path
     x = rng.normal(size=(1000, 3))
     y = np.exp(0.5 * x[:, 0] + 2 * rng.normal(size=1000))
     model = quick(n_members=2).fit(x, y)
-    assert model.predict(x).mean() == pytest.approx(y.mean(), rel=0.15)
+    assert model.predict(x).mean() == pytest.approx(y.mean(), rel=0.05)
     model.save(tmp_path / "model.npz")
     np.testing.assert_array_equal(
         ln.load(tmp_path / "model.npz").predict(x[:5]), model.predict(x[:5])
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cost_that_is_nearly_always_zero_has_the_mean_of_its_rows(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(2000, 3))
+    y = (rng.random(2000) < 0.05) * rng.lognormal(0, 1.2, 2000)
+    means = ln.NSON(output_kinds={0: "point_mass"}, random_state=seed).fit(x, y).predict(x)
+    assert means.mean() == pytest.approx(y.mean(), rel=0.03)
+    assert means.max() < y.max() / 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_portfolios_total_and_one_policys_price_hardly_depend_on_seeds(seed):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 3))
+    has_claim = rng.random(6000) < special.expit(0.4 * x[:, 0] - 2.65)
+    y = has_claim * rng.gamma(0.7, 2500 * np.exp(0.3 * x[:, 1])).round(2)
+    model = quick(n_members=3, output_kinds={0: "point_mass"}, random_state=seed).fit(x, y)
+    assert model.predict(x).sum() == pytest.approx(y.sum(), rel=0.03)
+    # A mean is the integral of the chance of more.
+    grid = np.append(0.005, np.geomspace(0.01, 1e7, 2000))
+    more = np.exp(model.log_prob(x[[0] * len(grid)], ln.Between(grid, grid + np.inf)))
+    prices = [model.posterior(x[:1], random_state=own).mean().item() for own in range(10)]
+    np.testing.assert_allclose(prices, integrate.trapezoid(more, grid), rtol=0.02)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_rare_amount_has_a_precise_mean_with_no_inputs_and_with_evidence(side):
+    rng = np.random.default_rng(0)
+    size = rng.normal(size=3000)
+    amount = side * (rng.random(3000) < 0.1) * rng.lognormal(0.3 * size, 1)
+    whole = quick().fit(None, np.column_stack([size, amount])).posterior()
+    for posterior, error in (whole, 0.02), (whole.condition({0: 0.5}), 0.05):
+        truth = posterior.sample(1_000_000, random_state=0)[..., 1].mean()
+        assert posterior.mean()[0, 1] == pytest.approx(truth, rel=error)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_answers_beyond_the_follow_up_are_wide_and_say_so(seed):
+    rng = np.random.default_rng(seed)
+    truth = stats.weibull_min(1.2, scale=103_000 / np.log(2) ** (1 / 1.2))
+    lives, watched = truth.rvs(30_000, random_state=rng), rng.uniform(0, 5000, 30_000)
+    y = ln.Between(np.minimum(lives, watched), np.where(lives < watched, lives, np.inf))
+    posterior = quick(bounds={0: (0, None)}, random_state=seed).fit(None, y).posterior()
+    with pytest.warns(UserWarning, match="follow-up"):
+        lower, upper = posterior.interval(0.9)
+    assert truth.cdf(upper) - truth.cdf(lower) >= 0.7
+    assert posterior.marginal_cdf([3000.0]).item() == pytest.approx(truth.cdf(3000), rel=0.2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_synthetic_cities_lie_in_their_countries(seed):
+    rng = np.random.default_rng(seed)
+    country_of = rng.permutation(60) % 12
+    city = rng.choice(60, 2000, p=rng.dirichlet(np.full(60, 2)))
+    y = np.column_stack([city, country_of[city], rng.normal(country_of[city], 4)])
+    model = ln.NSON(output_kinds={0: "category", 1: "category"}, random_state=seed).fit(None, y)
+    cities, countries, _ = model.posterior().sample(40_000, random_state=0).reshape(-1, 3).T
+    assert np.mean(country_of[cities.astype(int)] != countries) < 0.003
 
 
 def test_delays_get_the_chances_that_their_rows_have():
@@ -87,7 +133,7 @@ def test_deviations_and_covariances_of_log_normals(backend):
     """z is Gaussian with variances 1 and 2 and a covariance of 1, and y is all but exp(z)."""
     frames = [np.eye(1), np.array([[1.0, 0.0], [-1.0, 1.0]])]
     member = blank_member(CHAIN, frames, n_kernels=1, kernel="gaussian")
-    exponential = OutputMap(0.0, 1.0, (), Skew(0.0, 2e-9, 0.0, 1e9, shift=np.log(1e9)))
+    exponential = OutputMap(0.0, 1.0, (), sinh_spline(0.0, 2e-9, 0.0, 1e9, np.log(1e9), 1, 400))
     model = as_estimator([member], maps=[exponential] * 2, backend=backend)
     posterior = model.posterior(np.zeros((1, 2)), tol=0.03)
     variances = np.array([1.0, 2.0])

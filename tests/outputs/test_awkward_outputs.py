@@ -8,12 +8,12 @@ import time
 import numpy as np
 import oracles
 import pytest
-from builders import as_estimator, quick, random_member, regression
+from builders import as_estimator, quick, random_member, random_spline, regression, sinh_spline
 from scipy import integrate
 
 import lightnson as ln
 from lightnson._outputs.lattice import find_step
-from lightnson._outputs.maps import Bound, OutputMap, Skew
+from lightnson._outputs.maps import Bound, OutputMap
 from lightnson.backends.cpu import program
 
 X, Y = regression(600)
@@ -136,11 +136,12 @@ def test_ctrl_c_stops_within_a_few_stretches_of_steps_and_leaves_the_old_model(
     assert model.score(X, Y) == before
 
 
-SKEW = Skew(-0.5, 0.3, -1.0, 6.0, 1.0, 0.9)
+SKEW = sinh_spline(-0.5, 0.3, -1.0, 6.0, 1.0, 0.9)
 LOWER, UPPER = Bound(0.0, 2.0, 1e-3), Bound(5.0, -2.5, 1e-3)
 MAPS = {
     "plain": OutputMap(2.0, 1.5),
     "skewed": OutputMap(2.0, 1.5, (), SKEW),
+    "moved": OutputMap(2.0, 1.5, (), random_spline(np.random.default_rng(0))),
     "lower": OutputMap(2.0, 1.5, (LOWER,)),
     "upper": OutputMap(2.0, 1.5, (UPPER,)),
     "both": OutputMap(2.0, 1.5, (LOWER, UPPER)),
@@ -178,7 +179,7 @@ def test_densities_integrate_to_one_and_moments_converge(name, kernel):
 def test_a_fitted_transform_is_a_density_in_the_users_units():
     y = 1000 * np.exp(1.5 * Y[:, 0] + Y[:, 1] - X[:, 1])
     model = quick(output_kinds="real").fit(X, y)
-    assert model.output_transforms_ == {0: "asinh"}
+    assert model.output_transforms_ == {0: "power"}
     assert quick(output_transform=None).fit(X, y).output_transforms_ == {0: None}
     assert quick().fit(X, Y).output_transforms_ == {0: None, 1: None}
     grid, _ = oracles.sinh_rule(1000, 100, 20_001, reach=14)

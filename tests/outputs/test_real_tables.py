@@ -202,10 +202,10 @@ def test_an_ordered_dtype_can_be_a_rating():
 
 def test_favoured_values_are_learned():
     rng = np.random.default_rng(0)
-    y = np.round(rng.normal(170, 30, 12_000))
-    y = np.where(rng.random(12_000) < 0.5, np.round(y, -1), y)
+    y = np.round(rng.normal(170, 30, 4000))
+    y = np.where(rng.random(4000) < 0.5, np.round(y, -1), y)
     draws = quick(output_kinds="infer").fit(None, y).posterior().sample(4000, random_state=0)
-    assert (draws % 10 == 0).mean() == pytest.approx(0.55, abs=0.06)
+    assert (draws % 10 == 0).mean() == pytest.approx(0.55, abs=0.04)
 
 
 def test_a_cap_and_a_value_inside_are_found_as_masses():

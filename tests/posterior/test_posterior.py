@@ -5,16 +5,19 @@ from functools import partial
 import numpy as np
 import oracles
 import pytest
-from builders import as_estimator, blank_member, random_member
+from builders import as_estimator, blank_member, random_member, sinh_spline
 from scipy import stats
 
 from lightnson._graphs.graph import GraphNode, fixed_structure
 from lightnson._inference.evidence import Evidence
-from lightnson._outputs.maps import OutputMap, Skew
+from lightnson._outputs.maps import OutputMap
 
 X = np.array([[0.3, -0.5]])
 LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
-PLAIN, SKEWED = OutputMap(0.0, 1.0), OutputMap(1.0, 2.0, (), Skew(-1.0, 1.0, -1.0, 4.0, 0.8, 0.7))
+PLAIN, SKEWED = (
+    OutputMap(0.0, 1.0),
+    OutputMap(1.0, 2.0, (), sinh_spline(-1.0, 1.0, -1.0, 4.0, 0.8, 0.7)),
+)
 
 
 def multimodal(seed, kernel, form, d):

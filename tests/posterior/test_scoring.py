@@ -6,12 +6,12 @@ import numpy as np
 import oracles
 import pandas as pd
 import pytest
-from builders import as_estimator, blank_member, quick, random_member
+from builders import as_estimator, blank_member, quick, random_member, sinh_spline
 from scipy import integrate, special, stats
 
 from lightnson._graphs.graph import GraphNode, fixed_structure
 from lightnson._inference.particles import ParticleEngine
-from lightnson._outputs.maps import Bound, OutputMap, Skew
+from lightnson._outputs.maps import Bound, OutputMap
 
 # What the engines aim for by default, in standard deviations: 1e-3, and √(2 / 16,384).
 EXACT, PARTICLES = 1e-3, 0.011
@@ -93,7 +93,9 @@ def test_exact_crps_finds_narrow_kernels_that_lie_far_apart():
 
 
 def test_exact_crps_under_a_bound_and_a_skew(kernel):
-    bent = OutputMap(1.0, 2.0, (Bound(-1.0, 1.5, 1e-6),), Skew(-1.0, 1.0, -1.0, 4.0, 0.8, 0.7))
+    bent = OutputMap(
+        1.0, 2.0, (Bound(-1.0, 1.5, 1e-6),), sinh_spline(-1.0, 1.0, -1.0, 4.0, 0.8, 0.7)
+    )
     model = as_estimator([blank_member(ALONE, kernel=kernel, n_kernels=1)], maps=[bent])
     y = np.array([-3.0, -1.0, -0.9, 2.0, 30.0])
 

@@ -23,8 +23,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import guarding, judging, recipes, sizes
+from .marginals import with_marginals
 from .measuring import dependence_of, measure, shape_of
-from .tails import with_heavy_tails, with_tapers
 
 _DIVERGED_SHARE = 0.1  # of the weight that the member would else have
 _MEMBER_SHARE = 0.25  # of a fit's work for each member, where the user has set their number
@@ -144,7 +144,8 @@ def fit_ensemble(
         histories=[outcomes[i].history.after({}) for i in kept],
         seen=[remembered(prints, jobs[i].runs) for i in kept],
         guard=guard,
+        n_observed=rows.n_observed.tolist(),
     )
     if automatic and jobs[0].validation and "kernel" not in settings.fixed:
-        model = with_heavy_tails(model)
-    return with_tapers(backend, model, rows, rng)
+        model = judging.with_heavy_tails(model)
+    return with_marginals(backend, model, rows, rng) if settings.transform else model

@@ -5,11 +5,13 @@ parents, so a member can score well on it and still use x badly. Each output's C
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson._base.checks import warn
+from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.training.jobs import Outcome
 from lightnson._estimators.training.rows import Rows
 from lightnson._estimators.training.validation import Fold, fit_width
@@ -137,3 +139,22 @@ def warn_of_divergence(outcomes: Sequence[Outcome]) -> None:
             "training diverged, and went back to its last good weights with a tenth of the rate; "
             "a lower learning_rate avoids this"
         )
+
+
+def with_heavy_tails(model: Ensemble) -> Ensemble:
+    """Return the model with a Student-t twin of its heaviest member, if it has no such member.
+
+    The twin is too light to move a mean or an interval. But far out its log density falls by the
+    logarithm of the distance, where the others' fall by the distance or its square.
+    """
+    if any(member.recipe.kernel == "student_t" for member in model.members):
+        return model
+    first = model.members[0]
+    twin = first.rebuilt(replace(first.recipe, kernel="student_t"), model.outputs)
+    return replace(
+        model,
+        members=[*model.members, twin],
+        weights=[*(weight * (1 - LEAST_WEIGHT) for weight in model.weights), LEAST_WEIGHT],
+        histories=[*model.histories, model.histories[0]],
+        seen=[*model.seen, model.seen[0]],
+    )

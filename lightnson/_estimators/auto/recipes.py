@@ -134,10 +134,8 @@ _PLANS = {
 _TINY_PLAN = Lineup((_GENERAL, _KERNEL, _FEW_INPUTS, _NO_INPUTS), 5, 1.0)
 _WIDE_PLAN = Lineup(_WIDE_CANDIDATES, 2, 3.0)
 _PLACED_PLAN = Lineup(_PLACED_CANDIDATES, 2, 0.55)
-_TABLE_PLAN = Lineup(_TABLE_CANDIDATES, 3, 0.85)
-# With no network, a step costs about the square of the columns, so a narrower table takes more.
-_COSTLY_COLUMNS = 15
-_MOST_CHEAPNESS = 9
+# Members with no network hardly differ by their rows, so a large table has just one fold.
+_TABLE_PLANS = {True: Lineup(_TABLE_CANDIDATES, 3, 0.85), False: Lineup(_TABLE_CANDIDATES, 1, 0.85)}
 
 _ROWS_PER_KERNEL = 100  # in the nodes of a whole table
 _LEAST_KERNELS = 3
@@ -160,7 +158,7 @@ def _for_peaks(recipe: Recipe) -> Recipe:
 
 
 def _for_skews(recipe: Recipe) -> Recipe:
-    """Do without Student-t's tails, which an asinh would stretch until they carry the variance."""
+    """Do without Student-t's tails, which a power would stretch until they carry the variance."""
     return replace(recipe, kernel="logistic")
 
 
@@ -209,8 +207,7 @@ def _tiling(recipe: Recipe) -> Recipe:
 
 def _plan_for(shape: Shape) -> Lineup:
     if shape.whole_table:
-        cheapness = min(max(_COSTLY_COLUMNS / shape.outputs, 1) ** 2, _MOST_CHEAPNESS)
-        return _TABLE_PLAN._replace(work=_TABLE_PLAN.work * cheapness)
+        return _TABLE_PLANS[shape.rows < _SMALL_ROWS]
     if shape.outputs >= _WIDE_OUTPUTS:
         return _PLACED_PLAN if shape.placed else _WIDE_PLAN
     if shape.inputs and shape.rows < _TINY_ROWS:

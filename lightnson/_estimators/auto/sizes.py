@@ -21,6 +21,10 @@ _POWER_OF_ROWS = 0.28
 _NARROW = 5  # outputs
 _INPUTS_PER_OUTPUT = 60
 _POWER_OF_WIDTH = 0.55
+# With no network, a step costs about the square of the columns, so a narrow table takes more.
+_COSTLY_COLUMNS = 15
+_CLASSES_PER_COLUMN = 16
+_MOST_CHEAPNESS = 6
 
 _LEAST_EPOCHS = 2
 _MOST_EPOCHS = 600
@@ -41,7 +45,7 @@ class Shape(NamedTuple):
     graded: int  # numeric inputs with more than two values
     outputs: int
     peaked: bool  # whether an output has a point mass
-    skewed: bool  # whether an output has an asinh
+    skewed: bool  # whether an output is bent by a power
     grid: Features | None = None  # those of a member with convolutions, if there is an input grid
     domains: Sequence[Domain] = ()  # the outputs'
 
@@ -87,6 +91,9 @@ def scheduled(
     """Give a recipe the epochs for its share of a fit, up to `most_epochs`, or else the user's."""
     width = max((shape.outputs + shape.inputs / _INPUTS_PER_OUTPUT) / _NARROW, 1)
     visits = _VISITS_AT_1000_ROWS * (shape.rows / 1000) ** _POWER_OF_ROWS / width**_POWER_OF_WIDTH
+    if not shape.inputs:
+        columns = shape.outputs + sum(d.n_classes for d in shape.domains) / _CLASSES_PER_COLUMN
+        visits *= min(max(_COSTLY_COLUMNS / columns, 1) ** 2, _MOST_CHEAPNESS)
     epochs = min(max(round(share * visits / shape.rows), _LEAST_EPOCHS), _MOST_EPOCHS)
     steps = math.ceil(shape.rows / recipe.batch_size)
     for_steps = min(math.ceil(_PATIENT_STEPS / steps), _MOST_PATIENCE_FOR_STEPS)

@@ -25,8 +25,8 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend
 
 from . import guarding, judging, recipes, sizes
+from .marginals import with_marginals
 from .measuring import shape_of, with_spans
-from .tails import with_tapers
 
 # The work, as a share of a fresh fit's: the least, and what is added if all the rows are new.
 _LEAST_SHARE = 0.12
@@ -129,9 +129,8 @@ def continue_ensemble(
     shape = shape_of(rows, draw_sample(rows, learned, rng))
     weights = np.array(model.weights)
     shares = (_LEAST_SHARE + _SHARE_FOR_NEW_ROWS * novelty) * weights
-    untapered = model.with_outputs(rows.outputs)
     jobs = []
-    for member, runs, share in zip(untapered.members, own, shares, strict=True):
+    for member, runs, share in zip(model.members, own, shares, strict=True):
         validation = hold_out(rows, runs, rng) if held is None else shared
         work = min(share, _MOST_MEMBER_SHARE)
         start = _continued(member, shape, work, too_few or validation is None, settings)
@@ -159,7 +158,7 @@ def continue_ensemble(
     guard = (
         guarding.build_guard(rows, judged, learned, members.pop(), rng)
         if renews_guard
-        else untapered.guard
+        else model.guard
     )
     if shared and len(shared.x) >= _LEAST_WEIGHING_ROWS:
         weights = (weights + judging.weigh(backend, [Fold(members, shared)], rng)) / 2
@@ -177,7 +176,8 @@ def continue_ensemble(
         seen=[remembered(prints, jobs[i].runs, model.seen[i]) for i in order],
         guard=guard,
         stand_ins=None if guard else model.stand_ins,
+        n_observed=np.maximum(rows.n_observed, model.n_observed or 0).tolist(),
     )
-    if too_few:
-        return continued.with_outputs(model.outputs)
-    return with_tapers(backend, continued, rows, rng)
+    if too_few or not settings.transform:
+        return continued
+    return with_marginals(backend, continued, rows, rng)

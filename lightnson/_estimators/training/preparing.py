@@ -263,7 +263,6 @@ def prepare_again(
             f"warm_start continues the fitted model, so it cannot change {listed(changed)}; "
             f"restore that, or {_AFRESH}"
         )
-    outputs = model.outputs.with_maps(taper=[None] * len(model.outputs))  # as in training
     refuse_drifting_ranges(model.inputs.drifts, examples.y.ranges)
     sample = sample_rows(examples)
     inputs = model.inputs
@@ -273,4 +272,4 @@ def prepare_again(
         label = examples.x.column_label(j)
         drifts = any(j in drift.inputs for drift in inputs.drifts)
         _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label, drifts)
-    return read_rows(examples, sample, inputs, outputs, model.dtype)
+    return read_rows(examples, sample, inputs, model.outputs, model.dtype)

@@ -122,6 +122,15 @@ class Rows:
             return _twins(self.source.x, self.inputs.n_levels)
         return np.arange(self.n_runs)
 
+    @property
+    def n_observed(self) -> Array:
+        """About how many exact values each output has, counted as rows of equal weight."""
+        order = np.random.default_rng(0).permutation(self.n_runs)
+        block = self.unanchored().load_first(order, sample_size(self.n_columns))
+        exact = ~np.isnan(block.y) & (block.ranges is None or np.isnan(block.ranges[0]))
+        shares = exact @ block.weights * block.weights.mean() / (block.weights @ block.weights)
+        return np.maximum(self.n_rows * shares, 1)
+
     def mean_weight(self, runs: Array) -> float:
         """Return the mean weight of those rows in these runs that have any."""
         starts = np.arange(0, self.n_rows, self.run)

@@ -187,8 +187,6 @@ class CpuBackend(Backend):
         conditional.visit((0, 1), layout.tables_within(limits), theta, _as_groups(y, shared), job)
 
     def unmap(self, curves: Curves, z: Array) -> Array:
-        if z.shape[2] < WIDTH:  # most lanes would idle
-            return super().unmap(curves, z)
         y = np.empty((z.shape[1], len(z), z.shape[2]))
         unmap(curves.table, np.ascontiguousarray(z), y)
         return y

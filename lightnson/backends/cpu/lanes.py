@@ -133,15 +133,6 @@ def filled(_: Any, like: Any, scalar: Any) -> Any:
 
 
 @intrinsic
-def in_double(_: Any, x: Any) -> Any:
-    """Return lanes in float64."""
-    wide = LanesType(types.float64, x.width)
-    return wide(x), lambda context, builder, _, values: builder.fpext(
-        values[0], context.get_value_type(wide)
-    )
-
-
-@intrinsic
 def where(_: Any, mask: Any, yes: Any, no: Any) -> Any:
     """Choose lane by lane. One of the two choices may be a scalar."""
 

@@ -245,7 +245,8 @@ class GpuBackend(Backend):
         if device not in placed:
             placed[device] = [self.to_device(curves.table)]
         y = self.empty((z.shape[1], len(z), z.shape[2]), np.float64)
-        self._launch("unmap", z.dtype, z.size, *placed[device], z, *z.shape, y)
+        (table,) = placed[device]
+        self._launch("unmap", z.dtype, z.size, table, table.shape[1], z, *z.shape, y)
         return y
 
     # Training.
