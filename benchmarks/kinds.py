@@ -135,7 +135,7 @@ def whole_table(data: Path, name: str, seed: int, impute: bool) -> list[str]:
 
 
 def census(data: Path) -> Iterator[list[str]]:
-    """Yield how synthetic `adult` rows differ from test rows, and how near training rows they are."""
+    """Yield how synthetic `adult` rows differ from test rows, and how near training rows lie."""
     train, test = (pd.read_csv(data / "tables" / f"adult-{p}.csv.gz") for p in ("train", "test"))
     test = test.sample(ADULT_ROWS, random_state=0)
     start = time.perf_counter()

@@ -12,6 +12,7 @@ import numpy as np
 
 from lightnson._base.cloud import Cloud
 from lightnson._inference.components import Component, fill
+from lightnson._inference.exact import Marginal
 from lightnson._outputs.base import Output
 from lightnson.backends.arrays import Array
 from lightnson.backends.protocol import Backend, Noise
@@ -84,19 +85,23 @@ def means(query: Query, out: Array, columns: Sequence[int]) -> Array:
     """Fill out (n, columns) with the means."""
     kinds = query.kinds(columns)
     ends = np.array([_end_of(output)[0] for output in kinds.outputs])
+    has_ends = not np.isnan(ends).all()
+
+    def of_marginal(marginal: Marginal, *_: object) -> Array:
+        return marginal.moments()[0][:, None]
 
     def of_cloud(rows: Array, cloud: Cloud) -> Array:
+        """Return the means, and the mean squares of the distances from the ends."""
         found = kinds.mean(cloud)[:, None]
-        if np.isnan(ends).all():
+        if not has_ends:
             return found
         distances = cloud.values - np.asarray(np.nan_to_num(ends)[:, None], like=cloud.values)
         distances *= distances
         return np.concatenate([found, cloud.average(distances)[:, None]], axis=1)
 
-    both = np.full((len(out), 2, len(columns)), np.nan)
-    summarise(query, both, columns, lambda marginal, *_: marginal.moments()[0][:, None], of_cloud)
-    out[:] = both[:, 0]
-    is_rough = both[:, 1] >= (1 + _MOST_VARIATION**2) * (out - ends) ** 2
+    moments = np.empty((len(out), 1 + has_ends, len(columns)))
+    out[:] = summarise(query, moments, columns, of_marginal, of_cloud)[:, 0]
+    is_rough = moments[:, -1] >= (1 + _MOST_VARIATION**2) * (out - ends) ** 2
     is_rough &= ~query.exact_rows[:, None] & ~query.given_mask[list(columns)].T
     informed = query.informed.any(axis=0)
     for i, j in enumerate(columns):

@@ -10,6 +10,7 @@ from .arrays import Array
 
 # Columns of `Curves.table`. From KNOTS on, it has each knot's z, w and slope.
 CENTRE, SCALE, LOWEST, HIGHEST, N_KNOTS, KNOTS = range(6)
+_ROUNDING = 1e-11
 
 
 class Spline(NamedTuple):
@@ -25,7 +26,14 @@ class Spline(NamedTuple):
 
     @classmethod
     def through(cls, w: Array, z: Array) -> "Spline":
-        """Return the spline whose log slopes at the knots lie in line with its secants'."""
+        """Return the spline whose log slopes at the knots lie in line with its secants'.
+
+        A knot that does not rise above those before it, beyond rounding, is left out.
+        """
+        both = np.array([w, z])
+        highest = np.maximum.accumulate(both, axis=1)[:, :-1]
+        rises = both[:, 1:] > highest + _ROUNDING * (1 + np.abs(highest))
+        w, z = both[:, np.append(True, rises.all(axis=0))]
         log_secants = np.log(np.diff(w) / np.diff(z))
         slopes = np.exp(np.interp(z, (z[:-1] + z[1:]) / 2, log_secants))
         return cls(z.tolist(), w.tolist(), slopes.tolist())

@@ -159,7 +159,8 @@ def test_densities_integrate_to_one_and_moments_converge(name, kernel):
     def moments(reach):
         steps = np.geomspace(1e-12, reach, 1500)
         edges = np.clip([-steps, steps, 5 - steps, 5 + steps], low, high)
-        y, mass = oracles.gauss_legendre(np.append(edges, np.linspace(0, 5, 500)), 4)
+        middle = np.clip(np.linspace(-5, 25, 9001), low, high)
+        y, mass = oracles.gauss_legendre(np.append(edges, middle), 4)
         return [np.exp(posterior.log_prob(y)) * mass @ y**power for power in range(3)]
 
     total, mean, square = moments(1e9)
@@ -211,7 +212,8 @@ def test_a_value_outside_its_bounds_is_an_error_in_fit():
 
 def test_rounding_errors_beside_a_bound_count_as_on_it():
     y = np.minimum(np.random.default_rng(0).beta(1, 4, 500), 0.6).astype(np.float32)
-    model = quick(kernel="gaussian", bounds={0: (0, 0.6)}).fit(None, y)  # float32's 0.6 is higher
+    model = quick(kernel="gaussian", bounds={0: (0, 0.6)}, output_transform=None)
+    model.fit(None, y)  # float32's 0.6 is higher
     assert np.ptp(model.log_prob(None, [0, 1e-300, 1e-16])) == 0
 
 

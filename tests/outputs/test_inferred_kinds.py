@@ -184,10 +184,8 @@ def test_no_row_can_be_read_off_the_map_of_a_real_output(tmp_path):
     quick().fit(None, y).save(tmp_path / "model")
     with np.load(tmp_path / "model") as file:
         (record,) = json.loads(file["header"].tobytes())["outputs"]["columns"]
-    centre, scale, (_, _, low, high, *_) = (
-        record["map"][key] for key in ("centre", "scale", "skew")
-    )
-    assert np.abs((centre + scale * np.array([[0], [low], [high]])) / y - 1).min() > 1e-6
+    centre, scale, (_, knots, _) = (record["map"][key] for key in ("centre", "scale", "spline"))
+    assert np.abs((centre + scale * np.append(0, knots)[:, None]) / y - 1).min() > 1e-6
 
 
 def test_no_family_of_mroz_is_singled_out(shared_data):

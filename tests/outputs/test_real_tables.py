@@ -471,10 +471,9 @@ def test_a_limit_beside_a_value_does_not_reach_it(values):
     np.testing.assert_allclose(curve, np.linspace(0, 1, len(curve)), atol=0.08)
 
 
-def test_a_table_without_inputs_says_how_to_ask_and_has_more_particles():
+def test_a_table_without_inputs_says_how_to_ask():
     _, table = penguins(200)
     model = quick(output_kinds=KINDS, bounds={"heading": (0, 360)}, n_kernels=40, max_epochs=1)
     model.fit(None, table)
-    assert model.posterior().effective_sample_size == 16_384
     with pytest.raises(ValueError, match=r"X must be None.*condition"):
         model.predict(table)

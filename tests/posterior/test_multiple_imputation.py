@@ -33,7 +33,7 @@ def half_missing(seed, selection):
 def test_the_pooled_variance_is_that_of_the_observed_rows(selection):
     """With gaps in y alone, imputing can add nothing to a regression on the complete rows."""
     x, y = half_missing(0, selection)
-    tables = quick().fit(x, y).impute(x, y, draw=True, n_draws=300, random_state=0)
+    tables = quick().fit(x, y).impute(x, y, draw=True, n_draws=1000, random_state=0)
     estimate, variance, _ = pooled(*zip(*(least_squares(x, own) for own in tables), strict=True))
     expected, least = least_squares(x[~np.isnan(y)], y[~np.isnan(y)])
     assert (np.abs(estimate - expected) < np.sqrt(least)).all()
@@ -62,7 +62,9 @@ def test_each_cell_keeps_its_distribution_and_known_cells_stay(tmp_path):
     assert all(own["a"].equals(gappy["a"]) and own.notna().all(axis=None) for own in tables)
     draws = model.posterior(x[:3]).condition({"a": gappy["a"]}).sample(5000, random_state=1)
     for row in range(3):
-        assert stats.ks_2samp([own["b"][row] for own in tables], draws[:, row, 1]).pvalue > 0.001
+        found = stats.ks_2samp([own["b"][row] for own in tables], draws[:, row, 1])
+        # The tables are chosen among 2,000 draws. This is the limit at a level of 0.001.
+        assert found.statistic < 1.95 * np.sqrt(1 / 500 + 1 / 2000 + 1 / 5000)
 
 
 def test_several_tables_need_draws():

@@ -148,4 +148,7 @@ def fit_ensemble(
     )
     if automatic and jobs[0].validation and "kernel" not in settings.fixed:
         model = judging.with_heavy_tails(model)
-    return with_marginals(backend, model, rows, rng) if settings.transform else model
+    if not settings.transform:
+        return model
+    heaviest = jobs[kept[0]]
+    return with_marginals(backend, model, rows, learned, settings.in_time, heaviest.validation)

@@ -28,7 +28,6 @@ from lightnson.nn._features import plan_features
 
 _MOST_ROWS = 20_000  # for the member that learns gaps
 _PLAIN = Recipe(start="kernel", hidden=(1,), n_kernels=1, kernel="logistic")
-_PERIODS = 20  # rows in time order are left out in so many stretches
 
 # From so many rows the process knows a number's gaps, and from so many a network does.
 _ROWS_OF_GAPS = 25, 100
@@ -57,9 +56,7 @@ def with_process(
     runs = runs[np.argsort(rng.standard_exponential(len(runs)) / np.maximum(weights, 1e-300))]
     runs = runs[: max(round(np.minimum(2 * weights, 1).sum()), 2)]
     block = rows.load_first(runs, most)
-    groups = rows.together[block.numbers // rows.run]
-    if (in_time or rows.overlap) and rows.groups is None:
-        groups = block.numbers * _PERIODS // rows.n_rows
+    groups = rows.groups_of(block, in_time)
     n_levels = rows.inputs.n_levels
     views = Views.of(block.x, n_levels, with_ranks=not rows.inputs.grid)
     z = sample_of(rows, block, rng).z

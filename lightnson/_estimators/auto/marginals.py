@@ -8,6 +8,8 @@ the outputs' dependence as it was.
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +22,15 @@ from lightnson._outputs.outputs import AnyOutput
 from lightnson._tables.scaling import MANY_ROWS, blurred
 from lightnson.backends.arrays import Array
 from lightnson.backends.curves import Spline
-from lightnson.backends.families import FAMILIES
 from lightnson.backends.layout import FARTHEST
 from lightnson.backends.protocol import Backend
 
+_NORMAL_CDF = np.vectorize(NormalDist().cdf)
+
 # The points that stand for the pooled answers: for each row, for each output, and in all.
 _POINTS = 256, 1 << 20, 1 << 23
-_LEAST_POOLED_ROWS = 2_048  # fewer are repeated, so that each meets several members
+_POOLED_CELLS = 1 << 15  # rows × outputs; fewer are repeated, so that each meets all the members
+_MOST_REPEATS = 32
 _GRID = np.sinh(np.linspace(-8, 8, 4097))  # of z
 
 _ROWS_PER_BIN = 100
@@ -35,11 +39,11 @@ _LEAST_OWN_ROWS = 10  # in a cell that gets a width of its own
 _PSEUDO_COUNTS = 4.0 ** np.arange(8)
 _KEPT_SHARE = 0.02  # of a cell's edges, so that no cell closes
 # The smooth move's log slope is free at these quantiles, and takes steps of this size between them.
-_FREE_LEVELS = FAMILIES["gaussian"].cdf(np.arange(-3, 3.1, 0.75))
+_FREE_LEVELS = _NORMAL_CDF(np.arange(-3, 3.1, 0.75))
 _SLOPE_STEP = 0.3
-_COMPARED_LEVELS = FAMILIES["gaussian"].cdf(np.arange(-4.5, 4.6, 0.25))
+_COMPARED_LEVELS = _NORMAL_CDF(np.arange(-4.5, 4.6, 0.25))
 _MEAN_ERROR = 0.006  # as a share of the mean distance from the median
-_LEAST_GAIN = 3.0  # nats over all the rows; chance gives less
+_LEAST_GAIN = 3.0  # nats over all the rows, if they are independent; chance gives less
 _N_KNOTS = 32
 
 _MOST_MISSING = 0.1  # with more of an output missing, the rest may not stand for it
@@ -49,7 +53,7 @@ _MOST_LOSS = 0.02, 10.0  # nats a row, and further ones in all
 # Beyond the follow-up, the cumulative hazard is taken to grow as any of these powers of time.
 _HAZARD_POWERS = np.geomspace(0.6, 5, 16)
 _LEAST_UNFOLLOWED = 0.01  # the share of the answers beyond it, from which they count as a guess
-_GUESSED_SHARES = FAMILIES["gaussian"].cdf(np.arange(2, -3.1, -0.25))  # of that share
+_GUESSED_SHARES = _NORMAL_CDF(np.arange(2, -3.1, -0.25))  # of that share
 
 
 class _Pooled(NamedTuple):
@@ -78,7 +82,7 @@ def _pool(
         edges = np.concatenate([_GRID, domain.pieces.starts[1:-1]])
         grids[j] = np.unique(np.clip(edges, domain.low, domain.high))
     n_points = min(_POINTS[0] * len(x), _POINTS[1], _POINTS[2] // len(known))
-    order = np.tile(np.arange(len(x)), math.ceil(_LEAST_POOLED_ROWS / len(x)))
+    order = np.tile(np.arange(len(x)), min(math.ceil(_POOLED_CELLS / known.size), _MOST_REPEATS))
     ends = np.round(np.cumsum([0, *model.weights]) * len(order)).astype(int)
     parts = [
         (member, order[start : min(start + ROWS_AT_ONCE, stop)], rng.integers(2**63))
@@ -153,7 +157,7 @@ def _bins_moved(output: AnyOutput, pooled: _Pooled, z: Array) -> tuple[AnyOutput
 
 def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOutput, float]:
     """Stretch the map until the answers have the values' mean and histogram; and the gain."""
-    from scipy.optimize import least_squares
+    from scipy.optimize import approx_fprime, least_squares
 
     z, _ = output.forward(y)
     domain = output.domain
@@ -179,7 +183,8 @@ def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOu
     edges = np.unique(domain.cell(pooled.quantile(_COMPARED_LEVELS))[1])
     edges = edges[(edges > grid[0]) & (edges < grid[-1])]
     counts = np.bincount(np.searchsorted(edges, z), minlength=len(edges) + 1)
-    values = output.inverse(middles) - y.mean()
+    inverse = output.map.inverse if output.kind == "real" else output.inverse  # y may be spread
+    values = inverse(middles) - y.mean()
     mean_error = _MEAN_ERROR * np.abs(y - np.median(y)).mean()
     if output.map.affine and not domain.has_cells:  # it keeps its closed forms if it can
         mean_error = y.std() / math.sqrt(len(y))
@@ -194,13 +199,16 @@ def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOu
         return np.concatenate([misfits, steps, parameters, [np.diff(levels) @ values / mean_error]])
 
     start = np.zeros(len(places) - 1)
-    best = least_squares(residuals, start, ftol=1e-3, max_nfev=20)
+    jacobian = partial(approx_fprime, f=residuals, epsilon=0.01)  # the pooled CDF is rough
+    best = least_squares(residuals, start, jacobian, ftol=1e-3, max_nfev=20)
     gain = np.sum(residuals(start) ** 2) / 2 - best.cost
     if gain < _LEAST_GAIN:
         return output, 0.0
     knots = np.interp(np.linspace(0, len(places) - 1, _N_KNOTS), range(len(places)), places)
     knots = np.unique(np.clip([knots[0] - 1, *knots, knots[-1] + 1], grid[0], grid[-1]))
-    return output.moved(Spline.through(knots, np.interp(knots, grid, moved(best.x)))), float(gain)
+    return output.moved(
+        Spline.through(knots, np.interp(knots, grid, moved(best.x.round(3))))
+    ), float(gain)
 
 
 def _beyond_follow_up(output: AnyOutput, pooled: _Pooled, times: Array) -> AnyOutput:
@@ -230,24 +238,33 @@ def _beyond_follow_up(output: AnyOutput, pooled: _Pooled, times: Array) -> AnyOu
     return replace(output.moved(move, extend=True), **changes)
 
 
-def _score(backend: Backend, model: Ensemble, rows: Rows, block: RowBlock) -> float:
-    """Return the heaviest member's mean log density of some rows, under the model's maps."""
-    scored = Validation(replace(rows, outputs=model.outputs), block, np.random.default_rng(0))
-    return Scorer(backend, scored, model.members[0].on(backend), often=False)()
+def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock]) -> Array:
+    """Return the heaviest member's mean log density of each block, under the model's maps."""
+    rows, member = replace(rows, outputs=model.outputs), model.members[0].on(backend)
+    scored = (Validation(rows, block, np.random.default_rng(0)) for block in blocks)
+    return np.array([Scorer(backend, own, member, often=False)() for own in scored])
 
 
 def with_marginals(
-    backend: Backend, model: Ensemble, rows: Rows, rng: "np.random.Generator"
+    backend: Backend,
+    model: Ensemble,
+    rows: Rows,
+    runs: Array,
+    in_time: bool,
+    held: Validation | None,
 ) -> Ensemble:
-    """Return the model with those moves of its maps that cost its density little.
+    """Return the model with those moves of its maps that suit these runs and cost little density.
 
     A move also changes what an output's children are told of it. Where outputs follow each other
-    or the inputs closely, that can cost much. Then only the moves that gain most are kept.
+    or the inputs closely, that can cost much. So can undoing a width that the heaviest member's
+    `held` rows called for. Then only the moves that gain most are kept.
     """
     columns = model.outputs.columns
-    block = rows.load_first(rng.permutation(rows.n_runs), sample_size(rows.n_columns))
+    rng = np.random.default_rng(0)
+    block = rows.load_first(rng.permutation(runs), sample_size(rows.n_columns))
     block = block.take(shuffle(block.weights, rng))
     block = block._replace(weights=np.ones(len(block.x)))
+    least_gain = _LEAST_GAIN * len(block.x) / len(np.unique(rows.groups_of(block, in_time)))
     y = model.outputs.spread(block.y, rng)
     known = ~np.isnan(y)
     known[known.mean(axis=1) < 1 - _MOST_MISSING] = False
@@ -268,17 +285,18 @@ def with_marginals(
         if np.ptp(values) > 0:
             output, further = _smoothly_moved(output, pooled[j], values)
             gain += further
-        return output, gain
+        return output, gain * (gain >= least_gain)
 
     found = dict(zip(pooled, backend.map(adjust, pooled), strict=True))
     kept = sorted((j for j in found if found[j][1]), key=lambda j: -found[j][1])
-    checked = block.take(slice(_CHECKED_CELLS // len(columns)))
+    blocks = [block, held.block] if held else [block]
+    checked = [own.take(slice(_CHECKED_CELLS // len(columns))) for own in blocks]
     allowed = _MOST_LOSS[0] + _MOST_LOSS[1] / len(block.x)
-    least_score = _score(backend, model, rows, checked) - allowed if kept else 0
+    least_scores = _scores(backend, model, rows, checked) - allowed if kept else 0
     while kept:
         chosen = [found[j][0] if j in kept else column for j, column in enumerate(columns)]
         moved = model.with_outputs(replace(model.outputs, columns=chosen))
-        if _score(backend, moved, rows, checked) >= least_score:
+        if (_scores(backend, moved, rows, checked) >= least_scores).all():
             return moved
         kept = kept[: len(kept) // 2]
     return model

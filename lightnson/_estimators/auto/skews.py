@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._estimators.training.rows import Rows, draw_sample
+from lightnson._estimators.training.rows import Rows, Sample, draw_sample
 from lightnson._head.linear import ridge_solver, whitening
+from lightnson._tables.numbers import decompress
 from lightnson._tables.scaling import blurred, location_and_scale, quantile
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
@@ -24,6 +25,7 @@ _POWERS = 0.0, 0.25, 0.5, 0.75
 _OFFSETS = 0.01, 0.03, 0.1, 0.3, 1.0  # in deviations
 # A smaller one would put a pile of zeros so far from the rest that no kernel could serve both.
 _OFFSETS_BESIDE_PILES = 0.3, 1.0
+_LEAST_OFFSET = 1e-9  # as a share of the value from which it counts, or the knots would coincide
 _END_SHARE = 0.005  # of the values, beyond which a power goes on straight
 _N_KNOTS = 48
 _NEGLIGIBLE = 0.1  # nats a row under a linear model; a network makes up for so much
@@ -32,6 +34,8 @@ _INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not 
 _MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviation is 1
 _BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 _MOST_ROWS = 4_000
+_ROWS_PER_BENT_INPUT = 40
+_FARTHEST = 100  # deviations of an input
 _LEAST_ROWS = 20  # beside an output's masses
 
 
@@ -69,7 +73,7 @@ def _candidates(w: Array, offsets: Sequence[float]) -> list[Spline]:
     return [
         _Power(near, far, offset, power).spline(w)
         for near, far in ends
-        if abs(far - near) > offsets[0]
+        if abs(far - near) > offsets[0] > _LEAST_OFFSET * abs(near)
         for offset in offsets
         for power in _POWERS
     ]
@@ -134,6 +138,15 @@ def _choose(
     return plain
 
 
+def _design(sample: Sample, n_levels: list[int]) -> Array:
+    """Return features that can bend, so that a curve in x does not pass for a skew of the noise."""
+    plain = sample.design(plan_features(sample.x, n_levels)).x
+    numbers = np.nan_to_num(sample.x[:, np.equal(n_levels, 0)]).astype(np.float64)
+    if not 0 < _ROWS_PER_BENT_INPUT * numbers.shape[1] <= len(numbers):
+        return plain
+    return np.hstack([plain, np.clip(decompress(numbers), -_FARTHEST, _FARTHEST), numbers**2])
+
+
 def with_skews(rows: Rows, runs: Array, rng: "np.random.Generator", n_threads: int) -> Rows:
     """Return the rows with a bent map for each output that gains from one."""
     sample = draw_sample(rows, runs, rng, _MOST_ROWS)
@@ -142,7 +155,7 @@ def with_skews(rows: Rows, runs: Array, rng: "np.random.Generator", n_threads: i
     # A peak would always favour the curve that is steepest there.
     eligible = real & [not column.floored for column in columns]
     eligible[rows.inputs.drifting] = False  # only an affine map moves with a level
-    design = sample.design(plan_features(sample.x, rows.inputs.n_levels)).x
+    design = _design(sample, rows.inputs.n_levels)
     found = _choose(design, sample.z[:, real], eligible[real], _OFFSETS, n_threads)
     splines = dict(zip(np.flatnonzero(real).tolist(), found, strict=True))
     for j in np.flatnonzero(~real).tolist():

@@ -180,4 +180,5 @@ def continue_ensemble(
     )
     if too_few or not settings.transform:
         return continued
-    return with_marginals(backend, continued, rows, rng)
+    runs = learned if in_time else every
+    return with_marginals(backend, continued, rows, runs, in_time, jobs[order[0]].validation)

@@ -33,6 +33,7 @@ _LONGEST_RUN = 256
 # With fewer distinct rows, or fewer inputs that tell them apart, equal rows are taken for a lookup.
 _LEAST_POINTS = 100
 _LEAST_CONTINUOUS_INPUTS = 3
+_PERIODS = 20  # rows in time order count as so many independent stretches
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits well spread: 2⁶⁴ over the golden ratio
 
 _MOST_ROWS = 20_000
@@ -130,6 +131,12 @@ class Rows:
         exact = ~np.isnan(block.y) & (block.ranges is None or np.isnan(block.ranges[0]))
         shares = exact @ block.weights * block.weights.mean() / (block.weights @ block.weights)
         return np.maximum(self.n_rows * shares, 1)
+
+    def groups_of(self, block: RowBlock, in_time: bool) -> Array:
+        """Return a code for each of these rows, which those share that are not independent."""
+        if (in_time or self.overlap) and self.groups is None:
+            return block.numbers * _PERIODS // self.n_rows
+        return self.together[block.numbers // self.run]
 
     def mean_weight(self, runs: Array) -> float:
         """Return the mean weight of those rows in these runs that have any."""

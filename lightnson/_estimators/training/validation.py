@@ -47,6 +47,7 @@ class Validation:
     """Rows in the model's units, with one fixed spreading of rounded values."""
 
     def __init__(self, rows: Rows, block: RowBlock, rng: "np.random.Generator") -> None:
+        self.block = block
         self.x = block.x
         self.z, log_slope, self.limits = block.in_model_units(rows.outputs, rows.dtype, rng)
         self.weights = block.weights / block.weights.sum()
