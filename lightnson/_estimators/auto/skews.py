@@ -28,7 +28,7 @@ _OFFSETS_BESIDE_PILES = 0.3, 1.0
 _LEAST_OFFSET = 1e-9  # as a share of the value from which it counts, or the knots would coincide
 _END_SHARE = 0.005  # of the values, beyond which a power goes on straight
 _N_KNOTS = 48
-_NEGLIGIBLE = 0.1  # nats a row under a linear model; a network makes up for so much
+_NEGLIGIBLE = 0.03  # nats a row under a linear model; a network makes up for so much
 _STANDARD_ERRORS = 2  # by which a loss must exceed that
 _INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not shrink its slope
 _MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviation is 1
@@ -133,9 +133,10 @@ def _choose(
     found = threads.run(choose, range(len(eligible)), n_threads)
     # A power bends the straight lines between outputs, which may cost more than it gains.
     plain: list[Spline | None] = [None] * len(found)
-    if any(found) and _joint_score(found, w, residuals_of) > _joint_score(plain, w, residuals_of):
-        return found
-    return plain
+    if not any(found):
+        return plain
+    gain = _joint_score(found, w, residuals_of) - _joint_score(plain, w, residuals_of)
+    return found if gain > _NEGLIGIBLE * np.sqrt(len(found)) else plain
 
 
 def _design(sample: Sample, n_levels: list[int]) -> Array:
