@@ -4,6 +4,8 @@ from . import nn, plot
 from ._crf.crf import CRF
 from ._crf.loglinear import LogLinear
 from ._crf.loglinear_graph import FeatureGraph
+from ._estimators.forecasting.forecast import Forecast
+from ._estimators.forecasting.forecaster import Forecaster
 from ._estimators.nson import NSON
 from ._factor_graphs.factors import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._factor_graphs.formats import read_bif, read_uai, read_uai_evidence, write_uai
@@ -27,6 +29,8 @@ __all__ = [
     "Between",
     "FactorGraph",
     "FeatureGraph",
+    "Forecast",
+    "Forecaster",
     "Graph",
     "Grid",
     "Head",

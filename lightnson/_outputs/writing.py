@@ -90,7 +90,7 @@ def fits(cells: Sequence[Any], dtype: str) -> bool:
     return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
 
 
-def _date_series(library: str, name: Any, cells: list[Any], dates: DateType) -> Any:
+def date_series(library: str, name: Any, cells: list[Any], dates: DateType) -> Any:
     """Return Python's dates or times as a series of Narwhals, of this type."""
     import narwhals.stable.v2 as nw
 
@@ -134,6 +134,11 @@ def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
     return series.cast(getattr(nw, dtype.name)()) if castable else series
 
 
+def library_for(outputs: Outputs) -> Any:
+    """Return the name of the library in which frames of these outputs are written."""
+    return outputs.library if outputs.library in _LIBRARIES else "pandas"
+
+
 def to_frame(
     outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array, index: Any
 ) -> Any:
@@ -143,14 +148,14 @@ def to_frame(
     """
     import narwhals.stable.v2 as nw
 
-    library = outputs.library if outputs.library in _LIBRARIES else "pandas"
+    library = library_for(outputs)
     known = outputs.dtypes and outputs.library in ("", *_LIBRARIES)
     parts = {}
     for j, name, values in zip(columns, names, y.T, strict=True):
         output = outputs.columns[j]
         dtype = Dtype(outputs.dtypes[j] if known else "")
         if dates := DateType.named(outputs.dtypes[j] if outputs.dtypes else ""):
-            parts[name] = _date_series(library, name, dates.to_objects(values), dates)
+            parts[name] = date_series(library, name, dates.to_objects(values), dates)
             continue
         if output.labels:
             dtype = dtype._replace(
@@ -180,7 +185,7 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     cells = _as_spelt_in(cells, [*present, *dtype.levels])
     new = list(cells.values())
     if dtype.dates and library == "pyarrow":  # a cast of Narwhals would lose its exact type
-        return series.scatter(list(cells), _date_series(library, "", new, dtype.dates))
+        return series.scatter(list(cells), date_series(library, "", new, dtype.dates))
     keeps_dtype = len(cells) < len(series) or dtype.dates or fits(new, dtype.name)
     if keeps_dtype and not is_categorical(dtype.name):
         if index is None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,18 +60,22 @@ class Posterior:
     def __len__(self) -> int:
         return len(self._query.x)
 
-    def __getitem__(self, rows: Any) -> "Posterior":
+    def __getitem__(self, rows: Any) -> Self:
         if isinstance(rows, tuple):
             raise IndexError("a posterior is indexed by row alone; marginal() selects outputs")
         chosen = np.arange(len(self))[rows].reshape(-1)
         query = self._query.take(chosen)
-        return Posterior(query, self._columns, None if self._index is None else self._index[chosen])
+        return type(self)(
+            query, self._columns, None if self._index is None else self._index[chosen]
+        )
 
     def __iter__(self) -> Iterator["Posterior"]:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Posterior of {len(self)} rows over {checks.listed(self.output_names)}>"
+        return (
+            f"<{type(self).__name__} of {len(self)} rows over {checks.listed(self.output_names)}>"
+        )
 
     @property
     def output_names(self) -> list[str]:
@@ -374,15 +378,15 @@ class Posterior:
         each_cloud(self._query, visit, self._columns, serial=True)
         return self._kinds.to_labels(result)
 
-    def marginal(self, outputs: Label | Sequence[Label]) -> "Posterior":
+    def marginal(self, outputs: Label | Sequence[Label]) -> Self:
         """Return the posterior over these outputs, by index or name, in this order."""
         labels = [outputs] if isinstance(outputs, str | int | np.integer) else list(outputs)
         chosen = [checks.position("marginal", label, self.output_names) for label in labels]
         if not chosen or len(set(chosen)) < len(chosen):
             raise ValueError(f"marginal needs at least one output, and each once; got {outputs!r}")
-        return Posterior(self._query, [self._columns[i] for i in chosen], self._index)
+        return type(self)(self._query, [self._columns[i] for i in chosen], self._index)
 
-    def condition(self, known: Any) -> "Posterior":
+    def condition(self, known: Any) -> Self:
         """Return the posterior after observing some outputs. This is not an intervention.
 
         Args:
@@ -394,7 +398,7 @@ class Posterior:
         rows = self._repeated_for(values)
         values = arguments.by_row(values, len(rows), "known")
         query = with_evidence(rows._query, self._columns, values, ranges)
-        return Posterior(query, self._columns, rows._index)
+        return type(self)(query, self._columns, rows._index)
 
     def local_mixture(self, node: Label, *, member: int = 0) -> KernelMixture:
         """Return a node's joint mixture θ(x) for each row, in the model's own units.

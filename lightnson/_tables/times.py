@@ -1,5 +1,7 @@
 """The times of a series' rows, and the steps that they count."""
 
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,53 +13,124 @@ from . import dates, frames, text
 from .table import Table, holds_numbers, read_cells
 
 _MOST_STEPS_PER_ROW = 10  # with more, the times are not those of a regular series with gaps
-_LONG_WEEKEND = np.timedelta64(4, "D")  # by which a month's first or last business day may be off
 
 TIME = "datetime64[us]"
+HOUR = 3_600_000_000
+DAY = 24 * HOUR
+# The mean length of each uneven unit, and how far a time may lie from a whole number of them.
+# Months differ, and may be stamped on a working day. In UTC, a local midnight moves by an hour.
+_UNITS = {"month": (30.436875 * DAY, 6 * DAY), "day": (DAY, HOUR)}
+_EVERY_DAY = "1111111"
+_MONDAY = 4  # in days since 1970
 
 
-def _ticks(times: Array, monthly: bool) -> Array:
-    return times.astype("datetime64[M]" if monthly else TIME).astype(np.int64)
+def as_ticks(times: Array) -> Array:
+    """Return dates as microseconds since 1970, and whole numbers as they are."""
+    return (times.astype(TIME) if times.dtype.kind == "M" else times).astype(np.int64)
 
 
-def _is_monthly(times: Array) -> bool:
-    """Return whether all lie about equally far from their month's start, or all from its end."""
-    months = times.astype("datetime64[M]")
-    return any(np.ptp(times - edge.astype(TIME)) < _LONG_WEEKEND for edge in (months, months + 1))
+def _days(ticks: Array, starts: Array | int) -> Array:
+    """Return each time's date, counted in whole days from its series' start."""
+    return starts // DAY + np.round((ticks - starts) / DAY).astype(np.int64)
 
 
 class Clock(NamedTuple):
-    """Counts a series' steps from its first time, in months or in microseconds."""
+    """Counts steps from each series' start. Times are `as_ticks`."""
 
-    monthly: bool
-    start: int
-    step: int
+    unit: str  # "month", "day" or "tick"
+    step: int  # in those units
+    weekdays: str = _EVERY_DAY  # those that count, from Monday on
 
     @classmethod
-    def of(cls, times: Array) -> "Clock":
-        """Return the clock whose step is the shortest between these times."""
-        _refuse_disorder(times, "series")
-        apart = np.diff(times) > 2 * _LONG_WEEKEND
-        monthly = _is_monthly(times) and bool(apart.all())
-        ticks = _ticks(times, monthly)
-        return cls(monthly, int(ticks[0]), int(np.diff(ticks).min()) if len(ticks) > 1 else 1)
+    def of(cls, ticks: Array, starts: Array | int, units: Sequence[str]) -> "Clock":
+        """Return the clock that fits these sorted times with the fewest gaps, or else the nearest.
 
-    def steps(self, times: Array, argument: str) -> Array:
-        """Return the number of each time's step."""
-        _refuse_disorder(times, argument)
-        steps, rest = np.divmod(_ticks(times, self.monthly) - self.start, self.step)
-        uneven = (rest != 0) | np.append(False, np.diff(steps) == 0)
-        if uneven.any() or np.ptp(steps) > _MOST_STEPS_PER_ROW * len(steps):
-            gaps = np.diff(steps)
-            odd = (
-                np.abs(np.log(np.maximum(gaps, 1) / max(np.median(gaps), 1))) if len(gaps) else [0]
-            )
-            row = uneven.argmax() if uneven.any() else np.argmax(odd) + 1
+        Among the `units`, "weekday" stands for those days of the week that occur.
+        """
+        is_later = (ticks > starts)[1:]
+        options = []
+        for unit in units:
+            clock = cls(unit, 1)
+            if unit == "weekday":
+                seen = np.bincount((_days(ticks, starts) - _MONDAY) % 7, minlength=7)
+                clock = cls("day", 1, "".join(str(int(count > 0)) for count in seen))
+            lengths = np.diff(clock.steps(ticks, starts)[0])[is_later]
+            for measure in np.min, np.median:  # a stray time leaves the second as it was
+                own = clock._replace(step=max(int(measure(lengths)), 1) if len(lengths) else 1)
+                steps, uneven = own.steps(ticks, starts)
+                length = np.diff(steps)[is_later].sum()
+                is_sparse = length > _MOST_STEPS_PER_ROW * len(ticks)
+                options.append(((is_sparse, uneven.sum(), length), own))
+        return min(options, key=lambda option: option[0])[1]
+
+    def steps(self, ticks: Array, starts: Array | int) -> tuple[Array, Array]:
+        """Return the number of each time's step, and whether it lies off the steps."""
+        units = ticks - starts
+        uneven = np.zeros(len(ticks), bool)
+        if self.unit != "tick":
+            length, slack = _UNITS[self.unit]
+            whole = np.round(units / length)
+            units, uneven = whole.astype(np.int64), np.abs(units - whole * length) > slack
+        if self.weekdays != _EVERY_DAY:
+            first, own = (np.array(_days(t, starts), "datetime64[D]") for t in (starts, ticks))
+            units = np.busday_count(first, own, self.weekdays)
+            uneven |= ~np.is_busday(own, self.weekdays)
+        steps, rest = np.divmod(units, self.step)
+        repeated = np.append(False, np.diff(steps) == 0) & (ticks > starts)
+        return steps, uneven | repeated | (rest != 0)
+
+    def checked_steps(self, ticks: Array, starts: Array | int, name: Callable[[int], str]) -> Array:
+        """Return the `steps` of regular times. `name` describes a row for the error."""
+        steps, uneven = self.steps(ticks, starts)
+        lengths = np.diff(steps, prepend=steps[:1]).clip(0)
+        if uneven.any() or lengths.sum() > _MOST_STEPS_PER_ROW * len(steps):
+            row = int(uneven.argmax() if uneven.any() else lengths.argmax())
             raise ValueError(
-                f"the times of {argument} do not lie on even steps, as at {times[row]}; resample "
-                "to one step, or pass the values without their times to take them as they are"
+                f"the times do not lie on even steps, as {name(row)}; resample to one step, or "
+                "number the rows to take them as they are"
             )
         return steps
+
+    def after(self, ticks: Array, steps: Array) -> Array:
+        """Return the times that lie so many steps after others. A month's end stays one."""
+        units = steps * self.step
+        if self.unit == "tick":
+            return ticks + units
+        days, time_of_day = np.divmod(ticks, DAY)
+        dates = days.astype("datetime64[D]")
+        if self.unit == "day":
+            return time_of_day + as_ticks(np.busday_offset(dates, units, "forward", self.weekdays))
+        month = dates.astype("datetime64[M]")
+        last_day = (month + units + 1).astype(dates.dtype) - 1
+        same_day = np.minimum((month + units).astype(dates.dtype) + (dates - month), last_day)
+        return time_of_day + as_ticks(np.where(dates + 1 == month + 1, last_day, same_day))
+
+    @property
+    def length(self) -> float:
+        """The mean number of ticks in a step."""
+        days_per_weekday = 7 / self.weekdays.count("1")
+        return self.step * _UNITS.get(self.unit, (1,))[0] * days_per_weekday
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the fields make a clock. Those of a damaged file may not."""
+        has_days = bool(re.fullmatch("[01]{7}", self.weekdays)) and "1" in self.weekdays
+        return self.unit in (*_UNITS, "tick") and 0 < self.step < 2**62 and has_days
+
+
+def steps_of(series: Array, covariates: Array | None) -> tuple[Array, Array | None]:
+    """Return the steps of one series' times, and on the same clock those of its covariates."""
+    _refuse_disorder(series, "series")
+    start = int(as_ticks(series)[0])
+    clock = Clock.of(as_ticks(series), start, ["month", "day", "tick"])
+
+    def count(times: Array, argument: str) -> Array:
+        _refuse_disorder(times, argument)
+        return clock.checked_steps(as_ticks(times), start, lambda i: f"{times[i]} in {argument}")
+
+    if covariates is None or not len(covariates):
+        return count(series, "series"), None
+    return count(series, "series"), count(covariates, "covariates")
 
 
 def _refuse_disorder(times: Array, argument: str) -> None:
@@ -65,7 +138,7 @@ def _refuse_disorder(times: Array, argument: str) -> None:
     if wrong.any():
         raise ValueError(
             f"the times of {argument} must rise from row to row, but row {wrong.argmax()} has "
-            f"{times[wrong.argmax()]}. Sort them, and give each of several series its own column"
+            f"{times[wrong.argmax()]}. Sort them, or name a long table's columns with id= and time="
         )
 
 
@@ -76,13 +149,13 @@ class Times(NamedTuple):
     utc: Array | None = None  # None where they had no zone
 
 
-def _of_index(index: Any, argument: str) -> Times | None:
+def of_index(index: Any, argument: str) -> Times | None:
     if index is None:
         return None
     if index.nlevels > 1:
         raise ValueError(
-            f"{argument} has an index of several levels, so its windows would run from one series "
-            "into the next; give each series its own column, as with unstack(), or cut each alone"
+            f"{argument} has an index of several levels, so one series would run into the next; "
+            "call reset_index(), and name its columns with id= and time="
         )
     if hasattr(index, "to_timestamp"):  # periods
         index = index.to_timestamp()
@@ -102,7 +175,7 @@ def _of_index(index: Any, argument: str) -> Times | None:
     return Times(values, values if zoned else None) if values.dtype.kind == "M" else None
 
 
-def _of_column(data: Any, table: Table, j: int) -> Times:
+def of_column(data: Any, table: Table, j: int) -> Times:
     values = table.columns[j].astype(TIME)
     if j not in table.zoned:
         return Times(values)
@@ -118,14 +191,14 @@ def find_times(data: Any, table: Table, needed: bool) -> Times | None:
 
     If they are `needed`, several such columns are an error.
     """
-    times = _of_index(table.index, table.argument)
+    times = of_index(table.index, table.argument)
     dated = [j for j, column in enumerate(table.columns) if column.dtype.kind == "M"]
     if times is None and len(dated) > 1 and needed:
         raise ValueError(
             f"{table.argument} has several columns of times, so its rows cannot be matched with "
             "those of series; make the rows' own times its index, or turn the others into numbers"
         )
-    return _of_column(data, table, dated[0]) if times is None and len(dated) == 1 else times
+    return of_column(data, table, dated[0]) if times is None and len(dated) == 1 else times
 
 
 def _n_step_lengths(times: Array) -> int:

@@ -5,6 +5,7 @@ the shape of its windows.
 """
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,15 +15,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lightnson._base import checks, limits
 from lightnson.backends.arrays import Array
 
-from . import dates, frames, text
+from . import frames
+from .panel import GAPS, Columns, Panel, are_same, read_panel, typed
 from .reading import read
-from .table import Table, holds_numbers
-from .times import TIME, Clock, Times, find_times, on_one_clock, warn_of_holes
+from .table import Table
+from .times import TIME, Times, find_times, on_one_clock, steps_of, warn_of_holes
 
 _NAME = re.compile(r"(.*)\[t([+-]\d+)?\]", re.DOTALL)
 _JOINS = np.concatenate, np.vstack, np.hstack, np.column_stack
-
-_GAPS = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
 
 
 class Lag(NamedTuple):
@@ -100,30 +100,11 @@ def steps_in(x: Table, y: Table) -> tuple[dict[int, Lag], dict[int, Lag]]:
     return x_steps, _named_steps(y)
 
 
-def _as_text(label: Any) -> str | None:
-    """Return a label as text, or None for a gap. Integers have been read as floats."""
-    if label is None or label != label:
-        return None
-    return str(label).removesuffix(".0") if isinstance(label, float) else str(label)
-
-
-def _typed(table: Table, j: int) -> Array:
-    """Return a column as floats, times or labels, each of which can hold a gap."""
-    values = table.columns[j]
-    label = table.column_label(j)
-    if j in table.categorical:  # labels become text, which every library can hold as categories
-        return np.array([_as_text(cell) for cell in values.tolist()], object)
-    if not holds_numbers(values):
-        is_dated = values.dtype.kind == "O" and text.holds_dates(values, label)
-        return dates.parse_column(values, label)[0] if is_dated else values
-    return values.astype(np.float64)
-
-
 def _read(data: Any, argument: str, needs_times: bool) -> tuple[Table, Times | None]:
     """Return a table, and its rows' times."""
     table = read(data, argument)
     table.refuse_infinity()
-    table = replace(table, columns=[_typed(table, j) for j in range(len(table.columns))])
+    table = replace(table, columns=[typed(table, j) for j in range(len(table.columns))])
     return table, find_times(data, table, needs_times)
 
 
@@ -132,7 +113,7 @@ def _by_step(table: Table, prefix: str, steps: Array, length: int) -> dict[str, 
     inside = (steps >= 0) & (steps < length)
     columns = {}
     for name, values in zip(table.names_or(prefix), table.columns, strict=True):
-        columns[name] = np.full(length, _GAPS[values.dtype.kind], values.dtype)
+        columns[name] = np.full(length, GAPS[values.dtype.kind], values.dtype)
         columns[name][steps[inside]] = values[inside]
     return columns
 
@@ -156,13 +137,11 @@ def _series_by_step(table: Table, steps: Array) -> dict[str, Array]:
 
 
 def _covariates_by_step(
-    table: Table, times: Array | None, steps: Array, clock: Clock | None, horizon: int
+    table: Table, own_steps: Array | None, steps: Array, horizon: int
 ) -> dict[str, Array]:
     """Return the covariates at the series' steps, and with `horizon=0` at all later ones."""
     length = steps[-1] + 1
-    if clock and times is not None and len(times):
-        own_steps = clock.steps(times, "covariates")
-    else:
+    if own_steps is None:
         own_steps = np.append(steps, length + np.arange(table.n_rows))[: table.n_rows]
     reached = own_steps.max(initial=-1) + 1
     if reached < length or own_steps[0] > steps[-1]:
@@ -178,35 +157,25 @@ def _covariates_by_step(
     return _by_step(table, "x", own_steps, length if horizon else reached)
 
 
-def _are_same(covariate: Array, series: Array) -> bool:
-    """Return whether two columns vary, and agree up to float32's rounding where both are known."""
-    if covariate.dtype.kind != "f":
-        return False
-    both = ~np.isnan(covariate + series)
-    varies = len(np.unique(series[both])) > 1
-    return varies and np.allclose(covariate[both], series[both], rtol=2e-7, atol=0)
-
-
 def _refuse_copies(known: dict[str, Array], values: dict[str, Array]) -> None:
     """Raise if a covariate is one of the series or has its name."""
     for name, covariate in known.items():
         for own_name, series in values.items():
-            if _are_same(covariate[: len(series)], series) or name == own_name:
+            if are_same(covariate[: len(series)], series) or name == own_name:
                 raise ValueError(
                     f"column {name!r} of covariates is also in series, so X would hold the "
                     "very future that y does; leave it out of covariates"
                 )
 
 
-def _cut(columns: dict[str, Array], offsets: range, origins: range) -> dict[str, Array]:
+def _cut(columns: dict[str, Array], offsets: range, origins: Array) -> dict[str, Array]:
     """Return, for each offset from the origins and each column, its values under a new name."""
     cut = {}
     for offset in offsets:
         for name, values in columns.items():
             # The first step's time says all that the later ones would.
             if values.dtype.kind != "M" or offset == offsets[0]:
-                rows = slice(origins.start + offset, origins.stop + offset)
-                cut[Lag(name, offset).name] = values[rows]
+                cut[Lag(name, offset).name] = values[origins + offset]
     return cut
 
 
@@ -218,12 +187,70 @@ def _as_array(columns: dict[str, Array], n_rows: int) -> Array:
     return array
 
 
-def _origin_labels(index: Any, steps: Array, origins: range) -> Any:
+def _origin_labels(index: Any, steps: Array, origins: Array) -> Any:
     """Return the label in pandas' index of each origin, or of the last row before it."""
     return index[np.searchsorted(steps, origins, side="right") - 1]
 
 
-def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) -> tuple[Any, Any]:
+class _Cutter(NamedTuple):
+    history: int
+    horizon: int
+    ahead: int  # the steps of the covariates
+    categories: Collection[str]
+
+    def cut(
+        self,
+        values: dict[str, Array],
+        known: dict[str, Array],
+        origins: Array,
+        like: Any,
+        index: Any,
+    ) -> tuple[Any, Any]:
+        """Return X and y for these origins: frames `like` the user's, or else arrays."""
+        n_columns = (self.history + self.horizon) * len(values) + self.ahead * len(known)
+        limits.refuse_large("the windows", len(origins) * n_columns)
+        x = _cut(values, range(1 - self.history, 1), origins)
+        x |= _cut(known, range(1, self.ahead + 1), origins)
+        y = _cut(values, range(1, self.horizon + 1), origins)
+        if like is None:
+            shape = self.history, len(values), len(x)
+            x_array, y_array = (marked(_as_array(own, len(origins)), shape) for own in (x, y))
+            return x_array, y_array
+        labelled = [name for name in x if name.rpartition("[")[0] in self.categories]
+        return frames.new_frame(x, like, index, labelled), frames.new_frame(y, like, index, [])
+
+
+def _of_panel(data: Any, panel: Panel, history: int, horizon: int) -> tuple[Any, Any]:
+    """Cut each series of a long table. One that is too short gives no row."""
+    stops = panel.starts[1:]
+    ahead = horizon
+    if not horizon and panel.covariates:
+        panel.require_future(1)
+        ahead = int((stops - panel.ends).min())
+    first, last = panel.starts[:-1] + history - 1, panel.ends - horizon
+    origins = np.concatenate([np.arange(*pair) for pair in zip(first, last, strict=True)])
+    if not len(origins):
+        raise ValueError(
+            f"the longest series has {panel.lengths.max()} steps, but one window needs "
+            f"{history + horizon} (history + horizon)"
+        )
+    index = frames.row_index(data)
+    if index is not None:
+        index = index[panel.rows[np.maximum.accumulate(panel.own_places)[origins]]]
+    like = data if frames.is_tabular(data) else None
+    cutter = _Cutter(history, horizon, ahead, panel.categories)
+    return cutter.cut(panel.targets, panel.covariates, origins, like, index)
+
+
+def windows(
+    series: Any,
+    history: int,
+    horizon: int,
+    *,
+    covariates: Any = None,
+    id: str | Sequence[str] | None = None,
+    time: str | None = None,
+) -> tuple[Any, Any]:
     """Cut series into rows, whose inputs are the past and whose outputs are the future.
 
     There is a row for each step t that has enough steps on both sides. X holds the steps up to t,
@@ -239,7 +266,11 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
         horizon: The steps in y. With 0, the last row of X is the input for a new forecast.
         covariates: What is known in advance, such as holidays, with a row for each of the series'.
             They are matched by time where both have times. With ``horizon=0`` they must go on
-            for as many further rows as the model forecasts.
+            for as many further rows as the model forecasts. With `id` or `time`, they are the
+            names of columns of `series`.
+        id: The column, or columns, that tell the series of a long table apart. Their windows
+            follow each other, and a series that is too short has none.
+        time: The column of dates or whole numbers by which the rows are put in order.
 
     Returns:
         X and y. If either argument is a frame or a series, they are frames of its library, with
@@ -254,8 +285,11 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     """
     history = checks.integer("history", history, 1)
     horizon = checks.integer("horizon", horizon, 0)
+    if id is not None or time is not None:
+        columns = Columns.of(None, time, id, covariates)
+        return _of_panel(series, read_panel(series, columns, "series"), history, horizon)
     table, own_times = _read(series, "series", needs_times=False)
-    given = other_times = given_times = clock = None
+    given = other_times = given_steps = None
     if covariates is not None:
         given, other_times = _read(covariates, "covariates", needs_times=own_times is not None)
     steps = np.arange(table.n_rows)
@@ -267,9 +301,7 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
                 f"{table.n_rows} rows, so they are paired by position from the first row on"
             )
     elif table.n_rows:
-        times, given_times = on_one_clock(own_times, other_times)
-        clock = Clock.of(times)
-        steps = clock.steps(times, "series")
+        steps, given_steps = steps_of(*on_one_clock(own_times, other_times))
     length = steps.max(initial=-1) + 1
     if length < history + horizon:
         raise ValueError(
@@ -280,20 +312,11 @@ def windows(series: Any, history: int, horizon: int, *, covariates: Any = None) 
     known = {}
     categories = []
     if given:
-        known = _covariates_by_step(given, given_times, steps, clock, horizon)
+        known = _covariates_by_step(given, given_steps, steps, horizon)
         categories = [given.names_or("x")[j] for j in given.categorical]
     _refuse_copies(known, values)
-    origins = range(history - 1, length - horizon)
+    origins = np.arange(history - 1, length - horizon)
     ahead = horizon or max(map(len, known.values()), default=length) - length
-    n_columns = (history + horizon) * len(values) + ahead * len(known)
-    limits.refuse_large("the windows", len(origins) * n_columns)
-    x = _cut(values, range(1 - history, 1), origins) | _cut(known, range(1, ahead + 1), origins)
-    y = _cut(values, range(1, horizon + 1), origins)
-
     like = next((data for data in (series, covariates) if frames.is_tabular(data)), None)
-    if like is None:
-        shape = history, len(values), len(x)
-        return marked(_as_array(x, len(origins)), shape), marked(_as_array(y, len(origins)), shape)
     index = None if table.index is None else _origin_labels(table.index, steps, origins)
-    labelled = [name for name in x if name.rpartition("[")[0] in categories]
-    return frames.new_frame(x, like, index, labelled), frames.new_frame(y, like, index, [])
+    return _Cutter(history, horizon, ahead, categories).cut(values, known, origins, like, index)

@@ -1,0 +1,1 @@
+"""`Forecaster`: an `NSON` on windows of many series, each in a frame of its own."""

@@ -1,0 +1,179 @@
+"""Which windows train and which judge, and the framing under which the last stretch is likeliest.
+
+A ridge regression stands in for the model, since it takes a moment for each candidate.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lightnson._tables.panel import Panel
+from lightnson._tables.times import DAY
+from lightnson.backends.arrays import Array
+
+from .framing import LEVELS, SPREADS, Framing, Values
+
+_MOST_WINDOWS = 20_000, 3_000  # to train on, and to hold out
+_MOST_CELLS = 1 << 23  # windows × steps
+_MOST_TRIED = 3_000, 1_000
+_HELD_SHARE = 0.15  # of each series
+_ENOUGH_HELD = 2_000  # windows, beyond which the last stretch need not grow
+_LEAST_WINDOWS = 5
+_ENOUGH_WHOLE = 200  # windows with all their outputs, beside which the others are left out
+
+_LONGEST_HISTORY = 400
+_SHORTEST_HISTORY = 8
+_MOST_CORRELATED = 200, 2_000  # series, and steps of each
+_CYCLES = DAY, 7 * DAY, 365.2425 * DAY
+_NEAR_PEAK = 0.7  # the share of the highest peak from which a shorter season is tried too
+_PENALTIES = np.geomspace(1e-5, 1, 6)  # for each row, on standardised inputs
+_ROBUST = 8.0  # in deviations of a column, to which the regression clips it
+_NEGLIGIBLE = 0.01  # nats a step
+
+
+class Origins(NamedTuple):
+    """The places at which windows' histories end. No held-out output is in a training window."""
+
+    train: Array
+    held: Array
+    before: Panel  # without the last stretch, which the training windows must be cut from
+
+
+def _origins(panel: Panel, firsts: Array, horizon: int, rng: "np.random.Generator") -> Array:
+    """Return, in random order, the known places from `firsts` on that known outputs follow."""
+    known = ~np.isnan(panel.values)
+    places = np.flatnonzero(known)
+    places = places[places >= firsts[panel.series_of(places)]]
+    n_before = np.cumsum(known)
+    stops = np.minimum(places + horizon, panel.starts[panel.series_of(places) + 1] - 1)
+    n_outputs = n_before[stops] - n_before[places]
+    is_whole = n_outputs == horizon
+    return rng.permutation(places[is_whole if is_whole.sum() >= _ENOUGH_WHOLE else n_outputs > 0])
+
+
+def find_origins(panel: Panel, horizon: int, rng: "np.random.Generator") -> Origins:
+    """Hold out the last stretch of each series, and sample the windows on both sides."""
+    lengths = panel.lengths
+    enough = horizon + _ENOUGH_HELD // len(lengths)
+    stretches = np.clip(np.round(_HELD_SHARE * lengths).astype(int), horizon, enough)
+    stretches = np.minimum(stretches, lengths // 3)
+    before = panel.cut_at(panel.ends - stretches)
+    most = np.minimum(_MOST_WINDOWS, _MOST_CELLS // (horizon + _LONGEST_HISTORY // 2))
+    train = _origins(before, panel.starts, horizon, rng)[: most[0]]
+    held = _origins(panel, panel.ends - stretches - 1, horizon, rng)[: most[1]]
+    reached = ~np.isnan(before.around(before.values, train, np.arange(1, horizon + 1)))
+    if not len(held) or reached.sum(axis=0).min() < _LEAST_WINDOWS:
+        raise ValueError(
+            f"the series are too short to learn {horizon} steps ahead: the longest has "
+            f"{lengths.max()} steps, and the last third is held out. Give longer series, more of "
+            "them, or a shorter horizon"
+        )
+    return Origins(train, held, before)
+
+
+def _cycles(panel: Panel) -> list[float]:
+    """Return the day, the week and the year, if the steps are shorter and the series longer."""
+    step = panel.calendar.clock.length
+    span = step * panel.lengths.max()
+    return [c for c in _CYCLES if panel.calendar.is_dated and 2 * step < c < span / 1.5]
+
+
+def _seasons(panel: Panel, longest: int, rng: "np.random.Generator") -> list[int]:
+    """Return the calendar's seasons, and the lags at which the series' changes correlate most."""
+    n_series, n_steps = _MOST_CORRELATED
+    lasts = rng.permutation(panel.ends[panel.lengths > 0])[:n_series] - 1
+    changes = np.diff(panel.around(panel.values, lasts, np.arange(-n_steps, 1)))
+    changes = np.sign(np.nan_to_num(changes)) * np.sqrt(np.abs(np.nan_to_num(changes)))
+    changes /= np.linalg.norm(changes, axis=1, keepdims=True) + 1e-300
+    power = np.abs(np.fft.rfft(changes, 2 * n_steps)) ** 2
+    correlations = np.fft.irfft(power.mean(axis=0))[: longest + 2]
+    lags = np.arange(2, longest + 1)
+    heights = correlations[lags]
+    peaks = lags[(heights > correlations[lags - 1]) & (heights >= correlations[lags + 1])]
+    found = [round(cycle / panel.calendar.clock.length) for cycle in _cycles(panel)]
+    if len(peaks):
+        high = peaks[correlations[peaks] >= _NEAR_PEAK * correlations[peaks].max()]
+        highest = peaks[np.argsort(-correlations[peaks])[:3]]
+        found += [*high[:1].tolist(), *highest.tolist()]
+    return sorted({season for season in found if 1 < season <= longest})
+
+
+def _loss(framing: Framing, panel: Panel, origins: Origins) -> float:
+    """Return the held-out steps' mean negative log likelihood, under Laplace errors."""
+    x, y = [], []
+    sides = (origins.before, origins.train), (panel, origins.held)
+    for (own, places), most in zip(sides, _MOST_TRIED, strict=True):
+        frames = framing.frames(framing.past(own, places[:most]))
+        columns = framing.inputs(own, places[:most], frames).columns
+        x.append(np.array([column for column in columns if column.dtype.kind == "f"]).T)
+        y.append(frames.measure(framing.values.placed(framing.future(own, places[:most]))))
+    known = np.nan_to_num(x[0])
+    centres, scales = known.mean(axis=0), known.std(axis=0) + 1e-9
+    train, held = (np.nan_to_num((own - centres) / scales).clip(-_ROBUST, _ROBUST) for own in x)
+    middle = np.nanmedian(y[0], axis=0)
+    reach = _ROBUST * np.nanmean(np.abs(y[0] - middle), axis=0)
+    targets = np.nan_to_num(y[0] - middle).clip(-reach, reach)
+    variances, directions = np.linalg.eigh(train.T @ train / len(train))
+    moments, held = directions.T @ (train.T @ targets) / len(train), held @ directions
+    errors = min(
+        np.nanmean(np.abs(y[1] - middle - held / (variances + penalty) @ moments))
+        for penalty in _PENALTIES
+    )
+    return float(np.log(errors + 1e-9) + np.log(frames.spreads).mean())
+
+
+def _covariates(panel: Panel) -> tuple[list[str], list[str]]:
+    """Return those that change within a series, and those that never do."""
+    places = np.flatnonzero(panel.rows >= 0)
+    firsts = panel.starts[panel.series_of(places)]
+    static = [n for n, own in panel.covariates.items() if (own[places] == own[firsts]).all()]
+    return [name for name in panel.covariates if name not in static], static
+
+
+def choose_framing(
+    panel: Panel, origins: Origins, horizon: int, history: int | None, rng: "np.random.Generator"
+) -> Framing:
+    """Return the simplest framing that is about as good as the best."""
+    before = origins.before
+    longest = history or min(_LONGEST_HISTORY, max(int(before.lengths.max()) // 2, 1))
+    seasons = _seasons(before, longest, rng)
+    plain = Framing(
+        *(horizon, longest, 1, LEVELS[0], SPREADS[0], Values.of(panel.values), 1, 1),
+        *([], _cycles(panel), *_covariates(panel)),
+    )
+    tried = origins.train[: _MOST_TRIED[0]]
+    plain = plain.with_usual_sizes(plain.past(before, tried))
+    losses: dict[tuple[object, ...], float] = {}
+
+    def loss(framing: Framing) -> float:
+        key = framing.history, framing.season, framing.level, framing.spread, *framing.size_limits
+        if key not in losses:
+            losses[key] = _loss(framing, panel, origins)
+        return losses[key]
+
+    def first_good(options: list[Framing]) -> Framing:
+        least = min(map(loss, options))
+        return next(option for option in options if loss(option) <= least + _NEGLIGIBLE)
+
+    def lengths(season: int) -> list[int]:
+        base = season if season > 1 else _SHORTEST_HISTORY
+        options = {min(length, longest) for length in (base + 1, 2 * base, 4 * base, 8 * base)}
+        return [history] if history else sorted(options)
+
+    shapes = sorted((length, season) for season in [1, *seasons] for length in lengths(season))
+    levels = {True: LEVELS, False: LEVELS[:2]}
+    best = first_good(
+        [
+            replace(plain, history=length, season=season, level=level)
+            for length, season in shapes
+            for level in levels[season > 1][1:3]
+        ]
+    )
+    frames = itertools.product(SPREADS, levels[best.season > 1])
+    best = first_good([replace(best, spread=spread, level=level) for spread, level in frames])
+    best = best.with_usual_sizes(best.past(before, tried))
+    losses.clear()
+    sizes = best.frames(best.past(before, origins.train)).sizes
+    return first_good([replace(best, size_limits=[*sizes.min(0), *sizes.max(0)]), best])
