@@ -8,8 +8,6 @@ from lightnson._base import checks, limits
 from lightnson._graphs.graph import Graph, Structure, named_nodes
 from lightnson._head.settings import HeadSettings, read_graph, read_head_settings
 
-from .process.process import FULL_EFFORT, Effort
-
 _OF_HEAD = "n_kernels", "kernel", "bandwidth_form", "learn_weights", "learn_bandwidths"
 _STARTS = "linear", "kernel"
 
@@ -26,7 +24,6 @@ class Settings:
     in_time: bool  # whether the last rows are held out, and not random ones
     transform: bool
     dtype: str
-    effort: Effort = FULL_EFFORT  # of a process from which members start
 
     def clustered(self, groups: object) -> bool:
         """Return whether rows come in groups or periods, within which they are alike."""

@@ -116,6 +116,7 @@ class Posterior:
         if ranges is not None:
             rows = self._repeated_for(values)
             ranges = np.broadcast_to(ranges, (2, len(self._columns), len(rows)))
+            rows._warn_of_guesses("some of these ranges begin", ranges[0].T)
             points = arguments.by_row(values, len(rows), "y").T[..., None]
             return densities.log_prob(rows._query, self._columns, points, ranges)[:, 0]
         shape = np.broadcast_shapes(values.shape[:-1], (len(self),))
@@ -148,8 +149,11 @@ class Posterior:
         rng = checks.generator(random_state)
         refuse_large(f"{n} samples of {len(self)} rows", n * len(self) * len(self._columns))
         if where is None:
-            return self._kinds.to_labels(sampling.sample(self._query, self._columns, n, rng))
-        return self._kinds.to_labels(rules.sample(self._query, self._columns, n, where, rng))
+            draws = sampling.sample(self._query, self._columns, n, rng)
+        else:
+            draws = rules.sample(self._query, self._columns, n, where, rng)
+        self._warn_of_guesses("some draws lie", draws)
+        return self._kinds.to_labels(draws)
 
     def mean(self) -> Floats:
         """Return the mean, (n, D).

@@ -94,6 +94,20 @@ def test_answers_beyond_the_follow_up_are_wide_and_say_so(seed):
     assert posterior.marginal_cdf([3000.0]).item() == pytest.approx(truth.cdf(3000), rel=0.2)
 
 
+@pytest.mark.parametrize(("bound", "missing"), [(1000, 0), (None, 0.3)])
+def test_a_bound_or_gaps_leave_the_guess_beyond_the_follow_up_wide(bound, missing):
+    rng = np.random.default_rng(0)
+    lives = np.where(rng.random(2000) < missing, np.nan, rng.exponential(100, 2000))
+    time = ln.Between(np.minimum(lives, 25), np.where(lives > 25, np.inf, lives))
+    model = quick(bounds={"time": (0, bound)}).fit(None, {"age": rng.random(2000), "time": time})
+    posterior = model.posterior()
+    with pytest.warns(UserWarning, match="ranges begin beyond the longest follow-up"):
+        chance = np.exp(posterior.log_prob({"time": ln.Between(100, np.inf)}))
+    assert chance.item() == pytest.approx(np.exp(-1), abs=0.25)
+    with pytest.warns(UserWarning, match="draws lie beyond the longest follow-up"):
+        posterior.sample(100)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_synthetic_cities_lie_in_their_countries(seed):
     rng = np.random.default_rng(seed)

@@ -119,7 +119,7 @@ def fit_ensemble(
         if rows.inputs.columns:
             anchored = any(recipe.start == "kernel" for recipe in planned)
             rows, judged = guarding.with_process(
-                rows, learned, settings.in_time, anchored, settings.effort, rng, n_threads
+                rows, learned, settings.in_time, anchored, rng, n_threads
             )
         jobs = _jobs(settings, planned, per_fold, rows, split, held, shape, rng, n_threads)
         for_gaps = [guarding.job_for_gaps(jobs[0], split.held, held, rng)] if rows.process else []

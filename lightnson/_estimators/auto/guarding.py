@@ -8,7 +8,7 @@ import numpy as np
 from lightnson._estimators.guard import LEARNED, THIN, UNLEARNED, Guard
 from lightnson._estimators.member import Member
 from lightnson._estimators.process.covariance import Views
-from lightnson._estimators.process.process import LIGHT_EFFORT, Effort, fit_process, gaps_in
+from lightnson._estimators.process.process import FULL_EFFORT, LIGHT_EFFORT, fit_process, gaps_in
 from lightnson._estimators.recipe import Recipe
 from lightnson._estimators.training.jobs import Blueprint, Job, start_member
 from lightnson._estimators.training.rows import (
@@ -42,15 +42,14 @@ def with_process(
     runs: Array,
     in_time: bool,
     anchored: bool,
-    effort: Effort,
     rng: "np.random.Generator",
     n_threads: int,
 ) -> tuple[Rows, Sample]:
     """Return the rows with a process that has learned from these runs, and those that it took.
 
-    Rows that are `anchored` bring its anchors for the members to start from, and get this effort.
+    Rows that are `anchored` bring its anchors for the members to start from.
     """
-    effort = effort if anchored else LIGHT_EFFORT
+    effort = FULL_EFFORT if anchored else LIGHT_EFFORT
     most = min(effort.rows, sample_size(rows.n_columns))
     # A light row takes part only now and then, and a heavy one is still one observation.
     weights = rows.run_weights[runs] / rows.run_weights[runs].mean()

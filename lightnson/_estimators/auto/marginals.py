@@ -48,7 +48,9 @@ _N_KNOTS = 32
 
 _MOST_MISSING = 0.1  # with more of an output missing, the rest may not stand for it
 _CHECKED_CELLS = 20_000  # rows × outputs on which the density is compared
-_MOST_LOSS = 0.02, 10.0  # nats a row, and further ones in all
+_MOST_LOSS = 0.02  # nats a row, beyond two standard errors
+_MOST_ERROR = 0.05  # that counts as one
+_MOST_CHECKED = 16  # moves, one by one
 
 # Beyond the follow-up, the cumulative hazard is taken to grow as any of these powers of time.
 _HAZARD_POWERS = np.geomspace(0.6, 5, 16)
@@ -221,28 +223,40 @@ def _beyond_follow_up(output: AnyOutput, pooled: _Pooled, times: Array) -> AnyOu
     last = output.ends(np.array(longest), np.array(math.inf))[0]
     survival = 1 - pooled.cdf(last)
     least = max(_LEAST_UNFOLLOWED, MANY_ROWS / len(times))
-    if not (least < survival < 1 and origin < longest) or math.isfinite(output.support[1]):
+    if not (least < survival < 1 and origin < longest):
         return output
     hazard = -math.log(survival)
-    factors = np.geomspace(1, (1 + 20 / hazard) ** (1 / _HAZARD_POWERS[0]), 2_000)
+    bound = (output.support[1] - origin) / (longest - origin)
+    changes: dict[str, Any] = {"follow_up": float(longest)}
+    if math.isfinite(bound) and not (bound > 1 and math.isfinite(output.domain.high)):
+        return replace(output, **changes)  # its end has a cell, or no wall that could stay in place
+    factors = np.geomspace(1, min((1 + 20 / hazard) ** (1 / _HAZARD_POWERS[0]), bound), 2_000)
     shares = np.exp(hazard * (1 - factors[:, None] ** _HAZARD_POWERS)).mean(axis=1)
+    shares = (shares - shares[-1]) / (1 - shares[-1])
     later = origin + (longest - origin) * np.interp(-_GUESSED_SHARES, -shares, factors)
     old = output.ends(later, np.full(len(later), math.inf))[0]
     new = pooled.quantile(1 - survival * _GUESSED_SHARES)
-    # From there on it is no steeper than on average, so a kernel's far tail cannot carry the mean.
-    old, new = (np.append(z, z[-1] + (z[-1] - last) * np.array([0.1, 1])) for z in (old, new))
+    if math.isfinite(bound):
+        old, new = (np.append(z, output.domain.high) for z in (old, new))
+    else:  # from there on it is no steeper than on average
+        old, new = (np.append(z, z[-1] + (z[-1] - last) * np.array([0.1, 1])) for z in (old, new))
     same = last - np.array([1, 0.01, 0])
     old, first = np.unique(np.append(same, old), return_index=True)
     move = Spline.through(old, np.append(same, new)[first])
-    changes: dict[str, Any] = {"follow_up": float(longest)}
     return replace(output.moved(move, extend=True), **changes)
 
 
-def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock]) -> Array:
-    """Return the heaviest member's mean log density of each block, under the model's maps."""
+def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock]) -> list[Array]:
+    """Return the heaviest member's log density of each block's rows, under the model's maps."""
     rows, member = replace(rows, outputs=model.outputs), model.members[0].on(backend)
     scored = (Validation(rows, block, np.random.default_rng(0)) for block in blocks)
-    return np.array([Scorer(backend, own, member, often=False)() for own in scored])
+    return [Scorer(backend, own, member, often=False).by_row() + own.log_slopes for own in scored]
+
+
+def _costs_little(before: Array, after: Array) -> bool:
+    losses = before - after
+    error = min(losses.std() / math.sqrt(len(losses)), _MOST_ERROR)
+    return bool(losses.mean() - 2 * error <= _MOST_LOSS)
 
 
 def with_marginals(
@@ -257,7 +271,7 @@ def with_marginals(
 
     A move also changes what an output's children are told of it. Where outputs follow each other
     or the inputs closely, that can cost much. So can undoing a width that the heaviest member's
-    `held` rows called for. Then only the moves that gain most are kept.
+    `held` rows called for. Then the moves are tried one by one.
     """
     columns = model.outputs.columns
     rng = np.random.default_rng(0)
@@ -267,7 +281,8 @@ def with_marginals(
     least_gain = _LEAST_GAIN * len(block.x) / len(np.unique(rows.groups_of(block, in_time)))
     y = model.outputs.spread(block.y, rng)
     known = ~np.isnan(y)
-    known[known.mean(axis=1) < 1 - _MOST_MISSING] = False
+    is_censored = np.isin(np.arange(len(columns)), rows.censored)
+    known[(known.mean(axis=1) < 1 - _MOST_MISSING) & ~is_censored] = False
     known[[not column.domain.ordered or column.floored for column in columns]] = False
     known[rows.inputs.drifting] = False
     pooled = _pool(backend, model, block.x, known, rng)
@@ -288,15 +303,23 @@ def with_marginals(
         return output, gain * (gain >= least_gain)
 
     found = dict(zip(pooled, backend.map(adjust, pooled), strict=True))
-    kept = sorted((j for j in found if found[j][1]), key=lambda j: -found[j][1])
+    wanted = sorted((j for j in found if found[j][1]), key=lambda j: -found[j][1])
+    if not wanted:
+        return model
     blocks = [block, held.block] if held else [block]
     checked = [own.take(slice(_CHECKED_CELLS // len(columns))) for own in blocks]
-    allowed = _MOST_LOSS[0] + _MOST_LOSS[1] / len(block.x)
-    least_scores = _scores(backend, model, rows, checked) - allowed if kept else 0
-    while kept:
-        chosen = [found[j][0] if j in kept else column for j, column in enumerate(columns)]
+    scores = _scores(backend, model, rows, checked)
+    for moves in [wanted, *([j] for j in wanted[: _MOST_CHECKED * (len(wanted) > 1)])]:
+        chosen = [found[j][0] if j in moves else c for j, c in enumerate(model.outputs.columns)]
         moved = model.with_outputs(replace(model.outputs, columns=chosen))
-        if (_scores(backend, moved, rows, checked) >= least_scores).all():
-            return moved
-        kept = kept[: len(kept) // 2]
-    return model
+        new_scores = _scores(backend, moved, rows, checked)
+        if all(map(_costs_little, scores, new_scores)):
+            model, scores = moved, new_scores
+            if moves is wanted:
+                break
+    # An answer beyond the follow-up is a guess, whether or not its map could move.
+    chosen = list(model.outputs.columns)
+    for j in {*wanted} & {*rows.censored}:
+        changes: dict[str, Any] = {"follow_up": found[j][0].follow_up}
+        chosen[j] = replace(chosen[j], **changes)
+    return replace(model, outputs=replace(model.outputs, columns=chosen))

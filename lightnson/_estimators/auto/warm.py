@@ -121,9 +121,7 @@ def continue_ensemble(
     if renews_guard:
         in_time = settings.in_time
         known = learned if in_time else every
-        rows, judged = guarding.with_process(
-            rows, known, in_time, anchored, settings.effort, rng, backend.n_threads
-        )
+        rows, judged = guarding.with_process(rows, known, in_time, anchored, rng, backend.n_threads)
     elif model.guard:
         rows = replace(rows, process=model.guard.process, anchored=anchored)
     shared = hold_out(rows, common, rng) if held is None else given_rows(rows, held, rng)

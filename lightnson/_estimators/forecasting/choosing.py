@@ -17,20 +17,25 @@ from .framing import LEVELS, SPREADS, Framing, Values
 
 _MOST_WINDOWS = 20_000, 3_000  # to train on, and to hold out
 _MOST_CELLS = 1 << 23  # windows × steps
-_MOST_TRIED = 3_000, 1_000
+_MOST_TRIED = 8_000, 2_000
 _HELD_SHARE = 0.15  # of each series
 _ENOUGH_HELD = 2_000  # windows, beyond which the last stretch need not grow
 _LEAST_WINDOWS = 5
+_ENOUGH_WINDOWS = 1_000
+_SHORT_SHARE = 0.05
+_GOLDEN = 0.618034  # its multiples fall evenly round a circle
 _ENOUGH_WHOLE = 200  # windows with all their outputs, beside which the others are left out
 
 _LONGEST_HISTORY = 400
 _SHORTEST_HISTORY = 8
+_SEASONS = np.array([2, 4, 8, 16])  # in a history
 _MOST_CORRELATED = 200, 2_000  # series, and steps of each
 _CYCLES = DAY, 7 * DAY, 365.2425 * DAY
 _NEAR_PEAK = 0.7  # the share of the highest peak from which a shorter season is tried too
 _PENALTIES = np.geomspace(1e-5, 1, 6)  # for each row, on standardised inputs
 _ROBUST = 8.0  # in deviations of a column, to which the regression clips it
-_NEGLIGIBLE = 0.01  # nats a step
+_LEAST_ERROR = 1e-3  # in spreads
+_NEGLIGIBLE = 0.005  # as a share of the error
 
 
 class Origins(NamedTuple):
@@ -39,6 +44,15 @@ class Origins(NamedTuple):
     train: Array
     held: Array
     before: Panel  # without the last stretch, which the training windows must be cut from
+
+    def to_train(self, history: int) -> Array:
+        """Return those of `train` that are worth the work. Of many, few have a short history."""
+        panel = self.before
+        is_short = self.train - panel.starts[panel.series_of(self.train)] + 1 < history
+        most_short = max(_SHORT_SHARE * np.sum(~is_short), _ENOUGH_WINDOWS - np.sum(~is_short))
+        share = most_short / max(is_short.sum(), 1)
+        kept = ~is_short | (np.arange(len(is_short)) * _GOLDEN % 1 < share)
+        return self.train[kept][: min(_MOST_WINDOWS[0], _MOST_CELLS // history)]
 
 
 def _origins(panel: Panel, firsts: Array, horizon: int, rng: "np.random.Generator") -> Array:
@@ -60,7 +74,7 @@ def find_origins(panel: Panel, horizon: int, rng: "np.random.Generator") -> Orig
     stretches = np.clip(np.round(_HELD_SHARE * lengths).astype(int), horizon, enough)
     stretches = np.minimum(stretches, lengths // 3)
     before = panel.cut_at(panel.ends - stretches)
-    most = np.minimum(_MOST_WINDOWS, _MOST_CELLS // (horizon + _LONGEST_HISTORY // 2))
+    most = np.minimum(np.multiply(_MOST_WINDOWS, [3, 1]), _MOST_CELLS // horizon)
     train = _origins(before, panel.starts, horizon, rng)[: most[0]]
     held = _origins(panel, panel.ends - stretches - 1, horizon, rng)[: most[1]]
     reached = ~np.isnan(before.around(before.values, train, np.arange(1, horizon + 1)))
@@ -101,9 +115,9 @@ def _seasons(panel: Panel, longest: int, rng: "np.random.Generator") -> list[int
 
 
 def _loss(framing: Framing, panel: Panel, origins: Origins) -> float:
-    """Return the held-out steps' mean negative log likelihood, under Laplace errors."""
+    """Return the mean over the held-out windows of the logarithm of their absolute error."""
     x, y = [], []
-    sides = (origins.before, origins.train), (panel, origins.held)
+    sides = (origins.before, origins.to_train(framing.history)), (panel, origins.held)
     for (own, places), most in zip(sides, _MOST_TRIED, strict=True):
         frames = framing.frames(framing.past(own, places[:most]))
         columns = framing.inputs(own, places[:most], frames).columns
@@ -117,11 +131,9 @@ def _loss(framing: Framing, panel: Panel, origins: Origins) -> float:
     targets = np.nan_to_num(y[0] - middle).clip(-reach, reach)
     variances, directions = np.linalg.eigh(train.T @ train / len(train))
     moments, held = directions.T @ (train.T @ targets) / len(train), held @ directions
-    errors = min(
-        np.nanmean(np.abs(y[1] - middle - held / (variances + penalty) @ moments))
-        for penalty in _PENALTIES
-    )
-    return float(np.log(errors + 1e-9) + np.log(frames.spreads).mean())
+    guesses = (middle + held / (variances + penalty) @ moments for penalty in _PENALTIES)
+    errors = (np.nanmean(np.abs(y[1] - guess), axis=1) + _LEAST_ERROR for guess in guesses)
+    return float(min(np.log(own * frames.spreads).mean() for own in errors))
 
 
 def _covariates(panel: Panel) -> tuple[list[str], list[str]]:
@@ -159,21 +171,22 @@ def choose_framing(
 
     def lengths(season: int) -> list[int]:
         base = season if season > 1 else _SHORTEST_HISTORY
-        options = {min(length, longest) for length in (base + 1, 2 * base, 4 * base, 8 * base)}
+        options = {min(int(length), longest) for length in (base + 1, *(base * _SEASONS))}
         return [history] if history else sorted(options)
 
     shapes = sorted((length, season) for season in [1, *seasons] for length in lengths(season))
     levels = {True: LEVELS, False: LEVELS[:2]}
+    usual = {True: [("change", "last season")], False: [("change", "last"), ("deviation", "mean")]}
     best = first_good(
         [
-            replace(plain, history=length, season=season, level=level)
+            replace(plain, history=length, season=season, spread=spread, level=level)
             for length, season in shapes
-            for level in levels[season > 1][1:3]
+            for spread, level in usual[season > 1]
         ]
     )
     frames = itertools.product(SPREADS, levels[best.season > 1])
     best = first_good([replace(best, spread=spread, level=level) for spread, level in frames])
     best = best.with_usual_sizes(best.past(before, tried))
     losses.clear()
-    sizes = best.frames(best.past(before, origins.train)).sizes
+    sizes = best.frames(best.past(before, origins.to_train(best.history))).sizes
     return first_good([replace(best, size_limits=[*sizes.min(0), *sizes.max(0)]), best])

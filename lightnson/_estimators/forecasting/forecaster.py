@@ -12,7 +12,6 @@ from lightnson._estimators import storage
 from lightnson._estimators.auto.folds import fit_ensemble
 from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.nson import NSON
-from lightnson._estimators.process.process import FULL_EFFORT
 from lightnson._estimators.settings import read_settings
 from lightnson._estimators.training.examples import Examples
 from lightnson._estimators.training.preparing import prepare
@@ -37,8 +36,6 @@ from .framing import Framing, Values
 
 # A frame goes into the nodes' shifts and scales, so the model's own maps must be straight.
 _STRAIGHT = {"output_kinds": "real", "output_transform": None, "resolution": None}
-# Windows have many more distinct patterns than a table's rows, so they need more points.
-_EFFORT = FULL_EFFORT._replace(point_work=2e11)
 _STRETCH = 2  # in horizons: the windows of a series within one are left out together
 
 
@@ -88,7 +85,7 @@ class Forecaster(Saved):
     Attributes:
         history_: The past steps that it reads.
         season_: The steps in a season, or None.
-        frame_: What a window is measured from, and in: a pair such as ("last", "step").
+        frame_: What a window is measured from, and in: a pair such as ("last", "change").
 
     >>> import numpy as np
     >>> import lightnson as ln
@@ -213,7 +210,7 @@ class Forecaster(Saved):
         if not checks.is_text(self.history, "auto"):
             history = checks.integer("history, unless it is 'auto',", self.history, 1)
         params = NSON(n_members=self.n_members).get_params() | _STRAIGHT
-        settings = replace(read_settings(params, [*map(str, range(horizon))]), effort=_EFFORT)
+        settings = read_settings(params, [*map(str, range(horizon))])
         settings.fixed["shared_scale"] = True
         backend = self._backend()
         rng = checks.generator(self.random_state)
@@ -221,7 +218,9 @@ class Forecaster(Saved):
             origins = find_origins(panel, horizon, rng)
             framing = choose_framing(panel, origins, horizon, history, rng)
             rows = prepare(
-                _examples(origins.before, origins.train, framing, rng), params, "float32"
+                _examples(origins.before, origins.to_train(framing.history), framing, rng),
+                params,
+                "float32",
             )
             held = rows.like(_examples(panel, origins.held, framing, rng))
             model = fit_ensemble(backend, settings, rows, held, rng, self.verbose, None)

@@ -16,7 +16,7 @@ from lightnson._tables.table import Table, are_whole
 from lightnson.backends.arrays import Array
 
 LEVELS = "mean", "last", "last season", "mean season"
-SPREADS = "deviation", "step"
+SPREADS = "change", "deviation"  # the first is from one season to the next, or from step to step
 
 # A count of zero stands lower than its value, so that its kernel can keep clear of the next count.
 ZERO_COUNT = -1.0
@@ -72,7 +72,7 @@ class Values(NamedTuple):
 class Frames(NamedTuple):
     """Some windows, and how each is measured."""
 
-    past: Array  # (n, history) in the frame, with no gaps
+    shape: Array  # (n, F) the history in the frame, with no gaps
     levels: Array  # (n, horizon)
     spreads: Array  # (n,)
     sizes: Array  # (n, 2) what the frame hides: its level, and its spread, on logarithmic scales
@@ -87,6 +87,10 @@ def _mean(values: Array, axis: int) -> Array:
     """Return the mean of what is known, or NaN."""
     with np.errstate(invalid="ignore"):
         return np.nansum(values, axis) / np.count_nonzero(~np.isnan(values), axis)
+
+
+def _deviations(past: Array) -> Array:
+    return np.sqrt(_mean((past - _mean(past, axis=1)[:, None]) ** 2, axis=1))
 
 
 def _mean_season(past: Array, season: int) -> Array:
@@ -138,39 +142,48 @@ class Framing:
         """Return the outputs (n, horizon) that follow them."""
         return panel.around(panel.values, origins, np.arange(1, self.horizon + 1))
 
-    def _spreads(self, past: Array) -> Array:
-        if self.spread == "step":
-            spreads = _mean(np.abs(np.diff(past)), axis=1)
-        else:
-            spreads = np.sqrt(_mean((past - _mean(past, axis=1)[:, None]) ** 2, axis=1))
+    def _floored(self, spreads: Array, past: Array, n_known: Array) -> Array:
+        """Return spreads with the usual one in place of those of flat or short windows."""
         sizes = _mean(np.abs(past), axis=1)
         is_flat = ~(spreads > _LEAST_SPREAD * sizes)
-        is_short = np.count_nonzero(~np.isnan(past), axis=1) < min(MANY_ROWS, self.history)
+        is_short = n_known < min(MANY_ROWS, self.history - self.season)
         usual = np.where(sizes > 0, self.usual_share * sizes, self.usual_spread)
         spreads = np.where(is_flat | is_short, np.fmax(spreads, usual), spreads)
         return np.hypot(spreads, self.values.step / 2)
 
+    def _changes(self, past: Array) -> Array:
+        return past[:, self.season :] - past[:, : -self.season]
+
     def frames(self, past: Array) -> Frames:
         """Measure histories whose last values are known."""
         past = self.values.placed(past)
-        spreads = self._spreads(past)
-        known = np.mean(~np.isnan(past), axis=1)
-        past = _bridged(past, self.season)
-        level = past[:, -1] if self.level == "last" else past.mean(axis=1)
-        levels = level[:, None]
-        if self.level == "last season":
-            levels = past[:, -self.season :]
-        elif self.level == "mean season":
-            levels = _mean_season(past, self.season)
+        n_known = np.count_nonzero(~np.isnan(past), axis=1)
+        spreads = deviations = self._floored(_deviations(past), past, n_known)
+        whole = _bridged(past, self.season)
+        level = whole[:, -1] if self.level == "last" else whole.mean(axis=1)
+        shape = (whole - level[:, None]) / deviations[:, None]
+        if self.spread == "change":
+            sizes = np.abs(self._changes(past))
+            # With few changes or none, a share of the deviation stands in for them.
+            counts = np.count_nonzero(~np.isnan(sizes), axis=1)
+            spreads = (np.nansum(sizes, axis=1) + deviations / (1 + counts)) / (1 + counts)
+            spreads = np.hypot(spreads, self.values.step / 2)
+            changes = self._changes(whole) / spreads[:, None]
+            shape = np.column_stack(
+                [changes, shape[:, -self.season :], np.log(deviations / spreads)]
+            )
+        levels = {
+            "last season": whole[:, -self.season :],
+            "mean season": _mean_season(whole, self.season),
+        }.get(self.level, level[:, None])
         levels = levels[:, np.arange(self.horizon) % levels.shape[1]]
         sizes = np.column_stack([np.arcsinh(level / self.usual_spread), np.log(spreads)])
-        return Frames((past - level[:, None]) / spreads[:, None], levels, spreads, sizes, known)
+        return Frames(shape, levels, spreads, sizes, n_known / self.history)
 
     def with_usual_sizes(self, past: Array) -> "Framing":
         """Return the framing with what is usual among these histories."""
         past = self.values.placed(past)
-        with np.errstate(invalid="ignore"):
-            spreads = np.sqrt(_mean((past - _mean(past, axis=1)[:, None]) ** 2, axis=1))
+        spreads = _deviations(past)
         sizes = _mean(np.abs(past), axis=1)
         varies = spreads > _LEAST_SPREAD * sizes
         if not varies.any():
@@ -180,7 +193,7 @@ class Framing:
 
     def inputs(self, panel: Panel, origins: Array, frames: Frames) -> Table:
         """Return the model's inputs for the windows at these places."""
-        columns = {f"history {i + 1 - self.history}": own for i, own in enumerate(frames.past.T)}
+        columns = {f"history {i}": own for i, own in enumerate(frames.shape.T)}
         columns["known share of the history"] = frames.known
         if self.size_limits:  # a level that training never saw counts as the nearest one
             sizes = np.clip(frames.sizes, *np.reshape(self.size_limits, (2, 2)))
