@@ -24,10 +24,14 @@ class Settings:
     in_time: bool  # whether the last rows are held out, and not random ones
     transform: bool
     dtype: str
+    framed: bool = False  # whether the rows are a forecaster's windows, each in its own frame
 
     def clustered(self, groups: object) -> bool:
-        """Return whether rows come in groups or periods, within which they are alike."""
-        return self.in_time or groups is not None
+        """Return whether rows come in groups or periods, within which they are alike.
+
+        A forecaster's held-out windows are of all its series, and so are like new ones.
+        """
+        return (self.in_time or groups is not None) and not self.framed
 
 
 def _read_fixed(params: Mapping[str, Any]) -> dict[str, Any]:

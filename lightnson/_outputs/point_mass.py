@@ -163,14 +163,23 @@ class PointMassOutput(RealOutput):
         return np.where(self._mass_at(y)[1], np.nan, self.map.forward(y)[0])
 
     def moved(self, move: Spline, extend: bool = False) -> Self:
-        resized = replace(self, gaps=np.diff(move.forward(self._edges)[0])[:, 0].tolist())
         masses = np.array(self.masses)
+        low, high = move.forward(self._edges)[0].T
+        # A cell on a bound is open, so its middle can stay where the children have learned it.
+        middles = self._edges.mean(axis=1)
+        kept = [2 * (high - middles), 2 * (middles - low)]
+        gaps = np.select([masses == end for end in self.support], kept, high - low)
+        resized = replace(self, gaps=np.maximum(gaps, (high - low) / 10).tolist())
         beyond = masses[[0, -1]] + [-self.map.scale, self.map.scale]
         knots = self.inverse(np.array(move.w)), self.map.inverse(self.map.knots)
         y = np.concatenate([masses, beyond, *knots])
-        z, _ = move.forward(self._smooth(y)[0])
-        smooth = (z - resized._offsets[np.searchsorted(masses, y)]) / resized._slope
-        return replace(resized, map=self.map.through(self.map.forward(y)[0], smooth))
+        w, _ = self.map.forward(y)
+        # The map goes on past a bound as it does on the inner side of that cell.
+        inner = int(masses[0] == self.low), len(masses) - int(masses[-1] == self.high)
+        n_below = np.searchsorted(masses, y).clip(*inner)
+        z, _ = move.forward(self._slope * w + self._offsets[n_below])
+        smooth = (z - resized._offsets[n_below]) / resized._slope
+        return replace(resized, map=self.map.through(w, smooth))
 
 
 def find_masses(tally: Tally, declared: Declared, rounded: bool) -> Array:

@@ -223,7 +223,8 @@ def _read_times(data: Any, table: Table, names: list[str], series: Array) -> tup
     if not names:
         if times := of_index(table.index, table.argument):
             zone = zone_of(table.index[:1])
-            unit = getattr(table.index, "unit", "us")
+            is_of_days = table.index.inferred_type == "date"
+            unit = getattr(table.index, "unit", "D" if is_of_days else "us")
             return times, Dtype(dates=DateType("date", unit, zone, str(table.index.dtype)))
         if not series.any():
             warn_of_holes(table.index)

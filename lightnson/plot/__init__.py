@@ -6,6 +6,7 @@ Nothing is shown or saved until you call ``plt.show()`` or ``ax.figure.savefig(p
 
 from ._diagnostics import calibration, history
 from ._distribution import marginals, pairs
+from ._fan import fan
 from ._graph import graph
 
-__all__ = ["calibration", "graph", "history", "marginals", "pairs"]
+__all__ = ["calibration", "fan", "graph", "history", "marginals", "pairs"]

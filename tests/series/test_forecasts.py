@@ -195,3 +195,21 @@ def test_a_drift_is_found_despite_float32_a_spike_or_dropped_rows():
     for pair in (X.astype("float32"), y), spiked, (X[kept], y[kept]):
         overlap, (drift,) = found(*pair)
         assert (overlap, drift.outputs) == (2, [0, 1, 2])
+
+
+def test_shuffled_windows_of_a_walk_with_drift_get_its_true_width():
+    rng = np.random.default_rng(0)
+    X, y = ln.windows(rng.normal(0.3, 1, 2000).cumsum(), 5, 1)
+    rows = rng.permutation(1600)
+    lower, upper = quick().fit(X[rows], y[rows]).posterior(X[1600:]).interval(0.9)
+    assert np.median(upper - lower) == pytest.approx(3.29, rel=0.12)
+
+
+@pytest.mark.filterwarnings("ignore:.*so their answers are guesses")
+@pytest.mark.parametrize("seed", range(3))
+def test_a_growing_price_with_lags_made_by_hand_is_covered(seed):
+    price = 100 * np.exp(np.random.default_rng(seed).normal(0.003, 0.01, 1000).cumsum())
+    rows = np.lib.stride_tricks.sliding_window_view(price, 4)
+    model = ln.NSON(random_state=seed).fit(rows[:800, :3], rows[:800, 3])
+    lower, upper = model.posterior(rows[800:, :3]).interval(0.9)
+    assert np.mean((lower <= rows[800:, 3:]) & (rows[800:, 3:] <= upper)) >= 0.85

@@ -168,3 +168,25 @@ def test_what_cannot_be_matched_or_would_leak_is_refused():
     for message, (values, covariates) in refused.items():
         with pytest.raises(ValueError, match=message):
             ln.windows(values, 2, 1, covariates=covariates)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_a_long_table_gives_each_series_its_own_windows(frame):
+    columns = {
+        "shop": [*"bababbcb"],
+        "day": [4, 2, 1, 1, 2, 3, 1, 5],
+        "sales": [14.0, 22, 11, 21, 12, 13, 31, 15],
+        "offer": [4.5, 0, 1.5, 0, 2.5, 3.5, 0, 5.5],
+    }
+    X, y = ln.windows(frame(columns), 1, 1, id="shop", time="day", covariates=["offer"])
+    assert [*X.columns, *y.columns] == ["sales[t]", "offer[t+1]", "sales[t+1]"]
+    expected = [[11, 2.5, 12], [12, 3.5, 13], [13, 4.5, 14], [14, 5.5, 15], [21, 0, 22]]
+    np.testing.assert_array_equal(np.hstack([X.to_numpy(), y.to_numpy()]), expected)
+    if frame is pd.DataFrame:
+        assert X.index.tolist() == [2, 4, 5, 0, 3]
+
+
+def test_local_midnights_that_are_stored_in_utc_are_daily():
+    days = pd.date_range("2024-01-01", periods=400, tz="America/New_York").tz_convert("UTC")
+    _, y = ln.windows(pd.Series(np.arange(400.0), days, name="v"), 1, 1)
+    assert y["v[t+1]"].tolist() == list(range(1, 400))

@@ -114,7 +114,7 @@ def fit_ensemble(
     n_threads = backend.n_threads
     with progress(verbose, 100, "fit") as advance:
         rows, split, learned = measure(settings, rows, held, rng, n_threads)
-        shape = shape_of(rows, draw_sample(rows, split.train, rng))
+        shape = shape_of(rows, draw_sample(rows, split.train, rng))._replace(framed=settings.framed)
         planned, per_fold = _plan(settings, shape, blind=held is None and not split.n_groups)
         if rows.inputs.columns:
             anchored = any(recipe.start == "kernel" for recipe in planned)

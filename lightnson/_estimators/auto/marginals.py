@@ -41,6 +41,7 @@ _KEPT_SHARE = 0.02  # of a cell's edges, so that no cell closes
 # The smooth move's log slope is free at these quantiles, and takes steps of this size between them.
 _FREE_LEVELS = _NORMAL_CDF(np.arange(-3, 3.1, 0.75))
 _SLOPE_STEP = 0.3
+_SHIFT = 0.1  # the usual size of the median's own move
 _COMPARED_LEVELS = _NORMAL_CDF(np.arange(-4.5, 4.6, 0.25))
 _MEAN_ERROR = 0.006  # as a share of the mean distance from the median
 _LEAST_GAIN = 3.0  # nats over all the rows, if they are independent; chance gives less
@@ -48,7 +49,7 @@ _N_KNOTS = 32
 
 _MOST_MISSING = 0.1  # with more of an output missing, the rest may not stand for it
 _CHECKED_CELLS = 20_000  # rows × outputs on which the density is compared
-_MOST_LOSS = 0.02  # nats a row, beyond two standard errors
+_MOST_LOSSES = 0.02, 0.1  # nats a row beyond two standard errors, in training and held-out rows
 _MOST_ERROR = 0.05  # that counts as one
 _MOST_CHECKED = 16  # moves, one by one
 
@@ -179,8 +180,8 @@ def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOu
         new = np.append(0, np.cumsum(slopes * np.diff(grid)))
         if len(walls) == 2:
             new *= (grid[-1] - grid[0]) / new[-1]
-        fixed = walls[0] if walls else float(np.median(free))
-        return new - np.interp(fixed, grid, new) + fixed + (not walls) * parameters[0]
+        fixed = walls[0] if walls else float(np.median(z))
+        return new - np.interp(fixed, grid, new) + fixed + (not walls) * _SHIFT * parameters[0]
 
     edges = np.unique(domain.cell(pooled.quantile(_COMPARED_LEVELS))[1])
     edges = edges[(edges > grid[0]) & (edges < grid[-1])]
@@ -253,10 +254,10 @@ def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock
     return [Scorer(backend, own, member, often=False).by_row() + own.log_slopes for own in scored]
 
 
-def _costs_little(before: Array, after: Array) -> bool:
+def _costs_little(before: Array, after: Array, most: float) -> bool:
     losses = before - after
     error = min(losses.std() / math.sqrt(len(losses)), _MOST_ERROR)
-    return bool(losses.mean() - 2 * error <= _MOST_LOSS)
+    return bool(losses.mean() - 2 * error <= most)
 
 
 def with_marginals(
@@ -313,7 +314,7 @@ def with_marginals(
         chosen = [found[j][0] if j in moves else c for j, c in enumerate(model.outputs.columns)]
         moved = model.with_outputs(replace(model.outputs, columns=chosen))
         new_scores = _scores(backend, moved, rows, checked)
-        if all(map(_costs_little, scores, new_scores)):
+        if all(map(_costs_little, scores, new_scores, _MOST_LOSSES)):
             model, scores = moved, new_scores
             if moves is wanted:
                 break

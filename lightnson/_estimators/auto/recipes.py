@@ -52,6 +52,7 @@ _NOISY = {
     "dropout": 0.1,
     "weight_decay": 0.3,
 }
+_BROAD = {"hidden": (256, 256, 256), "dropout": 0.1}
 _KERNEL = _GENERAL | {"start": "kernel"}
 # For where the process leaves little but the noise's shape to learn.
 _SLIGHT = {
@@ -134,6 +135,9 @@ _PLANS = {
 _TINY_PLAN = Lineup((_GENERAL, _KERNEL, _FEW_INPUTS, _NO_INPUTS), 5, 1.0)
 _WIDE_PLAN = Lineup(_WIDE_CANDIDATES, 2, 3.0)
 _PLACED_PLAN = Lineup(_PLACED_CANDIDATES, 2, 0.55)
+# Many windows of series tell a precise function, which takes few members and long training.
+_WINDOWS = _PRECISE | {"kernel": "student_t"}, _PRECISE | _SHALLOW, _KERNEL, _PRECISE | _BROAD
+_WINDOWS_PLAN = Lineup(_WINDOWS, 1, 2.0)
 # Members with no network hardly differ by their rows, so a large table has just one fold.
 _TABLE_PLANS = {True: Lineup(_TABLE_CANDIDATES, 3, 0.85), False: Lineup(_TABLE_CANDIDATES, 1, 0.85)}
 
@@ -210,6 +214,8 @@ def _tiling(recipe: Recipe) -> Recipe:
 def _plan_for(shape: Shape) -> Lineup:
     if shape.whole_table:
         return _TABLE_PLANS[shape.rows < _SMALL_ROWS]
+    if shape.framed and shape.rows >= _SMALL_ROWS:
+        return _WINDOWS_PLAN
     if shape.outputs >= _WIDE_OUTPUTS:
         return _PLACED_PLAN if shape.placed else _WIDE_PLAN
     if shape.inputs and shape.rows < _TINY_ROWS:
@@ -232,7 +238,7 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> tuple[list[Recipe], Lineu
             recipe = replace(recipe, start="linear")
         if shape.grid and (shape.placed or i != _WITHOUT_CONVOLUTIONS):
             recipe = _with_convolutions(recipe, shape)
-        if recipe.n_kernels == 1:
+        if recipe.n_kernels == 1 or shape.framed:
             recipe = replace(recipe, shared_scale=True)
         if recipe.bandwidth_form != "full":
             recipe = replace(_tiling(recipe), **fixed)

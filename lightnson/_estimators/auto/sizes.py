@@ -48,6 +48,7 @@ class Shape(NamedTuple):
     skewed: int  # the outputs that are bent by a power
     grid: Features | None = None  # those of a member with convolutions, if there is an input grid
     domains: Sequence[Domain] = ()  # the outputs'
+    framed: bool = False  # as in `Settings`
 
     @property
     def whole_table(self) -> bool:

@@ -31,7 +31,7 @@ _SHORTEST_HISTORY = 8
 _SEASONS = np.array([2, 4, 8, 16])  # in a history
 _MOST_CORRELATED = 200, 2_000  # series, and steps of each
 _CYCLES = DAY, 7 * DAY, 365.2425 * DAY
-_NEAR_PEAK = 0.7  # the share of the highest peak from which a shorter season is tried too
+_NEAR_PEAKS = 0.5, 0.9  # the shortest lag with each of these shares of the highest peak is tried
 _PENALTIES = np.geomspace(1e-5, 1, 6)  # for each row, on standardised inputs
 _ROBUST = 8.0  # in deviations of a column, to which the regression clips it
 _LEAST_ERROR = 1e-3  # in spreads
@@ -108,14 +108,15 @@ def _seasons(panel: Panel, longest: int, rng: "np.random.Generator") -> list[int
     peaks = lags[(heights > correlations[lags - 1]) & (heights >= correlations[lags + 1])]
     found = [round(cycle / panel.calendar.clock.length) for cycle in _cycles(panel)]
     if len(peaks):
-        high = peaks[correlations[peaks] >= _NEAR_PEAK * correlations[peaks].max()]
-        highest = peaks[np.argsort(-correlations[peaks])[:3]]
-        found += [*high[:1].tolist(), *highest.tolist()]
+        highest = correlations[peaks].max()
+        found += [
+            int(peaks[np.argmax(correlations[peaks] >= near * highest)]) for near in _NEAR_PEAKS
+        ]
     return sorted({season for season in found if 1 < season <= longest})
 
 
 def _loss(framing: Framing, panel: Panel, origins: Origins) -> float:
-    """Return the mean over the held-out windows of the logarithm of their absolute error."""
+    """Return the logarithm of the held-out windows' typical error."""
     x, y = [], []
     sides = (origins.before, origins.to_train(framing.history)), (panel, origins.held)
     for (own, places), most in zip(sides, _MOST_TRIED, strict=True):
@@ -132,8 +133,12 @@ def _loss(framing: Framing, panel: Panel, origins: Origins) -> float:
     variances, directions = np.linalg.eigh(train.T @ train / len(train))
     moments, held = directions.T @ (train.T @ targets) / len(train), held @ directions
     guesses = (middle + held / (variances + penalty) @ moments for penalty in _PENALTIES)
-    errors = (np.nanmean(np.abs(y[1] - guess), axis=1) + _LEAST_ERROR for guess in guesses)
-    return float(min(np.log(own * frames.spreads).mean() for own in errors))
+    floors = _LEAST_ERROR**2 + (framing.values.step / 2 / frames.spreads) ** 2
+    squares = (np.minimum(np.abs(y[1] - guess), _ROBUST * reach) ** 2 for guess in guesses)
+    errors = (np.nanmean(own, axis=1) + floors for own in squares)
+    # The first term lets no window decide alone, and the second minds the large errors.
+    losses = ((np.log(own).mean() + np.log(own.mean())) / 4 for own in errors)
+    return float(min(losses) + np.log(frames.spreads).mean())
 
 
 def _covariates(panel: Panel) -> tuple[list[str], list[str]]:
@@ -186,6 +191,8 @@ def choose_framing(
     )
     frames = itertools.product(SPREADS, levels[best.season > 1])
     best = first_good([replace(best, spread=spread, level=level) for spread, level in frames])
+    if best.season > 1 and not panel.calendar.is_dated:
+        best = replace(best, cycles=[float(best.season * panel.calendar.clock.step)])
     best = best.with_usual_sizes(best.past(before, tried))
     losses.clear()
     sizes = best.frames(best.past(before, origins.to_train(best.history))).sizes

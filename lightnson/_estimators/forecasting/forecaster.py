@@ -210,8 +210,7 @@ class Forecaster(Saved):
         if not checks.is_text(self.history, "auto"):
             history = checks.integer("history, unless it is 'auto',", self.history, 1)
         params = NSON(n_members=self.n_members).get_params() | _STRAIGHT
-        settings = read_settings(params, [*map(str, range(horizon))])
-        settings.fixed["shared_scale"] = True
+        settings = replace(read_settings(params, [*map(str, range(horizon))]), framed=True)
         backend = self._backend()
         rng = checks.generator(self.random_state)
         with threads.serial_blas():
