@@ -4,6 +4,7 @@ The loss is GIFT-Eval's: twice the pinball loss at the nine deciles, summed over
 steps, over the sum of the true values' magnitudes. Each method sees a series up to each origin.
 """
 
+import resource
 import time
 import warnings
 from collections.abc import Callable
@@ -192,6 +193,23 @@ def compare(name: str, data: Path, peers: list[str], development: bool, seed: in
     ]
 
 
+def at_scale(n_series: int) -> list[str]:
+    """Return the times for simulated daily counts, and the process's peak memory so far."""
+    rng = np.random.default_rng(0)
+    days = pd.date_range("2023-01-01", periods=500)
+    rates = rng.lognormal(3, 1, (n_series, 1)) * (1 + 0.3 * (days.day_of_week.to_numpy() > 4))
+    names = pd.Series([f"item {i}" for i in range(n_series)]).repeat(len(days))
+    table = pd.DataFrame({"id": names.array, "time": np.tile(days, n_series)})
+    table["y"] = rng.poisson(rates).ravel()
+    start = time.perf_counter()
+    model = ln.Forecaster(14, random_state=0, verbose=False).fit(table, time="time", id="id")
+    fitted = time.perf_counter()
+    model.forecast(table).quantile(LEVELS)
+    seconds = fitted - start, time.perf_counter() - fitted
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return [f"{n_series:,}", *(f"{own:.0f}" for own in seconds), f"{gigabytes:.2f}"]
+
+
 def main() -> None:
     """Print the table."""
     parser = report.parser(__doc__)
@@ -199,8 +217,12 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--development", action="store_true", help="test on the stretch before")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", action="store_true", help="time large panels instead")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    if args.scale:
+        report.print_table(["series", "fit", "forecast", "GB"], map(at_scale, (1_000, 10_000)))
+        return
     header = ["series", "lightnson", *args.peers, "80% intervals", "of the total", "added up"]
     rows = (
         compare(name, args.data, args.peers, args.development, args.seed) for name in args.tasks

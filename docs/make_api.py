@@ -16,6 +16,7 @@ SECTIONS = {
     "The head, and a network": "Head nn.MLP nn.AdamW",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "
     "Spring read_bif read_uai read_uai_evidence write_uai CRF FeatureGraph LogLinear",
+    "Forecasts": "Forecaster Forecast",
     "Plots": "plot " + " ".join(f"plot.{name}" for name in ln.plot.__all__),
 }
 RESULTS = ln.Posterior, ln.MixtureGradient, ln.Marginals, ln.Labeling  # users do not make these

@@ -19,6 +19,9 @@ CLAIMS = {
     "README": "(what_if.std()[:, 1] / p.std()[:, 1]).mean() < 0.6 "
     "and abs(what_if.mean() - y[400:])['s2'].mean() < 0.6 * abs(p.mean() - y[400:])['s2'].mean()",
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
+    "forecasts": "abs(p.mean() - (20 + 10 * (days[-7:].day_of_week > 4) + 15 * "
+    "table['sale'].to_numpy().reshape(8, -1)[:, -7:])).mean() < 2.5 "
+    "and abs(np.mean([*report['coverage'].values()]) - 0.9) < 0.08",
     "grids": "model.input_kinds_['demand[t]'] == 'drifting' "
     "and abs(week.mean() - future.to_numpy()).mean() < 2 and (upper - lower).max() < 14",
     "guide": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "

@@ -113,8 +113,14 @@ class Panel:
 
     @property
     def lengths(self) -> Array:
-        """Each series' steps up to its last target."""
-        return self.ends - self.starts[:-1]
+        """Each series' steps from its first target to its last."""
+        return self.ends - self.begins
+
+    @cached_property
+    def begins(self) -> Array:
+        """The place of each series' first target."""
+        known = np.append(np.flatnonzero(_known(self.targets.values())), len(self.rows))
+        return np.minimum(known[np.searchsorted(known, self.starts[:-1])], self.ends)
 
     @property
     def own_places(self) -> Array:
@@ -165,8 +171,12 @@ def _name(ids: dict[str, list[Any]], series: int) -> str:
     return f"the series {cells}" if ids else "the series"
 
 
+def _known(targets: Iterable[Array]) -> Array:
+    return np.any([~np.isnan(values) for values in targets], axis=0)
+
+
 def _ends(targets: Iterable[Array], starts: Array) -> Array:
-    known = np.any([~np.isnan(values) for values in targets], axis=0)
+    known = _known(targets)
     after = np.where(known, np.arange(len(known)) + 1, 0)
     return np.maximum(np.maximum.reduceat(after, starts[:-1]), starts[:-1])
 
@@ -218,7 +228,9 @@ def _refuse_coded_dates(numbers: Array, label: str) -> None:
             )
 
 
-def _read_times(data: Any, table: Table, names: list[str], series: Array) -> tuple[Times, Dtype]:
+def _read_times(
+    table: Table, names: list[str], series: Array, has_other_columns: bool
+) -> tuple[Times, Dtype]:
     """Return the rows' times and their type: from a column, or the index, or the rows' order."""
     if not names:
         if times := of_index(table.index, table.argument):
@@ -226,8 +238,16 @@ def _read_times(data: Any, table: Table, names: list[str], series: Array) -> tup
             is_of_days = table.index.inferred_type == "date"
             unit = getattr(table.index, "unit", "D" if is_of_days else "us")
             return times, Dtype(dates=DateType("date", unit, zone, str(table.index.dtype)))
-        if not series.any():
+        if has_other_columns:
+            checks.warn(
+                f"time is not given, so the rows of {table.argument} are taken for consecutive "
+                "steps, in their order. Name the column of times with time=, or drop the columns "
+                "that have no role"
+            )
+        if table.index is not None and not series.any():
             warn_of_holes(table.index)
+            if table.index.dtype.kind in "iu" and (np.diff(table.index) == 1).all():
+                return Times(np.asarray(table.index, np.int64)), Dtype("int64")
         order = np.argsort(series, kind="stable")
         return Times(order.argsort() - np.searchsorted(series[order], series)), Dtype("int64")
     j = table.names_or("").index(names[0])
@@ -273,7 +293,8 @@ def read_panel(
     table, columns = _read_table(data, columns, argument)
     names = table.names_or("")
     series, ids = _read_ids(table, columns.ids)
-    times, time_dtype = _read_times(data, table, columns.time, series)
+    has_other_columns = len(getattr(data, "columns", ())) > len(names)
+    times, time_dtype = _read_times(table, columns.time, series, has_other_columns)
     instants = _on_clock(times, False)
     order = np.lexsort((instants, series))
     series = series[order]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ DAY = 24 * HOUR
 # Months differ, and may be stamped on a working day. In UTC, a local midnight moves by an hour.
 _UNITS = {"month": (30.436875 * DAY, 6 * DAY), "day": (DAY, HOUR)}
 _EVERY_DAY = "1111111"
+_WORKING_DAYS = "1111100"
+_LEAST_MONTHS = 12  # among so many, a fixed day of the month would fall on a weekend
 _MONDAY = 4  # in days since 1970
 
 
@@ -39,7 +42,7 @@ class Clock(NamedTuple):
 
     unit: str  # "month", "day" or "tick"
     step: int  # in those units
-    weekdays: str = _EVERY_DAY  # those that count, from Monday on
+    weekdays: str = _EVERY_DAY  # those that count, or on which months are stamped; from Monday on
 
     @classmethod
     def of(cls, ticks: Array, starts: Array | int, units: Sequence[str]) -> "Clock":
@@ -54,6 +57,10 @@ class Clock(NamedTuple):
             if unit == "weekday":
                 seen = np.bincount((_days(ticks, starts) - _MONDAY) % 7, minlength=7)
                 clock = cls("day", 1, "".join(str(int(count > 0)) for count in seen))
+            if unit == "month" and "weekday" in units:
+                dates = np.unique(ticks // DAY).astype("datetime64[D]")
+                if len(dates) >= _LEAST_MONTHS and np.is_busday(dates).all():
+                    clock = cls(unit, 1, _WORKING_DAYS)
             lengths = np.diff(clock.steps(ticks, starts)[0])[is_later]
             for measure in np.min, np.median:  # a stray time leaves the second as it was
                 own = clock._replace(step=max(int(measure(lengths)), 1) if len(lengths) else 1)
@@ -71,7 +78,7 @@ class Clock(NamedTuple):
             length, slack = _UNITS[self.unit]
             whole = np.round(units / length)
             units, uneven = whole.astype(np.int64), np.abs(units - whole * length) > slack
-        if self.weekdays != _EVERY_DAY:
+        if self.unit == "day" and self.weekdays != _EVERY_DAY:
             first, own = (np.array(_days(t, starts), "datetime64[D]") for t in (starts, ticks))
             units = np.busday_count(first, own, self.weekdays)
             uneven |= ~np.is_busday(own, self.weekdays)
@@ -85,8 +92,10 @@ class Clock(NamedTuple):
         lengths = np.diff(steps, prepend=steps[:1]).clip(0)
         if uneven.any() or lengths.sum() > _MOST_STEPS_PER_ROW * len(steps):
             row = int(uneven.argmax() if uneven.any() else lengths.argmax())
+            days = "" if self.weekdays == _EVERY_DAY else ", or on the weekdays of the others"
             raise ValueError(
-                f"the times do not lie on even steps, as {name(row)}; resample to one step, or "
+                f"the times do not lie on even steps{days}, as {name(row)}; "
+                "resample to one step, or "
                 "number the rows to take them as they are"
             )
         return steps
@@ -101,14 +110,22 @@ class Clock(NamedTuple):
         if self.unit == "day":
             return time_of_day + as_ticks(np.busday_offset(dates, units, "forward", self.weekdays))
         month = dates.astype("datetime64[M]")
-        last_day = (month + units + 1).astype(dates.dtype) - 1
-        same_day = np.minimum((month + units).astype(dates.dtype) + (dates - month), last_day)
-        return time_of_day + as_ticks(np.where(dates + 1 == month + 1, last_day, same_day))
+        first, last = self._ends_of(month)
+        new_first, new_last = self._ends_of(month + units)
+        same_day = np.minimum((month + units).astype(dates.dtype) + (dates - month), new_last)
+        found = np.where(dates == last, new_last, np.where(dates == first, new_first, same_day))
+        return time_of_day + as_ticks(found)
+
+    def _ends_of(self, months: Array) -> tuple[Array, Array]:
+        """Return the first and the last day that counts in each."""
+        first, following = (own.astype("datetime64[D]") for own in (months, months + 1))
+        roll = partial(np.busday_offset, offsets=0, weekmask=self.weekdays)
+        return roll(first, roll="forward"), roll(following - 1, roll="backward")
 
     @property
     def length(self) -> float:
         """The mean number of ticks in a step."""
-        days_per_weekday = 7 / self.weekdays.count("1")
+        days_per_weekday = 7 / self.weekdays.count("1") if self.unit == "day" else 1
         return self.step * _UNITS.get(self.unit, (1,))[0] * days_per_weekday
 
     @property

@@ -227,7 +227,7 @@ def _of_panel(data: Any, panel: Panel, history: int, horizon: int) -> tuple[Any,
     if not horizon and panel.covariates:
         panel.require_future(1)
         ahead = int((stops - panel.ends).min())
-    first, last = panel.starts[:-1] + history - 1, panel.ends - horizon
+    first, last = panel.begins + history - 1, panel.ends - horizon
     origins = np.concatenate([np.arange(*pair) for pair in zip(first, last, strict=True)])
     if not len(origins):
         raise ValueError(

@@ -1,7 +1,7 @@
 """Draw a forecast after the history that it rests on."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,6 +48,12 @@ def fan(
     for mass, lower, upper in zip(masses, *np.split(quantiles[1:], 2), strict=True):
         shade = {"color": median.get_color(), "alpha": 0.5 - 0.35 * mass, "linewidth": 0}
         ax.fill_between(ahead, lower, upper, label=f"{100 * mass:g}%", **shade)
+    if not isinstance(times[0], int):
+        from matplotlib.dates import ConciseDateFormatter
+
+        zone = getattr(times[0], "tzinfo", None)
+        concise: Any = ConciseDateFormatter
+        ax.xaxis.set_major_formatter(concise(ax.xaxis.get_major_locator(), zone))
     series = forecast._framed.series
     ax.set(title=literal(name), xlabel=literal(series.time), ylabel=literal(series.target))
     ax.legend(loc="upper left", ncols=len(masses) + 1)

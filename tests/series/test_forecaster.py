@@ -171,6 +171,30 @@ def test_a_season_and_known_offers_are_used_in_a_ragged_shuffled_table():
         fitted.forecast(table[table["t"] < days[-1]])
 
 
+def test_a_static_covariate_needs_no_future_rows_and_may_be_missing():
+    rng = np.random.default_rng(0)
+    signs = np.resize([1, -1], 200)
+    table = long(100 + 3 * signs[:, None] * np.arange(12) + rng.normal(size=(200, 12)))
+    table["kind"] = np.where(signs > 0, "up", "down").repeat(12)
+    table["size"] = np.append(np.nan, rng.random(199)).repeat(12)
+    fitted = quick(2).fit(table, **NAMES, covariates=["kind", "size"])
+    new = long([[100.5], [100.5]]).assign(kind=["up", "down"], size=0.5)
+    np.testing.assert_allclose(fitted.forecast(new).mean()[:, 1], [106.5, 94.5], atol=3)
+
+
+def test_a_past_spike_and_a_late_start_change_little():
+    values = np.random.default_rng(0).poisson(100, 400).astype(float)
+    fitted = quick().fit(np.append(np.full(1000, np.nan), values))
+    values[-6] = 1000
+    quantiles = fitted.forecast(values).quantile([0.05, 0.5, 0.95]).mean(axis=(1, 2))
+    np.testing.assert_allclose(quantiles, stats.poisson(100).ppf([0.05, 0.5, 0.95]), atol=7)
+
+
+def test_a_table_whose_times_may_have_been_forgotten_gets_a_warning():
+    with pytest.warns(UserWarning, match="time is not given"):
+        quick().fit(long(walks(2, 40, 0)[0]), target="y", id="id")
+
+
 def test_a_few_short_series_beat_their_last_season():
     rng = np.random.default_rng(0)
     months = np.arange(66)
@@ -187,6 +211,8 @@ NEW_YORK = pd.date_range("2024-01-20", periods=64, tz="America/New_York")
 CALENDARS = {
     "months": pd.date_range("2019-01-01", periods=64, freq="MS"),
     "month ends": pd.date_range("2019-01-31", periods=64, freq="ME"),
+    "last working days": pd.date_range("2019-01-01", periods=64, freq="BME"),
+    "first working days": pd.date_range("2019-01-01", periods=64, freq="BMS"),
     "quarters": pd.period_range("2000Q1", periods=64, freq="Q"),
     "years": pd.Index(range(1950, 2014)),
     "weeks": pd.date_range("2024-01-07", periods=64, freq="W"),
@@ -206,8 +232,7 @@ def test_calendars_have_no_gaps_and_go_on(name):
     assert found["t"].tolist() == [*times[60:]] * 2
     assert found["t"].dtype == table["t"].dtype
     series = pd.Series(values[0], times[:60])
-    if name != "years":
-        assert quick(history=4).fit(series).forecast(series).to_long_frame()["time"][3] == times[-1]
+    assert quick(history=4).fit(series).forecast(series).to_long_frame()["time"][3] == times[-1]
 
 
 def test_polars_text_dates_and_two_ids_give_the_same_forecast():
@@ -281,8 +306,8 @@ TABLE = long(np.arange(60.0).reshape(2, 30) ** 1.5)
             {},
             "'id' of table is empty in row 3",
         ),
-        (TABLE[TABLE["t"] < 7], {}, "too short to learn 4 steps"),
-        (TABLE.assign(y=np.nan), {}, "too short to learn 4 steps"),
+        (TABLE[TABLE["t"] < 7], {}, "too short, or too full of gaps, to learn 4 steps"),
+        (TABLE.assign(y=np.nan), {}, "too short, or too full of gaps, to learn 4 steps"),
         (TABLE[:0], {}, "has no rows"),
     ],
 )

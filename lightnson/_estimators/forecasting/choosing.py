@@ -48,7 +48,7 @@ class Origins(NamedTuple):
     def to_train(self, history: int) -> Array:
         """Return those of `train` that are worth the work. Of many, few have a short history."""
         panel = self.before
-        is_short = self.train - panel.starts[panel.series_of(self.train)] + 1 < history
+        is_short = self.train - panel.begins[panel.series_of(self.train)] + 1 < history
         most_short = max(_SHORT_SHARE * np.sum(~is_short), _ENOUGH_WINDOWS - np.sum(~is_short))
         share = most_short / max(is_short.sum(), 1)
         kept = ~is_short | (np.arange(len(is_short)) * _GOLDEN % 1 < share)
@@ -80,9 +80,11 @@ def find_origins(panel: Panel, horizon: int, rng: "np.random.Generator") -> Orig
     reached = ~np.isnan(before.around(before.values, train, np.arange(1, horizon + 1)))
     if not len(held) or reached.sum(axis=0).min() < _LEAST_WINDOWS:
         raise ValueError(
-            f"the series are too short to learn {horizon} steps ahead: the longest has "
+            f"the series are too short, or too full of gaps, to learn {horizon} steps ahead. The "
+            f"longest has "
             f"{lengths.max()} steps, and the last third is held out. Give longer series, more of "
-            "them, or a shorter horizon"
+            "them, or a shorter horizon. If some steps never occur, such as a shop's closed hours, "
+            "give a count of the open ones as the time"
         )
     return Origins(train, held, before)
 
@@ -145,7 +147,8 @@ def _covariates(panel: Panel) -> tuple[list[str], list[str]]:
     """Return those that change within a series, and those that never do."""
     places = np.flatnonzero(panel.rows >= 0)
     firsts = panel.starts[panel.series_of(places)]
-    static = [n for n, own in panel.covariates.items() if (own[places] == own[firsts]).all()]
+    pairs = {name: (own[places], own[firsts]) for name, own in panel.covariates.items()}
+    static = [name for name, (a, b) in pairs.items() if ((a == b) | ((a != a) & (b != b))).all()]
     return [name for name in panel.covariates if name not in static], static
 
 
@@ -162,11 +165,10 @@ def choose_framing(
     )
     tried = origins.train[: _MOST_TRIED[0]]
     plain = plain.with_usual_sizes(plain.past(before, tried))
-    losses: dict[tuple[object, ...], float] = {}
+    losses: dict[str, float] = {}
 
     def loss(framing: Framing) -> float:
-        key = framing.history, framing.season, framing.level, framing.spread, *framing.size_limits
-        if key not in losses:
+        if (key := repr(framing)) not in losses:
             losses[key] = _loss(framing, panel, origins)
         return losses[key]
 
@@ -194,6 +196,6 @@ def choose_framing(
     if best.season > 1 and not panel.calendar.is_dated:
         best = replace(best, cycles=[float(best.season * panel.calendar.clock.step)])
     best = best.with_usual_sizes(best.past(before, tried))
-    losses.clear()
+    best = first_good([best, replace(best, clips_spikes=False)])
     sizes = best.frames(best.past(before, origins.to_train(best.history))).sizes
     return first_good([replace(best, size_limits=[*sizes.min(0), *sizes.max(0)]), best])

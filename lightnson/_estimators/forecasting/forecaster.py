@@ -132,7 +132,7 @@ class Forecaster(Saved):
             table: A frame with a row for each series and time; or a series, an array or a list.
             target: The column to forecast. It may be left out if no other column is left.
             time: The column of dates or whole numbers. Without it, the times are those of
-                pandas' index, or else each series' rows are consecutive steps.
+                pandas' index if it has dates or counts up, and else a series' rows are its steps.
             id: The column, or the columns, that tell the series apart.
             covariates: The columns that are known in advance, such as offers and holidays.
         """

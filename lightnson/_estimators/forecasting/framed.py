@@ -34,6 +34,7 @@ from .framing import ZERO_COUNT, Values
 _N_GUARD_CASES = 2 * (N_SHARES + 1)
 # A node's log scale is limited, so rows whose spreads differ more than this get other layouts.
 _SCALE_STEP = 16.0
+_FIRST_EDGE = 0.3  # between the counts 0 and 1, where their kernels spill about equally
 _N_SCALES = 512  # more than float64 has
 
 
@@ -42,8 +43,9 @@ def output_for(values: Values, unit: float) -> AnyOutput:
     decimals = round(-math.log10(values.step or 1))
     lattice = Lattice(0.0, values.step, decimals, []) if values.step else None
     if lattice and values.step == 1:
-        knots = [-0.5, 0.5, 2 * FEW_VALUES + 0.5]
-        heights = [2 * ZERO_COUNT - 0.5 if values.are_counts else knots[0], *knots[1:]]
+        knots = heights = [-0.5, 0.5, 1.5, 2 * FEW_VALUES + 0.5]
+        if values.are_counts:
+            heights = [2 * ZERO_COUNT - _FIRST_EDGE, _FIRST_EDGE, *knots[2:]]
         ends = 0 if values.are_counts else None, None
         return DiscreteOutput(
             OutputMap(0.0, 1.0), lattice, [], *ends, knots, heights, [], allowed=(None, None)

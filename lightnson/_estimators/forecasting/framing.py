@@ -25,6 +25,9 @@ _ZERO_DEPTHS = 0.3, 0.1  # the mean and the deviation, in spreads, of any other 
 _JITTER = 1e-3  # in spreads, which keeps a kernel from collapsing on a series that stays flat
 _FARTHEST = 200.0  # in spreads; a value beyond it trains as if it lay there
 _LEAST_SPREAD = 1e-9  # as a share of the values' size, below which it is rounding
+# A spike is among the outer twentieth, and lies beyond the others by so many times their range.
+_SPIKE_ONE_IN = 20
+_SPIKE_GAP = 1.5
 _MOST_MEASURED = 100_000  # values
 _PAST_COVARIATES = 7  # steps
 
@@ -93,6 +96,18 @@ def _deviations(past: Array) -> Array:
     return np.sqrt(_mean((past - _mean(past, axis=1)[:, None]) ** 2, axis=1))
 
 
+def _without_spikes(past: Array) -> Array:
+    """Clip values that lie far from the rest of their window, if the series came back from them."""
+    n_known = np.count_nonzero(~np.isnan(past), axis=1, keepdims=True)
+    n_outer = np.maximum(n_known // _SPIKE_ONE_IN, n_known >= MANY_ROWS)
+    ordered = np.sort(past)
+    low, high = (np.take_along_axis(ordered, at, 1) for at in (n_outer, n_known - 1 - n_outer))
+    clipped = past.clip(low, high)
+    is_far = (np.abs(past - clipped) > _SPIKE_GAP * (high - low)) & (high > low)
+    lasts = np.logical_and.accumulate((is_far | np.isnan(past))[:, ::-1], axis=1)[:, ::-1]
+    return np.where(is_far & ~lasts, clipped, past)
+
+
 def _mean_season(past: Array, season: int) -> Array:
     """Return the mean at each phase (n, season), of which the last is that of the last step."""
     padded = np.pad(past, [(0, 0), (-past.shape[1] % season, 0)], constant_values=np.nan)
@@ -126,6 +141,7 @@ class Framing:
     cycles: list[float]  # in ticks; the phase of each is an input
     varying: list[str]  # the covariates that change within a series
     static: list[str]
+    clips_spikes: bool = True
 
     @property
     def is_sound(self) -> bool:
@@ -157,6 +173,7 @@ class Framing:
     def frames(self, past: Array) -> Frames:
         """Measure histories whose last values are known."""
         past = self.values.placed(past)
+        past = _without_spikes(past) if self.clips_spikes else past
         n_known = np.count_nonzero(~np.isnan(past), axis=1)
         spreads = deviations = self._floored(_deviations(past), past, n_known)
         whole = _bridged(past, self.season)
@@ -207,7 +224,7 @@ class Framing:
         labelled: list[int] = []
         offsets = np.arange(1 - min(self.history, self.horizon, _PAST_COVARIATES), self.horizon + 1)
         for name in self.varying + self.static:
-            own = offsets if name in self.varying else np.ones(1, int)
+            own = offsets if name in self.varying else np.zeros(1, int)
             cells = panel.around(panel.covariates[name], origins, own)
             labelled += range(len(columns), len(columns) + len(own) * (name in panel.categories))
             columns |= {f"{name} at {offset:+}": c for offset, c in zip(own, cells.T, strict=True)}
