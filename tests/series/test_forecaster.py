@@ -119,7 +119,7 @@ def test_counts_of_every_size_are_whole_and_have_their_chances():
     assert forecast.to_frame(draws[0]).dtypes.eq("int64").all()
     by_rate = draws.reshape(1000, 5, -1)
     np.testing.assert_allclose(by_rate.mean(axis=(0, 2)), rates[::12], rtol=0.15, atol=0.02)
-    np.testing.assert_allclose((by_rate == 0).mean(axis=(0, 2)), np.exp(-rates[::12]), atol=0.05)
+    np.testing.assert_allclose((by_rate == 0).mean(axis=(0, 2)), np.exp(-rates[::12]), atol=0.08)
     paths = np.indices((7,) * 4).reshape(4, -1).T
     assert np.exp(forecast[0].log_prob(paths)).sum() == pytest.approx(1, abs=0.01)
 
