@@ -284,7 +284,8 @@ def test_censored_times_give_the_true_survival_as_a_leaf_and_as_a_parent(graph):
         law.cdf(4) - law.cdf(2), abs=0.04
     )
     survivors = posterior.condition({"time": ln.Between(2, np.inf)})
-    assert survivors.sample(500).min() >= 2
+    with pytest.warns(UserWarning, match="beyond the longest follow-up"):
+        assert survivors.sample(500).min() >= 2
     assert survivors.quantile(0.5).item() == pytest.approx(law.isf(law.sf(2) / 2), abs=0.4)
     assert np.exp(survivors.log_prob(ln.Between(0, 4))) == pytest.approx(
         1 - law.sf(4) / law.sf(2), abs=0.04

@@ -49,8 +49,8 @@ _N_KNOTS = 32
 
 _MOST_MISSING = 0.1  # with more of an output missing, the rest may not stand for it
 _CHECKED_CELLS = 20_000  # rows × outputs on which the density is compared
-_MOST_LOSSES = 0.02, 0.1  # nats a row beyond two standard errors, in training and held-out rows
-_MOST_ERROR = 0.05  # that counts as one
+_MOST_LOSSES = np.array([0.02, 0.1])  # nats a row, in training rows and in held-out ones
+_FURTHER_LOSS = 10.0  # nats over all the rows, which a small table loses by chance
 _MOST_CHECKED = 16  # moves, one by one
 
 # Beyond the follow-up, the cumulative hazard is taken to grow as any of these powers of time.
@@ -247,17 +247,11 @@ def _beyond_follow_up(output: AnyOutput, pooled: _Pooled, times: Array) -> AnyOu
     return replace(output.moved(move, extend=True), **changes)
 
 
-def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock]) -> list[Array]:
-    """Return the heaviest member's log density of each block's rows, under the model's maps."""
+def _scores(backend: Backend, model: Ensemble, rows: Rows, blocks: list[RowBlock]) -> Array:
+    """Return the heaviest member's mean log density of each block, under the model's maps."""
     rows, member = replace(rows, outputs=model.outputs), model.members[0].on(backend)
     scored = (Validation(rows, block, np.random.default_rng(0)) for block in blocks)
-    return [Scorer(backend, own, member, often=False).by_row() + own.log_slopes for own in scored]
-
-
-def _costs_little(before: Array, after: Array, most: float) -> bool:
-    losses = before - after
-    error = min(losses.std() / math.sqrt(len(losses)), _MOST_ERROR)
-    return bool(losses.mean() - 2 * error <= most)
+    return np.array([Scorer(backend, own, member, often=False)() for own in scored])
 
 
 def with_marginals(
@@ -309,13 +303,13 @@ def with_marginals(
         return model
     blocks = [block, held.block] if held else [block]
     checked = [own.take(slice(_CHECKED_CELLS // len(columns))) for own in blocks]
-    scores = _scores(backend, model, rows, checked)
+    allowed = _MOST_LOSSES[: len(blocks)] + _FURTHER_LOSS / len(block.x)
+    least_scores = _scores(backend, model, rows, checked) - allowed
     for moves in [wanted, *([j] for j in wanted[: _MOST_CHECKED * (len(wanted) > 1)])]:
         chosen = [found[j][0] if j in moves else c for j, c in enumerate(model.outputs.columns)]
         moved = model.with_outputs(replace(model.outputs, columns=chosen))
-        new_scores = _scores(backend, moved, rows, checked)
-        if all(map(_costs_little, scores, new_scores, _MOST_LOSSES)):
-            model, scores = moved, new_scores
+        if (_scores(backend, moved, rows, checked) >= least_scores).all():
+            model = moved
             if moves is wanted:
                 break
     # An answer beyond the follow-up is a guess, whether or not its map could move.

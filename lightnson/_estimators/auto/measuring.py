@@ -34,7 +34,7 @@ def shape_of(rows: Rows, sample: Sample) -> Shape:
         graded=features.n_graded,
         outputs=len(rows.outputs),
         peaked=any(column.floored for column in rows.outputs.columns),
-        skewed=sum(bool(column.map.skew) for column in rows.outputs.columns),
+        skewed=any(column.map.skew for column in rows.outputs.columns),
         grid=sample.features(rows, on_grid=True) if rows.inputs.grid else None,
         domains=rows.outputs.domains,
     )

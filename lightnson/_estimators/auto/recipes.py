@@ -161,11 +161,12 @@ def _for_peaks(recipe: Recipe) -> Recipe:
     return replace(recipe, shared_scale=False, spread=1.0, own_gain=0.5, n_kernels=8)
 
 
-def _for_skews(recipe: Recipe, shape: Shape) -> Recipe:
-    """Take lighter tails, since a power stretches them and training hardly minds."""
-    if shape.skewed == shape.outputs:
-        return replace(recipe, kernel="gaussian")
-    return replace(recipe, kernel="logistic") if recipe.kernel == "student_t" else recipe
+def _for_skews(recipe: Recipe) -> Recipe:
+    """Do without Student-t's tails, which a power would stretch until they carry the variance.
+
+    Gaussian tails would be lighter still. But at a wall, their truncation can lose all its digits.
+    """
+    return replace(recipe, kernel="logistic")
 
 
 def _affords_detail(shape: Shape) -> bool:
@@ -229,8 +230,8 @@ def candidates(shape: Shape, fixed: dict[str, Any]) -> tuple[list[Recipe], Lineu
     recipes = []
     for i, changes in enumerate(plan.recipes):
         recipe = Recipe(**changes)
-        if shape.skewed:
-            recipe = _for_skews(recipe, shape)
+        if shape.skewed and recipe.kernel == "student_t":
+            recipe = _for_skews(recipe)
         if shape.peaked and i % _PEAKED_ONE_IN == 0 and not shape.whole_table:
             recipe = _for_peaks(recipe)
         recipe = replace(_sized(recipe, shape), **fixed)

@@ -45,7 +45,7 @@ class Shape(NamedTuple):
     graded: int  # numeric inputs with more than two values
     outputs: int
     peaked: bool  # whether an output has a point mass
-    skewed: int  # the outputs that are bent by a power
+    skewed: bool  # whether an output is bent by a power
     grid: Features | None = None  # those of a member with convolutions, if there is an input grid
     domains: Sequence[Domain] = ()  # the outputs'
     framed: bool = False  # as in `Settings`

@@ -35,6 +35,7 @@ _MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviati
 _BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 _MOST_ROWS = 4_000
 _ROWS_PER_BENT_INPUT = 40
+_UNSHRUNK = 10  # a factor on a feature, so that the ridge penalty leaves a straight line straight
 _FARTHEST = 100  # deviations of an input
 _LEAST_ROWS = 20  # beside an output's masses
 
@@ -102,7 +103,10 @@ def _weakest(
     losses = scores[:, [scores.mean(axis=0).argmax()]] - scores
     sure_losses = losses.mean(axis=0) - _STANDARD_ERRORS * losses.std(axis=0) / np.sqrt(len(w))
     stretches = np.median(log_slopes, axis=0) - log_slopes.min(axis=0)  # of the long tail
-    return options[np.where(sure_losses > _NEGLIGIBLE, np.inf, stretches).argmin()]
+    chosen = np.where(sure_losses > _NEGLIGIBLE, np.inf, stretches).argmin()
+    # Squeezing one of several clusters also shrinks the median residual, but not the mean one.
+    gains = log_slopes.mean(axis=0) - np.log(np.abs(residuals).mean(axis=0) + 1e-6)
+    return options[chosen] if gains[chosen] > gains[0] + _NEGLIGIBLE else None
 
 
 def _joint_score(
@@ -145,7 +149,8 @@ def _design(sample: Sample, n_levels: list[int]) -> Array:
     numbers = np.nan_to_num(sample.x[:, np.equal(n_levels, 0)]).astype(np.float64)
     if not 0 < _ROWS_PER_BENT_INPUT * numbers.shape[1] <= len(numbers):
         return plain
-    return np.hstack([plain, np.clip(decompress(numbers), -_FARTHEST, _FARTHEST), numbers**2])
+    straight = _UNSHRUNK * np.clip(decompress(numbers), -_FARTHEST, _FARTHEST)
+    return np.hstack([plain, straight, numbers**2])
 
 
 def with_skews(rows: Rows, runs: Array, rng: "np.random.Generator", n_threads: int) -> Rows:

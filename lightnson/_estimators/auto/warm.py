@@ -180,5 +180,7 @@ def continue_ensemble(
     )
     if too_few or not settings.transform:
         return continued
-    runs = learned if in_time else every
-    return with_marginals(backend, continued, rows, runs, in_time, jobs[order[0]].validation)
+    runs = learned if settings.in_time else every
+    return with_marginals(
+        backend, continued, rows, runs, settings.in_time, jobs[order[0]].validation
+    )

@@ -49,9 +49,9 @@ class Validation:
     def __init__(self, rows: Rows, block: RowBlock, rng: "np.random.Generator") -> None:
         self.block = block
         self.x = block.x
-        self.z, self.log_slopes, self.limits = block.in_model_units(rows.outputs, rows.dtype, rng)
+        self.z, log_slope, self.limits = block.in_model_units(rows.outputs, rows.dtype, rng)
         self.weights = block.weights / block.weights.sum()
-        self.log_jacobian = float(self.log_slopes @ self.weights)
+        self.log_jacobian = float(log_slope @ self.weights)
 
     @property
     def n_effective(self) -> float:
