@@ -29,13 +29,13 @@ _LEAST_OFFSET = 1e-9  # as a share of the value from which it counts, or the kno
 _END_SHARE = 0.005  # of the values, beyond which a power goes on straight
 _N_KNOTS = 48
 _NEGLIGIBLE = 0.03  # nats a row under a linear model; a network makes up for so much
+_LEAST_GAIN = 0.06  # over a straight line, which extrapolates best
 _STANDARD_ERRORS = 2  # by which a loss must exceed that
 _INTERCEPT = 1e3  # a constant feature so large that the ridge penalty does not shrink its slope
 _MEDIAN_PER_DEVIATION = 0.6  # about the median of |residual|, where its deviation is 1
 _BANDWIDTH = 0.8  # of the Student-t that scores residuals whose deviation is 1
 _MOST_ROWS = 4_000
 _ROWS_PER_BENT_INPUT = 40
-_UNSHRUNK = 10  # a factor on a feature, so that the ridge penalty leaves a straight line straight
 _FARTHEST = 100  # deviations of an input
 _LEAST_ROWS = 20  # beside an output's masses
 
@@ -104,9 +104,9 @@ def _weakest(
     sure_losses = losses.mean(axis=0) - _STANDARD_ERRORS * losses.std(axis=0) / np.sqrt(len(w))
     stretches = np.median(log_slopes, axis=0) - log_slopes.min(axis=0)  # of the long tail
     chosen = np.where(sure_losses > _NEGLIGIBLE, np.inf, stretches).argmin()
-    # Squeezing one of several clusters also shrinks the median residual, but not the mean one.
-    gains = log_slopes.mean(axis=0) - np.log(np.abs(residuals).mean(axis=0) + 1e-6)
-    return options[chosen] if gains[chosen] > gains[0] + _NEGLIGIBLE else None
+    # Squeezing one of several clusters also shrinks the median residual, but not their deviation.
+    gains = log_slopes.mean(axis=0) - np.log(residuals.std(axis=0) + 1e-6)
+    return options[chosen] if gains[chosen] > gains[0] + _LEAST_GAIN else None
 
 
 def _joint_score(
@@ -149,8 +149,7 @@ def _design(sample: Sample, n_levels: list[int]) -> Array:
     numbers = np.nan_to_num(sample.x[:, np.equal(n_levels, 0)]).astype(np.float64)
     if not 0 < _ROWS_PER_BENT_INPUT * numbers.shape[1] <= len(numbers):
         return plain
-    straight = _UNSHRUNK * np.clip(decompress(numbers), -_FARTHEST, _FARTHEST)
-    return np.hstack([plain, straight, numbers**2])
+    return np.hstack([plain, np.clip(decompress(numbers), -_FARTHEST, _FARTHEST), numbers**2])
 
 
 def with_skews(rows: Rows, runs: Array, rng: "np.random.Generator", n_threads: int) -> Rows:
