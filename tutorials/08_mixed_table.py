@@ -10,6 +10,7 @@
 # %%
 import argparse
 import sys
+import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -108,8 +109,12 @@ for name, guess in guesses.items():
 #
 # Samples are arrays of numbers, and `to_frame` gives them back their labels. Counts are whole, and
 # zeros are exact. The rows resemble the records, but that is no guarantee of privacy.
+#
+# Some of the times will lie beyond the four years of follow-up, where the model can only guess. It
+# warns of that, and since we now know, we turn the warning off.
 
 # %%
+warnings.filterwarnings("ignore", ".*beyond the longest follow-up")
 anyone = model.posterior()
 synthetic = anyone.to_frame(anyone.sample(ROWS, random_state=0))
 print(synthetic.head().round(1))
