@@ -11,16 +11,19 @@ from lightnson._base.checks import warn
 from lightnson.backends.arrays import Array
 
 from . import dates, frames, text
+from .date_types import DAY
 from .table import Table, holds_numbers, read_cells
 
 _MOST_STEPS_PER_ROW = 10  # with more, the times are not those of a regular series with gaps
 
 TIME = "datetime64[us]"
-HOUR = 3_600_000_000
-DAY = 24 * HOUR
+TICKS_PER_DAY = DAY * 10**6
 # The mean length of each uneven unit, and how far a time may lie from a whole number of them.
 # Months differ, and may be stamped on a working day. In UTC, a local midnight moves by an hour.
-_UNITS = {"month": (30.436875 * DAY, 6 * DAY), "day": (DAY, HOUR)}
+_UNITS = {
+    "month": (30.436875 * TICKS_PER_DAY, 6 * TICKS_PER_DAY),
+    "day": (TICKS_PER_DAY, TICKS_PER_DAY // 24),
+}
 _EVERY_DAY = "1111111"
 _WORKING_DAYS = "1111100"
 _LEAST_MONTHS = 12  # among so many, a fixed day of the month would fall on a weekend
@@ -34,7 +37,7 @@ def as_ticks(times: Array) -> Array:
 
 def _days(ticks: Array, starts: Array | int) -> Array:
     """Return each time's date, counted in whole days from its series' start."""
-    return starts // DAY + np.round((ticks - starts) / DAY).astype(np.int64)
+    return starts // TICKS_PER_DAY + np.round((ticks - starts) / TICKS_PER_DAY).astype(np.int64)
 
 
 class Clock(NamedTuple):
@@ -58,7 +61,7 @@ class Clock(NamedTuple):
                 seen = np.bincount((_days(ticks, starts) - _MONDAY) % 7, minlength=7)
                 clock = cls("day", 1, "".join(str(int(count > 0)) for count in seen))
             if unit == "month" and "weekday" in units:
-                dates = np.unique(ticks // DAY).astype("datetime64[D]")
+                dates = np.unique(ticks // TICKS_PER_DAY).astype("datetime64[D]")
                 if len(dates) >= _LEAST_MONTHS and np.is_busday(dates).all():
                     clock = cls(unit, 1, _WORKING_DAYS)
             lengths = np.diff(clock.steps(ticks, starts)[0])[is_later]
@@ -105,7 +108,7 @@ class Clock(NamedTuple):
         units = steps * self.step
         if self.unit == "tick":
             return ticks + units
-        days, time_of_day = np.divmod(ticks, DAY)
+        days, time_of_day = np.divmod(ticks, TICKS_PER_DAY)
         dates = days.astype("datetime64[D]")
         if self.unit == "day":
             return time_of_day + as_ticks(np.busday_offset(dates, units, "forward", self.weekdays))
@@ -192,7 +195,7 @@ def of_index(index: Any, argument: str) -> Times | None:
     return Times(values, values if zoned else None) if values.dtype.kind == "M" else None
 
 
-def of_column(data: Any, table: Table, j: int) -> Times:
+def _of_column(data: Any, table: Table, j: int) -> Times:
     values = table.columns[j].astype(TIME)
     if j not in table.zoned:
         return Times(values)
@@ -215,7 +218,7 @@ def find_times(data: Any, table: Table, needed: bool) -> Times | None:
             f"{table.argument} has several columns of times, so its rows cannot be matched with "
             "those of series; make the rows' own times its index, or turn the others into numbers"
         )
-    return of_column(data, table, dated[0]) if times is None and len(dated) == 1 else times
+    return _of_column(data, table, dated[0]) if times is None and len(dated) == 1 else times
 
 
 def _n_step_lengths(times: Array) -> int:

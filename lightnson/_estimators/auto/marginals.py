@@ -173,6 +173,7 @@ def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOu
     grid = pooled.z
     middles = (grid[:-1] + grid[1:]) / 2
     walls = [wall for wall in (domain.low, domain.high) if math.isfinite(wall)]
+    fixed = walls[0] if walls else float(np.median(z))
 
     def moved(parameters: Array) -> Array:
         """Return where the grid goes, for a shift and the log slopes. Walls stay in place."""
@@ -180,7 +181,6 @@ def _smoothly_moved(output: AnyOutput, pooled: _Pooled, y: Array) -> tuple[AnyOu
         new = np.append(0, np.cumsum(slopes * np.diff(grid)))
         if len(walls) == 2:
             new *= (grid[-1] - grid[0]) / new[-1]
-        fixed = walls[0] if walls else float(np.median(z))
         return new - np.interp(fixed, grid, new) + fixed + (not walls) * _SHIFT * parameters[0]
 
     edges = np.unique(domain.cell(pooled.quantile(_COMPARED_LEVELS))[1])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._tables.panel import Panel
-from lightnson._tables.times import DAY
+from lightnson._tables.times import TICKS_PER_DAY
 from lightnson.backends.arrays import Array
 
 from .framing import LEVELS, SPREADS, Framing, Values
@@ -30,7 +30,7 @@ _LONGEST_HISTORY = 400
 _SHORTEST_HISTORY = 8
 _SEASONS = np.array([2, 4, 8, 16])  # in a history
 _MOST_CORRELATED = 200, 2_000  # series, and steps of each
-_CYCLES = DAY, 7 * DAY, 365.2425 * DAY
+_CYCLES = TICKS_PER_DAY, 7 * TICKS_PER_DAY, 365.2425 * TICKS_PER_DAY
 _NEAR_PEAKS = 0.5, 0.9  # the shortest lag with each of these shares of the highest peak is tried
 _PENALTIES = np.geomspace(1e-5, 1, 6)  # for each row, on standardised inputs
 _ROBUST = 8.0  # in deviations of a column, to which the regression clips it
@@ -81,10 +81,9 @@ def find_origins(panel: Panel, horizon: int, rng: "np.random.Generator") -> Orig
     if not len(held) or reached.sum(axis=0).min() < _LEAST_WINDOWS:
         raise ValueError(
             f"the series are too short, or too full of gaps, to learn {horizon} steps ahead. The "
-            f"longest has "
-            f"{lengths.max()} steps, and the last third is held out. Give longer series, more of "
-            "them, or a shorter horizon. If some steps never occur, such as a shop's closed hours, "
-            "give a count of the open ones as the time"
+            f"longest has {lengths.max()} steps, and the last third is held out. Give longer "
+            "series, more of them, or a shorter horizon. If some steps never occur, such as a "
+            "shop's closed hours, give a count of the open ones as the time"
         )
     return Origins(train, held, before)
 
@@ -159,9 +158,20 @@ def choose_framing(
     before = origins.before
     longest = history or min(_LONGEST_HISTORY, max(int(before.lengths.max()) // 2, 1))
     seasons = _seasons(before, longest, rng)
+    varying, static = _covariates(panel)
     plain = Framing(
-        *(horizon, longest, 1, LEVELS[0], SPREADS[0], Values.of(panel.values), 1, 1),
-        *([], _cycles(panel), *_covariates(panel)),
+        horizon=horizon,
+        history=longest,
+        season=1,
+        level=LEVELS[0],
+        spread=SPREADS[0],
+        values=Values.of(panel.values),
+        usual_share=1,
+        usual_spread=1,
+        size_limits=[],
+        cycles=_cycles(panel),
+        varying=varying,
+        static=static,
     )
     tried = origins.train[: _MOST_TRIED[0]]
     plain = plain.with_usual_sizes(plain.past(before, tried))

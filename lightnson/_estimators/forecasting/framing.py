@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._outputs.lattice import Tally, decimal_lattice
+from lightnson._tables.drifts import level_of
 from lightnson._tables.panel import Panel
 from lightnson._tables.scaling import MANY_ROWS
 from lightnson._tables.table import Table, are_whole
@@ -86,14 +87,8 @@ class Frames(NamedTuple):
         return np.clip((y - self.levels) / self.spreads[:, None], -_FARTHEST, _FARTHEST)
 
 
-def _mean(values: Array, axis: int) -> Array:
-    """Return the mean of what is known, or NaN."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, axis) / np.count_nonzero(~np.isnan(values), axis)
-
-
 def _deviations(past: Array) -> Array:
-    return np.sqrt(_mean((past - _mean(past, axis=1)[:, None]) ** 2, axis=1))
+    return np.sqrt(level_of((past - level_of(past)[:, None]) ** 2))
 
 
 def _without_spikes(past: Array) -> Array:
@@ -111,7 +106,7 @@ def _without_spikes(past: Array) -> Array:
 def _mean_season(past: Array, season: int) -> Array:
     """Return the mean at each phase (n, season), of which the last is that of the last step."""
     padded = np.pad(past, [(0, 0), (-past.shape[1] % season, 0)], constant_values=np.nan)
-    return _mean(padded.reshape(len(past), -1, season), axis=1)
+    return level_of(padded.reshape(len(past), -1, season).mT)
 
 
 def _bridged(past: Array, season: int) -> Array:
@@ -160,7 +155,7 @@ class Framing:
 
     def _floored(self, spreads: Array, past: Array, n_known: Array) -> Array:
         """Return spreads with the usual one in place of those of flat or short windows."""
-        sizes = _mean(np.abs(past), axis=1)
+        sizes = level_of(np.abs(past))
         is_flat = ~(spreads > _LEAST_SPREAD * sizes)
         is_short = n_known < min(MANY_ROWS, self.history - self.season)
         usual = np.where(sizes > 0, self.usual_share * sizes, self.usual_spread)
@@ -189,10 +184,11 @@ class Framing:
             shape = np.column_stack(
                 [changes, shape[:, -self.season :], np.log(deviations / spreads)]
             )
-        levels = {
-            "last season": whole[:, -self.season :],
-            "mean season": _mean_season(whole, self.season),
-        }.get(self.level, level[:, None])
+        levels = level[:, None]
+        if self.level == "last season":
+            levels = whole[:, -self.season :]
+        elif self.level == "mean season":
+            levels = _mean_season(whole, self.season)
         levels = levels[:, np.arange(self.horizon) % levels.shape[1]]
         sizes = np.column_stack([np.arcsinh(level / self.usual_spread), np.log(spreads)])
         return Frames(shape, levels, spreads, sizes, n_known / self.history)
@@ -201,7 +197,7 @@ class Framing:
         """Return the framing with what is usual among these histories."""
         past = self.values.placed(past)
         spreads = _deviations(past)
-        sizes = _mean(np.abs(past), axis=1)
+        sizes = level_of(np.abs(past))
         varies = spreads > _LEAST_SPREAD * sizes
         if not varies.any():
             return replace(self, usual_share=0.1, usual_spread=float(0.1 * sizes.max() or 1))
