@@ -27,9 +27,7 @@ CPU_THREADS = 2
 QUERY_ROWS = {"gpu": 10_000, "cpu": 256}  # about a second's work or less
 
 _SELF_CHECK = "-m", "lightnson", "--backend", "gpu"
-# These hold all the tests that are marked "gpu", and import no optional package.
-_TEST_FILES = "tests/backends", "tests/graphs/test_mixture.py", "tests/posterior/test_posterior.py"
-_TESTS = "-m", "pytest", "-q", "-m", "gpu", "-p", "no:benchmark", *_TEST_FILES
+_TESTS = "-m", "pytest", "-q", "-m", "gpu", "-p", "no:benchmark"
 # Without CuPy's pool every array is an allocation of its own, whose ends the sanitizer knows.
 _SANITIZED = """
 import cupy

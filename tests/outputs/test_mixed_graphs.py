@@ -251,6 +251,25 @@ def test_cells_and_walls_forty_deviations_out_stay_finite_in_float32(kind, side,
     assert column.possible(draws).all()
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_gaussian_far_beyond_a_wall_is_an_exponential_in_float32(side, compiled):
+    ops, rate = get_backend(compiled), 2e4
+    column = RealOutput(OutputMap(0.0, 1.0), low=min(0.0, -side), high=max(0.0, -side))
+    member = blank_member(
+        [GraphNode((), (0,))],
+        None,
+        "float32",
+        domains=[column.domain],
+        kernel="gaussian",
+        n_kernels=1,
+    )
+    member.weights["head.bias"][member.layout.mask("shift")] = rate * side
+    distances = np.linspace(0, 5, 11) / rate
+    z = (-side * distances).astype(np.float32)[None, None]
+    found = ops.log_prob(member.layout, member.theta(ops, X), z).ravel()
+    np.testing.assert_allclose(found, np.log(rate) - rate * distances, atol=1e-4)
+
+
 def test_draws_in_a_far_range_have_scipys_quantiles(backend, kernel):
     member = blank_member([GraphNode((), (0,))], kernel=kernel, n_kernels=1)
     posterior = as_estimator([member], backend=backend).posterior(X)

@@ -18,9 +18,11 @@ from lightnson.backends.domains import (
     PLAIN,
     Domains,
 )
+from lightnson.backends.families import GAUSSIAN
+from lightnson.backends.layout import FARTHEST
 
 from .access import gather, item, load
-from .functions import cosine_and_sine, log_density, score
+from .functions import clamp, cosine_and_sine, log_density, score
 from .jit import inline, subroutine
 from .lanes import Lanes, every, splat, where
 from .tails import confine, larger, mass, smaller
@@ -127,6 +129,14 @@ def observe(domains: Domains, output: int, at: Any, y: Lanes) -> Observed:
     return Observed(kind, count, y, below, above, low - origin, high - origin, walled)
 
 
+@inline
+def _from_wall(u: Lanes, to_low: Lanes, to_high: Lanes) -> tuple[Lanes, Lanes]:
+    """Return u and its tilt, as `tails` takes them, where the centre lies beyond a wall."""
+    to_wall = clamp(where(u + to_low > 0.0, to_low, to_high), FARTHEST)
+    beyond = larger(u + to_low, -u - to_high) > 0.0
+    return where(beyond, -to_wall, u), where(beyond, u + to_wall, 0.0)
+
+
 @subroutine
 def own_term(
     family: int, seen: Observed, k: int, n_kernels: int, u: Lanes, c: Lanes, log_c: Lanes
@@ -140,23 +150,26 @@ def own_term(
         wrapped = u - _TURN * c * round(u / (_TURN * c))
         wrapped = smaller(larger(wrapped, -math.pi * c), math.pi * c)  # against rounding, far out
         by_u = score(family, wrapped)
-        inside, _, inside_by_log_c = mass(family, zero, c, zero - math.pi, zero + math.pi)
+        inside, _, inside_by_log_c = mass(family, zero, c, zero - math.pi, zero + math.pi, zero)
         value = log_density(family, wrapped) + log_c - inside
         by_log_c = 1.0 + by_u * (wrapped - u) - inside_by_log_c
         given = seen.value == seen.value
         return where(given, value, zero), where(given, by_u, zero), where(given, by_log_c, zero)
-    value = log_density(family, u) + log_c
-    by_u = score(family, u)
+    tilt = zero
+    if seen.walled and family == GAUSSIAN:
+        u, tilt = _from_wall(u, c * seen.to_low_wall, c * seen.to_high_wall)
+    value = log_density(family, u) - tilt * u + log_c
+    by_u = score(family, u) - tilt
     by_log_c = zero + 1.0
     if not every(seen.below == seen.above):
         in_cell = seen.below < seen.above
-        cell = mass(family, u, c, seen.below, seen.above)
+        cell = mass(family, u, c, seen.below, seen.above, tilt)
         value = where(in_cell, cell[0], value)
         by_u = where(in_cell, cell[1], by_u)
         by_log_c = where(in_cell, cell[2], by_log_c)
     if seen.walled:
         inside, inside_by_u, inside_by_log_c = mass(
-            family, u, c, seen.to_low_wall, seen.to_high_wall
+            family, u, c, seen.to_low_wall, seen.to_high_wall, tilt
         )
         return value - inside, by_u - inside_by_u, by_log_c - inside_by_log_c
     return value, by_u, by_log_c

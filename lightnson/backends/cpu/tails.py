@@ -1,4 +1,9 @@
-"""The kernels' masses between two ends, and draws between them. Plain twin: `families.Family`."""
+"""The kernels' masses between two ends, and draws between them. Plain twin: `families.Family`.
+
+A Gaussian that lies far beyond a wall has a density and a mass whose logarithms are both near
+-u² / 2, and their difference would lose its digits. So u may count from that wall. The `tilt` is
+then the wall's own u, and every logarithm is without -tilt² / 2. Other families have a tilt of 0.
+"""
 
 import math
 from functools import partial
@@ -55,11 +60,12 @@ def smaller(a: Lanes, b: Lanes) -> Lanes:
 
 
 @subroutine
-def _log_tail(family: int, u: Lanes) -> Lanes:
+def _log_tail(family: int, u: Lanes, tilt: Lanes) -> Lanes:
     """Return the log of the mass above u >= 0."""
     if family == GAUSSIAN:
-        inverse = 1.0 / (u + _PIVOT)
-        return log(polynomial(_gaussian_series(u), (u - _PIVOT) * inverse) * inverse) - 0.5 * u * u
+        inverse = 1.0 / (u + tilt + _PIVOT)
+        smooth = polynomial(_gaussian_series(u), (u + tilt - _PIVOT) * inverse) * inverse
+        return log(smooth) - u * (tilt + 0.5 * u)
     if family == STUDENT_T:
         root = sqrt(4.0 + u * u)
         gap = 4.0 / (root * (root + u))
@@ -77,7 +83,7 @@ def _other_side(log_tail: Lanes) -> Lanes:
 @subroutine
 def _both_sides(family: int, u: Lanes) -> tuple[Lanes, Lanes]:
     """Return the logs of the masses below and above u."""
-    tail = _log_tail(family, abs(u))
+    tail = _log_tail(family, abs(u), u - u)
     rest = _other_side(tail)
     return where(u < 0.0, tail, rest), where(u < 0.0, rest, tail)
 
@@ -96,7 +102,7 @@ def _from_log_tail(family: int, log_tail: Lanes) -> Lanes:
     else:
         return _other_side(log_tail) - log_tail
     for _ in range(_newton_steps(u)):
-        found = _log_tail(family, u)
+        found = _log_tail(family, u, u - u)
         # The tail over the density. Its bound holds for both families, where rounding might not.
         ratio = smaller(exp_clamped(clamp(found - log_density(family, u), 40.0)), 1.5 + u)
         if family == GAUSSIAN:
@@ -106,34 +112,41 @@ def _from_log_tail(family: int, log_tail: Lanes) -> Lanes:
 
 
 @inline
-def _log_mass(family: int, low: Lanes, high: Lanes, width: Lanes) -> tuple[Lanes, Lanes]:
+def _log_mass(
+    family: int, low: Lanes, high: Lanes, width: Lanes, tilt: Lanes
+) -> tuple[Lanes, Lanes]:
     """Return the log of the mass between two ends, and how much the log tail changes there."""
-    upper = low + high > 0.0  # the difference is taken in the nearer tail
-    _, near = _both_sides(family, where(upper, low, -high))
-    gap = near - _log_tail(family, where(upper, high, -low))
+    middle = 0.5 * (low + high)
+    upper = middle + tilt > 0.0  # the difference is taken in the nearer tail
+    first = where(upper, low, -high)
+    near = _log_tail(family, abs(first), abs(tilt))
+    near = where(first + abs(tilt) < 0.0, _other_side(near), near)
+    gap = near - _log_tail(family, where(upper, high, -low), abs(tilt))
     narrow = gap < _narrow(gap)
     factor = where(narrow, larger(width, 1e-30), 1.0 - exp_negative(-gap))
-    return where(narrow, log_density(family, 0.5 * (low + high)), near) + log(factor), gap
+    return where(narrow, log_density(family, middle) - tilt * middle, near) + log(factor), gap
 
 
 @inline
-def _at_end(family: int, end: Lanes, log_mass: Lanes) -> Lanes:
+def _at_end(family: int, end: Lanes, log_mass: Lanes, tilt: Lanes) -> Lanes:
     """Return the density at an end over the mass. Far out, rounding might exceed its bound."""
-    log_ratio = log_density(family, end) - log_mass
+    log_ratio = log_density(family, end) - tilt * end - log_mass
     ratio = where(log_ratio < -50.0, 0.0, exp_clamped(clamp(log_ratio, 50.0)))
-    return smaller(ratio, (2.0 + abs(end)) / _narrow(end))
+    return smaller(ratio, (2.0 + abs(end + tilt)) / _narrow(end))
 
 
 @subroutine
-def mass(family: int, u: Lanes, c: Lanes, below: Lanes, above: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+def mass(
+    family: int, u: Lanes, c: Lanes, below: Lanes, above: Lanes, tilt: Lanes
+) -> tuple[Lanes, Lanes, Lanes]:
     """Return the `reference_domains.Term` of the mass between u + c · below and u + c · above."""
     low = clamp(u + c * below, FARTHEST)
     high = clamp(u + c * above, FARTHEST)
-    value, gap = _log_mass(family, low, high, smaller(c * (above - below), 2 * FARTHEST))
-    at_low = _at_end(family, low, value)
-    at_high = _at_end(family, high, value)
+    value, gap = _log_mass(family, low, high, smaller(c * (above - below), 2 * FARTHEST), tilt)
+    at_low = _at_end(family, low, value, tilt)
+    at_high = _at_end(family, high, value, tilt)
     middle = 0.5 * (low + high)
-    slope = score(family, middle)
+    slope = score(family, middle) - tilt
     narrow = gap < _narrow(gap)
     by_log_c = where(narrow, 1.0 + slope * (middle - u), at_high * (high - u) - at_low * (low - u))
     return value, where(narrow, slope, at_high - at_low), by_log_c
@@ -149,7 +162,7 @@ def confine(family: int, draw: Lanes, low: Lanes, high: Lanes) -> Lanes:
     """Turn draws from κ into draws from κ between two ends, at the same levels."""
     low = clamp(low, FARTHEST)
     high = clamp(high, FARTHEST)
-    inside, _ = _log_mass(family, low, high, high - low)
+    inside, _ = _log_mass(family, low, high, high - low, low - low)
     share_below, share_above = _both_sides(family, draw)
     below = _log_sum(_both_sides(family, low)[0], share_below + inside)
     above = _log_sum(_both_sides(family, high)[1], share_above + inside)

@@ -1,13 +1,14 @@
 // Terms and draws of outputs with a domain or with limits.
-// Plain twins: families.Family and reference_domains.py.
+// Plain twins: families.Family and reference_domains.py. cpu/tails.py says what a tilt is.
 
 constexpr real NARROW = sizeof(real) == 4 ? NARROW_SINGLE : NARROW_DOUBLE;
 constexpr real PI = 3.141592653589793, LOG_2 = 0.6931471805599453;
 constexpr int NEWTON_STEPS = sizeof(real) == 4 ? 3 : 5;
 
 // The log of the mass above u >= 0.
-SUBROUTINE real log_tail(Index family, real u) {
-    if (family == GAUSSIAN) return log(erfcx(u * real(0.7071067811865476)) / 2) - u * u / 2;
+SUBROUTINE real log_tail(Index family, real u, real tilt = 0) {
+    if (family == GAUSSIAN)
+        return log(erfcx((u + tilt) * real(0.7071067811865476)) / 2) - u * (tilt + u / 2);
     if (family == STUDENT_T) {
         const real root = sqrt(4 + u * u), gap = 4 / (root * (root + u));
         return 2 * log(gap) + log((3 - gap) / 4);
@@ -15,9 +16,9 @@ SUBROUTINE real log_tail(Index family, real u) {
     return family == LAPLACE ? -u - LOG_2 : -u - log1p(exp(-u));
 }
 
-HELPER real log_above(Index family, real u) {
-    const real tail = log_tail(family, fabs(u));
-    return u < 0 ? log1p(-exp(tail)) : tail;
+HELPER real log_above(Index family, real u, real tilt = 0) {
+    const real tail = log_tail(family, fabs(u), tilt);
+    return u + tilt < 0 ? log1p(-exp(tail)) : tail;
 }
 
 // Undoes log_tail: in closed form, or by Newton's method from a close start.
@@ -50,23 +51,26 @@ struct Term {
 };
 
 // The density at an end over the mass. Far out, rounding might exceed its bound.
-HELPER real at_end(Index family, real end, real log_mass) {
-    return fmin(exp(fmin(log_density(family, end) - log_mass, real(50))), (2 + fabs(end)) / NARROW);
+HELPER real at_end(Index family, real end, real log_mass, real tilt) {
+    const real log_ratio = log_density(family, end) - tilt * end - log_mass;
+    return fmin(exp(fmin(log_ratio, real(50))), (2 + fabs(end + tilt)) / NARROW);
 }
 
 // The mass between u + c below and u + c above.
-SUBROUTINE Term mass(Index family, real u, real c, real below, real above) {
+SUBROUTINE Term mass(Index family, real u, real c, real below, real above, real tilt = 0) {
     const real low = clamp(u + c * below, real(FARTHEST)), high = clamp(u + c * above, real(FARTHEST));
-    const bool upper = low + high > 0;  // the difference is taken in the nearer tail
-    const real nearer = log_above(family, upper ? low : -high);
-    const real gap = nearer - log_tail(family, upper ? high : -low);
+    const real middle = (low + high) / 2;
+    const bool upper = middle + tilt > 0;  // the difference is taken in the nearer tail
+    const real nearer = log_above(family, upper ? low : -high, fabs(tilt));
+    const real gap = nearer - log_tail(family, upper ? high : -low, fabs(tilt));
     if (gap < NARROW) {
-        const real middle = (low + high) / 2, slope = score(family, middle);
+        const real slope = score(family, middle) - tilt;
         const real width = fmax(fmin(c * (above - below), real(2 * FARTHEST)), real(1e-30));
-        return Term{log_density(family, middle) + log(width), slope, 1 + slope * (middle - u)};
+        const real value = log_density(family, middle) - tilt * middle + log(width);
+        return Term{value, slope, 1 + slope * (middle - u)};
     }
     const real value = nearer + log1p(-exp(-gap));
-    const real at_low = at_end(family, low, value), at_high = at_end(family, high, value);
+    const real at_low = at_end(family, low, value, tilt), at_high = at_end(family, high, value, tilt);
     return Term{value, at_high - at_low, at_high * (high - u) - at_low * (low - u)};
 }
 
@@ -127,11 +131,18 @@ struct Domain {
         }
         const real origin = y == y ? y : 0;
         const Cell seen = y == y ? cell(y) : Cell{0, low, high};
-        const Term found = seen.below < seen.above
-                               ? mass(family, u, c, seen.below, seen.above)
-                               : Term{log_density(family, u) + log(c), score(family, u), 1};
+        const real to_low = numbers[0] - origin, to_high = numbers[1] - origin;
+        real tilt = 0;
+        if (family == GAUSSIAN && fmax(u + c * to_low, -u - c * to_high) > 0) {
+            const real to_wall = clamp(c * (u + c * to_low > 0 ? to_low : to_high), real(FARTHEST));
+            tilt = u + to_wall, u = -to_wall;
+        }
+        const Term found =
+            seen.below < seen.above
+                ? mass(family, u, c, seen.below, seen.above, tilt)
+                : Term{log_density(family, u) - tilt * u + log(c), score(family, u) - tilt, 1};
         if (open(numbers[0], numbers[1])) return found;
-        return found - mass(family, u, c, numbers[0] - origin, numbers[1] - origin);
+        return found - mass(family, u, c, to_low, to_high, tilt);
     }
 
     // The value that kernel k draws.
