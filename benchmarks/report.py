@@ -43,7 +43,7 @@ def machine() -> str:
     if info.exists():
         lines = (line for line in info.read_text().splitlines() if line.startswith("model name"))
         name = next(lines, f": {name}").partition(": ")[2]
-    blas = threadpool_info()[0]
+    blas = next(library for library in threadpool_info() if library["user_api"] == "blas")
     return f"{name}; {blas['internal_api']} {blas['version']}, kernel {blas.get('architecture')}"
 
 

@@ -11,7 +11,7 @@ import lightnson as ln
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "Tables of outputs": "NSON Posterior Between Graph learn_graph Grid windows "
+    "Tables of outputs": "NSON NSONClassifier NSONImputer Posterior Between Graph learn_graph Grid windows "
     "KernelMixture MixtureGradient load",
     "The head, and a network": "Head nn.MLP nn.AdamW",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "

@@ -4,8 +4,10 @@ from . import nn, plot
 from ._crf.crf import CRF
 from ._crf.loglinear import LogLinear
 from ._crf.loglinear_graph import FeatureGraph
+from ._estimators.classifier import NSONClassifier
 from ._estimators.forecasting.forecast import Forecast
 from ._estimators.forecasting.forecaster import Forecaster
+from ._estimators.imputer import NSONImputer
 from ._estimators.nson import NSON
 from ._factor_graphs.factors import Potts, Spring, TruncatedLinear, TruncatedQuadratic
 from ._factor_graphs.formats import read_bif, read_uai, read_uai_evidence, write_uai
@@ -39,6 +41,8 @@ __all__ = [
     "LogLinear",
     "Marginals",
     "MixtureGradient",
+    "NSONClassifier",
+    "NSONImputer",
     "Posterior",
     "Potts",
     "Spring",

@@ -16,7 +16,9 @@ TUTORIALS = sorted(ROOT.glob("tutorials/*.py"))
 
 # What the text says of each example's results. It is checked after the example has run.
 CLAIMS = {
-    "README": "(what_if.std()[:, 1] / p.std()[:, 1]).mean() < 0.6 "
+    "README": "intervals.index.equals(X[400:].index) "
+    "and 0.8 < y['s1'][400:].between(intervals['s1_q0.05'], intervals['s1_q0.95']).mean() < 1 "
+    "and (what_if.std()[:, 1] / p.std()[:, 1]).mean() < 0.6 "
     "and abs(what_if.mean() - y[400:])['s2'].mean() < 0.6 * abs(p.mean() - y[400:])['s2'].mean()",
     "discrete": "best.method == 'graph_cut' and crf.score(X[80:], y[80:]) > 0.85",
     "forecasts": "abs(p.mean() - (20 + 10 * (days[-7:].day_of_week > 4) + 15 * "
@@ -34,6 +36,8 @@ CLAIMS = {
     "kinds": "abs(dry - 0.14 / 0.44) < 0.07 and quiet[0, 1] > 0.95 "
     "and synthetic.dtypes.equals(days.dtypes) and (filled['sky'] == days['sky'][:20]).mean() > 0.7",
     "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
+    "scikit-learn": "accuracy.mean() > 0.9 and not filled.isna().any(axis=None) "
+    "and 0.8 < ((bands[:, 0] < y[400:]) & (y[400:] < bands[:, 1])).mean() < 1",
     "01_image_patches": "neighbours.mean() > 0.9 "
     "and np.diff([m.score(X_test, y_test) for m in models.values()]).min() > 10 "
     "and np.std([*columns.values()][-1] - y_test[shown]) "

@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -107,9 +107,9 @@ def position(argument: str, label: Any, names: Sequence[str], what: str = "outpu
     )
 
 
-def listed(items: Sequence[Any]) -> str:
+def listed(items: Sequence[Any], spell: Callable[[Any], str] = repr) -> str:
     """Return the first few items, for a message."""
-    shown = ", ".join(repr(item) for item in items[:_MOST_LISTED])
+    shown = ", ".join(spell(item) for item in items[:_MOST_LISTED])
     n_more = len(items) - _MOST_LISTED
     return f"{shown} and {n_more} more" if n_more > 0 else shown
 

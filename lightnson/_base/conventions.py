@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 _ROUTED_METHODS = "fit", "predict", "score"
+_CLONED = "_requests", "_sklearn_output_config"  # what is set beside the constructor's arguments
 # As scikit-learn's own splitters ask for groups unless told not to, so does the split inside a fit.
 _DEFAULT_REQUESTS = {"groups": True}
 
@@ -91,17 +92,18 @@ class Routed(Estimator):
 
         params = {name: clone(value, safe=False) for name, value in self.get_params().items()}
         twin = type(self)(**params)
-        if hasattr(self, "_requests"):
-            twin._requests = self._requests
+        vars(twin).update({name: vars(self)[name] for name in _CLONED if name in vars(self)})
         return twin
 
     def _requests_of(self, method: str) -> dict[str, bool | str | None]:
         """Return the request for each of a method's arguments, apart from the data."""
+        if not hasattr(self, method):
+            return {}
         parameters = inspect.signature(getattr(self, method)).parameters.values()
         named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         declined = dict.fromkeys(self._UNASKED_BY_FIT if method == "fit" else (), False)
         chosen = _DEFAULT_REQUESTS | declined | getattr(self, "_requests", {}).get(method, {})
-        return {name: chosen.get(name) for name in named if name not in ("X", "y")}
+        return {name: chosen.get(name) for name in named if name not in ("X", "y", "table")}
 
     def _request(self, method: str, requests: dict[str, bool | str | None]) -> Self:
         from sklearn import get_config

@@ -221,7 +221,7 @@ class CRF(DiscreteEstimator):
         given = self._labels("y", y, X, asked.examples)
         allowed = crf_labels.encode(given, self._model.classes)
         weights = mean_one(read_weights(sample_weight, len(given)))
-        warn_of_order("sample_weight", sample_weight, X, y)
+        warn_of_order("sample_weight", sample_weight, row_index(X), row_index(y))
         known = list(map(crf_labels.are_known, given))
         n_known = count_known(known, weights)
         crf_labels.warn_of_minus_one(given, self._model.classes)

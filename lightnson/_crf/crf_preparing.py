@@ -132,7 +132,7 @@ def prepare(
 ) -> tuple[Scheme, Array, Labelled]:
     """Return what the examples are like, their classes, and the examples themselves."""
     warn_of_other_order("y", row_index(y), "X", row_index(x))
-    warn_of_order("sample_weight", sample_weight, x, y)
+    warn_of_order("sample_weight", sample_weight, row_index(x), row_index(y))
     scheme = first_scheme(crf, edges)
     shared = bool(crf.share_weights)
     if scheme.graph in ("chain", "fixed") and is_table(x):

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightnson._base.progress import progress
 from lightnson._files.saving import Saved
-from lightnson.backends import get_backend, threads
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
 if TYPE_CHECKING:
     from .model import Asked
@@ -24,9 +23,6 @@ class DiscreteEstimator(Saved):
         from sklearn.utils import InputTags, Tags, TargetTags
 
         return Tags(None, TargetTags(required=True), input_tags=InputTags(two_d_array=False))
-
-    def _backend(self) -> Backend:
-        return get_backend("cpu", self._n_threads())
 
     @contextmanager
     def _training(self) -> Iterator[Callable[[float], object]]:

@@ -49,6 +49,7 @@ class Ensemble(Provider):
     guard: Guard | None = None  # a model with inputs has this, or else the next if it is older
     stand_ins: StandIns | None = None
     n_observed: Sequence[float] = ()  # the values of each output that it learned from, if known
+    n_rows: int = 0  # that its last fit had, if known
 
     kind: ClassVar[str] = "NSON"
 

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lightnson._base import checks
 from lightnson._base.checks import Label, Seed
 from lightnson._base.limits import refuse_large
 from lightnson._files.saving import Saved
 from lightnson._graphs.graph import Graph, describe
+from lightnson._outputs import writing
 from lightnson._posterior import densities, imputing, scores
 from lightnson._posterior.arguments import (
     refuse_ranges,
@@ -26,7 +28,7 @@ from lightnson._posterior.posterior import Floats, Posterior
 from lightnson._posterior.queries import Query
 from lightnson._tables.between import refuse_unordered_ranges
 from lightnson._tables.drifts import at_central_levels
-from lightnson._tables.frames import warn_of_other_order
+from lightnson._tables.frames import row_index, warn_of_other_order
 from lightnson._tables.grid import Grid
 from lightnson._tables.reading import (
     mean_one,
@@ -36,16 +38,16 @@ from lightnson._tables.reading import (
     warn_of_order,
 )
 from lightnson._tables.table import Table
-from lightnson.backends import get_backend, threads
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend
 
 from . import storage
 from .auto.folds import fit_ensemble
 from .auto.warm import continue_ensemble
+from .describing import described
 from .ensemble import Ensemble
 from .settings import read_settings
-from .training.examples import read_training
+from .training.examples import Examples, read_examples, weighted
 from .training.fingerprints import warn_of_training_rows
 from .training.preparing import (
     has_outgrown_kinds,
@@ -207,7 +209,7 @@ class NSON(Saved):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         *,
         counts: Any = None,
@@ -230,29 +232,8 @@ class NSON(Saved):
                 rows are. It is never trained on.
             executor: Trains the members, in place of this process's threads.
         """
-        backend = self._backend()
-        rng = checks.generator(self.random_state)
-        if executor is not None and not hasattr(executor, "submit"):
-            raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
-        examples = read_training(X, y, sample_weight, counts, groups)
-        earlier = None
-        if checks.choice("warm_start", self.warm_start, (False, True)) and hasattr(self, "_model"):
-            continued = with_fitted_columns(examples, self._model)
-            if not has_outgrown_kinds(continued, self._model):
-                earlier = self._model
-                examples = continued
-        params = self.get_params()
-        names = earlier.output_names if earlier else examples.y.names_or("y")
-        settings = read_settings(params, names)
-        with threads.serial_blas():
-            if earlier:
-                rows = prepare_again(examples, earlier, params, settings)
-            else:
-                rows = prepare(examples, params, settings.dtype)
-            held = None if validation_data is None else read_validation(validation_data, rows)
-            train = partial(continue_ensemble, earlier) if earlier else fit_ensemble
-            self._adopt(train(backend, settings, rows, held, rng, self.verbose, executor))
-        return self
+        examples = weighted(read_examples(X, y), sample_weight, counts, groups)
+        return self._fit(examples, validation_data, executor)
 
     def posterior(
         self, X: Any = None, *, tol: float | None = None, random_state: Seed = 0
@@ -267,21 +248,34 @@ class NSON(Saved):
         """
         table, x = self._encode(X)
         self._model.warn_of_unfamiliar(table, x)
-        query = self._query(x, tol, random_state)
+        query = replace(self._query(x, tol, random_state), library=table.library)
         return Posterior(query, range(len(self._model.outputs)), table.index)
 
-    def predict(self, X: Any) -> Array:
+    def predict(
+        self, X: Any, *, quantiles: ArrayLike | None = None, return_std: bool = False
+    ) -> Any:
         """Return the mean of y, (n, D); or (n,) after a fit on one-dimensional y.
 
         A boolean has its probability, and another category its likeliest label. Beside other
         outputs, a label that is text stands as its index in `output_classes_`.
+
+        Args:
+            X: Inputs, as for `posterior`.
+            quantiles: Levels whose quantiles to return in place of the mean, on a last axis.
+            return_std: Whether to return a pair, of the mean and the standard deviation.
         """
+        if checks.choice("return_std", return_std, (False, True)) and quantiles is not None:
+            raise ValueError("ask for quantiles or for return_std, but not for both at once")
         posterior = self.posterior(X)
+        outputs = 0 if self._model.outputs.flat else slice(None)
+        if quantiles is not None:
+            found = posterior.quantile(quantiles)[..., outputs]
+            return np.moveaxis(found, 0, -1) if np.ndim(quantiles) else found
         mean = posterior.mean()
         if posterior._kinds.unnumbered == [0] and mean.shape[1] == 1:
             (classes,) = self.output_classes_.values()
             mean = classes[posterior._kinds.to_codes(mean).astype(int)]
-        return mean[:, 0] if self._model.outputs.flat else mean
+        return (mean[:, outputs], posterior.std()[:, outputs]) if return_std else mean[:, outputs]
 
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
@@ -294,7 +288,7 @@ class NSON(Saved):
         """Return the mean log density of the rows that have outputs. Higher is better."""
         x, table, rows = self._read_rows(X, y)
         weights = mean_one(read_weights(sample_weight, table.n_rows))
-        warn_of_order("sample_weight", sample_weight, X, y)
+        warn_of_order("sample_weight", sample_weight, row_index(X), table.index)
         rows = rows[weights[rows] > 0]
         if not len(rows):
             raise ValueError("y has no rows with values to score")
@@ -329,19 +323,9 @@ class NSON(Saved):
         inputs, x = self._encode(X)
         raw = self._read_outputs(X, y, inputs)
         self._model.warn_of_unfamiliar(inputs, x)
-        model = self._model
-        coder = model.outputs.coder(strict=False)
-        table = coder(raw)
-        refuse_large(f"{count} imputed tables", count * table.n_rows * len(model.outputs))
-        query = self._query(np.repeat(x, table.n_rows, axis=0) if X is None else x)
-        known = imputing.evidence_in(table, model.outputs)
-        query = with_evidence(query, range(len(known)), known.T, table.ends())
-        gaps = np.isnan(table.exact_numbers())
-        if draw and gaps.any():
-            found = imputing.drawn(query, gaps, model.inputs.n_levels, model.n_observed, count, rng)
-        else:
-            found = [imputing.likeliest(query.take(np.flatnonzero(gaps.any(axis=1))))] * count
-        tables = [imputing.filled(model.outputs, own, gaps, y, raw, coder) for own in found]
+        refuse_large(f"{count} imputed tables", count * raw.n_rows * len(raw.columns))
+        found = self._imputed(self._query(x), raw, count * draw, rng)
+        tables = [imputing.filled(y, raw, cells) for cells in found]
         return tables[0] if n_draws is None else tables
 
     def evaluate(self, X: Any, y: Any, *, level: float = 0.9) -> dict[str, Any]:
@@ -384,6 +368,10 @@ class NSON(Saved):
         self._model = replace(self._model, calibration=calibrate(query, values))
         return self
 
+    def set_predict_request(self, **requests: bool | str | None) -> Self:
+        """Do as `set_fit_request` does, for `predict`."""
+        return self._request("predict", requests)
+
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import InputTags, RegressorTags, Tags, TargetTags
 
@@ -394,8 +382,56 @@ class NSON(Saved):
             input_tags=InputTags(allow_nan=True),
         )
 
-    def _backend(self) -> Backend:
-        return get_backend(self.backend, self._n_threads())
+    def _fit(self, examples: Examples, validation_data: Any, executor: Executor | None) -> Self:
+        backend = self._backend()
+        rng = checks.generator(self.random_state)
+        if executor is not None and not hasattr(executor, "submit"):
+            raise ValueError(f"executor must be a concurrent.futures executor, got {executor!r}")
+        earlier = None
+        if checks.choice("warm_start", self.warm_start, (False, True)) and hasattr(self, "_model"):
+            continued = with_fitted_columns(examples, self._model)
+            if not has_outgrown_kinds(continued, self._model):
+                earlier = self._model
+                examples = continued
+        params = self.get_params()
+        names = earlier.output_names if earlier else examples.y.names_or("y")
+        settings = read_settings(params, names)
+        with threads.serial_blas():
+            if earlier:
+                rows = prepare_again(examples, earlier, params, settings)
+            else:
+                rows = prepare(examples, params, settings.dtype)
+            held = None if validation_data is None else read_validation(validation_data, rows)
+            train = partial(continue_ensemble, earlier) if earlier else fit_ensemble
+            self._adopt(train(backend, settings, rows, held, rng, self.verbose, executor))
+        return self
+
+    def _imputed(
+        self, query: Query, raw: Table, n_draws: int = 0, rng: Any = None
+    ) -> list[dict[int, writing.Cells]]:
+        """Return the cells that fill a table: one set of medians, or so many sets of draws.
+
+        The query has a row for each of the table's, or one for all.
+        """
+        model = self._model
+        coder = model.outputs.coder(strict=False)
+        table = coder(raw)
+        gaps = np.isnan(table.exact_numbers())
+        # Draws share errors that are measured on all the rows. A median needs only its own.
+        rows = np.flatnonzero(gaps.any(axis=1) | (n_draws > 0))
+        known = imputing.evidence_in(table, model.outputs, rows)
+        query = query.take(rows % len(query.x))
+        query = with_evidence(query, range(len(known)), known.T, table.ends(rows))
+        if n_draws and gaps.any():
+            counts = model.inputs.n_levels, model.n_observed
+            found = list(imputing.drawn(query, gaps, *counts, n_draws, rng))
+        else:
+            with_gaps = query.take(np.flatnonzero(gaps[rows].any(axis=1)))
+            found = [imputing.likeliest(with_gaps)] * max(n_draws, 1)
+        return [imputing.cells(model.outputs, own, gaps, raw, coder) for own in found]
+
+    def _described(self) -> list[str]:
+        return described(self._model, "output_kinds=, bounds= or resolution=")
 
     def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return storage.pack(self._model)
@@ -469,24 +505,16 @@ class NSON(Saved):
 
     def _adopt(self, model: Ensemble) -> None:
         """Keep a fitted or loaded model, and set the public attributes that describe it."""
-        inputs = model.inputs
         labels = model.outputs.labels
         members = zip(model.members, model.weights, strict=True)
         skews = [column.map.skew for column in model.outputs.columns]
         steps = [column.step for column in model.outputs.columns]
-        drifting = {j for drift in inputs.drifts for j in drift.inputs}
-        kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(inputs.columns)]
         self.graphs_ = [describe(m.structure, labels, model.node_names) for m in model.members]
         self.members_ = [
             {"weight": weight} | {name: getattr(member.recipe, name) for name in _SHOWN.split()}
             for member, weight in members
         ]
         self.history_ = copy.deepcopy(model.histories)
-        self.n_features_in_ = len(inputs.columns)
-        vars(self).pop("feature_names_in_", None)
-        if inputs.names:
-            self.feature_names_in_ = np.array(inputs.names, object)
-        self.input_kinds_ = dict(zip(inputs.names or range(len(kinds)), kinds, strict=True))
         self.output_names_ = list(model.output_names)
         outputs = dict(zip(labels, model.outputs.columns, strict=True))
         self.output_kinds_ = {label: column.shown_kind for label, column in outputs.items()}
@@ -497,4 +525,9 @@ class NSON(Saved):
         }
         self.output_transforms_ = dict(zip(labels, skews, strict=True))
         self.resolution_ = dict(zip(labels, steps, strict=True))
+        self.n_features_in_ = len(model.inputs.columns)
+        vars(self).pop("feature_names_in_", None)
+        if model.inputs.names:
+            self.feature_names_in_ = np.array(model.inputs.names, object)
+        self.input_kinds_ = model.inputs.kinds
         self._model = model

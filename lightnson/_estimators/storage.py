@@ -74,6 +74,7 @@ def pack(model: Ensemble) -> tuple[dict[str, Any], dict[str, Array]]:
             for m in model.every_member[len(model.members) :]
         ],
         "n_observed": list(model.n_observed),
+        "n_rows": model.n_rows,
         "stand_ins": model.stand_ins and asdict(model.stand_ins),
     }
     arrays = {
@@ -334,7 +335,7 @@ def unpack(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Ensemble:
     counts = parse(list[float], header, "n_observed")
     require(len(counts) in (0, len(outputs)) and min(counts, default=1) > 0, "it has bad counts")
     parts = node_names, histories, seen, calibration, guard, stand_ins, counts
-    return Ensemble(inputs, outputs, members, weights, *parts)
+    return Ensemble(inputs, outputs, members, weights, *parts, parse(int, header, "n_rows"))
 
 
 register(Ensemble, pack, unpack)

@@ -12,7 +12,9 @@ from lightnson._base import checks
 from lightnson._base.conventions import Routed, not_fitted
 from lightnson._graphs.graph import Graph
 from lightnson._tables.grid import Grid
+from lightnson.backends import get_backend
 from lightnson.backends.arrays import Array
+from lightnson.backends.protocol import Backend
 
 from . import archive
 from .archive import FilePath
@@ -49,6 +51,16 @@ class Saved(Routed):
             unstamped = {"kind": self._KIND, "version": 1}  # as 0.1.0 pickled it
             self._unpack(*upgrade(unstamped | header, arrays))
 
+    def __str__(self) -> str:
+        return "\n".join([repr(self), *(self._described() if self.__sklearn_is_fitted__() else [])])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # a notebook shows this; a pipeline shows the `repr`
+
+    def _described(self) -> list[str]:
+        """Return the lines that say what a fit has found."""
+        return []
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
@@ -57,12 +69,13 @@ class Saved(Routed):
             raise not_fitted(f"this {self._KIND} is not fitted yet; call fit first")
         return self._model
 
-    def _n_threads(self) -> int | None:
-        """Check the settings that take effect without a refit, and return None for every core."""
+    def _backend(self) -> Backend:
+        """Check the settings that take effect without a refit, and return what computes."""
         if not checks.is_integer(self.verbose):
             checks.choice("verbose", self.verbose, (None, True, False))
         every_core = self.n_threads is None or self.n_threads == -1
-        return None if every_core else checks.integer("n_threads", self.n_threads, 1)
+        n_threads = None if every_core else checks.integer("n_threads", self.n_threads, 1)
+        return get_backend(getattr(self, "backend", "cpu"), n_threads)  # a CRF has no choice
 
     def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
         raise NotImplementedError

@@ -153,7 +153,7 @@ def _from_version_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     for entry in header["members"]:
         del entry["recipe"]["bins"], entry["recipe"]["input_noise"]  # no answer needs them
         entry["recipe"] |= {"start": "linear", "least_relevance": 0.0}
-    return header | {"stand_ins": stand_ins, "guards": [], "n_observed": []}, arrays
+    return header | {"stand_ins": stand_ins, "guards": [], "n_observed": [], "n_rows": 0}, arrays
 
 
 # Each turns its version into the next.

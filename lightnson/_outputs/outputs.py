@@ -65,6 +65,10 @@ class Outputs:
         """Each output's values in the model's units."""
         return [column.domain for column in self.columns]
 
+    def date_type(self, j: int) -> DateType | None:
+        """Return an output's type, if it is a date or a time of day."""
+        return DateType.named(self.dtypes[j]) if self.dtypes else None
+
     @cached_property
     def irregular(self) -> list[int]:
         """The outputs whose `inverse` is no `Curve`."""

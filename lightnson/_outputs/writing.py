@@ -1,6 +1,7 @@
 """Give results back as the user's kind of data, or put them into its gaps."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +10,14 @@ from lightnson._tables import frames, text
 from lightnson._tables.between import is_scalar
 from lightnson._tables.date_types import DATE_OBJECTS, DateType, to_timedelta64
 from lightnson._tables.reading import by_name
-from lightnson._tables.table import Dtype, Table, are_whole
+from lightnson._tables.table import Dtype, Table, are_whole, is_missing
 from lightnson.backends.arrays import Array
 
 from .base import Output
 from .outputs import Outputs
 
 _LIBRARIES = "pandas", "polars", "pyarrow"
-_DURATIONS = "timedelta", "duration"
+_DECIMALS = {"s": 0, "ms": 3, "us": 6, "ns": 6}  # of the seconds in a duration, by its unit
 _OBJECTS = str, *DATE_OBJECTS  # cells that a column of numbers cannot hold
 
 Cells: TypeAlias = Mapping[int, Any]  # by row
@@ -32,10 +33,20 @@ def is_categorical(dtype: str) -> bool:
     return dtype.lower().startswith(("categor", "enum", "dictionary"))
 
 
+def is_duration(dtype: str) -> bool:
+    """Return whether a dtype of this name holds durations."""
+    return dtype.lower().startswith(("timedelta", "duration"))
+
+
+def _unit_of(duration: str) -> Any:
+    """Return the unit in the name of a dtype of durations."""
+    return next((unit for unit in _DECIMALS if f"[{unit}]" in duration), "us")
+
+
 def dtype_of_gaps(outputs: Outputs, y: Table, j: int) -> str:
     """Return the name of the dtype in which to fill a column of y, which has no codes yet."""
     name = y.dtypes.get(j, Dtype()).name
-    fitted = DateType.named(outputs.dtypes[j]) if outputs.dtypes else None
+    fitted = outputs.date_type(j)
     if fitted is None:
         return name
     given = y.date_type(j)
@@ -57,8 +68,8 @@ def cells_of(output: Output, values: Array, dtype: str, as_labels: bool = True) 
         return [None if value != value else labels[round(value)] for value in values.tolist()]
     if dates := DateType.named(dtype):
         return dates.to_objects(output.rounded(values))  # the median of whole days is one too
-    if name.startswith(_DURATIONS):
-        return to_timedelta64(values).tolist()
+    if is_duration(name):
+        return to_timedelta64(np.round(values, _DECIMALS[_unit_of(name)])).tolist()
     convert = int if is_integer(name) and are_whole(values) else float
     return [None if value != value else convert(value) for value in values.tolist()]
 
@@ -70,9 +81,9 @@ def to_array(outputs: Outputs, j: int, draws: Array) -> Array:
     if labels:
         classes = np.array(labels.values, object if labels.type == "text" else None)
         return classes[draws.astype(int)]
-    if dates := DateType.named(dtype):
+    if dates := outputs.date_type(j):
         return dates.to_numpy(draws)
-    return to_timedelta64(draws) if dtype.lower().startswith(_DURATIONS) else draws.copy()
+    return to_timedelta64(draws) if is_duration(dtype) else draws.copy()
 
 
 def fits(cells: Sequence[Any], dtype: str) -> bool:
@@ -87,7 +98,7 @@ def fits(cells: Sequence[Any], dtype: str) -> bool:
         return kinds <= {bool} and not (dtype == "bool" and None in cells)
     if name.startswith(("float", "double")):
         return kinds <= {int, float}
-    return name.startswith(_DURATIONS) or (name.startswith(("str", "object")) and kinds <= {str})
+    return is_duration(name) or (name.startswith(("str", "object")) and kinds <= {str})
 
 
 def date_series(library: str, name: Any, cells: list[Any], dates: DateType) -> Any:
@@ -113,6 +124,13 @@ def date_series(library: str, name: Any, cells: list[Any], dates: DateType) -> A
     return series.cast(nw.Date if dates.unit == "D" else nw.Datetime(unit, dates.zone or None))
 
 
+def float_series(library: Any, name: str, values: Array) -> Any:
+    """Return floats as a series of Narwhals."""
+    import narwhals.stable.v2 as nw
+
+    return nw.from_numpy(values.reshape(-1, 1), [name], backend=library)[name]
+
+
 def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
     """Return a series of Narwhals, of this dtype if that can hold the cells."""
     import narwhals.stable.v2 as nw
@@ -130,48 +148,58 @@ def new_series(library: str, name: Any, cells: list[Any], dtype: Dtype) -> Any:
         return series.cast(nw.String).cast(
             nw.Enum(levels) if dtype.name == "Enum" else nw.Categorical
         )
+    if is_duration(dtype.name):
+        unit = _unit_of(dtype.name)
+        return series.cast(nw.Duration("ms" if unit == "s" and library == "polars" else unit))
     castable = fits(cells, dtype.name) and dtype.name in vars(nw) and dtype.name != "Object"
     return series.cast(getattr(nw, dtype.name)()) if castable else series
 
 
-def library_for(outputs: Outputs) -> Any:
-    """Return the name of the library in which frames of these outputs are written."""
-    return outputs.library if outputs.library in _LIBRARIES else "pandas"
+def library_for(outputs: Outputs, of_inputs: str = "") -> Any:
+    """Return the name of the library in which frames are written: y's in `fit`, or else X's."""
+    return next(name for name in (outputs.library, of_inputs, "pandas") if name in _LIBRARIES)
 
 
-def to_frame(
-    outputs: Outputs, columns: Sequence[int], names: Sequence[str], y: Array, index: Any
-) -> Any:
-    """Return rows y (n, columns) as a frame of the library that `fit` was given, or else pandas.
+def series_of(outputs: Outputs, j: int, library: str, name: str, values: Array) -> Any:
+    """Return an output's values as a series of Narwhals, of its dtype in `fit` if that fits."""
+    output = outputs.columns[j]
+    if dates := outputs.date_type(j):
+        return date_series(library, name, dates.to_objects(values), dates)
+    known = outputs.dtypes and outputs.library in ("", *_LIBRARIES)
+    dtype = Dtype(outputs.dtypes[j] if known else "")
+    if output.labels:
+        dtype = dtype._replace(levels=tuple(output.labels.values), ordered=output.labels.ordered)
+    return new_series(library, name, cells_of(output, values, dtype.name), dtype)
 
-    Only pandas takes the index.
-    """
+
+def frame_of(parts: Mapping[str, Any], index: Any) -> Any:
+    """Return series of Narwhals as their library's frame. Only pandas takes the index."""
     import narwhals.stable.v2 as nw
 
-    library = library_for(outputs)
-    known = outputs.dtypes and outputs.library in ("", *_LIBRARIES)
-    parts = {}
-    for j, name, values in zip(columns, names, y.T, strict=True):
-        output = outputs.columns[j]
-        dtype = Dtype(outputs.dtypes[j] if known else "")
-        if dates := DateType.named(outputs.dtypes[j] if outputs.dtypes else ""):
-            parts[name] = date_series(library, name, dates.to_objects(values), dates)
-            continue
-        if output.labels:
-            dtype = dtype._replace(
-                levels=tuple(output.labels.values), ordered=output.labels.ordered
-            )
-        parts[name] = new_series(library, name, cells_of(output, values, dtype.name), dtype)
     frame = nw.from_dict(parts).to_native()
-    return frame.set_axis(index) if library == "pandas" and index is not None else frame
+    return frame if index is None or frames.row_index(frame) is None else frame.set_axis(index)
 
 
 def _as_spelt_in(cells: Cells, present: Sequence[Any]) -> Cells:
-    """Return labels as the objects that a column has for them, such as intervals."""
-    own = {text.key(cell): cell for cell in present if cell is not None}
+    """Return labels and numbers as the objects that a column has for them, such as intervals."""
+    known = [cell for cell in present if cell is not None]
+    if known and isinstance(known[0], Decimal):
+        unit = min(known, key=lambda c: c.as_tuple().exponent if isinstance(c, Decimal) else 0)
+        return {row: Decimal(cell).quantize(unit) for row, cell in cells.items()}
+    own = {text.key(cell): cell for cell in known}
     return {
         row: own.get(cell, cell) if isinstance(cell, str) else cell for row, cell in cells.items()
     }
+
+
+def _rebuilt(series: Any, cells: list[Any]) -> Any:
+    """Return a series of pandas or PyArrow with all new cells, in its own exact type."""
+    native = series.to_native()
+    if frames.row_index(series) is not None:
+        return type(native)(cells, native.index, native.dtype, native.name)
+    import pyarrow as pa
+
+    return pa.chunked_array([cells], native.type)
 
 
 def _filled_series(series: Any, cells: Cells) -> Any:
@@ -184,22 +212,27 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     present = series.to_list()
     cells = _as_spelt_in(cells, [*present, *dtype.levels])
     new = list(cells.values())
+    merged = [cells.get(row, cell) for row, cell in enumerate(present)]
+    has_levels = bool(dtype.levels) or dtype.name == "category"
+    keeps_dtype = len(cells) < len(series) or dtype.dates or fits(new, dtype.name)
+    if has_levels or not keeps_dtype or (library == "polars" and is_categorical(dtype.name)):
+        levels = tuple(dict.fromkeys([*dtype.levels, *merged]))
+        result = new_series(library, series.name, merged, dtype._replace(levels=levels))
+        if index is None:
+            return result
+        return nw.from_native(result.to_native().set_axis(index), series_only=True)
+    # These types cannot have cells set, and their known ones pass through Python unchanged.
+    if library != "polars" and series.dtype in (nw.String, nw.Categorical, nw.Unknown):
+        merged = [None if is_missing(cell) else cell for cell in merged]
+        return nw.from_native(_rebuilt(series, merged), series_only=True).alias(series.name)
     if dtype.dates and library == "pyarrow":  # a cast of Narwhals would lose its exact type
         return series.scatter(list(cells), date_series(library, "", new, dtype.dates))
-    keeps_dtype = len(cells) < len(series) or dtype.dates or fits(new, dtype.name)
-    if keeps_dtype and not is_categorical(dtype.name):
-        if index is None:
-            values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
-            return series.scatter(list(cells), values)
-        native = series.to_native().copy()
-        native.iloc[list(cells)] = type(native)(new, dtype=native.dtype).array
-        return nw.from_native(native, series_only=True)
-    merged = [cells.get(row, cell) for row, cell in enumerate(present)]
-    levels = tuple(dict.fromkeys([*dtype.levels, *merged]))
-    result = new_series(library, series.name, merged, dtype._replace(levels=levels))
     if index is None:
-        return result
-    return nw.from_native(result.to_native().set_axis(index), series_only=True)
+        values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
+        return series.scatter(list(cells), values)
+    native = series.to_native().copy()
+    native.iloc[list(cells)] = type(native)(new, dtype=native.dtype).array
+    return nw.from_native(native, series_only=True)
 
 
 def _filled_array(array: Array, cells: Cells) -> Array:

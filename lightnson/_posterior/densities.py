@@ -10,11 +10,20 @@ import numpy as np
 
 from lightnson._base.cloud import Cloud
 from lightnson._inference import modes
-from lightnson._inference.components import BATCH, Component, ancestry, at_row, depends_on_hidden
+from lightnson._inference.components import (
+    BATCH,
+    Component,
+    ancestry,
+    at_row,
+    depends_on_hidden,
+    fill,
+)
 from lightnson._inference.particles import Weighted
 from lightnson._tables.between import outside, overlap
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.domains import CLASSES
+from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Backend
 
 from .arguments import warn_of_unforeseen
@@ -27,6 +36,12 @@ _NESTED_POINTS = 256  # where each point's density is itself an integral
 _MOST_TERMS = 1 << 22  # kernels × classes × particles, for one row and one member
 _LEAST_POINTS = 32
 _BEYOND = 32  # values past an open end of a rating, which count for its outermost class
+
+
+def _rows_at_once(query: Query, cells: int) -> int:
+    """Return the rows in a chunk, if each has so many cells beside its parameters."""
+    widest = max(len(layout.predicted_rows) for layout in query.model.layouts)
+    return int(np.clip(_CELLS // max(cells, widest, 1) // BATCH, 1, _MOST_BATCHES)) * BATCH
 
 
 def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | None = None) -> Array:
@@ -53,9 +68,7 @@ def log_prob(query: Query, columns: Sequence[int], y: Array, ranges: Array | Non
     _, n, n_points = y.shape
     n_outputs = len(query.model.outputs)
     result = np.empty((n, n_points))
-    widest = max(len(layout.predicted_rows) for layout in query.model.layouts)
-    rows_that_fit = _CELLS // max(n_outputs * n_points, widest)
-    size = int(np.clip(rows_that_fit // BATCH, 1, _MOST_BATCHES)) * BATCH
+    size = _rows_at_once(query, n_outputs * n_points)
     with query.watching_weights() as report:
 
         def run(chunk: Chunk) -> None:
@@ -147,19 +160,56 @@ def _given_the_rest(
     """Return the probabilities (n, M, K) of an output's values, at points z (D, n, M)."""
     layout = component.layout
     needed = ancestry(layout, informed | (np.arange(len(z)) == output))
+    own = layout.node_of[output]
     nodes = [
         i
         for i, node in enumerate(layout.nodes)
         if output in node.parents + node.outputs and needed[node.outputs[0]]
     ]
-    points = np.repeat(z, len(values), axis=2)
-    points[output] = np.tile(values, z.shape[2])
-    terms = backend.log_prob(layout, component.theta, points, nodes).sum(axis=0, dtype=float)
-    terms = terms.reshape(*z.shape[1:], -1)
+    terms = np.zeros((*z.shape[1:], len(values)))
+    if layout.domains[output].kind == CLASSES:  # each class has kernels of its own
+        nodes.remove(own)
+        log_weights = backend.condition(layout, component.theta, z, output).log_weights
+        by_class = np.moveaxis(log_weights, 0, -1).reshape(*terms.shape, -1)
+        terms += np.logaddexp.reduce(by_class, axis=-1)
+    if nodes:
+        points = np.repeat(z, len(values), axis=2)
+        points[output] = np.tile(values, z.shape[2])
+        found = backend.log_prob(layout, component.theta, points, nodes)
+        terms += found.sum(axis=0, dtype=float).reshape(terms.shape)
     if component.limits is not None:
         terms = np.where(outside(component.limits[output, ..., None, None], values), -np.inf, terms)
     shares = np.exp(terms - terms.max(axis=2, keepdims=True))
     return shares / shares.sum(axis=2, keepdims=True)
+
+
+def _n_points(query: Query, layout: Layout, n_values: int, share: float) -> int:
+    """Return how many points a component with this share of the mass gets."""
+    affordable = _MOST_TERMS // (n_values * layout.tables.most_kernels)
+    return max(min(affordable, round(share * query.engine.size)), _LEAST_POINTS)
+
+
+def _without_evidence(query: Query, component: Component, output: int, values: Array) -> Array:
+    """Return the probabilities (n, K) of an output's values. Only its ancestors are drawn."""
+    layout = component.layout
+    index = layout.node_of[output]
+    node = layout.nodes[index]
+    is_root = not node.parents and node.outputs[0] == output
+    count = 1 if is_root else _n_points(query, layout, len(values), component.weight)
+    noise = query.points.noise(layout, query.engine.size, 0, count)  # the first are evenly spread
+    informed = np.zeros(len(layout.domains), bool)
+    n = component.theta.offset.shape[1]
+    step = max(_CELLS // (count * len(values) * len(informed)), 1)
+    result = np.empty((n, len(values)))
+    for start in range(0, n, step):
+        threads.checkpoint()
+        own = component if step >= n else component.take(slice(start, start + step))
+        z = np.full((len(informed), min(step, n - start), count), np.nan, layout.dtype)
+        if not is_root:
+            fill(query.backend, own, z, noise, range(index + 1))
+        each = _given_the_rest(query.backend, own, z, output, values, informed)
+        result[start : start + step] = each.mean(axis=1)
+    return result
 
 
 def probabilities(query: Query, output: int) -> Array:
@@ -176,34 +226,38 @@ def probabilities(query: Query, output: int) -> Array:
     values = column.forward(every)[0].astype(query.model.dtype)
     result = np.zeros((len(query.x), len(classes)))
 
-    def of_row(row: int, weighted: Weighted) -> Array:
-        chances = np.zeros(len(classes))
-        informed = query.informed[:, row]
+    def add(rows: Array, chances: Array) -> None:
+        result[rows] += chances[:, : len(classes)]
+        for i in range(len(classes), len(values)):
+            result[rows, places[i]] += chances[:, i]
+
+    def without_evidence(chunk: Chunk) -> None:
+        for component in chunk.components:
+            add(chunk.rows, component.weight * _without_evidence(query, component, output, values))
+
+    def of_row(row: Array, weighted: Weighted) -> None:
+        informed = query.informed[:, row[0]]
         parts = zip(weighted.components, weighted.found, weighted.shares[:, 0], strict=True)
         for component, particles, share in parts:
-            cost = len(values) * component.layout.tables.most_kernels
-            count = max(min(_MOST_TERMS // cost, round(share * query.engine.size)), _LEAST_POINTS)
-            if np.ptp(particles.weights) or informed.any():
-                z = particles.resampled(count, 0.5)
-            else:
-                z = particles.z[..., :count]  # the first Sobol points are evenly spread too
+            z = particles.resampled(_n_points(query, component.layout, len(values), share), 0.5)
             each = _given_the_rest(query.backend, component, z, output, values, informed)
-            chances += share * np.bincount(places, each[0].mean(axis=0))
-        return chances
+            add(row, share * each.mean(axis=1))
 
-    def run(chunk: Chunk) -> None:
+    def with_evidence(chunk: Chunk) -> None:
         for weighted in query.engine.weighted(chunk.components, chunk.given, move=True):
             report(weighted.effective_size)
-            for i, row in enumerate(chunk.rows[weighted.rows]):
+            for i in np.arange(len(weighted.rows))[:, None]:
                 threads.checkpoint()
-                result[row] = of_row(row, weighted.take(np.array([i])))
+                of_row(chunk.rows[weighted.rows[i]], weighted.take(i))
 
-    known = np.flatnonzero(query.given_mask[output])
+    known = query.given_mask[output]
     if query.known is not None:
         given = column.forward(query.known[output, known])[0]
-        result[known, places[np.abs(values - given[:, None]).argmin(axis=1)]] = 1
+        result[np.flatnonzero(known), places[np.abs(values - given[:, None]).argmin(axis=1)]] = 1
+    informed = query.informed.any(axis=0)
+    query.each_chunk(without_evidence, np.flatnonzero(~informed), _rows_at_once(query, 0))
     with query.watching_weights() as report:
-        query.each_chunk(run, np.flatnonzero(~query.given_mask[output]))
+        query.each_chunk(with_evidence, np.flatnonzero(informed & ~known))
     return result
 
 

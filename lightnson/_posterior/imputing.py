@@ -53,16 +53,16 @@ def likeliest(query: Query) -> Array:
     return from_clouds(query, out, columns, summary, np.arange(len(out)))
 
 
-def evidence_in(table: Table, outputs: Outputs) -> Array:
-    """Return a coded table's exact values (D, n), with the nearest in place of refused ones.
+def evidence_in(table: Table, outputs: Outputs, rows: Array) -> Array:
+    """Return some rows of a coded table (D, n), with the nearest in place of refused ones.
 
     A new label has no nearest, and is taken for unknown.
     """
-    known = table.exact_numbers().T.copy()
+    known = table.exact_numbers(rows).T.copy()
     for j, (output, values) in enumerate(zip(outputs.columns, known, strict=True)):
         impossible = output.refuses(values)
         if impossible.any():
-            row = impossible.argmax()
+            row = rows[impossible.argmax()]
             warn(
                 f"{table.column_label(j)} has values that the model cannot take, as in row {row}. "
                 "They are kept, and count as " + ("unknown" if output.labels else "the nearest one")
@@ -187,21 +187,28 @@ def drawn(
     return result
 
 
-def filled(outputs: Outputs, values: Array, gaps: Array, y: Any, table: Table, coder: Coder) -> Any:
-    """Return y with its `gaps` (n, D) filled by values for those rows that have any.
+def cells(
+    outputs: Outputs, values: Array, gaps: Array, table: Table, coder: Coder
+) -> dict[int, writing.Cells]:
+    """Return what fills each column's `gaps` (n, D), given values for the rows that have any.
 
     `table` is y as it was read, without codes.
     """
     rows = np.flatnonzero(gaps.any(axis=1))
-    fills = {}
+    fills: dict[int, writing.Cells] = {}
     for j in np.flatnonzero(gaps.any(axis=0)).tolist():
         own = gaps[rows, j]
         dtype = writing.dtype_of_gaps(outputs, table, j)
         found = np.round(values[own, j]) if writing.is_integer(dtype) else values[own, j]
         is_empty = gaps[:, j].all() and bool(table.library or table.names)
         as_labels = is_empty or coder.holds_labels(table, j)
-        cells = writing.cells_of(outputs.columns[j], found, dtype, as_labels)
-        fills[j] = dict(zip(rows[own].tolist(), cells, strict=True))
+        written = writing.cells_of(outputs.columns[j], found, dtype, as_labels)
+        fills[j] = dict(zip(rows[own].tolist(), written, strict=True))
+    return fills
+
+
+def filled(y: Any, table: Table, fills: Mapping[int, writing.Cells]) -> Any:
+    """Return a copy of y, which was read as this table, with those cells."""
     if has_ranges(y):
         low, high = ends_of(y)
         y = low if np.iterable(low) else high

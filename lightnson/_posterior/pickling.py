@@ -43,7 +43,7 @@ def pack_query(query: Query) -> dict[str, Any]:
     """Return all that the query's answers depend on."""
     kind = query.model.kind
     state = _state(query, kind, *_PACKERS[kind](query.model), query.points.seed)
-    return state | {"ranges": query.ranges}
+    return state | {"ranges": query.ranges, "library": query.library}
 
 
 def unpack_query(state: Any) -> Query:
@@ -56,4 +56,5 @@ def unpack_query(state: Any) -> Query:
     backend = get_backend(state["backend"], state["n_threads"])
     points = PointSet(len(model.outputs), state["seed"])
     fields = {name: state[name] for name in ("x", "known", "tol", "verbose")}
-    return Query(model, backend, points=points, ranges=state.get("ranges"), **fields)
+    added = {name: state[name] for name in ("ranges", "library") if name in state}
+    return Query(model, backend, points=points, **fields, **added)

@@ -23,14 +23,22 @@ from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.families import FAMILIES
 
-from . import arguments, decisions, densities, rules, sampling, scores
+from . import arguments, decisions, densities, rules, sampling, scores, tables
 from . import conformal as conformal_sets
 from .arguments import with_evidence
 from .decisions import least_risk
 from .means import means
 from .pickling import pack_query, unpack_query
 from .queries import Query
-from .summaries import OfCloud, each_cloud, from_clouds, points_for_box, quantiles, summarise
+from .summaries import (
+    OfCloud,
+    cumulative,
+    each_cloud,
+    from_clouds,
+    points_for_box,
+    quantiles,
+    summarise,
+)
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -73,9 +81,10 @@ class Posterior:
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__} of {len(self)} rows over {checks.listed(self.output_names)}>"
-        )
+        outputs = zip(self.output_names, self._kinds.outputs, self._given.any(axis=1), strict=True)
+        shown = [f"{name} ({o.shown_kind}{', given' * bool(known)})" for name, o, known in outputs]
+        rows = "1 row" if len(self) == 1 else f"{len(self):,} rows"
+        return f"<{type(self).__name__} of {rows} over {checks.listed(shown, str)}>"
 
     @property
     def output_names(self) -> list[str]:
@@ -233,28 +242,18 @@ class Posterior:
         return self._as_given(box[:, 0]), self._as_given(box[:, 1])
 
     def marginal_cdf(self, y: Any) -> Floats:
-        """Return each output's probability of being at most y, (n, D).
+        """Return each output's probability of being at most y, (n, D). One row also takes y (m, D).
 
         y may be a dict, as for `condition`. NaN, or an output that the dict lacks, gives NaN,
         and so does a category. An angle counts from its lower bound.
         """
-        values = self._read_rows(y)
+        values = self._read_rows(y, several=True)
         values[:, self._kinds.categories] = np.nan
         for i, output in enumerate(self._kinds.outputs):
             values[:, i] = output.spelt(values[:, i])  # 0.1 + 0.2 is the value 0.3
         self._warn_of_guesses("some of these values lie", values)
-
-        def share_below(rows: Array, cloud: Cloud) -> Array:
-            limits = np.asarray(values[rows, :, None], like=cloud.values)
-            return cloud.average(cloud.values <= limits)
-
-        result = summarise(
-            self._query,
-            self._empty(),
-            self._columns,
-            lambda marginal, rows, i: marginal.cdf(values[rows, i]),
-            share_below,
-        )
+        points = values[None] if len(self) == 1 else values[:, None]
+        result = cumulative(self._query, self._columns, points).reshape(values.shape)
         return np.where(np.isnan(values), np.nan, np.clip(result, 0, 1))
 
     def probabilities(self, output: Label) -> Floats:
@@ -274,12 +273,33 @@ class Posterior:
         refuse_large("the probabilities", len(self) * len(column.classes))
         return densities.probabilities(self._query, j)
 
+    def summary(self, quantiles: ArrayLike = (0.05, 0.5, 0.95)) -> Any:
+        """Return a labelled frame with a row for each of its rows, as `to_frame` would write it.
+
+        A number or a date, "price" say, has the columns "price_mean", "price_std", "price_q0.05"
+        and so on. A category "sky" has its likeliest label in "sky", and each label's probability
+        in "sky_p_grey" and so on.
+        """
+        levels = arguments.levels(quantiles).ravel()
+        outputs = self._query.model.outputs
+        table = tables.Summary(outputs, self._library)
+        numbers = [i for i in range(len(self._columns)) if i not in self._kinds.categories]
+        if numbers:
+            own = self.marginal([self.output_names[i] for i in numbers])
+            found = np.stack([own.mean(), own.std(), *own.quantile(levels)])
+        for i, (j, name) in enumerate(zip(self._columns, self.output_names, strict=True)):
+            if i in numbers:
+                table.add_number(j, name, levels, found[..., numbers.index(i)])
+            else:
+                table.add_category(j, name, self.probabilities(name))
+        return writing.frame_of(table.columns, self._index)
+
     def to_frame(self, y: ArrayLike) -> Any:
         """Return a result (..., D), such as samples, as the rows of a frame.
 
         It has the labels and dtypes of y in `fit`, where they can hold the values. It is of the
-        same library if that was pandas, Polars or PyArrow, and else of pandas. One answer for
-        each row gets the index that X had in pandas.
+        same library if that was pandas, Polars or PyArrow, else of X's, and else of pandas. One
+        answer for each row gets the index that X had in pandas.
         """
         values = np.asarray(y, np.float64)
         d = len(self._columns)
@@ -290,7 +310,11 @@ class Posterior:
         codes = self._kinds.to_codes(values.reshape(-1, d))
         index = self._index if len(codes) == len(self) else None
         outputs = self._query.model.outputs
-        return writing.to_frame(outputs, self._columns, self.output_names, codes, index)
+        parts = {
+            name: writing.series_of(outputs, j, self._library, name, own)
+            for j, name, own in zip(self._columns, self.output_names, codes.T, strict=True)
+        }
+        return writing.frame_of(parts, index)
 
     def credible_level(self, y: Any, *, conformal: bool = False) -> Floats:
         """Return the mass that is denser than y, (n,): 0 at the mode, near 1 for an outlier.
@@ -440,6 +464,11 @@ class Posterior:
         return self._query.given_mask[self._columns]
 
     @property
+    def _library(self) -> str:
+        """The name of the library in which its frames are written."""
+        return writing.library_for(self._query.model.outputs, self._query.library)
+
+    @property
     def _named(self) -> bool:
         """Whether the outputs' names are the user's own."""
         return self._query.model.outputs.names is not None
@@ -509,8 +538,9 @@ class Posterior:
         partial = labels is not None and needed <= {*labels} < {*self.output_names}
         return self._read(y, "y", optional=partial)
 
-    def _read_rows(self, y: Any) -> Array:
-        """Return exact values for each row, (n, D)."""
+    def _read_rows(self, y: Any, several: bool = False) -> Array:
+        """Return exact values for each row, (n, D). A lone row may have `several`."""
         values, ranges = self._read(y, "y")
         arguments.refuse_ranges(ranges)
-        return arguments.by_row(values, len(self), "y")
+        count = len(values) if several and len(self) == 1 and values.ndim == 2 else len(self)
+        return arguments.by_row(values, count, "y")

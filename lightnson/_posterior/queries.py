@@ -109,6 +109,7 @@ class Query:
     points: PointSet
     verbose: bool | None
     ranges: Array | None = None  # (2, D, n) in which outputs are known to lie, or NaN
+    library: str = ""  # of the frame that the rows came as
 
     @classmethod
     def of(

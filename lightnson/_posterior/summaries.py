@@ -176,3 +176,19 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
         least=points_for_tail(smallest_tail),
         ordered=True,
     )
+
+
+def cumulative(query: Query, columns: Sequence[int], y: Array) -> Array:
+    """Return each output's probability of being at most y (n, M, columns)."""
+
+    def share_below(rows: Array, cloud: Cloud) -> Array:
+        limits = np.asarray(y[rows][..., None], like=cloud.values)
+        shares = np.empty(limits.shape[:-1], np.float64, like=limits)
+        for m in range(y.shape[1]):
+            shares[:, m] = cloud.average(cloud.values <= limits[:, m])
+        return shares
+
+    def of_marginal(marginal: exact.Marginal, rows: Array, i: int) -> Array:
+        return marginal.cdf(y[rows, :, i])
+
+    return summarise(query, np.empty(y.shape), columns, of_marginal, share_below)

@@ -41,6 +41,7 @@ _FORMS = (
     r"{YEAR}(?P<month>\d\d)(?P<day>\d\d)(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?",
 )
 _PATTERNS = [form.format_map(_PARTS) for form in _FORMS]  # `re` compiles them on first use
+_YEAR = re.compile(r"(19|20)\d\d")  # alone it is a number, and among dates it is its first day
 
 # What is plainly a date, although its order, century, language or zone would be a guess.
 _LOOSE_NAME = (
@@ -148,7 +149,7 @@ def parse_column(values: Array, label: str) -> tuple[Array, bool]:
     times = []
     for value in index:
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        time = parse(text)
+        time = parse(f"{text}-01" if _YEAR.fullmatch(text) else text)
         if time is None and value is not None:
             raise ValueError(
                 f"{label} holds dates, but {value!r} is not one in a form that is read, such as "

@@ -120,8 +120,9 @@ def read_series(series: Any, label: str) -> Column:
     if dtype.is_nested():
         raise ValueError(f"{label} holds several values in each row; give each its own column")
     categorical = dtype in (nw.Categorical, nw.Enum)
-    # NumPy has no such integers, and Arrow fills a dictionary's gaps on the way there.
-    by_cell = categorical or dtype in (nw.Int128, nw.UInt128)
+    # NumPy has no such integers, Arrow fills a dictionary's gaps on the way there, and pandas
+    # cannot convert all of Arrow's text.
+    by_cell = categorical or dtype in (nw.Int128, nw.UInt128, nw.String, nw.Unknown)
     if not by_cell:
         values = series.to_numpy()
         # Integers with gaps arrive as floats.
@@ -130,10 +131,13 @@ def read_series(series: Any, label: str) -> Column:
     zoned = column.zoned or getattr(dtype, "time_zone", None) is not None
     in_pandas = row_index(series) is not None
     name = str(series.to_native().dtype) if in_pandas else type(dtype).__name__
+    if column.timed and name in ("Duration", "object"):
+        name = f"timedelta64[{getattr(dtype, 'time_unit', 'us')}]"
     # The other categorical dtypes list their levels as they happened to come.
-    has_levels = name in ("category", "Enum")
-    ordered = has_levels and nw.is_ordered_categorical(series)
-    levels = series.cat.get_categories().to_list() if has_levels else []
+    levels = dtype.categories if name == "Enum" else []
+    if name == "category":
+        levels = series.cat.get_categories().to_list()
+    ordered = name in ("category", "Enum") and nw.is_ordered_categorical(series)
     dates = column.dtype.dates and _date_type(series, column.dtype.dates, name)
     described = Dtype(name, column.dtype.boolean, tuple(levels), ordered, dates)
     return column._replace(categorical=categorical, zoned=zoned, dtype=described)
@@ -163,3 +167,17 @@ def new_frame(columns: Mapping[str, Any], like: Any, index: Any, categorical: Se
     if index is None:
         return frame
     return frame.set_axis(index) if columns else frame.reindex(index)
+
+
+def converted(data: Any, names: Sequence[str], library: Any) -> Any:
+    """Return a frame of Narwhals, a dict of columns or an array as a frame of pandas or Polars."""
+    import narwhals.stable.v2 as nw
+
+    if isinstance(data, np.ndarray):
+        columns = [column.tolist() if column.dtype.kind == "O" else column for column in data.T]
+        data = dict(zip(names, columns, strict=True))
+    if not is_frame(data):
+        return nw.from_dict(data, backend=library).to_native()
+    if not all(isinstance(label, str) for label in data.columns):  # pandas has numbered them
+        data = data.rename({label: name for label, name in zip(data.columns, names, strict=False)})
+    return data.to_pandas() if library == "pandas" else data.to_polars()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightnson._base.checks import warn
+from lightnson._base.checks import Label, warn
 from lightnson.backends.arrays import Array
 
 from . import categories, dates, text
@@ -177,6 +177,13 @@ class Inputs:
             for j, values in enumerate(table.columns)
         ]
         return cls(columns, table.names, grid, list(drifts))
+
+    @property
+    def kinds(self) -> dict[Label, str]:
+        """Each column's kind, as `input_kinds_` has it."""
+        drifting = {j for drift in self.drifts for j in drift.inputs}
+        kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(self.columns)]
+        return dict(zip(self.names or range(len(kinds)), kinds, strict=True))
 
     def with_spans(self, x: Array, weights: Array) -> "Inputs":
         """Return the inputs with the ranges of these compact rows. A date's phases have none."""

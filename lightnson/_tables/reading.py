@@ -287,7 +287,7 @@ def mean_one(weights: Array) -> Array:
     return weights / weights[weights > 0].mean()
 
 
-def warn_of_order(argument: str, values: Any, x: Any, y: Any) -> None:
+def warn_of_order(argument: str, values: Any, x_index: Any, y_index: Any) -> None:
     """Warn if the weights or the groups have the rows' index in another order."""
-    name, rows = ("y", y) if row_index(x) is None else ("X", x)
-    warn_of_other_order(argument, row_index(values), name, row_index(rows))
+    name, index = ("y", y_index) if x_index is None else ("X", x_index)
+    warn_of_other_order(argument, row_index(values), name, index)

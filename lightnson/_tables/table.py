@@ -64,7 +64,8 @@ def float_epsilon(values: Array) -> "np.floating":
     return np.finfo(np.float32 if single else np.float64).eps
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
+    """Return whether a cell is a gap, in any library's spelling."""
     if isinstance(value, str):
         return not value.strip()
     if value is None or value is np.ma.masked or type(value).__name__ in ("NAType", "NaTType"):
@@ -98,7 +99,7 @@ def _numbers(items: list[Any]) -> Array:
 
 
 def _from_objects(cells: list[Any], label: str) -> Column:
-    items = [None if _is_missing(cell) else cell for cell in cells]
+    items = [None if is_missing(cell) else cell for cell in cells]
     items = [getattr(item, "start_time", item) for item in items]  # of a pandas Period
     kinds = {type(item) for item in items} - {type(None)}
 
@@ -250,13 +251,17 @@ class Table:
             raise ValueError(f"{self.argument} has the unknown columns {listed(unknown)}")
         if absent and not optional:
             raise ValueError(f"{self.argument} lacks the columns {listed(absent)}")
-        columns = [found[name] if name in found else np.full(self.n_rows, np.nan) for name in names]
-        new_place = {name: j for j, name in enumerate(names)}
-        places = {j: new_place[name] for j, name in enumerate(self.names) if name in new_place}
+        places = {name: j for j, name in enumerate(found | dict.fromkeys(absent))}
+        columns = [*self.columns, *(np.full(self.n_rows, np.nan) for _ in absent)]
+        return replace(self, columns=columns, names=[*places]).pick([places[n] for n in names])
+
+    def pick(self, columns: Sequence[int]) -> "Table":
+        """Return the columns in these places."""
+        places = {j: i for i, j in enumerate(columns)}
         return replace(
             self,
-            columns=columns,
-            names=list(names),
+            columns=[self.columns[j] for j in columns],
+            names=self.names and [self.names[j] for j in columns],
             categorical=frozenset(places[j] for j in self.categorical if j in places),
             zoned=frozenset(places[j] for j in self.zoned if j in places),
             timed=frozenset(places[j] for j in self.timed if j in places),

@@ -10,7 +10,7 @@ from scipy import stats
 
 import lightnson as ln
 from lightnson._estimators.training import rows as rows_module
-from lightnson._estimators.training.examples import read_training
+from lightnson._estimators.training.examples import read_examples, weighted
 from lightnson._estimators.training.preparing import prepare
 from lightnson._estimators.training.split import split_rows
 
@@ -35,7 +35,8 @@ def eager(**settings):
 
 
 def rows_of(x, y, weights=None, groups=None):
-    return prepare(read_training(x, y, weights, None, groups), ln.NSON().get_params(), "float64")
+    examples = weighted(read_examples(x, y), weights, None, groups)
+    return prepare(examples, ln.NSON().get_params(), "float64")
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,10 @@ def test_a_released_pickle_gives_its_answers(path):
         found = pickles.answers(path.stem, copy)
         assert found.keys() == expected.keys()
         for question, answer in expected.items():
-            if isinstance(answer, str):
+            if isinstance(copy, ln.Posterior) and question == "repr":  # whose wording is free
+                names = ", ".join(map(repr, copy.output_names))
+                assert answer == f"<Posterior of {len(copy)} rows over {names}>"
+            elif isinstance(answer, str):
                 assert found[question] == answer
             else:
                 np.testing.assert_allclose(found[question], answer, rtol=1e-4, atol=1e-4)

@@ -56,6 +56,13 @@ def test_forms_with_one_meaning_are_read(form, unit):
     assert_read_as(written(form), TIMES.dt.to_period(unit).dt.start_time)
 
 
+def test_years_among_quarters_are_read_as_their_first_days():
+    quarters = TIMES.dt.to_period("Q")
+    texts = [str(quarter).removesuffix("Q1") for quarter in quarters]
+    assert {len(text) for text in texts} == {4, 6}
+    assert_read_as(texts, quarters.dt.start_time)
+
+
 @pytest.mark.parametrize(
     ("form", "zone"),
     [

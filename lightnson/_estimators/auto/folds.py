@@ -145,6 +145,7 @@ def fit_ensemble(
         seen=[remembered(prints, jobs[i].runs) for i in kept],
         guard=guard,
         n_observed=rows.n_observed.tolist(),
+        n_rows=rows.n_rows,
     )
     if automatic and jobs[0].validation and "kernel" not in settings.fixed:
         model = judging.with_heavy_tails(model)

@@ -177,6 +177,7 @@ def continue_ensemble(
         guard=guard,
         stand_ins=None if guard else model.stand_ins,
         n_observed=np.maximum(rows.n_observed, model.n_observed or 0).tolist(),
+        n_rows=rows.n_rows,
     )
     if too_few or not settings.transform:
         return continued

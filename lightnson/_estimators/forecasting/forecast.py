@@ -78,7 +78,7 @@ class Forecast(Posterior):
         parts[series.time] = times[which]
         names = ["mean", *(f"q{level:g}" for level in levels)]
         for name, values in zip(names, [self.mean(), *self.quantile(levels)], strict=True):
-            parts[name] = nw.from_numpy(values.reshape(-1, 1), [name], backend=library)[name]
+            parts[name] = writing.float_series(library, name, values)
         return nw.from_dict(
             {name: nw.maybe_reset_index(s) for name, s in parts.items()}
         ).to_native()

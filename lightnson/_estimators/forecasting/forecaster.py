@@ -24,10 +24,9 @@ from lightnson._tables import frames
 from lightnson._tables.panel import Calendar, Columns, Panel, read_panel
 from lightnson._tables.table import Table
 from lightnson._tables.windows import Lag
-from lightnson.backends import get_backend, threads
+from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout
-from lightnson.backends.protocol import Backend
 
 from .choosing import choose_framing, find_origins
 from .forecast import Forecast
@@ -200,8 +199,14 @@ class Forecaster(Saved):
         query = self._query(self._fit(before, fitted.columns), panel, origins[scored], None, 0)
         return scores.evaluate(query, y[scored], level)
 
-    def _backend(self) -> Backend:
-        return get_backend(self.backend, self._n_threads())
+    def _described(self) -> list[str]:
+        model, framing, columns, _ = self._model
+        kind = output_for(framing.values, framing.usual_spread).shown_kind
+        season = f"a season of {self.season_} steps" if self.season_ else "no season"
+        return [
+            f"Fitted on {model.n_rows:,} windows of {columns.targets[0]!r} ({kind}).",
+            f"It finds {season}, and reads {self.history_} steps (to overrule, set history=).",
+        ]
 
     def _fit(self, panel: Panel, columns: Columns) -> _Fitted:
         horizon = checks.integer("horizon", self.horizon, 1)

@@ -35,6 +35,20 @@ class Examples(NamedTuple):
     weights: Array
     groups: Array | None = None  # a code for each row
 
+    @classmethod
+    def of(cls, x: Table | None, y: Table) -> "Examples":
+        """Check that the tables fit together, and give their rows equal weights."""
+        if x is not None and x.n_rows != y.n_rows:
+            raise ValueError(f"X has {x.n_rows} rows, but y has {y.n_rows}")
+        if not y.n_rows:
+            raise ValueError("X and y have no rows")
+        if not (y if x is None else x).columns:
+            raise ValueError(
+                f"X has 0 feature(s) (shape=({y.n_rows}, 0)) while a minimum of 1 is required. "
+                "Pass X=None to fit a density with no inputs"
+            )
+        return cls(x or read_inputs(None, y.n_rows), y, np.broadcast_to(1.0, y.n_rows))
+
     def usable(self, rows: Array | slice) -> Array:
         """Return which of these rows have a weight and at least one output."""
         return (self.weights[rows] > 0) & ~np.isnan(self.y.numbers(rows)).all(axis=1)
@@ -65,20 +79,14 @@ def read_examples(
 ) -> Examples:
     """Read and check X and y. Given names, only those columns of frames are read."""
     if y is None:
-        raise ValueError("NSON requires y to be passed, but the target y is None")
-    outputs = read_outputs(y, "y", y_names)
-    inputs = read_inputs(x, outputs.n_rows, x_names)
-    if inputs.n_rows != outputs.n_rows:
-        raise ValueError(f"X has {inputs.n_rows} rows, but y has {outputs.n_rows}")
-    if not outputs.n_rows:
-        raise ValueError("X and y have no rows")
-    if x is not None and not inputs.columns:
         raise ValueError(
-            f"X has 0 feature(s) (shape=({inputs.n_rows}, 0)) while a minimum of 1 is required. "
-            "Pass X=None to fit a density with no inputs"
+            "fit requires y to be passed, but the target y is None. To learn the distribution of "
+            "a whole table with no inputs, use NSON().fit(None, table)"
         )
-    warn_of_other_order("y", outputs.index, "X", inputs.index)
-    return Examples(inputs, outputs, np.broadcast_to(1.0, outputs.n_rows))
+    outputs = read_outputs(y, "y", y_names)
+    examples = Examples.of(None if x is None else read_inputs(x, 0, x_names), outputs)
+    warn_of_other_order("y", outputs.index, "X", examples.x.index)
+    return examples
 
 
 def _warn_of_weights(weights: Array, counted: bool) -> None:
@@ -120,12 +128,11 @@ def _repeated(examples: Examples, counts: Array) -> Examples:
     return Examples(x.take(rows), y.take(rows), weights[rows] / repeats[rows], groups)
 
 
-def read_training(x: Any, y: Any, sample_weight: Any, counts: Any, groups: Any) -> Examples:
-    """Read and check the arguments of `fit`."""
-    examples = read_examples(x, y)
+def weighted(examples: Examples, sample_weight: Any, counts: Any, groups: Any) -> Examples:
+    """Read and check the arguments of `fit` that give a value for each row."""
     n_rows = examples.y.n_rows
     for name, values in ("sample_weight", sample_weight), ("counts", counts), ("groups", groups):
-        warn_of_order(name, values, x, y)
+        warn_of_order(name, values, examples.x.index, examples.y.index)
     codes = None if groups is None else read_groups(groups, n_rows)
     examples = examples._replace(weights=read_weights(sample_weight, n_rows), groups=codes)
     if counts is not None:
