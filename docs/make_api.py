@@ -11,8 +11,8 @@ import lightnson as ln
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "Tables of outputs": "NSON NSONClassifier NSONImputer Posterior Between Graph learn_graph Grid windows "
-    "KernelMixture MixtureGradient load",
+    "Tables of outputs": "NSON NSONClassifier NSONImputer Posterior Between Graph learn_graph "
+    "Grid windows KernelMixture MixtureGradient load",
     "The head, and a network": "Head nn.MLP nn.AdamW",
     "Discrete outputs": "FactorGraph Marginals Labeling Potts TruncatedLinear TruncatedQuadratic "
     "Spring read_bif read_uai read_uai_evidence write_uai CRF FeatureGraph LogLinear",

@@ -1,11 +1,14 @@
-"""Print the versions in use, and the backends that work here."""
+"""Print the versions in use and the backends that work here, or compile ahead of time."""
 
 import argparse
 import platform
 import sys
+import time
 from importlib.metadata import version
 
 from . import _selfcheck
+from ._compiling import compile_for
+from ._loading import load
 from ._version import __version__
 from .backends import NAMES, get_backend
 from .backends.protocol import Backend
@@ -25,11 +28,36 @@ def _check(backend: Backend) -> bool:
     return all(passed) and abs(scores[0] - scores[-1]) <= _selfcheck.SCORE_TOLERANCE
 
 
+def _compile(paths: list[str]) -> None:
+    """Compile for some model files, or for none. It is an error if nothing can be kept."""
+    from .backends.cpu.jit import cache_folder
+
+    start = time.perf_counter()
+    try:
+        folder = cache_folder()
+        estimators = [load(path) for path in paths]
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    for estimator in estimators or [None]:
+        compile_for(estimator)
+    print(f"compiled in {time.perf_counter() - start:.0f} s; the cache is at {folder}")
+
+
 def main() -> None:
     """Print the report. The exit status is 1 if the backend that was asked for fails."""
     parser = argparse.ArgumentParser(prog="python -m lightnson", description=__doc__)
     parser.add_argument("--backend", choices=NAMES, help="check this backend, and time it")
-    chosen = parser.parse_args().backend
+    parser.add_argument(
+        "--compile",
+        nargs="*",
+        metavar="MODEL",
+        help="fill the cache of kernels: for these model files, or else for the usual work",
+    )
+    arguments = parser.parse_args()
+    if arguments.compile is not None:
+        _compile(arguments.compile)
+        return
+    chosen = arguments.backend
     print(f"lightnson {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{name} {version(name)}" for name in ("numpy", "scipy", "numba")))
     usable = {}

@@ -92,7 +92,12 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
     points = _in_domains(np.stack([y, y + 0.5, y - 1], axis=-1), layout.domains)
     drawn = np.where(rng.random(points.shape) < 0.5, np.nan, points)
     terms = np.zeros_like(points)
-    backend.sample(layout, theta, drawn, random_noise(layout, points.shape, rng), range(3), terms)
+    noise = random_noise(layout, points.shape, rng)
+    backend.sample(layout, theta, drawn, noise, range(3), terms)
+    fresh, innovations = np.full((2, *points.shape), np.nan, dtype)
+    backend.sample(layout, theta, fresh, noise, range(3), innovations=innovations)
+    lines = [j for j, domain in enumerate(layout.domains) if domain.ordered]
+    rows, landmarks = rng.normal(size=(2, 5, 3)), rng.normal(size=(2, 3, 40))
     value, gradient = backend.log_prob_grad(layout, theta, y, weights)
 
     optimizer = FlatAdamW(
@@ -112,7 +117,9 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
         "density": [backend.log_prob(layout, theta, points)],
         "density with gradient": [value, *gradient],
         "conditioning": list(backend.condition(layout, theta, points, 3)),
-        "sampling": [drawn, terms],
+        "CDFs": [backend.cdf(layout, theta, points, points[..., :2] + 0.1)[lines]],
+        "sampling": [drawn, terms, innovations[lines]],
+        "similarity": [backend.similarity(rows, landmarks, np.array([0.5, 2.0]))],
         "maps back": backend.to_host(
             [backend.unmap(_CURVES, backend.to_device(y[:, None].copy()))]
         ),

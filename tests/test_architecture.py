@@ -21,7 +21,7 @@ LAYERS = [
     ["_posterior"],
     ["_head"],
     ["_estimators", "_crf"],
-    ["_selfcheck", "_loading", "plot"],
+    ["_selfcheck", "_compiling", "_loading", "plot"],
     ["__init__", "__main__"],
 ]
 SOURCES = sorted(ROOT.glob("lightnson/**/*.py"))

@@ -27,7 +27,8 @@ class DiscreteEstimator(Saved):
     @contextmanager
     def _training(self) -> Iterator[Callable[[float], object]]:
         """Show progress, and yield the function that is told of each further share of the work."""
-        with threads.serial_blas(), progress(self.verbose, 100, "fit") as advance:
+        limit = threads.within(self._backend().n_threads)
+        with threads.serial_blas(), limit, progress(self.verbose, 100, "fit") as advance:
             yield lambda share: advance(100 * share)
             advance(100)
 

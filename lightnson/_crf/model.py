@@ -120,7 +120,7 @@ class FittedModel(Generic[B]):
                 answers[i] = answer
 
         batches = self._wide_ones_alone(asked.examples, 1 if alone else self._BATCH)
-        with threads.serial_blas():
+        with threads.serial_blas(), threads.within(asked.backend.n_threads):
             asked.backend.map(run, batches)
         if inexact:
             checks.warn(f"{len(inexact)} of {len(answers)} answers are approximate: {why}")

@@ -32,7 +32,14 @@ def _as_classes(y: Table) -> Table:
         raise ValueError("y has ranges, but a classifier takes one label in each cell")
     for j, values in enumerate(y.columns):
         fractional = values.dtype.kind == "f" and not are_whole(values)
-        if values.dtype.kind == "M" or (fractional and j not in y.categorical):
+        kinds = {*map(type, values)} - {type(None)} if values.dtype.kind == "O" else set()
+        is_plain = all(issubclass(kind, str) for kind in kinds) or kinds == {int}
+        if values.dtype.kind == "M" or not is_plain:  # they would come back as text
+            raise ValueError(
+                f"Unknown label type: the labels in {y.column_label(j)} must be all text, all "
+                "numbers or all booleans. Convert them, as with astype(str)"
+            )
+        if fractional and j not in y.categorical:
             raise ValueError(
                 f"Unknown label type: {y.column_label(j)} is continuous. Use NSON for a quantity, "
                 "or give these labels a categorical dtype"
@@ -125,7 +132,7 @@ class NSONClassifier(Shell):
         examples = weighted(read_examples(X, y), sample_weight, counts, groups)
         labels = _as_classes(examples.y)
         kinds = dict.fromkeys(labels.names_or("y"), "category")
-        model = NSON(**self.get_params(), output_kinds=kinds)
+        model = NSON(**self._passed_on(), output_kinds=kinds)
         self._adopt(model._fit(examples._replace(y=labels), validation_data, executor))
         return self
 

@@ -1,6 +1,5 @@
 """A fitted model: column maps and weighted members, which turn inputs into components."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -16,7 +15,7 @@ from lightnson._tables.drifts import output_shifts
 from lightnson._tables.inputs import Inputs
 from lightnson._tables.table import Table
 from lightnson.backends.arrays import Array
-from lightnson.backends.layout import Layout
+from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend
 
 from .guard import (
@@ -30,6 +29,7 @@ from .guard import (
     warn_of_unfamiliar,
     widened,
 )
+from .lone_row import LoneRow
 from .member import Member
 from .stand_ins import StandIns, Trend, Trends, beyond_edges
 
@@ -70,13 +70,13 @@ class Ensemble(Provider):
         """Their graphs."""
         return [member.layout for member in self.every_member]
 
-    def read(self, table: Table, n_threads: int) -> Array:
+    def read(self, table: Table, backend: Backend) -> Array:
         """Return the rows of a query: compact inputs, and what the guard adds to them."""
         x = self.inputs.encode(table, self.dtype)
         if not self.guard:
             return x
         changed = sum(self.inputs.changed(table).values(), np.zeros(len(x)))
-        return self.guard.read(x, changed, n_threads)
+        return self.guard.read(backend, x, changed)
 
     def predictor(self, backend: Backend, x: Array) -> Predict:
         """Return the networks on a device, for these rows of a query or any of them."""
@@ -122,7 +122,9 @@ class _Predictor:
         self._backend = backend
         self._model = model
         inputs = model.inputs
-        members = model.every_member if model.cases(x).any() else model.members
+        members = model.every_member
+        if backend.xp is not np and not model.cases(x).any():  # which spares their transfer
+            members = model.members
         self._trends: list[Trend] = []
         if model.stand_ins and (beyond := (np.abs(x - inputs.clip(x)) > 0).any(axis=0)).any():
             if "trends" not in model.cache:
@@ -150,23 +152,48 @@ class _Predictor:
         shares = [(owner, weight * (1 - plain)) for owner, weight in usual]
         return [share for share in [*shares, (len(weights), plain)] if share[1]]
 
+    def _parameters(self, owners: tuple[int, ...], versions: Array) -> list[Theta]:
+        """Run some members' networks, each on the next version of the rows."""
+        backend, cache = self._backend, self._model.cache
+        members = [self._members[owner] for owner in owners]
+        if len(versions) > 1:
+            return [
+                m.parameters(backend, versions[i % len(versions)]) for i, m in enumerate(members)
+            ]
+        x = versions[0].astype(self._model.dtype, copy=False)
+        distinct = {member.expansion_key: member for member in members}
+        features = {key: member.expand(x) for key, member in distinct.items()}
+        inputs = [(features[member.expansion_key], member.anchors_in(x)) for member in members]
+        if len(x) == 1 and backend.name == "cpu" and not self._trends:
+            key = f"lone row of {owners}"
+            if key in cache:  # recording pays only if it is asked again
+                cache[key] = cache[key] or LoneRow(backend, members, inputs)
+                return cache[key](inputs)
+            cache[key] = None
+        return [m.forward(backend, *own) for m, own in zip(members, inputs, strict=True)]
+
     def components(self, x: Array, batch: int, case: int) -> list[Component]:
         """Return these rows' components, on the device. The networks see a multiple of `batch`."""
         backend, model = self._backend, self._model
         inputs = model.inputs
         n = len(x)
-        x = np.concatenate([x, np.ones((-n % batch, x.shape[1]), x.dtype)])
+        if n % batch:
+            x = np.concatenate([x, np.ones((-n % batch, x.shape[1]), x.dtype)])
         n_columns = len(inputs.n_levels)
         versions = x[None].copy()
         if model.stand_ins and case:
             versions = model.stand_ins.versions(inputs, x)
         versions[..., :n_columns] = inputs.clip(versions[..., :n_columns])
-        placed, beyond = backend.upload([versions, beyond_edges(inputs, x) if self._trends else ()])
+        (placed,), beyond = backend.upload(
+            [[versions], beyond_edges(inputs, x) if self._trends else ()]
+        )
 
+        owners, weights = zip(*self._shares(case), strict=True)
+        thetas = self._parameters(owners, placed)
+        rows = placed[0]  # what is read of them below is the same in all versions
         components = []
-        for (owner, weight), rows in zip(self._shares(case), itertools.cycle(placed)):
+        for owner, weight, theta in zip(owners, weights, thetas, strict=True):
             member = self._members[owner]
-            theta = member.parameters(backend, rows)
             if beyond:
                 theta = self._trends[owner].apply(backend, theta, *beyond)
             if owner == len(model.weights):

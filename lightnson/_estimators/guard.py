@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lightnson._base.checks import listed, warn
-from lightnson._inference.components import BATCH
 from lightnson._tables.categories import NEW, RARE, distinct_keys
 from lightnson._tables.inputs import Inputs
 from lightnson._tables.numbers import decompress
@@ -19,6 +18,7 @@ from lightnson._tables.table import Table
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Theta
+from lightnson.backends.protocol import Backend
 
 from .member import Member
 from .process.process import Process, gaps_in
@@ -78,36 +78,49 @@ class Guard:
     def _unlearned_gaps(self, x: Array) -> Array:
         return gaps_in(x, self.inputs.n_levels) & (self.gap_states == UNLEARNED)
 
+    @cached_property
+    def _levels(self) -> dict[int, dict[int, Array]]:
+        """The codes of the levels, by their state and their compact column."""
+        views = self.process.views
+        found: dict[int, dict[int, Array]] = {UNLEARNED: {}, THIN: {}}
+        for state, by_place in found.items():
+            own = self.level_states == state
+            for place in np.unique(views.matched[own]).tolist():
+                by_place[place] = views.codes[own & (views.matched == place)]
+        return found
+
     def _has_level(self, x: Array, state: int) -> Array:
         """Return which cells of compact inputs hold a level in this state."""
-        views = self.process.views
         found = np.zeros(x.shape, bool)
-        for place in np.unique(views.matched[self.level_states == state]):
-            codes = views.codes[(views.matched == place) & (self.level_states == state)]
+        for place, codes in self._levels[state].items():
             found[:, place] = np.isin(x[:, place], codes)
         return found
 
-    def _read(self, x: Array, changed: Array) -> Array:
+    def _read(self, backend: Backend, x: Array, changed: Array) -> Array:
         inputs, process = self.inputs, self.process
         no_history = np.isnan(x[:, len(inputs.owners) :]) @ (1 + self.level_variances)
         x[:, len(inputs.owners) :] = 0  # as in training, a series' level is no input
         near, far = inputs.clip(x), inputs.clip(x, far=True)
-        unlearned = self._unlearned_gaps(x)
+        gaps = gaps_in(x, inputs.n_levels)
+        unlearned = gaps & (self.gap_states == UNLEARNED)
         views = process.views.apply(far)
-        # An unknown cell must not make a new combination.
-        filled = process.with_nearest_views(views.copy(), unlearned[:, process.views.columns])
+        filled = scaled = process.covariance.scaled(views)
+        if unlearned.any():  # an unknown cell must not make a new combination
+            views = process.with_nearest_views(views, unlearned[:, process.views.columns])
+            filled = process.covariance.scaled(views)
         (usual,) = process.usual
 
-        beyond = np.nan_to_num(decompress(x) - decompress(near))
-        within = process.variance(filled) / usual
+        is_known = x == x
+        beyond = np.where(is_known, decompress(x) - decompress(near), 0)
+        within = process.variance(filled, backend.similarity) / usual
         trends = beyond**2 @ self._trend_variances / usual
         # Whatever an input has done so far, a row at the far end of its span is unfamiliar.
         reach = np.where(x < near, *inputs.margins)
-        outside = changed + np.nan_to_num(np.abs(x - near) / reach).max(axis=1, initial=0)
+        outside = changed + (np.abs(x - near) / reach).max(axis=1, initial=0, where=is_known)
         added = UNFAMILIAR**2 * (np.minimum(outside, 1) ** 4 + no_history)
         distance = np.maximum(within + trends, 1) + added
 
-        gaps = gaps_in(x, inputs.n_levels) & ~unlearned
+        gaps &= ~unlearned
         gap_noise = process.covariance.gap_noise / usual
         with_gaps = distance + gaps @ (gap_noise * (self.gap_states == THIN))
         is_thin = self._has_level(x, THIN).any(axis=1)
@@ -117,19 +130,22 @@ class Guard:
         # The covariance was learned near the data, and may promise too much far from it.
         untested = within * (np.clip(np.sqrt(within), 1, _MOST_UNTESTED) - 1)
         widths = np.minimum(np.sqrt([distance, width, width + hidden + untested]), _MOST_WIDTH)
-        return np.hstack([widths.T, process.anchors(views)])
+        return np.hstack([widths.T, process.anchors(scaled, backend.similarity)])
 
-    def read(self, x: Array, changed: Array, n_threads: int) -> Array:
+    def read(self, backend: Backend, x: Array, changed: Array) -> Array:
         """Return the rows of a `Reading`. `changed` marks those in which a constant has."""
-        x = np.where(self._has_level(x, UNLEARNED), RARE, x)
-        # Whole batches, so that the BLAS rounds a row alike whatever it is asked with.
-        rows = list(np.resize(np.arange(len(x)), (-(-len(x) // BATCH), BATCH)))
+        n_columns = x.shape[1]
+        rows = np.empty((len(x), n_columns + 3 + len(self.process.centres)), x.dtype)
+
+        def read_from(start: int) -> None:
+            part = slice(start, start + backend.summary_rows)
+            own = np.where(self._has_level(x[part], UNLEARNED), RARE, x[part])
+            rows[part, :n_columns] = own
+            rows[part, n_columns:] = self._read(backend, own.astype(float), changed[part])
+
         with threads.serial_blas():
-            parts = threads.run(
-                lambda i: self._read(x[i].astype(float), changed[i]), rows, n_threads
-            )
-        found = np.vstack([*parts, np.empty((0, 3 + len(self.process.centres)))])
-        return np.hstack([x, found[: len(x)]], dtype=x.dtype)
+            backend.map(read_from, range(0, len(x), backend.summary_rows))
+        return rows
 
     def cases(self, rows: Array) -> Array:
         """Return twice the plain member's number of shares, and 1 more for an unlearned gap."""
@@ -167,7 +183,10 @@ def warn_of_unfamiliar(
     is_far = inputs.are_far(x)
     missing = []
     outside = [table.labels[j] for j, rows in inputs.changed(table).items() if rows.any()]
+    is_notable = (is_new | is_far | np.isnan(x)).any(axis=0).tolist()
     for j, place in inputs.first_places.items():
+        if not is_notable[place]:
+            continue
         if place in unusual and is_new[:, place].any():
             names = distinct_keys(table.columns[j][is_new[:, place]])[0]
             warn(

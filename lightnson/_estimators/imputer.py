@@ -23,7 +23,6 @@ from .shell import Shell
 from .training.examples import Examples, weighted
 
 _CONTAINERS = "default", "pandas", "polars"
-_TOL = 0.05  # deviations; an error of this size adds a thousandth to the error of a filled cell
 
 
 class Modelled(NamedTuple):
@@ -60,6 +59,10 @@ def _can_model(table: Table, j: int) -> bool:
     return True
 
 
+def _is_constant(values: Array) -> bool:
+    return values.dtype.kind == "f" and len(np.unique(values[values == values])) == 1
+
+
 def _plain(table: Any) -> Any:
     """Return an array in place of a list of rows, or of another thing that NumPy can read."""
     is_labelled = column_labels(by_name(table, "X")) is not None or frames.is_tabular(table)
@@ -71,7 +74,8 @@ class NSONImputer(Shell):
 
     A gap gets its median or its likeliest label, so it is a value that the column can take.
     Identifiers, free text and empty columns pass through, with a warning in `fit`. The arguments
-    are `NSON`'s, with the table's columns as the outputs.
+    are `NSON`'s, with the table's columns as the outputs. `tol` is that of its `posterior`: the
+    default adds under a hundredth to a filled cell's error, and it needs no refit.
 
     Attributes:
         n_features_in_: The number of columns.
@@ -96,6 +100,7 @@ class NSONImputer(Shell):
         output_kinds: Mapping[Any, str] | str = "auto",
         bounds: Mapping[Any, tuple[float | None, float | None]] | None = None,
         max_epochs: int | Auto = "auto",
+        tol: float | None = 0.125,
         backend: str | None = None,
         dtype: str = "float32",
         n_threads: int | None = None,
@@ -107,6 +112,7 @@ class NSONImputer(Shell):
         self.output_kinds = output_kinds
         self.bounds = bounds
         self.max_epochs = max_epochs
+        self.tol = tol
         self.backend = backend
         self.dtype = dtype
         self.n_threads = n_threads
@@ -118,7 +124,7 @@ class NSONImputer(Shell):
         table = read_inputs(X, 0)
         examples = weighted(Examples.of(None, table), sample_weight, None, None)
         names = table.names_or("x")
-        params = self.get_params()
+        params = self._passed_on()
         for argument in "output_kinds", "bounds":
             if isinstance(given := params[argument], Mapping):
                 params[argument] = {
@@ -129,20 +135,29 @@ class NSONImputer(Shell):
         if not any(modelled):
             raise ValueError("X has no column that can be filled")
         columns = Modelled(table.names, modelled)
+        if isinstance(declared, Mapping) or checks.is_text(self.output_kinds, "auto"):
+            # A density round a constant would fill its gaps with values that it never has.
+            constants = [names[j] for j in columns.places if _is_constant(table.columns[j])]
+            params["output_kinds"] = dict.fromkeys(constants, "category") | dict(declared)
         examples = examples._replace(y=columns.outputs_in(table))
         self._adopt(NSON(**params)._fit(examples, None, None), columns)
         return self
 
     def transform(self, X: Any) -> Any:
-        """Return a copy of X with its gaps filled. Known cells, dtypes and the index are kept."""
+        """Return a copy of X with its gaps filled. Known cells, dtypes and the index are kept.
+
+        A frame comes back with the columns that `fit` had, in their order.
+        """
         model = self.nson_
         columns: Modelled = self._columns_
         X = _plain(X)
         count = len(columns.modelled)
         table = read_inputs(X, 0, columns.names, count).select(columns.names, count)
-        (cells,) = model._imputed(model._query(np.empty((1, 0)), _TOL), columns.outputs_in(table))
+        query = model._query(np.empty((1, 0)), self.tol)
+        (cells,) = model._imputed(query, columns.outputs_in(table))
         fills = {columns.places[j]: own for j, own in cells.items()}
-        return self._contained(writing.filled(X, table.names, fills, table.n_rows))
+        filled = writing.filled(X, table.names, fills, table.n_rows)
+        return self._contained(frames.with_columns_named(filled, columns.names))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Learn from the table X, and return it filled."""

@@ -157,6 +157,7 @@ class Member:
         self.path_dims = np.flatnonzero(np.logical_or(own, every))
         self._fixed = np.flatnonzero(layout.mask(*recipe.fixed_groups) & ~layout.class_logits)
         self._expansion = features.expansion(layout.dtype)
+        self.expansion_key = tuple(part.tobytes() for part in self._expansion)  # alike if equal
         self._on_device = False
 
     @property
@@ -174,7 +175,9 @@ class Member:
 
     @staticmethod
     def together_on(backend: Backend, members: Sequence["Member"]) -> list["Member"]:
-        """Return copies of some members on a backend's device, after one transfer."""
+        """Return some members on a backend's device, after one transfer."""
+        if backend.xp is np:
+            return list(members)
         groups = [
             [m.path_dims, m._fixed, *m._expansion, *m._tables.values(), *m.weights.values()]
             for m in members
@@ -191,7 +194,7 @@ class Member:
 
     def on(self, backend: Backend, weights: Mapping[str, Array] | None = None) -> "Member":
         """Return the member on a device, with its own weights or with some that are there."""
-        placed = copy.copy(self) if self._on_device else Member.together_on(backend, [self])[0]
+        placed = copy.copy(self if self._on_device else Member.together_on(backend, [self])[0])
         placed.weights = dict(weights or placed.weights)
         return placed
 
@@ -236,7 +239,11 @@ class Member:
     def parameters(self, backend: Backend, x: Array) -> Theta:
         """Return the parameters for compact inputs (n, C)."""
         x = x.astype(self.layout.dtype, copy=False)
-        return self.forward(backend, self._expansion.apply(x, x.dtype), self.anchors_in(x))
+        return self.forward(backend, self.expand(x), self.anchors_in(x))
+
+    def expand(self, x: Array) -> Array:
+        """Return the features (n, F) of compact inputs."""
+        return self._expansion.apply(x, self.layout.dtype)
 
     def forward(self, backend: Backend, features: Array, anchors: Array) -> Theta:
         """Return the parameters for features (n, F) and anchors."""

@@ -266,7 +266,10 @@ class NSON(Saved):
         """
         if checks.choice("return_std", return_std, (False, True)) and quantiles is not None:
             raise ValueError("ask for quantiles or for return_std, but not for both at once")
-        posterior = self.posterior(X)
+        with threads.serial_blas():  # once, where each step would set and restore the limit
+            return self._predicted(self.posterior(X), quantiles, return_std)
+
+    def _predicted(self, posterior: Posterior, quantiles: ArrayLike | None, with_std: bool) -> Any:
         outputs = 0 if self._model.outputs.flat else slice(None)
         if quantiles is not None:
             found = posterior.quantile(quantiles)[..., outputs]
@@ -275,7 +278,7 @@ class NSON(Saved):
         if posterior._kinds.unnumbered == [0] and mean.shape[1] == 1:
             (classes,) = self.output_classes_.values()
             mean = classes[posterior._kinds.to_codes(mean).astype(int)]
-        return (mean[:, outputs], posterior.std()[:, outputs]) if return_std else mean[:, outputs]
+        return (mean[:, outputs], posterior.std()[:, outputs]) if with_std else mean[:, outputs]
 
     def log_prob(self, X: Any, y: Any) -> Floats:
         """Return each row's log density, (n,). NaN entries of y are integrated out."""
@@ -452,7 +455,7 @@ class NSON(Saved):
                 "its outputs, use posterior().condition(known), or impute(None, y)"
             )
         table = table.select(inputs.names, count)
-        return table, self._model.read(table, self._backend().n_threads)
+        return table, self._model.read(table, self._backend())
 
     def _read_outputs(self, X: Any, y: Any, inputs: Table) -> Table:
         outputs = self._model.outputs

@@ -1,5 +1,6 @@
 """The estimator's arguments that concern training, checked before any work."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,11 @@ def _read_fraction(fraction: Any) -> float | None:
 def read_settings(params: Mapping[str, Any], output_names: Sequence[str]) -> Settings:
     """Check the constructor's arguments."""
     fixed = _read_fixed(params)
+    # Each output has a shift and a scale at least. The exact count needs the data to be measured.
+    widths = *fixed.get("hidden", ()), 2 * len(output_names)
+    least = sum(a * b for a, b in itertools.pairwise(widths))
+    what = "or more parameters in one member (fewer hidden units need less)"
+    limits.refuse_count(what, least, limits.PARAMETERS)
     n_members = fixed.pop("n_members", None)
     fraction = _read_fraction(params["validation_fraction"])
     split = checks.choice("validation_split", params["validation_split"], ("random", "last"))

@@ -22,10 +22,14 @@ class Shell(Saved):
         model: NSON = self._fitted()
         return model.set_params(**{name: getattr(self, name) for name in _WITHOUT_REFIT})
 
+    def _passed_on(self) -> dict[str, Any]:
+        """Return those of its arguments that are `NSON`'s."""
+        return {name: v for name, v in self.get_params().items() if name in NSON._defaults()}
+
     def _pack(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return self._model._pack()
 
     def _unpacked(self, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> NSON:
-        model = NSON(**self.get_params())
+        model = NSON(**self._passed_on())
         model._unpack(header, arrays)
         return model

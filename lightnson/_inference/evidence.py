@@ -171,9 +171,8 @@ class Evidence:
             moments.mean[~enough], moments.covariance[~enough] = found
         widths = np.zeros((n, d))
         for j in confined(self.component, hidden):
-            widths[:, j] = np.vecdot(
-                self.component.layout.domains[j].width(first.z[j]), first.weights
-            )
+            cells = self.component.layout.domains[j].width(first.z[j, hidden[j]])
+            widths[hidden[j], j] = np.vecdot(cells, first.weights[hidden[j]])
         return Proposal(moments, hidden.T, widths**2 / 12, first.z)  # as of a point in its cell
 
     def _against_both(self, u: Array, hidden: Array, gaussian: Array) -> tuple[Array, Array]:
@@ -236,14 +235,17 @@ class Evidence:
 
     def infer(self) -> Particles:
         """Return each row's particles from the first method that is good enough, before moves."""
-        found = self.from_parents()
-        rows = np.flatnonzero(found.effective_size < self.size / _ENOUGH_FROM_PARENTS)
+        return self.improved(self.from_parents())
+
+    def improved(self, found: Particles, wanted: Array | bool = True) -> Particles:
+        """Go on from the first method, in those `wanted` rows (n,) where it is not good enough."""
+        rows = np.flatnonzero((found.effective_size < self.size / _ENOUGH_FROM_PARENTS) & wanted)
         if len(rows):
             second = self.take(rows).with_gaussian(found.take(rows))
             found = found.widened(2 * self.size)
             better = np.flatnonzero(np.isfinite(second.log_evidence))
             found.put(rows[better], second.take(better))
-        rows = np.flatnonzero(self._weak(found) & (self.informed.sum(axis=0) > 1))
+        rows = np.flatnonzero(self._weak(found) & (self.informed.sum(axis=0) > 1) & wanted)
         if len(rows):
             third = self.take(rows).sequential()
             better = np.flatnonzero(third.effective_size > found.effective_size[rows])

@@ -9,19 +9,21 @@ times the integrand's change over it. Halving the pieces where that bound is lar
 kernels wherever they lie.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lightnson._outputs.base import Output
+from lightnson._outputs.outputs import Outputs
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import PLAIN, REAL_LINE, Domain
-from lightnson.backends.families import GAUSSIAN, Family
+from lightnson.backends.families import FAMILIES, GAUSSIAN, Family
 from lightnson.backends.layout import FARTHEST, Layout, Node
 from lightnson.backends.protocol import Backend
 
-from .components import Component, joint_kernels
+from .components import BATCH, Component, joint_kernels
 
 _TAILS = np.array([1e-9, 1e-7, 1e-5, 1e-3, 0.02, 0.2])
 _LEVELS = np.concatenate([_TAILS, [0.5], 1 - _TAILS[::-1]])  # each kernel's cuts in the grid
@@ -31,10 +33,17 @@ _GAUSS_POINTS = 3  # in each piece of the grid
 # The weights have converged once they change by less than `tol` over this, or by rounding alone.
 _TOLERANCE_MARGIN = 50
 _ROUNDING_CHANGE = 2e-6
-_BISECTIONS = 44  # they narrow a quantile's bracket to 6e-14 of its width
+_DEFAULT_TOL = 1e-3
+_MOST_STEPS = (
+    100  # towards a quantile; halving alone would exhaust a float's digits in half as many
+)
+_LAST_STEP = 1e-4  # as a share of the tail's mass; Newton's method leaves about its square
 _SPILLED = 1e-4  # the mass beyond an output's ends that a closed form for its moments may ignore
 # Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
 _ASINH_GRID = (np.arange(-150, 150) + 0.5) / 20
+# By default a mean takes one in so many of them, as far out as they have this share of the mass.
+_MEAN_STRIDE = 5
+_LEAST_MASS = 1e-8
 
 _TAIL = 1e-7  # the mass that is left out at each end; the integrand is its square there
 _ROUNDS = 24  # so that a piece can shrink to 1e-7 of the whole range
@@ -165,6 +174,8 @@ class Marginal(NamedTuple):
 
     parts: list[Kernels]
     output: Output
+    inverse: Callable[[Array], Array]  # the output's, for z (n, M), perhaps compiled
+    tol: float | None
 
     def _cdf(self, z: Array) -> Array:
         return sum((k.weights[:, None] @ k.cdf(z))[:, 0] for k in self.parts)
@@ -187,18 +198,52 @@ class Marginal(NamedTuple):
         low, high = self._bracket(np.array([tail, 1 - tail]))
         return self.output.inverse(low.min(axis=1)), self.output.inverse(high.max(axis=1))
 
-    def quantile(self, levels: Array) -> Array:
-        """Return the quantiles of y (levels, n), by bisection between the kernels' own."""
-        low, high = self._bracket(levels)
-        for _ in range(_BISECTIONS):
-            middle = (low + high) / 2
-            below = self._cdf(middle) < levels
-            low = np.where(below, middle, low)
-            high = np.where(below, high, middle)
-        return self.output.inverse((low + high).T / 2)
+    def _density(self, z: Array) -> Array:
+        """Return the density of z (n, M)."""
+        return sum(
+            ((k.weights / k.bandwidths)[:, None] @ np.exp(k.log_density(z)))[:, 0]
+            for k in self.parts
+        )
 
-    def moments(self) -> tuple[Array, Array]:
-        """Return the mean and the standard deviation, each (n,)."""
+    def take(self, rows: Array) -> "Marginal":
+        """Return some of the rows."""
+        return self._replace(parts=[kernels.take(rows) for kernels in self.parts])
+
+    def quantile(self, levels: Array) -> Array:
+        """Return the quantiles of y (levels, n), which lie between the kernels' own.
+
+        Newton's method works on the log odds, which are nearly straight. Where it would leave the
+        bracket, or has not halved its step, the bracket is halved instead.
+        """
+        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        low, high = each.min(axis=1), each.max(axis=1)
+        z = (np.hstack([k.weights for k in self.parts])[:, None] @ each)[:, 0].clip(low, high)
+        log_odds = np.log(levels) - np.log1p(-levels)
+        last_step = np.full(z.shape, np.inf)
+        is_open = high > low
+        for _ in range(_MOST_STEPS):
+            if not len(rows := np.flatnonzero(is_open.any(axis=1))):
+                break
+            own, at = self if len(rows) == len(z) else self.take(rows), z[rows]
+            cdf = own._cdf(at).clip(0, 1)
+            below = np.where(cdf < levels, at, low[rows])
+            above = np.where(cdf < levels, high[rows], at)
+            with np.errstate(all="ignore"):
+                error = np.log(cdf) - np.log1p(-cdf) - log_odds
+                step = -error * cdf * (1 - cdf) / own._density(at)
+            is_sound = (below <= at + step) & (at + step <= above)
+            is_sound &= np.abs(step) <= last_step[rows] / 2
+            step = np.where(is_sound, step, (below + above) / 2 - at) * is_open[rows]
+            low[rows], high[rows], z[rows], last_step[rows] = below, above, at + step, np.abs(step)
+            is_open[rows] &= ~(is_sound & (np.abs(error) < _LAST_STEP)) & (at + step != at)
+        return self.inverse(z).T
+
+    def mean(self) -> Array:
+        """Return the mean, (n,). Without a `tol`, its grid is coarser than a deviation needs."""
+        return self.moments(_MEAN_STRIDE if self.tol is None else 1)[0]
+
+    def moments(self, stride: int = 1) -> tuple[Array, Array]:
+        """Return the mean and the standard deviation, each (n,). With a `stride`, only the mean."""
         result = np.empty((2, len(self.parts[0].weights)))
         plain = np.full(
             result.shape[1], self.output.map.affine and self.output.domain.kind == PLAIN
@@ -207,26 +252,27 @@ class Marginal(NamedTuple):
             ends, _ = self.output.forward(np.array([self.output.support]))
             plain = np.diff(self._cdf(np.clip(ends, -FARTHEST, FARTHEST)))[:, 0] > 1 - _SPILLED
         for in_closed_form in {*plain.tolist()}:
-            rows = plain == in_closed_form
-            some = self._replace(parts=[kernels.take(rows) for kernels in self.parts])
-            result[:, rows] = some._moments(in_closed_form)
+            rows = np.flatnonzero(plain == in_closed_form)
+            step = len(rows) if in_closed_form else BATCH * stride
+            for part in np.split(rows, range(step, len(rows), step)):
+                result[:, part] = self.take(part)._moments(in_closed_form, stride)
         return result[0], result[1]
 
-    def _moments(self, in_closed_form: bool) -> tuple[Array, Array]:
+    def _moments(self, in_closed_form: bool, stride: int) -> tuple[Array, Array]:
         means = []
         variances = []
         for kernels in self.parts:
             if in_closed_form:
-                means.append(self.output.inverse(kernels.centres))
+                means.append(self.inverse(kernels.centres))
                 spread = kernels.bandwidths * self.output.map.scale
                 variances.append(kernels.family.variance * spread**2)
                 continue
-            u = np.sinh(_ASINH_GRID)
-            mass = np.exp(kernels.family.log_density(u)) * np.cosh(_ASINH_GRID)
-            mass /= mass.sum()
-            y = self.output.inverse(kernels.at(u))
+            u, mass = _quadrature(kernels.family, stride)
+            z = kernels.at(u)
+            y = self.inverse(z.reshape(len(z), -1)).reshape(z.shape)
             means.append(y @ mass)
-            variances.append((y - means[-1][..., None]) ** 2 @ mass)
+            is_wanted = stride == 1
+            variances.append((y - means[-1][..., None]) ** 2 @ mass if is_wanted else means[-1] * 0)
         weights = np.hstack([k.weights for k in self.parts])
         centres = np.hstack(means)
         offsets = centres - centres[:, :1]
@@ -237,11 +283,32 @@ class Marginal(NamedTuple):
         return centres[:, 0] + shift, np.sqrt(variance)
 
 
+@cache
+def _quadrature(family: Family, stride: int) -> tuple[Array, Array]:
+    """Return points u, and their shares of κ."""
+    grid = _ASINH_GRID[stride // 2 :: stride]
+    mass = np.exp(family.log_density(np.sinh(grid))) * np.cosh(grid)
+    kept = mass > (_LEAST_MASS if stride > 1 else 0)
+    return np.sinh(grid[kept]), mass[kept] / mass[kept].sum()
+
+
+def _by_family(parts: Sequence[Kernels]) -> list[Kernels]:
+    """Join the kernels of each family, so that they take fewer calls."""
+    joined = []
+    for family in FAMILIES.values():
+        if own := [kernels for kernels in parts if kernels.family is family]:
+            weights, centres, bandwidths = (
+                np.hstack(a) for a in zip(*(k[1:4] for k in own), strict=True)
+            )
+            joined.append(Kernels(family, weights, centres, bandwidths, own[0].domain))
+    return joined
+
+
 def marginals(
-    backend: Backend, components: Sequence[Component], outputs: Sequence[Output], tol: float
+    backend: Backend, components: Sequence[Component], outputs: Outputs, tol: float | None
 ) -> tuple[list[Marginal], bool]:
     """Return every output's marginal, and whether all the integrals converged."""
-    result = [Marginal([], output) for output in outputs]
+    parts: list[list[Kernels]] = [[] for _ in outputs.columns]
     converged = True
     for component in components:
         layout = component.layout
@@ -252,16 +319,19 @@ def marginals(
             if node.parents:
                 gates = Kernels(layout.family, weights, centres[..., 0], widths[..., 0])
                 parent = found[node.parents[0]]
-                weights, done = _child_weights(backend, component, node, parent, gates, tol)
+                weights, done = _child_weights(
+                    backend, component, node, parent, gates, tol or _DEFAULT_TOL
+                )
                 converged &= done
             for j, output in enumerate(node.outputs, len(node.parents)):
                 found[output] = Kernels(
                     layout.family, weights, centres[..., j], widths[..., j], layout.domains[output]
                 )
-                result[output].parts.append(
-                    found[output]._replace(weights=weights * component.weight)
-                )
-    return result, converged
+                parts[output].append(found[output]._replace(weights=weights * component.weight))
+    return [
+        Marginal(_by_family(own), outputs.columns[j], partial(outputs.inverse, backend, j), tol)
+        for j, own in enumerate(parts)
+    ], converged
 
 
 def _halve_worst(marginal: Marginal, y: Array, edges: Array, cdf: Array) -> tuple[Array, Array]:

@@ -36,18 +36,21 @@ def loosen(component: Component, z: Array, hidden: Array, uniform: Array) -> Arr
     special = confined(component, hidden)
     u = z.astype(np.float64) if special else z
     for j in special:
-        u[j] += hidden[j, :, None] * component.layout.domains[j].width(u[j]) * (uniform[j] - 0.5)
+        own = u[j, hidden[j]]
+        u[j, hidden[j]] = own + component.layout.domains[j].width(own) * (uniform[j] - 0.5)
     return u
 
 
-def settle_one(component: Component, u: Array, j: int) -> tuple[Array, Array]:
-    """Return the values of output j's points (n, M), and what to add to their log density."""
+def settle_one(
+    component: Component, u: Array, j: int, rows: Array | slice = slice(None)
+) -> tuple[Array, Array]:
+    """Return the values of output j's points in some rows, and what to add to their log density."""
     domain = component.layout.domains[j]
     value = domain.snap(u)
     width = domain.width(value)
     inside = np.abs(u - value) <= width / 2
     if component.limits is not None:
-        low, high = component.limits[j, ..., None]
+        low, high = component.limits[j][:, rows, None]
         inside &= (low <= value) & (value <= high)
     return value, np.where(inside, -np.log(np.where(width > 0, width, 1)), -np.inf)
 
@@ -55,11 +58,11 @@ def settle_one(component: Component, u: Array, j: int) -> tuple[Array, Array]:
 def settle(component: Component, u: Array, hidden: Array) -> tuple[Array, Array | float]:
     """Undo `loosen`. Return a new z, and what to add to its log density (n, M) for that of u."""
     z = u.astype(component.layout.dtype, order="C")
-    total: Array | float = 0.0
-    for j in confined(component, hidden):
-        value, term = settle_one(component, u[j], j)
-        z[j, hidden[j]] = value[hidden[j]]
-        total += np.where(hidden[j, :, None], term, 0)
+    special = confined(component, hidden)
+    total: Array = np.zeros(u.shape[1:]) if special else 0.0
+    for j in special:
+        z[j, hidden[j]], term = settle_one(component, u[j, hidden[j]], j, hidden[j])
+        total[hidden[j]] += term
     return z, total
 
 

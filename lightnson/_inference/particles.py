@@ -1,6 +1,5 @@
 """The particle engine: the posteriors of some rows as clouds of points."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from lightnson._base.cloud import Cloud
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
-from lightnson.backends.protocol import Backend, Noise
+from lightnson.backends.protocol import Backend
 
 from .annealing import anneal, is_surprising
 from .components import (
@@ -24,10 +23,12 @@ from .components import (
     random_noise,
 )
 from .evidence import Evidence
-from .points import PointSet, with_far_points
+from .points import PointSet
+from .prior import Prior
 from .weights import Particles
 
 _LEAST_PER_COMPONENT = 512  # particles, since each component's evidence sets its new weight
+_LEAST_IMPROVED_SHARE = 0.005  # before the evidence, or by its first estimate
 _LEAST_MOVED_SHARE = 0.03  # a lighter component's noise hardly shows in an answer
 _ANNEALED_ONE_IN = 4  # of the particles, since each is then evaluated some hundred times
 _LEAST_ANNEALED = 2048  # particles, so that hundreds of lines of descent survive the resampling
@@ -96,7 +97,7 @@ class Weighted(NamedTuple):
 
 
 class ParticleEngine(NamedTuple):
-    """Makes clouds in the model's units. `size` is a power of two."""
+    """Makes clouds in the model's units. For Sobol's points, `size` is a power of two."""
 
     backend: Backend
     points: PointSet
@@ -106,9 +107,9 @@ class ParticleEngine(NamedTuple):
         """Yield each row with its cloud, for components on the host and given (D, n)."""
         informed = (~np.isnan(given) | components[0].ranged).any(axis=0)
         if not informed.all():
-            noises, _ = self.prior_noise(components)
+            prior = self.prior(components)
         for row in np.flatnonzero(~informed).tolist():
-            (z,) = self.backend.to_host([self.prior(at_row(components, row), noises)])
+            (z,) = self.backend.to_host([prior.joint(at_row(components, row))[0]])
             yield row, Cloud(z[:, 0], None, self.size)
         rows = np.flatnonzero(informed)
         for weighted in self.weighted(
@@ -118,50 +119,17 @@ class ParticleEngine(NamedTuple):
             for (i,), z, weights in weighted.clouds(most_cells=1):
                 yield rows[weighted.rows[i]], Cloud(z[:, 0], weights[0], sizes[i])
 
-    def shared_noise(self, components: Sequence[Component]) -> list[Noise]:
-        """Share the points out among the components by their weights."""
-        ends = np.round(np.cumsum([0, *(c.weight for c in components)]) * self.size).astype(int)
-        return [
-            self.points.noise(component.layout, self.size, start, stop)
-            for component, (start, stop) in zip(components, itertools.pairwise(ends), strict=True)
-        ]
-
-    def prior_noise(
-        self, components: Sequence[Component], far: bool = False
-    ) -> tuple[list[Noise], Array | None]:
-        """Return that on the device. With `far`, it reaches into the far tails, and has weights."""
-        noises = self.shared_noise(components)
-        weights = None
-        if far:
-            extended = [
-                with_far_points(noise, component.layout.family, self.points.seed)
-                for noise, component in zip(noises, components, strict=True)
-            ]
-            noises = [noise for noise, _ in extended]
-            weights = self.backend.to_device(np.concatenate([w for _, w in extended]) / self.size)
-        return [Noise(*placed) for placed in self.backend.upload(noises)], weights
-
-    def prior(self, components: Sequence[Component], noises: Sequence[Noise]) -> Array:
-        """Return the points (D, n, M) for rows with no evidence, on the device."""
-        first = components[0]
-        shape = self.points.n_outputs, first.theta.offset.shape[1]
-        size = sum(noise.picks.shape[2] for noise in noises)
-        z = self.backend.empty((*shape, size), first.layout.dtype)
-        start = 0
-        for (layout, theta, *_), noise in zip(components, noises, strict=True):
-            count = noise.picks.shape[2]
-            part = self.backend.full((*shape, count), np.nan, layout.dtype)
-            self.backend.sample(layout, theta, part, noise, range(len(layout.nodes)))
-            z[..., start : start + count] = part  # CuPy's `concatenate` would upload their places
-            start += count
-        return z
+    def prior(self, components: Sequence[Component], far: bool = False) -> Prior:
+        """Return what draws these components' rows without evidence."""
+        return Prior.of(self.backend, self.points, components, self.size, far)
 
     def _share(self, n_components: int) -> int:
-        """Return each component's particles under evidence, a power of two.
+        """Return each component's particles under evidence.
 
         A light component gets as many as a heavy one, since the evidence may make it heavy.
         """
-        return max((2 * self.size) >> (n_components - 1).bit_length(), _LEAST_PER_COMPONENT)
+        least = min(self.size, _LEAST_PER_COMPONENT)
+        return max((2 * self.size) >> (n_components - 1).bit_length(), least)
 
     def weighted(
         self, components: Sequence[Component], given: Array, move: bool
@@ -180,7 +148,11 @@ class ParticleEngine(NamedTuple):
                 Evidence(self.backend, component, given[:, rows], self.points, count)
                 for component in own
             ]
-            weighted = Weighted.of(rows, own, [problem.infer() for problem in problems])
+            first = Weighted.of(rows, own, [problem.from_parents() for problem in problems])
+            matters = np.maximum(first.shares, [[c.weight] for c in own]) >= _LEAST_IMPROVED_SHARE
+            weighted = Weighted.of(
+                rows, own, [*map(Evidence.improved, problems, first.found, matters)]
+            )
             # If the likeliest component finds the evidence ordinary, it outweighs any mode missed.
             best = weighted.shares.argmax(axis=0)
             surprising = np.zeros(len(rows), bool)
@@ -197,7 +169,8 @@ class ParticleEngine(NamedTuple):
     def _annealed(self, row: Weighted, given: Array, move: bool) -> Weighted:
         """Anneal one row. A light component is done again in full if it turns out to be heavy."""
         halvings = max(int(np.isnan(given).sum()) // _FEW_HIDDEN, 1).bit_length() - 1
-        most = max(self._share(len(row.found)) // _ANNEALED_ONE_IN, _LEAST_ANNEALED >> halvings)
+        least = min(_LEAST_ANNEALED, 2 * self.size) >> halvings
+        most = max(self._share(len(row.found)) // _ANNEALED_ONE_IN, least, _LEAST_LIGHT)
         found = list(row.found)
         counts = np.zeros(len(found), int)
 

@@ -8,6 +8,7 @@ output's draw moved far out. Both kinds together are weighted as one sample from
 import math
 import threading
 from collections import OrderedDict
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Noise
 
 _CACHE_BYTES = 1 << 27
+_COORDINATE_WEIGHT = 0.3  # a lower one cares more for pairs of coordinates, and less for triples
 
 # The mass beyond a far draw is log-uniform between these.
 _NEAREST = 3e-3
@@ -41,13 +43,21 @@ class PointSet:
         while len(self._cache) > 1 and self._cached_bytes() > _CACHE_BYTES:
             self._cache.popitem(last=False)
 
-    def _uniform(self, size: int) -> Array:
-        """Return points in the unit cube (2 D, size), where `size` is a power of two."""
+    def _made(self, size: int) -> Array:
         from scipy.stats import qmc
 
+        return qmc.Sobol(2 * self.n_outputs, rng=self.seed).random(size).T
+
+    @cached_property
+    def lattice(self) -> "PointSet":
+        """Points of the same seed that suit small sizes."""
+        return _Lattice(self.n_outputs, self.seed)
+
+    def _uniform(self, size: int) -> Array:
+        """Return points in the unit cube (2 D, size). Sobol's need a power of two."""
         with self._lock:
             if size not in self._cache:
-                points = qmc.Sobol(2 * self.n_outputs, rng=self.seed).random(size).T
+                points = self._made(size)
                 # Each goes to the middle of its stratum: one that fell far out in a heavy
                 # tail would else dominate a variance.
                 self._keep(size, ((np.floor(points * size) + 0.5) / size,))
@@ -75,6 +85,29 @@ class PointSet:
                 parts = (np.ascontiguousarray(part, layout.dtype) for part in (picks, draws))
                 self._keep(key, tuple(parts))
             return Noise(*self._cache[key])
+
+
+class _Lattice(PointSet):
+    """A shifted rank-1 lattice. It spares the first answer the second that SciPy's Sobol takes.
+
+    Each coordinate's multiplier is the one that is most even beside those before it, by Korobov's
+    criterion. The points' own order counts as a first coordinate, since it chooses the component.
+    """
+
+    def _made(self, size: int) -> Array:
+        steps = np.arange(size)
+        multipliers = np.flatnonzero(np.gcd(steps[: size // 2 + 1], size) == 1)
+        candidates = multipliers[:, None] * steps % size / size
+        unevenness = 1 + _COORDINATE_WEIGHT * (6 * candidates * (candidates - 1) + 1)
+        chosen = [0]
+        product = unevenness[0]
+        for _ in range(2 * self.n_outputs):
+            # Rounding must not decide between mirror images, or machines would differ.
+            chosen.append(int((unevenness @ product / product.sum()).round(12).argmin()))
+            product = product * unevenness[chosen[-1]]
+            product /= product.max()
+        shifts = np.random.default_rng(self.seed).random((2 * self.n_outputs, 1))
+        return (candidates[chosen[1:]] + shifts) % 1
 
 
 def with_far_points(noise: Noise, family: Family, seed: int) -> tuple[Noise, Array]:

@@ -18,6 +18,7 @@ from lightnson._tables.table import Table
 from lightnson.backends.arrays import Array
 from lightnson.backends.curves import Curve, Curves
 from lightnson.backends.domains import Domain
+from lightnson.backends.protocol import Backend
 
 from .angle import AngleOutput
 from .base import Output, UnorderedOutput
@@ -81,6 +82,16 @@ class Outputs:
         for j in self.irregular:
             each[j] = Curve()
         return Curves(each)
+
+    @cached_property
+    def _lone_curves(self) -> list[Curves]:
+        return [Curves([curve]) for curve in self.curves.each]
+
+    def inverse(self, backend: Backend, j: int, z: Array) -> Array:
+        """Return output j's y for z (n, M) on the host."""
+        if j in self.irregular:
+            return self.columns[j].inverse(z)
+        return backend.unmap(self._lone_curves[j], z[None])[:, 0]
 
     def coder(self, strict: bool = True) -> Coder:
         """Return what turns tables of these outputs into numbers."""

@@ -182,7 +182,7 @@ def frame_of(parts: Mapping[str, Any], index: Any) -> Any:
 
 def _as_spelt_in(cells: Cells, present: Sequence[Any]) -> Cells:
     """Return labels and numbers as the objects that a column has for them, such as intervals."""
-    known = [cell for cell in present if cell is not None]
+    known = [cell for cell in present if not is_missing(cell)]
     if known and isinstance(known[0], Decimal):
         unit = min(known, key=lambda c: c.as_tuple().exponent if isinstance(c, Decimal) else 0)
         return {row: Decimal(cell).quantize(unit) for row, cell in cells.items()}
@@ -199,7 +199,15 @@ def _rebuilt(series: Any, cells: list[Any]) -> Any:
         return type(native)(cells, native.index, native.dtype, native.name)
     import pyarrow as pa
 
-    return pa.chunked_array([cells], native.type)
+    if not pa.types.is_dictionary(native.type):
+        return pa.chunked_array([cells], native.type)
+    own = [level for chunk in native.chunks for level in chunk.dictionary.to_pylist()]
+    levels = [level for level in dict.fromkeys([*own, *cells]) if level is not None]
+    codes = {level: code for code, level in enumerate(levels)}
+    indices = pa.array([codes.get(cell) for cell in cells], native.type.index_type)
+    dictionary = pa.array(levels, native.type.value_type)
+    coded = pa.DictionaryArray.from_arrays(indices, dictionary, ordered=native.type.ordered)
+    return pa.chunked_array([coded])
 
 
 def _filled_series(series: Any, cells: Cells) -> Any:

@@ -30,8 +30,8 @@ from lightnson.backends.arrays import Array
 from . import densities
 from .calibration import Calibration
 from .densities import own_chance, probabilities
+from .quantiles import quantiles
 from .queries import Query
-from .summaries import quantiles
 
 _OUTERMOST = 3.0  # of 4,096 particles, five lie beyond it
 _STEP = 0.25

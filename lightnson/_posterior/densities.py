@@ -5,6 +5,7 @@ probability given the particle's other outputs, and those are averaged (Rao and 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,10 @@ from .queries import Chunk, Query
 _CELLS = 1 << 20  # numbers that are evaluated in one call
 _MOST_BATCHES = 16  # in one chunk of rows
 _NESTED_POINTS = 256  # where each point's density is itself an integral
+
+# By default a credible level gets the points of this tol, and all the usual ones if it is high.
+_LEVEL_TOL = 0.045
+_HIGH_LEVEL = 0.99
 
 _MOST_TERMS = 1 << 22  # kernels × classes × particles, for one row and one member
 _LEAST_POINTS = 32
@@ -150,7 +155,15 @@ def among_draws(
 
 def credible_level(query: Query, columns: Sequence[int], y: Array) -> Array:
     """Return the mass that is denser than y (columns, n), over the outputs that y has."""
-    denser = among_draws(query, columns, y, lambda own, draws: draws.average(draws.values[0] > own))
+
+    def share(own: float, draws: Cloud) -> float:
+        return draws.average(draws.values[0] > own)
+
+    if query.tol is not None:
+        return np.clip(among_draws(query, columns, y, share), 0, 1)
+    denser = among_draws(replace(query, tol=_LEVEL_TOL), columns, y, share)
+    rows = np.flatnonzero(denser > _HIGH_LEVEL)
+    denser[rows] = among_draws(query.take(rows), columns, y[:, rows], share)
     return np.clip(denser, 0, 1)
 
 

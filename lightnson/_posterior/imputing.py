@@ -50,7 +50,10 @@ def likeliest(query: Query) -> Array:
         return medians
 
     out = np.empty((len(query.x), len(columns)))
-    return from_clouds(query, out, columns, summary, np.arange(len(out)))
+    from_clouds(query, out, columns, summary, np.arange(len(out)))
+    for output, medians in zip(kinds.outputs, out.T, strict=True):
+        medians[:] = output.rounded(medians)
+    return out
 
 
 def evidence_in(table: Table, outputs: Outputs, rows: Array) -> Array:

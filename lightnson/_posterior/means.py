@@ -71,8 +71,8 @@ def _by_layers(query: Query, out: Array, j: int, rows: Array) -> None:
     end, side = _end_of(output)
 
     def run(chunk: Chunk) -> None:
-        noises = query.engine._replace(size=size).shared_noise(chunk.components)
-        pairs = zip(chunk.components, noises, strict=True)
+        prior = query.engine._replace(size=size).prior(chunk.components)
+        pairs = zip(chunk.components, prior.noises, strict=True)
         sums = [
             _layered_sum(backend, c, noise, output, j) for c, noise in pairs if noise.picks.size
         ]
@@ -85,24 +85,27 @@ def means(query: Query, out: Array, columns: Sequence[int]) -> Array:
     """Fill out (n, columns) with the means."""
     kinds = query.kinds(columns)
     ends = np.array([_end_of(output)[0] for output in kinds.outputs])
+    origins = np.where(ends == ends, ends, 0)[:, None]
     has_ends = not np.isnan(ends).all()
 
     def of_marginal(marginal: Marginal, *_: object) -> Array:
-        return marginal.moments()[0][:, None]
+        return marginal.mean()[:, None]
 
     def of_cloud(rows: Array, cloud: Cloud) -> Array:
         """Return the means, and the mean squares of the distances from the ends."""
         found = kinds.mean(cloud)[:, None]
         if not has_ends:
             return found
-        distances = cloud.values - np.asarray(np.nan_to_num(ends)[:, None], like=cloud.values)
+        distances = cloud.values - np.asarray(origins, like=cloud.values)
         distances *= distances
         return np.concatenate([found, cloud.average(distances)[:, None]], axis=1)
 
     moments = np.empty((len(out), 1 + has_ends, len(columns)))
-    out[:] = summarise(query, moments, columns, of_marginal, of_cloud)[:, 0]
+    out[:] = summarise(query, moments, columns, of_marginal, of_cloud, aim="means")[:, 0]
     is_rough = moments[:, -1] >= (1 + _MOST_VARIATION**2) * (out - ends) ** 2
     is_rough &= ~query.exact_rows[:, None] & ~query.given_mask[list(columns)].T
+    if not is_rough.any():
+        return out
     informed = query.informed.any(axis=0)
     for i, j in enumerate(columns):
         _by_layers(query, out[:, i], j, np.flatnonzero(is_rough[:, i] & ~informed))

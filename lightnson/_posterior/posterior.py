@@ -29,14 +29,14 @@ from .arguments import with_evidence
 from .decisions import least_risk
 from .means import means
 from .pickling import pack_query, unpack_query
+from .quantiles import cumulative, quantiles
 from .queries import Query
 from .summaries import (
+    Aim,
     OfCloud,
-    cumulative,
     each_cloud,
     from_clouds,
     points_for_box,
-    quantiles,
     summarise,
 )
 
@@ -191,7 +191,7 @@ class Posterior:
             self._columns,
             lambda marginal, *_: marginal.moments()[1],
             of_cloud,
-            far=True,
+            aim="tails",
         )
 
     def covariance(self) -> Floats:
@@ -199,7 +199,7 @@ class Posterior:
         d = len(self._columns)
         exact = self._query.exact_rows
         result = self._from_clouds(
-            self._empty(d), lambda _, cloud: self._kinds.numbers(cloud).covariance(), far=True
+            self._empty(d), lambda _, cloud: self._kinds.numbers(cloud).covariance(), aim="tails"
         )
         # Where the deviations are known exactly, the particles' covariance is scaled to them.
         ratio = self[exact].std() / np.sqrt(np.einsum("nii->ni", result[exact]))
@@ -295,7 +295,7 @@ class Posterior:
         return writing.frame_of(table.columns, self._index)
 
     def to_frame(self, y: ArrayLike) -> Any:
-        """Return a result (..., D), such as samples, as the rows of a frame.
+        """Return values of y (..., D), such as samples or means, as the rows of a frame.
 
         It has the labels and dtypes of y in `fit`, where they can hold the values. It is of the
         same library if that was pandas, Polars or PyArrow, else of X's, and else of pandas. One
@@ -306,6 +306,11 @@ class Posterior:
         if values.shape[-1:] != (d,) and (d > 1 or values.ndim != 1):
             raise ValueError(
                 f"y must have the {d} outputs on its last axis, but its shape is {values.shape}"
+            )
+        if values.shape == (len(self), d, d) and len(self) != d > 1:
+            raise ValueError(
+                f"y has the shape {values.shape}, as from predict(quantiles=...), whose last axis "
+                "is not the outputs'. summary() gives labelled quantiles"
             )
         codes = self._kinds.to_codes(values.reshape(-1, d))
         index = self._index if len(codes) == len(self) else None
@@ -498,10 +503,10 @@ class Posterior:
         return np.empty(shape)
 
     def _from_clouds(
-        self, out: Array, summary: OfCloud, least: float = 0, far: bool = False
+        self, out: Array, summary: OfCloud, least: float = 0, aim: Aim = "joint"
     ) -> Array:
         rows = np.arange(len(self))
-        return from_clouds(self._query, out, self._columns, summary, rows, least, far=far)
+        return from_clouds(self._query, out, self._columns, summary, rows, least, aim)
 
     @property
     def _kinds(self) -> Kinds:

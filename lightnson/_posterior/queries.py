@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +30,9 @@ MOST_POINTS = 1 << 20
 # Pairs of a model's size, as the most kernel terms in one draw, and the points that it gets.
 _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
+# By default a mean and a quantile need only so many, since each point tells more than its place.
+# A lattice is most even where their number is prime.
+_MARGINAL_POINTS = 599
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
 _WEAK = 30  # fewer effective particles earn a warning
@@ -73,7 +76,23 @@ class Provider(ABC):
         """What one query works out that the next can use. It is never saved."""
         return {}
 
-    @property
+    @cached_property
+    def default_points(self) -> int:
+        """The particles of a row, where no `tol` is given."""
+        layouts = self.layouts[: len(self.weights)]
+        member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
+        terms = np.dot(self.weights, member_terms)
+        return next(points for most, points in _DEFAULT_POINTS if terms <= most)
+
+    @cached_property
+    def exactness(self) -> tuple[bool, bool]:
+        """Whether the exact engine applies to all the graphs, and whether it is cheap for them."""
+        layouts = self.layouts
+        with_edges = [layout for layout in layouts if any(node.parents for node in layout.nodes)]
+        few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
+        return all(map(exact.applies, layouts)), few_kernels
+
+    @cached_property
     def dtype(self) -> str:
         """The graphs' float type."""
         return self.layouts[0].dtype.name
@@ -95,6 +114,13 @@ class Chunk(NamedTuple):
 def power_of_two(size: float) -> int:
     """Round a number of points up to a power of two, at which Sobol points are balanced."""
     return min(1 << math.ceil(math.log2(max(size, 1))), MOST_POINTS)
+
+
+def _seed(random_state: checks.Seed) -> int:
+    return int(checks.generator(random_state).integers(2**32))
+
+
+_seed_of_number = lru_cache(maxsize=1)(_seed)  # making a generator would slow a call for one row
 
 
 @dataclass(frozen=True)
@@ -123,7 +149,7 @@ class Query:
     ) -> "Query":
         """Check the user's arguments, and return a query with no evidence."""
         tol = None if tol is None else checks.number("tol", tol, 0)
-        seed = int(checks.generator(random_state).integers(2**32))
+        seed = (_seed_of_number if type(random_state) is int else _seed)(random_state)
         points = model.cache.get("points")
         if points is None or points.seed != seed:
             points = model.cache["points"] = PointSet(len(model.outputs), seed)
@@ -146,11 +172,15 @@ class Query:
             size = max(power_of_two(2 / max(self.tol, 1e-6) ** 2), _LEAST_POINTS)
             refuse_large(f"the particles for tol={self.tol:g}", 4 * size * self.points.n_outputs)
         else:
-            layouts = self.model.layouts[: len(self.model.weights)]
-            member_terms = [sum(rows.centre.size for rows in layout.rows) for layout in layouts]
-            terms = np.dot(self.model.weights, member_terms)
-            size = next(points for most, points in _DEFAULT_POINTS if terms <= most)
+            size = self.model.default_points
         return ParticleEngine(self.backend, self.points, size)
+
+    @property
+    def marginal_engine(self) -> ParticleEngine:
+        """The particle engine for means and quantiles, which need few points."""
+        if self.tol is not None:
+            return self.engine
+        return ParticleEngine(self.backend, self.points.lattice, _MARGINAL_POINTS)
 
     def engine_with(self, least: float) -> ParticleEngine:
         """Return the particle engine with at least so many points."""
@@ -162,13 +192,15 @@ class Query:
         return self.model.predictor(self.backend, self.x)
 
     @cached_property
+    def cases(self) -> Array:
+        """The rows' cases."""
+        return self.model.cases(self.x)
+
+    @cached_property
     def exact_rows(self) -> Array:
         """Which rows the exact engine answers."""
-        layouts = self.model.layouts
-        with_edges = [layout for layout in layouts if any(node.parents for node in layout.nodes)]
-        few_kernels = all(layout.n_kernels <= _MOST_EXACT_KERNELS for layout in with_edges)
-        affordable = few_kernels or (self.tol is not None and self.tol < _TIGHT_TOL)
-        possible = affordable and all(exact.applies(layout) for layout in layouts)
+        applies, is_cheap = self.model.exactness
+        possible = applies and (is_cheap or (self.tol is not None and self.tol < _TIGHT_TOL))
         return np.full(len(self.x), possible) & ~self.informed.any(axis=0)
 
     @cached_property
@@ -242,13 +274,13 @@ class Query:
         if not len(rows):
             return
         predictor = self.predictor
-        cases = self.model.cases(self.x[rows])
+        cases = self.cases[rows]
         tasks = []
-        for case in np.unique(cases).tolist():
+        for case in sorted({*cases.tolist()}):
             batch = BATCH if case < 0 else device_rows or BATCH
             group = rows[cases == case]
-            starts = range(max(size, batch), len(group), max(size, batch))
-            tasks += [(part, case, batch) for part in np.split(group, starts)]
+            step = max(size, batch)
+            tasks += [(group[i : i + step], case, batch) for i in range(0, len(group), step)]
         with threads.serial_blas(), progress(self.verbose, len(rows), "rows", delay=1) as advance:
 
             def run(task: tuple[Array, int, int]) -> None:

@@ -32,7 +32,7 @@ def crps(query: Query, columns: Sequence[int], y: Array) -> Array:
         columns,
         lambda marginal, rows, i: exact_crps(marginal, y[rows, i]),
         lambda rows, cloud: kinds.crps(cloud, y[rows]),
-        ordered=True,
+        aim="marginals",
     )
 
 

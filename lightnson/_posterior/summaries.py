@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from lightnson._base.checks import warn
 from lightnson._base.cloud import Cloud
 from lightnson._inference import exact
-from lightnson._inference.particles import ParticleEngine
+from lightnson._inference.components import Component
+from lightnson._inference.prior import Prior
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
 from .queries import Chunk, Query
 
-_DEFAULT_EXACT_TOL = 1e-3
+_EXACT_KERNELS_AT_ONCE = 1 << 13
 # A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
 _POINTS_BEYOND_QUANTILE = 4
 _POINTS_BEYOND_FACE = 10
@@ -23,8 +25,9 @@ _MOST_POINTS_FOR_TAILS = 1 << 17
 
 # It is given some rows, and their cloud, which may lie on a device.
 OfCloud: TypeAlias = Callable[[Array, Cloud], Array]
-# It is given the places of some rows in their chunk, their points (D, n, M) and any weights.
-_Visit: TypeAlias = Callable[[slice, Array, Array | None], None]
+# What the clouds of rows without evidence must be good for: anything; each output alone, and so
+# they come sorted; averages that the far tails carry; or means.
+Aim: TypeAlias = Literal["joint", "marginals", "tails", "means"]
 # It is given one output's marginal, its rows, and its place among the columns.
 OfMarginal: TypeAlias = Callable[[exact.Marginal, Array, int], Array]
 
@@ -40,24 +43,33 @@ def points_for_box(level: float, n_outputs: int) -> float:
     return min(_POINTS_BEYOND_FACE * n_faces / (1 - level), _MOST_POINTS_FOR_TAILS)
 
 
-def _prior_clouds(
-    query: Query, engine: ParticleEngine, chunk: Chunk, work: _Visit, ordered: bool, far: bool
+def without_evidence(
+    query: Query,
+    out: Array,
+    rows: Array,
+    plan: Callable[[Sequence[Component]], Prior],
+    summary: Callable[[Prior, Sequence[Component], Array], Array],
+    on_device: bool,
 ) -> None:
-    """Visit the points of rows without evidence, a few rows at a time."""
+    """Fill these rows of `out`. `summary` is given a few at a time, with their components."""
     backend = query.backend
-    noises, weights = engine.prior_noise(chunk.components, far)
-    step = math.ceil(backend.summary_cells / (query.points.n_outputs * engine.size))
 
-    def draw(start: int) -> None:
-        threads.checkpoint()
-        places = np.s_[start : start + step]
-        whole = len(chunk.rows) <= step
-        z = engine.prior([c if whole else c.take(places) for c in chunk.components], noises)
-        if ordered:
-            z.sort(axis=2)
-        work(places, z, weights)
+    def run(chunk: Chunk) -> None:
+        prior = plan(chunk.components)
+        step = math.ceil(backend.summary_cells / (query.points.n_outputs * prior.size))
+        results = (backend if on_device else np).empty((len(chunk.rows), *out.shape[1:]), out.dtype)
 
-    backend.map(draw, range(0, len(chunk.rows), step))
+        def reduce(start: int) -> None:
+            threads.checkpoint()
+            places = np.s_[start : start + step]
+            whole = len(chunk.rows) <= step
+            own = [c if whole else c.take(places) for c in chunk.components]
+            results[places] = summary(prior, own, chunk.rows[places])
+
+        backend.map(reduce, range(0, len(chunk.rows), step))
+        (out[chunk.rows],) = backend.to_host([results])
+
+    query.each_chunk(run, rows, device_rows=backend.summary_rows)
 
 
 def each_cloud(
@@ -90,31 +102,28 @@ def from_clouds(
     summary: OfCloud,
     rows: Array,
     least: float = 0,
-    ordered: bool = False,
-    far: bool = False,
+    aim: Aim = "joint",
 ) -> Array:
     """Fill these rows of `out` from clouds of at least `least` points, in the user's units.
 
     Many rows are drawn and reduced at a time, and only their summaries leave the device.
-    For rows without evidence, `ordered` clouds come sorted, which is cheaper before the maps;
-    and `far` ones reach into the far tails, with weights that serve only for averages.
     """
+    if not len(rows):
+        return out
     backend = query.backend
-    engine = query.engine_with(least)
+    engine = query.marginal_engine if aim == "means" else query.engine_with(least)
     on_device = not query.model.outputs.irregular  # those are mapped and summarised on the host
 
-    def without_evidence(chunk: Chunk) -> None:
-        results = (backend if on_device else np).empty((len(chunk.rows), *out.shape[1:]), out.dtype)
+    plan = partial(engine.prior, far=aim == "tails")
 
-        def reduce(places: slice, z: Array, weights: Array | None) -> None:
-            if not on_device:
-                (z,) = backend.to_host([z])
-                (weights,) = [None] if weights is None else backend.to_host([weights])
-            y = query.to_user(z, columns, chunk.rows[places])
-            results[places] = summary(chunk.rows[places], Cloud(y, weights, engine.size, ordered))
-
-        _prior_clouds(query, engine, chunk, reduce, ordered, far)
-        (out[chunk.rows],) = backend.to_host([results])
+    def of_prior(prior: Prior, components: Sequence[Component], rows: Array) -> Array:
+        ways = {"marginals": prior.marginal, "means": prior.controlled}
+        z, weights = ways.get(aim, prior.joint)(components)
+        if not on_device:
+            (z,) = backend.to_host([z])
+            (weights,) = [None] if weights is None else backend.to_host([weights])
+        y = query.to_user(z, columns, rows)
+        return summary(rows, Cloud(y, weights, engine.size, ordered=aim == "marginals"))
 
     def with_evidence(chunk: Chunk) -> None:
         for weighted in engine.weighted(chunk.components, chunk.given, move=True):
@@ -126,12 +135,32 @@ def from_clouds(
                 (out[own],) = backend.to_host([summary(own, cloud)])
 
     has_evidence = query.informed[:, rows].any(axis=0)
-    query.each_chunk(without_evidence, rows[~has_evidence], device_rows=backend.summary_rows)
+    without_evidence(query, out, rows[~has_evidence], plan, of_prior, on_device)
     plain = on_device and query.model.layouts[0].plain  # walls need dequantising
     with query.watching_weights() as report:
         device_rows = backend.evidence_rows if plain else 0
         query.each_chunk(with_evidence, rows[has_evidence], device_rows=device_rows)
     return out
+
+
+def exactly(query: Query, out: Array, columns: Sequence[int], summary: OfMarginal) -> None:
+    """Fill the rows of `out` that the exact engine answers."""
+    unconverged = []
+
+    def run(chunk: Chunk) -> None:
+        outputs = query.model.outputs
+        found, converged = exact.marginals(query.backend, chunk.components, outputs, query.tol)
+        unconverged.append(not converged)
+        for i, j in enumerate(columns):
+            out[chunk.rows, ..., i] = summary(found[j], chunk.rows, i)
+
+    if not query.exact_rows.any():
+        return
+    # A cheap row needs many others in its chunk, to share the cost of the calls.
+    size = _EXACT_KERNELS_AT_ONCE // sum(layout.n_kernels for layout in query.model.layouts)
+    query.each_chunk(run, np.flatnonzero(query.exact_rows), size)
+    if any(unconverged):
+        warn("the quadrature did not reach its tolerance in every row")
 
 
 def summarise(
@@ -141,54 +170,8 @@ def summarise(
     of_marginal: OfMarginal,
     of_cloud: OfCloud,
     least: float = 0,
-    ordered: bool = False,
-    far: bool = False,
+    aim: Aim = "joint",
 ) -> Array:
     """Fill out (n, ..., columns) from the exact engine where it applies, and else from clouds."""
-    unconverged = []
-
-    def from_marginals(chunk: Chunk) -> None:
-        outputs = query.model.outputs.columns
-        tol = query.tol or _DEFAULT_EXACT_TOL
-        found, converged = exact.marginals(query.backend, chunk.components, outputs, tol)
-        unconverged.append(not converged)
-        for i, j in enumerate(columns):
-            out[chunk.rows, ..., i] = of_marginal(found[j], chunk.rows, i)
-
-    query.each_chunk(from_marginals, np.flatnonzero(query.exact_rows))
-    others = np.flatnonzero(~query.exact_rows)
-    from_clouds(query, out, columns, of_cloud, others, least, ordered, far)
-    if any(unconverged):
-        warn("the quadrature did not reach its tolerance in every row")
-    return out
-
-
-def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -> Array:
-    """Fill out (n, levels, columns) with each output's quantiles."""
-    kinds = query.kinds(columns)
-    smallest_tail = np.minimum(levels, 1 - levels).min(initial=0.5)
-    return summarise(
-        query,
-        out,
-        columns,
-        lambda marginal, *_: marginal.quantile(levels).T,
-        lambda _, cloud: kinds.quantile(cloud, levels),
-        least=points_for_tail(smallest_tail),
-        ordered=True,
-    )
-
-
-def cumulative(query: Query, columns: Sequence[int], y: Array) -> Array:
-    """Return each output's probability of being at most y (n, M, columns)."""
-
-    def share_below(rows: Array, cloud: Cloud) -> Array:
-        limits = np.asarray(y[rows][..., None], like=cloud.values)
-        shares = np.empty(limits.shape[:-1], np.float64, like=limits)
-        for m in range(y.shape[1]):
-            shares[:, m] = cloud.average(cloud.values <= limits[:, m])
-        return shares
-
-    def of_marginal(marginal: exact.Marginal, rows: Array, i: int) -> Array:
-        return marginal.cdf(y[rows, :, i])
-
-    return summarise(query, np.empty(y.shape), columns, of_marginal, share_below)
+    exactly(query, out, columns, of_marginal)
+    return from_clouds(query, out, columns, of_cloud, np.flatnonzero(~query.exact_rows), least, aim)

@@ -169,6 +169,15 @@ def new_frame(columns: Mapping[str, Any], like: Any, index: Any, categorical: Se
     return frame.set_axis(index) if columns else frame.reindex(index)
 
 
+def with_columns_named(data: Any, names: Sequence[str] | None) -> Any:
+    """Return these columns of a frame that has them all, in this order; or else the data itself."""
+    frame = wrap(data, "X")
+    labels = {str(label): j for j, label in enumerate(frame.columns)} if is_frame(frame) else {}
+    if not names or [*labels] == [*names] or not {*names} <= {*labels}:
+        return data
+    return frame[:, [labels[name] for name in names]].to_native()
+
+
 def converted(data: Any, names: Sequence[str], library: Any) -> Any:
     """Return a frame of Narwhals, a dict of columns or an array as a frame of pandas or Polars."""
     import narwhals.stable.v2 as nw

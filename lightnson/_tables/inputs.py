@@ -1,6 +1,5 @@
 """Inputs as compact arrays: a standardised number or a category's code in each cell."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,11 +12,12 @@ from lightnson.backends.arrays import Array
 from . import categories, dates, text
 from .drifts import Drift, without_levels
 from .grid import Cells
-from .numbers import Number, Span, as_drawn, compress, fit_span
+from .numbers import Number, Span, as_drawn, compress, fit_span, standardised
 from .table import Table, holds_numbers
 
 _PERIODS = 365.2425, 7, 1  # a year, a week and a day, in days
 _MOST_SHARED_VALUES = 1 << 20
+_CELLS_AT_ONCE = 1 << 17
 _ROUNDING = 1e-6  # of a compact value in float32
 
 
@@ -93,8 +93,8 @@ class Input:
             "seconds, which may be the wrong unit. Pass them as in fit"
         )
 
-    def encode(self, values: Array, label: str, zoned: bool, timed: bool) -> list[Array]:
-        """Return this column's compact columns: its codes, or each of its numbers."""
+    def read(self, values: Array, label: str, zoned: bool, timed: bool) -> list[Array]:
+        """Return its codes, or each of its numbers before they are standardised."""
         if not self.levels and not self.numbers:
             return []
         if self.kind == "date" and values.dtype.kind == "O":
@@ -106,15 +106,13 @@ class Input:
         if self.levels:
             return [categories.encode(values, self.levels, self.rare)]
         if self.kind == "numeric" and holds_numbers(values):
-            parts = [values.astype(np.float64)]
-        elif self.kind == "date" and kind == "M":
-            parts = _calendar(values)
-        elif kind == "f" and np.isnan(values).all():  # an empty column has no type of its own
-            parts = [values] * len(self.numbers)
-        else:
-            example = next((value for value in values if isinstance(value, str)), values[:1])
-            raise ValueError(f"{label} was {self.kind} in fit, but now holds {example!r}")
-        return [number.encode(part) for number, part in zip(self.numbers, parts, strict=True)]
+            return [values.astype(np.float64) if kind == "O" else values]
+        if self.kind == "date" and kind == "M":
+            return _calendar(values)
+        if kind == "f" and np.isnan(values).all():  # an empty column has no type of its own
+            return [values] * len(self.numbers)
+        example = next((value for value in values if isinstance(value, str)), values[:1])
+        raise ValueError(f"{label} was {self.kind} in fit, but now holds {example!r}")
 
 
 def _fit_cells(table: Table, rows: Array, grid: Cells) -> dict[int, Input]:
@@ -236,6 +234,12 @@ class Inputs:
         return numbers + [None] * len(self.drifts)
 
     @cached_property
+    def _units(self) -> tuple[Array, Array]:
+        """The compact columns of the numbers, and their centres, scales and limits (3, C, 1)."""
+        units = [(n.centre, n.scale or 1.0, n.limit) for n in self.numbers if n]
+        return np.flatnonzero([*map(bool, self.numbers)]), np.reshape(units, (-1, 3)).T[..., None]
+
+    @cached_property
     def _spans(self) -> Array:
         """The four ends (4, C) of each compact column's span, or infinity."""
         endless = -np.inf, -np.inf, np.inf, np.inf
@@ -257,11 +261,14 @@ class Inputs:
         spans = np.where(np.isfinite(self._spans), self._spans, 0)
         return np.maximum(np.diff(spans, axis=0)[::2], _ROUNDING)
 
+    @cached_property
+    def _limits(self) -> Array:
+        limits = [n.limit if n and n.limit and not n.span else np.inf for n in self.numbers]
+        return compress(np.array(limits)) * (1 - _ROUNDING)
+
     def are_far(self, x: Array) -> Array:
         """Return which cells lie beyond the far ends. Models of 0.1.0 know only their limits."""
-        limits = [n.limit if n and n.limit and not n.span else np.inf for n in self.numbers]
-        beyond_limits = np.abs(x) > compress(np.array(limits)) * (1 - _ROUNDING)
-        return beyond_limits | (np.abs(x - self.clip(x, far=True)) > 0)
+        return (np.abs(x) > self._limits) | (np.abs(x - self.clip(x, far=True)) > 0)
 
     def changed(self, table: Table) -> dict[int, Array]:
         """Return for each column that was constant in which rows it has another value."""
@@ -274,8 +281,8 @@ class Inputs:
 
     def clip(self, x: Array, far: bool = False) -> Array:
         """Return compact inputs (..., C) within the near or the far ends. Markers stay."""
-        ends = self._spans[[0, 3]] if far else self.edges
-        clipped = np.clip(x, *ends.astype(x.dtype))
+        low, high = (self._spans[::3] if far else self.edges).astype(x.dtype)
+        clipped = np.minimum(np.maximum(x, low), high)
         for i, markers in self._markers.items():
             is_marker = np.isin(x[..., i], np.array(markers, x.dtype))
             np.copyto(clipped[..., i], x[..., i], where=is_marker)
@@ -283,16 +290,19 @@ class Inputs:
 
     def encode(self, table: Table, dtype: Array, rows: Array | slice = slice(None)) -> Array:
         """Return the compact array (n, C) of some rows."""
-        table = table.take(rows)
-        table, levels = without_levels(table, self.drifts)
-        compact = np.empty((len(self.n_levels), table.n_rows), dtype)
-        parts = (
+        table, levels = without_levels(table.take(rows), self.drifts)
+        parts = [
             part
             for j, column in enumerate(self.columns)
-            for part in column.encode(
+            for part in column.read(
                 table.columns[j], table.column_label(j), j in table.zoned, j in table.timed
             )
-        )
-        for i, part in enumerate(itertools.chain(parts, levels)):
-            compact[i] = part
-        return np.ascontiguousarray(compact.T)
+        ]
+        places, units = self._units
+        compact = np.empty((table.n_rows, len(self.n_levels)), dtype)
+        step = max(_CELLS_AT_ONCE // max(len(parts), 1), 1)
+        for start in range(0, table.n_rows if parts else 0, step):
+            own = np.array([part[start : start + step] for part in parts + levels], np.float64)
+            own[places] = compress(standardised(own[places], *units))
+            compact[start : start + step] = own.T
+        return compact

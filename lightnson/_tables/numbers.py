@@ -29,17 +29,18 @@ _FEW_ROWS = 20  # the range of so few says little, so far is twice as far
 
 def compress(z: Array) -> Array:
     """Return standardised values in compact units, whose tails are logarithmic."""
-    inside = np.clip(z, -_LINEAR_REACH, _LINEAR_REACH)
+    inside = np.minimum(np.maximum(z, -_LINEAR_REACH), _LINEAR_REACH)
     return inside + np.arcsinh(z - inside)
 
 
 def decompress(x: Array) -> Array:
     """Undo `compress`."""
-    inside = np.clip(x, -_LINEAR_REACH, _LINEAR_REACH)
+    inside = np.minimum(np.maximum(x, -_LINEAR_REACH), _LINEAR_REACH)
     return inside + np.sinh(x - inside)
 
 
-def _standardised(values: Array, centre: float, scale: float, limit: float) -> Array:
+def standardised(values: Array, centre: Array, scale: Array, limit: Array) -> Array:
+    """Return values in deviations, of at most `limit`."""
     with np.errstate(over="ignore"):
         return np.clip((values - centre) / scale, -limit, limit)
 
@@ -119,10 +120,10 @@ class Number:
         centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
         if not scale:
             return cls(centre, 0.0, 0.0)
-        z = _standardised(known, centre, scale, _MOST_DEVIATIONS)
+        z = standardised(known, centre, scale, _MOST_DEVIATIONS)
         reach = bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
         return cls(centre, scale, min((2 if cyclic else _FARTHEST) * reach, _MOST_DEVIATIONS))
 
     def encode(self, values: Array) -> Array:
         """Standardise, and compress the tails."""
-        return compress(_standardised(values, self.centre, self.scale or 1.0, self.limit))
+        return compress(standardised(values, self.centre, self.scale or 1.0, self.limit))

@@ -128,7 +128,11 @@ def _from_array(data: Any, argument: str) -> Table:
     flat = array.ndim == 1
     window_shape = getattr(data, "window_shape", None)
     table = Table(argument, [], len(array), flat=flat, window_shape=window_shape)
-    return _filled(table, [array] if flat else list(array.T))
+    columns = [array] if flat else list(array.T)
+    if array.dtype.kind not in "iuf":
+        return _filled(table, columns)
+    dtypes = dict.fromkeys(range(len(columns)), Dtype(array.dtype.name))
+    return replace(table, columns=columns, dtypes=dtypes)
 
 
 def _from_labelled(

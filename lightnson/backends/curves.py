@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .arrays import Array
 # Columns of `Curves.table`. From KNOTS on, it has each knot's z, w and slope.
 CENTRE, SCALE, LOWEST, HIGHEST, N_KNOTS, KNOTS = range(6)
 _ROUNDING = 1e-11
+_INDEX_STEPS = 2_048
 
 
 class Spline(NamedTuple):
@@ -100,3 +102,13 @@ class Curves:
         self.table = np.zeros((len(each), KNOTS + max(map(len, knots))))
         for row, (centre, scale, support, _), own in zip(self.table, each, knots, strict=True):
             row[: KNOTS + len(own)] = [centre, scale, *support, len(own) // 3, *own]
+
+    @cached_property
+    def index(self) -> Array:
+        """For even steps from each spline's first knot to its last, the knot before the step."""
+        index = np.zeros((len(self.each), _INDEX_STEPS + 1), np.int32)
+        for row, curve in zip(index, self.each, strict=True):
+            if curve.spline:
+                z = curve.spline.z
+                row[:] = np.searchsorted(z[1:-1], np.linspace(z[0], z[-1], len(row)))
+        return index

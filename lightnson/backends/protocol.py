@@ -6,8 +6,8 @@ Arrays are batch last, C-contiguous and of the layout's float type. Outputs ``y`
 ``limits`` (D, 2, n) give each output a range in each row. An own output that is NaN then counts
 by the probability of its range, and is drawn within it.
 
-The four operations on nodes (`log_prob`, `log_prob_grad`, `condition` and `sample`) take host or
-device arrays, and answer where y is. The others serve training, and take device arrays.
+The operations on nodes (`log_prob`, `log_prob_grad`, `condition`, `cdf` and `sample`) take host or
+device arrays, and answer where y is. Those that serve training take device arrays.
 """
 
 from abc import ABC, abstractmethod
@@ -20,6 +20,7 @@ from . import threads
 from .arrays import Array
 from .curves import Curves
 from .layout import Layout, Theta
+from .similarity import similarity
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -269,6 +270,10 @@ class Backend(ABC):
             y[:, j] = np.clip(curve.centre + curve.scale * curve.unbent(z[j]), *curve.support)
         return y
 
+    def similarity(self, rows: Array, points: Array, variances: Array) -> Array:
+        """Return a process's `similarity`. All the arrays are on the host, and in float64."""
+        return similarity(rows, points, variances)
+
     @abstractmethod
     def log_prob(
         self,
@@ -296,6 +301,13 @@ class Backend(ABC):
         """Return an output's mixture given the dimensions before it in its node."""
 
     @abstractmethod
+    def cdf(self, layout: Layout, theta: Theta, y: Array, probes: Array) -> Array:
+        """Return the masses (D, n, P, M) of those mixtures below probes (D, n, P), for complete y.
+
+        Walls do not count, and the masses of a class or an angle mean nothing.
+        """
+
+    @abstractmethod
     def sample(
         self,
         layout: Layout,
@@ -305,12 +317,14 @@ class Backend(ABC):
         nodes: range,
         log_prob: Array | None = None,
         limits: Array | None = None,
+        innovations: Array | None = None,
     ) -> None:
         """Fill the NaNs among these nodes' outputs, in place and in order.
 
         Each value that was given gets its log density, conditional on what comes before it,
         written to `log_prob` (D, n, M), and each that is drawn gets the log probability of its
-        limits, which is 0 without any.
+        limits, which is 0 without any. `innovations` (D, n, M) get each draw before any walls
+        and cells, less its mean given what comes before it.
         """
 
     @abstractmethod

@@ -146,10 +146,10 @@ class _Mixture:
         bandwidths = unit * np.exp(self.log_bandwidth[j])
         return Conditional(*np.broadcast_arrays(self.log_weights, centres, bandwidths))
 
-    def draw(self, j: int, picks: Array, draws: Array) -> tuple[Array, Array | float]:
-        """Return draws of own dimension j, and the log probability of its limits."""
+    def draw(self, j: int, picks: Array, draws: Array) -> tuple[Array, Array, Array | float]:
+        """Return own dimension j's draws, their innovations, and its limits' log probability."""
         log_weights, centres, bandwidths = self.conditional(j)
-        candidates = centres + bandwidths * draws
+        candidates = free = centres + bandwidths * draws
         log_mass: Array | float = 0.0
         if self.confined(j):
             kernels = self.domains[j], self.family, self.limits[j], centres, bandwidths
@@ -159,7 +159,8 @@ class _Mixture:
         weights = np.exp(log_weights)
         begun = (np.cumsum(weights, axis=0) - weights <= picks) & (weights > 0)
         chosen = len(weights) - 1 - np.argmax(begun[::-1], axis=0)
-        return np.take_along_axis(candidates, chosen[None], 0)[0], log_mass
+        drawn, unconfined = (np.take_along_axis(a, chosen[None], 0)[0] for a in (candidates, free))
+        return drawn, unconfined - (weights * centres).sum(axis=0), log_mass
 
 
 class ReferenceBackend(Backend):
@@ -236,6 +237,15 @@ class ReferenceBackend(Backend):
         node.absorb_all(range(j))
         return node.conditional(j)
 
+    def cdf(self, layout: Layout, theta: Theta, y: Array, probes: Array) -> Array:
+        masses = np.empty((*probes.shape, y.shape[2]), y.dtype)
+        for output, own in enumerate(probes):
+            log_weights, centres, bandwidths = self.condition(layout, theta, y, output)
+            for p in range(own.shape[1]):
+                below = layout.family.cdf((own[:, p, None] - centres) / bandwidths)
+                masses[output, :, p] = (np.exp(log_weights) * below).sum(axis=0)
+        return masses
+
     def sample(
         self,
         layout: Layout,
@@ -245,13 +255,16 @@ class ReferenceBackend(Backend):
         nodes: range,
         log_prob: Array | None = None,
         limits: Array | None = None,
+        innovations: Array | None = None,
     ) -> None:
         picks, draws = noise
         for index in nodes:
             node = _Mixture(layout, index, theta, y, limits)
             node.absorb_all(range(node.n_parents))
             for j, output in enumerate(layout.nodes[index].outputs, node.n_parents):
-                drawn, log_mass = node.draw(j, picks[output], draws[output])
+                drawn, innovation, log_mass = node.draw(j, picks[output], draws[output])
+                if innovations is not None:
+                    innovations[output] = innovation
                 missing = np.isnan(y[output])
                 y[output] = np.where(missing, drawn, y[output])
                 term = node.log_density(range(j, j + 1))

@@ -6,9 +6,9 @@ So kernels are serial and release the GIL, and all parallel work goes through `t
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Generic, TypeVar
 
 from .blas_limit import is_held
@@ -41,12 +41,26 @@ if hasattr(os, "register_at_fork"):
 
 
 def available_cores() -> int:
-    """Return the number of cores that this process may use, within ``OMP_NUM_THREADS``."""
+    """Return the cores that this process may use, within ``OMP_NUM_THREADS``; or `within`'s."""
+    if limit := getattr(_process.local, "limit", None):
+        return limit
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     # It may list a number for each level of nesting. OpenMP, too, ignores other values.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(outermost), cores) if outermost.isdecimal() and int(outermost) else cores
+
+
+@contextmanager
+def within(n_threads: int) -> Iterator[None]:
+    """Hold work that would take `available_cores` to so many. Helpers are held by their team."""
+    local = _process.local
+    before = getattr(local, "limit", None)
+    local.limit = n_threads
+    try:
+        yield
+    finally:
+        local.limit = before
 
 
 class _Team:

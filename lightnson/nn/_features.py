@@ -40,15 +40,15 @@ class Expansion(NamedTuple):
         """Return the features (n, size) of compact inputs (n, C)."""
         missing = np.isnan(x)
         x = np.where(missing, 0, x)
-        origin, width, shift, scale = (self.log_maps[i] for i in range(4))
-        logs = (_log_view(x[:, self.logged], origin, width) - shift) / scale
-        ramps = x[:, self.ramped]
-        ramps -= self.ramp_middle
-        ramps /= self.ramp_width
-        np.clip(ramps, -0.5, 0.5, out=ramps)
-        ramps *= self.ramp_gain
-        matches = x[:, self.matched] == self.matched_code
-        parts = [logs, x[:, self.plain], missing[:, self.flagged], ramps, matches]
+        parts = [x[:, self.plain], missing[:, self.flagged]]
+        if len(self.logged):
+            origin, width, shift, scale = (self.log_maps[i] for i in range(4))
+            parts.insert(0, (_log_view(x[:, self.logged], origin, width) - shift) / scale)
+        if len(self.ramped):
+            ramps = (x[:, self.ramped] - self.ramp_middle) / self.ramp_width
+            parts.append(np.clip(ramps, -0.5, 0.5) * self.ramp_gain)
+        if len(self.matched):
+            parts.append(x[:, self.matched] == self.matched_code)
         size = sum(part.shape[1] for part in parts)
         return np.concatenate(parts, axis=1, out=np.empty((len(x), size), dtype, like=x))
 

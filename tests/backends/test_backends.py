@@ -137,8 +137,14 @@ def test_conditionals_multiply_to_the_density(seed, n_points, backend, kernel, f
     y = np.random.default_rng(seed).normal(size=(4, 3, n_points))
     terms = np.empty_like(y)
     ops.sample(layout, theta, y.copy(), Noise(y, y), range(len(layout.nodes)), terms)
+    probes = np.random.default_rng(seed).normal(size=(4, 3, 2))
+    masses = ops.cdf(layout, theta, y, probes)
     for output in range(4):
         log_weights, centres, widths = ops.condition(layout, theta, y, output)
+        below = oracles.KERNELS[kernel].cdf((probes[output, :, 1:] - centres) / widths)
+        np.testing.assert_allclose(
+            masses[output, :, 1], (np.exp(log_weights) * below).sum(axis=0), atol=1e-10
+        )
         kernels = oracles.KERNELS[kernel].logpdf((y[output] - centres) / widths) - np.log(widths)
         np.testing.assert_allclose(
             terms[output], np.logaddexp.reduce(log_weights + kernels), atol=1e-10

@@ -59,8 +59,10 @@ def test_every_kernel_compiles_with_nvrtc(require):
         assert set(re.findall(r"\.entry (\w+)", ptx)) == written
         assert machine_code > 10_000
         assert not re.search(r"\.shared|atom\.", ptx)
-        # The user's units are in double precision, whatever the model's are.
-        others = "".join(part for part in ptx.split(".entry ") if not part.startswith("unmap("))
+        # The user's units and the process are in double precision, whatever the model's are.
+        others = "".join(
+            part for part in ptx.split(".entry ") if not part.startswith(("unmap(", "similarity("))
+        )
         assert bool(re.search(r"(mul|fma|add)[.\w]*\.f64", others)) == (dtype == "float64")
 
 
@@ -258,3 +260,20 @@ def test_the_real_cupy_without_a_device_gives_the_remedy(require):
     require(HAS_CUPY, "CuPy")
     report = python("from lightnson.__main__ import main; main()", CUDA_VISIBLE_DEVICES="")
     assert "backend 'gpu': not usable: backend='gpu' found no usable NVIDIA GPU" in report
+
+
+def test_summaries_fit_the_free_memory_and_keep_their_answers(stand_in, monkeypatch):
+    x, y = regression()
+    model = quick(max_epochs=1).fit(x, y).set_params(backend="gpu")
+    expected = model.posterior(x[:9]).std()
+    monkeypatch.setattr(stand_in.cuda.runtime, "memGetInfo", lambda: (20_000_000, 2**35))
+    sizes, empty = [], stand_in.empty
+    monkeypatch.setattr(stand_in, "empty", lambda s, t: sizes.append(np.prod(s)) or empty(s, t))
+    np.testing.assert_array_equal(model.posterior(x[:9]).std(), expected)
+    assert 50_000 < max(sizes) < 9 * 2 * 16_384 * 2
+
+
+def test_a_launch_refuses_an_array_in_fortran_order(stand_in):
+    source = stand_in.asarray(np.asfortranarray(np.ones((2, 3))))
+    with pytest.raises(ValueError, match="Fortran order"):
+        get_backend("gpu").add(source, stand_in.full((2, 3), 0, float))

@@ -194,3 +194,24 @@ def test_the_cublas_signatures_are_those_of_its_header(require):
     }
     for name, value in constants.items():
         assert f"{name} = {value}" in header
+
+
+@pytest.mark.parametrize("n_spoilt", [2, 3])
+def test_a_capture_that_another_thread_spoils_is_tried_again(n_spoilt, stand_in, monkeypatch):
+    x, y = regression(100)
+    model = quick(max_epochs=1, backend="gpu", n_threads=1)
+    expected = model.fit(x, y).log_prob(x, y)
+    turns, end_capture = iter(range(1000)), stand_in.cuda.Stream.end_capture
+
+    def spoilt(stream):
+        graph = end_capture(stream)
+        if next(turns) < n_spoilt:
+            raise stand_in.CudaError("cudaErrorStreamCaptureInvalidated")
+        return graph
+
+    monkeypatch.setattr(stand_in.cuda.Stream, "end_capture", spoilt)
+    if n_spoilt == 2:
+        np.testing.assert_array_equal(model.fit(x, y).log_prob(x, y), expected)
+    else:
+        with pytest.raises(RuntimeError, match="LIGHTNSON_GPU_REPLAY=0"):
+            model.fit(x, y)

@@ -46,6 +46,7 @@ for request in sys.argv[1:]:
 REQUESTS = {
     "fit(wide(10_001))": "10,001 outputs in y are too many; the limit is 10,000",
     "ln.learn_graph(wide(10_001))": "the limit is 10,000",
+    "fit(wide(3000), hidden=(50000, 50000))": "2,800,000,000 or more parameters",
     "fit(n_kernels=10**9)": "1,000,000,000 kernels",
     "fit(n_members=10**9)": "1,000,000,000 members",
     "fit(hidden=(10**5, 10**5))": "parameters in one member",

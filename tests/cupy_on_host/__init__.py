@@ -37,6 +37,7 @@ __all__ = [
     "dot",
     "empty",
     "full",
+    "get_default_memory_pool",
     "install",
     "ndarray",
     "put_along_axis",
@@ -47,9 +48,16 @@ cuda = types.SimpleNamespace(
     Stream=device.Stream,
     get_current_stream=device.get_current_stream,
     runtime=types.SimpleNamespace(
-        getDeviceCount=lambda: 1, getDevice=lambda: 0, setDevice=lambda device: None
+        getDeviceCount=lambda: 1,
+        getDevice=lambda: 0,
+        setDevice=lambda device: None,
+        memGetInfo=lambda: (2**35, 2**35),
     ),
 )
+
+
+def get_default_memory_pool():
+    return types.SimpleNamespace(free_bytes=lambda: 0)
 
 
 def install(setitem=dict.__setitem__, setattr=setattr):

@@ -8,9 +8,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .device import Memory, count, get_current_stream, queue, refuse_in_capture
 
-FUNCTIONS = {
-    *("arange", "argsort", "broadcast_to", "clip", "concatenate", "sort", "swapaxes"),
-    *("cumsum", "searchsorted", "take_along_axis", "where"),
+FUNCTIONS = {  # with their keywords
+    **dict.fromkeys(["arange", "broadcast_to", "clip", "swapaxes", "where"], ()),
+    **dict.fromkeys(["concatenate", "cumsum", "sort", "take_along_axis"], ("axis",)),
+    "argsort": ("axis", "kind"),
+    "searchsorted": ("side",),
 }
 POINTED_TO = {}  # for cuBLAS: by address, the memory that it lies in
 
@@ -53,6 +55,8 @@ class ndarray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *operands, out=(None,)):
         if ufunc is np.matmul:
             refuse_in_capture("CuPy's cuBLAS")
+        elif ufunc.signature:  # such as vecdot
+            return NotImplemented
         return _compute(ufunc, *operands, out=out[0]) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, operands, keywords):
@@ -63,6 +67,10 @@ class ndarray(NDArrayOperatorsMixin):
             return own[function.__name__](*operands, **keywords)
         if function.__name__ not in FUNCTIONS:
             return NotImplemented
+        if function is np.concatenate and "out" in keywords:
+            return _compute(function, *operands, **keywords)
+        if unknown := keywords.keys() - {*FUNCTIONS[function.__name__]}:
+            raise TypeError(f"{function.__name__} got the unexpected keywords {unknown}")
         return _compute(function, *operands, **keywords)
 
     shape = property(lambda self: self._values.shape)
@@ -141,6 +149,8 @@ class ndarray(NDArrayOperatorsMixin):
         return _compute(np.max, self, axis=axis, keepdims=keepdims)
 
     def sort(self, axis=-1):
+        if not self.flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
         self[...] = np.sort(self, axis=axis)
 
     def sum(self, axis=None):
@@ -161,6 +171,8 @@ def asarray(a):
     if isinstance(a, ndarray):
         return a
     refuse_in_capture("a transfer")
+    if a.ndim > 1 and a.flags.f_contiguous and not a.flags.c_contiguous:  # CuPy keeps that order
+        return asarray(a.T).T
     result = empty(a.shape, a.dtype)
     result.set(a)
     return result

@@ -83,8 +83,13 @@ def test_a_file_and_a_pickle_keep_the_answers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("y", "message"), [(X[:, 0], "is continuous"), (np.arange(len(X)), "900 different labels")]
+    ("y", "message"),
+    [
+        (X[:, 0], "is continuous"),
+        (np.arange(len(X)), "900 different labels"),
+        (pd.Series(pd.cut(X[:, 0], 3)), "must be all text"),
+    ],
 )
-def test_a_quantity_is_refused(y, message):
+def test_what_is_no_label_is_refused(y, message):
     with pytest.raises(ValueError, match=message):
         quick().fit(X, y)

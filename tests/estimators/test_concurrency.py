@@ -16,6 +16,7 @@ import pytest
 from builders import quick, regression
 from threadpoolctl import threadpool_info, threadpool_limits
 
+import lightnson as ln
 from lightnson._estimators.training import rows as data
 from lightnson._estimators.training import steps, trainer
 from lightnson.backends.threads import serial_blas
@@ -174,11 +175,76 @@ def test_processes_share_an_empty_cache_that_follows_every_source(install):
     assert start().communicate()[0] == "3.0 0\n"
 
 
+@pytest.mark.parametrize("damage", ["cut short", "empty", "another kernel's"])
+def test_a_damaged_cache_is_compiled_again(install, damage):
+    kernels, start = install
+    start().communicate()
+    (entry,) = kernels.rglob("*.nbc")
+    content = entry.read_bytes()[: 500 * (damage == "cut short")]
+    if damage == "another kernel's":
+        start(
+            ONE_KERNEL.replace("(1, 3)", "(1, 3), 'f4'").replace("(1)", "(1, 'f4')")
+        ).communicate()
+        (content,) = (path.read_bytes() for path in kernels.rglob("*.nbc") if path != entry)
+    entry.write_bytes(content)
+    assert [start().communicate()[0] for _ in range(2)] == ["3.0 0\n", "3.0 1\n"]
+
+
+def test_without_a_compiler_the_message_names_the_backend_that_works():
+    code = """
+import lightnson as ln, numpy as np
+x = np.random.default_rng(0).normal(size=(60, 2))
+print(ln.NSON(backend="numpy", n_members=1, max_epochs=1).fit(x, x).predict(x).shape)
+ln.NSON().fit(x, x)
+"""
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.stdout == "(60, 2)\n"
+    assert 'backend="numpy"' in result.stderr.splitlines()[-1]
+
+
+ASK_WITHOUT_COMPILING = """
+import sys, lightnson as ln, numpy as np
+from numba.core import event
+model, x = ln.load(sys.argv[1]), np.zeros((3, 2))
+with event.install_recorder("numba:compile") as compiled:
+    model.predict(x[:1]), model.predict(x[:1])
+    print("scipy.stats" in sys.modules)
+    model.posterior(x).interval(), model.log_prob(x, x), model.posterior(x).sample(5)
+    model.posterior(x).condition({0: 1.0}).mean()
+print(len(compiled.buffer))
+"""
+
+
+def test_a_model_that_was_compiled_for_answers_without_compiling(tmp_path):
+    quick(max_epochs=1).fit(*regression()).save(path := tmp_path / "model")
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+
+    def python(*arguments):
+        command = [sys.executable, *arguments, path]
+        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+    assert str(tmp_path / "cache") in python("-m", "lightnson", "--compile")
+    assert python("-c", ASK_WITHOUT_COMPILING) == "False\n0\n"
+
+
+def test_a_crf_on_a_large_loopy_graph_keeps_to_its_threads(monkeypatch):
+    rng = np.random.default_rng(0)
+    small, large = rng.normal(size=(3, 3, 1)), rng.normal(size=(170, 170, 1))
+    crf = ln.CRF(graph="grid", n_threads=1).fit([small], [(small[..., 0] > 0).astype(int)])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *_: pytest.fail("it took a thread"))
+    with pytest.warns(UserWarning, match="approximate"):
+        crf.predict_marginals([large])
+
+
 def test_an_install_that_cannot_be_written_compiles_without_a_cache(install):
     kernels, start = install
     (blocked := kernels / "__pycache__").touch()  # a file in the way stops even root
     assert start(HOME=str(blocked), XDG_CACHE_HOME=str(blocked)).communicate()[0] == "3.0 0\n"
-    assert not list(kernels.parents[2].rglob("*.nbi"))
+    assert not list(kernels.parents[2].rglob("*.nb*"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a limit on the size of files")

@@ -1,5 +1,6 @@
 import datetime
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -92,6 +93,29 @@ def test_a_column_that_cannot_be_modelled_passes_through(tmp_path):
     model.save(tmp_path / "model")
     for again in ln.load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
         pd.testing.assert_frame_equal(again.transform(table), filled)
+
+
+def test_a_frame_comes_back_with_the_columns_of_fit(imputer):
+    shuffled = TABLE.iloc[:20, ::-1].assign(note="new")
+    pd.testing.assert_frame_equal(imputer.transform(shuffled), imputer.transform(TABLE.iloc[:20]))
+
+
+def test_constants_decimals_and_ordered_levels_stay_what_they_are():
+    levels = ["low", "mid", "high", "extreme"]
+    table = pd.DataFrame(
+        {
+            "x": CAUSE[:60],
+            "five": [np.nan, 5.0, 5.0] * 20,
+            "price": [None, Decimal("1.25"), Decimal("2.50")] * 20,
+            "grade": pd.Categorical(["high", "low", "mid", None] * 15, levels, ordered=True),
+        }
+    )
+    model = quick(max_epochs=2).fit(table)
+    filled = model.transform(table)
+    assert set(filled["five"]) == {5.0}
+    assert set(map(type, filled["price"])) == {Decimal}
+    in_arrow = model.transform(pa.Table.from_pandas(table)).to_pandas()
+    pd.testing.assert_series_equal(in_arrow["grade"], filled["grade"])
 
 
 def in_pandas(kind):

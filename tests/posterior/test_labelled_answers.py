@@ -31,6 +31,8 @@ def model():
 def test_a_frame_of_answers_lines_up_with_a_sliced_frame(model):
     p = model.posterior(ASKED)
     assert ASKED.assign(pred=p.to_frame(p.mean())["price"])["pred"].tolist() == [*p.mean()[:, 0]]
+    with pytest.raises(ValueError, match="summary"):
+        p[:2].to_frame(model.predict(ASKED[:2], quantiles=[0.1, 0.5, 0.9]))
     assert p[1:].summary().index.tolist() == [5, 31]
 
 

@@ -239,7 +239,7 @@ class Forecaster(Saved):
         framing = replace(framing, values=framing.values.beside(Values.of(past)))
         own = framing.frames(past)
         inputs = framing.inputs(panel, origins, own)
-        x = model.read(inputs, self._backend().n_threads)
+        x = model.read(inputs, self._backend())
         model.warn_of_unfamiliar(inputs, x)
         x = np.column_stack([x, own.levels, own.spreads, np.arange(len(x))])
 

@@ -9,6 +9,7 @@ from lightnson._tables.numbers import compress, decompress
 from lightnson._tables.scaling import MANY_ROWS
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.similarity import distances, similarity
 
 N_KNOTS = 32
 _STRETCH = 8  # a value stays linear this many times farther out than in compact units
@@ -82,15 +83,9 @@ class Views(NamedTuple):
         values = _STRETCH * compress(decompress(x[:, self.valued].astype(np.float64)) / _STRETCH)
         levels = _LEVEL_SIZE * (x[:, self.matched] == self.codes)
         parts = (values, *ranks, np.isnan(x[:, self.flagged]), levels)
-        return np.nan_to_num(np.column_stack(parts))
-
-
-def distances(a: Array, b: Array, out: Array | None = None) -> Array:
-    """Return the Euclidean distance between each row of a and each of b."""
-    squares = np.matmul(-2 * a, b.T, out=out)
-    squares += np.vecdot(a, a)[:, None]
-    squares += np.vecdot(b, b)
-    return np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+        views = np.column_stack(parts)
+        views[np.isnan(views)] = 0
+        return views
 
 
 class Scaled(NamedTuple):
@@ -103,6 +98,11 @@ class Scaled(NamedTuple):
     def take(self, rows: Array | slice) -> "Scaled":
         """Return some of the rows."""
         return Scaled(*(part[rows] for part in self))
+
+    @property
+    def places(self) -> Array:
+        """The coordinates (2, n, V) that `similarity` takes."""
+        return np.array([_ROOT_3 * self.smooth, self.rough])
 
 
 class Covariance(NamedTuple):
@@ -127,15 +127,8 @@ class Covariance(NamedTuple):
 
     def between(self, a: Scaled, b: Scaled) -> Array:
         """Return the covariance of the function's values, for each row of a and each of b."""
-        # Two arrays serve all the steps, since allocating takes as long as the arithmetic.
-        term = distances(_ROOT_3 * a.smooth, _ROOT_3 * b.smooth)
-        total = math.log(self.variances[0]) - term
-        np.exp(total, out=total)
-        term += 1
-        total *= term
-        np.subtract(math.log(self.variances[1]), distances(a.rough, b.rough, term), out=term)
-        total += np.exp(term, out=term)
-        total += np.matmul(a.linear, b.linear.T, out=term)
+        total = similarity(a.places, b.places.mT, self.variances)
+        total += a.linear @ b.linear.T
         total += 1
         return total
 

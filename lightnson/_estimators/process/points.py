@@ -10,8 +10,9 @@ import numpy as np
 from lightnson._tables.scaling import MANY_ROWS
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
+from lightnson.backends.similarity import distances
 
-from .covariance import Covariance, Observations, Scaled, distances
+from .covariance import Covariance, Observations, Scaled
 
 _CONCENTRATION = 4  # of the Dirichlet from which a blend's shares are drawn
 _MOST_NEIGHBOURS = 8_000  # rows among which they are sought

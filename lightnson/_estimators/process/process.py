@@ -1,10 +1,10 @@
 """A fitted Gaussian process: its mean for each output, and its variance as a row's distance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from lightnson._tables.scaling import bulk_reach
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 from lightnson.backends.domains import CIRCLE, CLASSES, Domain
+from lightnson.backends.similarity import distances, similarity
 
-from .covariance import Covariance, Observations, Scaled, Views, distances, learn_covariance
+from .covariance import Covariance, Observations, Scaled, Views, learn_covariance
 from .points import choose_points, regress
 
 _BATCH_WORK = 1e8  # rows² × views, which makes the batches of a wide table smaller
@@ -32,6 +33,9 @@ _USUAL_LEVELS = 0.95, 0.995
 _WILD_GAP = 3
 _WILD_SHARE = 0.01
 _GAINS = np.geomspace(0.1, 30, 30)  # that are tried, from classes' indicators to their logits
+
+
+Similarity: TypeAlias = Callable[[Array, Array, Array], Array]  # a backend's, or the plain one
 
 
 class Effort(NamedTuple):
@@ -97,12 +101,25 @@ class Process:
     usual: Array  # (1,) the `variance` that few new rows exceed
 
     @cached_property
-    def _scaled(self) -> list[Scaled]:
-        return [self.covariance.scaled(a.astype(float)) for a in (self.points, self.landmarks)]
+    def _of_points(self) -> tuple[Array, Array]:
+        """The points as `similarity` takes them, and the slopes (V, T) of the linear term."""
+        scaled = self.covariance.scaled(self.points.astype(float))
+        return scaled.places.mT.copy(), scaled.linear.T @ self.weights
+
+    @cached_property
+    def _of_landmarks(self) -> tuple[Array, Scaled]:
+        scaled = self.covariance.scaled(self.landmarks.astype(float))
+        return scaled.places.mT.copy(), scaled
+
+    @cached_property
+    def _constant(self) -> Array:
+        """What the constant term adds to the means."""
+        return self.weights.sum(axis=0)
 
     @cached_property
     def _whitening(self) -> Array:
-        matrix = self.covariance.between(self._scaled[1], self._scaled[1])
+        _, scaled = self._of_landmarks
+        matrix = self.covariance.between(scaled, scaled)
         matrix[np.diag_indices(len(matrix))] += self.landmark_noise
         return np.linalg.inv(np.linalg.cholesky(matrix)).T
 
@@ -125,18 +142,23 @@ class Process:
     def as_anchors(self, means: Array) -> Array:
         """Turn centred means of the targets (n, T) into anchors."""
         anchors = means + self.centres
-        anchors[:, self.angles] = np.arctan2(anchors[:, self.angles + 1], anchors[:, self.angles])
+        for j in self.angles.tolist():
+            anchors[:, j] = np.arctan2(anchors[:, j + 1], anchors[:, j])
         return anchors
 
-    def anchors(self, views: Array) -> Array:
+    def anchors(self, scaled: Scaled, similar: Similarity = similarity) -> Array:
         """Return where a member begins for some rows, (n, T)."""
-        similar = self.covariance.between(self.covariance.scaled(views), self._scaled[0])
-        return self.as_anchors(similar @ self.weights)
+        places, slopes = self._of_points
+        means = similar(scaled.places, places, self.covariance.variances) @ self.weights
+        return self.as_anchors(means + scaled.linear @ slopes + self._constant)
 
-    def variance(self, views: Array) -> Array:
+    def variance(self, scaled: Scaled, similar: Similarity = similarity) -> Array:
         """Return the variance (n,) of a new observation in some rows. It grows away from data."""
-        scaled = self.covariance.scaled(views)
-        explained = self.covariance.between(scaled, self._scaled[1]) @ self._whitening
+        places, landmarks = self._of_landmarks
+        between = similar(scaled.places, places, self.covariance.variances)
+        between += scaled.linear @ landmarks.linear.T
+        between += 1
+        explained = between @ self._whitening
         left = self.covariance.prior(scaled) - np.vecdot(explained, explained)
         return np.maximum(left, 0) + self.covariance.variances[2]
 
@@ -150,8 +172,11 @@ class Process:
 
     def anchors_of(self, x: Array, n_threads: int = 1) -> Array:
         """Return `anchors` for any number of compact inputs."""
-        parts = np.array_split(x, len(x) // BATCH + 1)
-        return np.vstack(threads.run(lambda a: self.anchors(self.views.apply(a)), parts, n_threads))
+
+        def of_part(part: Array) -> Array:
+            return self.anchors(self.covariance.scaled(self.views.apply(part)))
+
+        return np.vstack(threads.run(of_part, np.array_split(x, len(x) // BATCH + 1), n_threads))
 
 
 def _probes(groups: Array, rng: "np.random.Generator") -> Array:
@@ -191,9 +216,9 @@ def _with_landmarks(
     process = replace(process, landmarks=landmarks, landmark_noise=noise)
 
     some = rng.permutation(len(is_probe))[:_MOST_PROBES]
-    parts = [process.variance(rows.views[some])]
+    parts = [process.variance(covariance.scaled(rows.views[some]))]
     if is_probe.any():
-        parts.append(process.variance(rows.views[is_probe]))
+        parts.append(process.variance(covariance.scaled(rows.views[is_probe])))
     else:  # nothing tells how well it knows a new row
         parts.append(parts[0] + covariance.prior(covariance.scaled(rows.views[some])))
     often, nearly_always = np.max([np.quantile(part, _USUAL_LEVELS) for part in parts], axis=0)

@@ -28,13 +28,14 @@ from lightnson.backends.protocol import (
     Waves,
 )
 
-from . import conditional, convolution, copies, density, network, periodic, products
+from . import conditional, convolution, copies, cumulative, density, network, periodic, products
 from .curves import unmap
 from .head import Shards
 from .head import head as head_kernel
 from .lanes import WIDTH
 from .memory import aligned, padded_length
 from .program import Program, Stage
+from .similarity import similarity
 
 _TILE_ROWS = 192  # predicted rows whose values and gradients, for a batch, stay in the cache
 _MOST_PARTS = 16
@@ -133,9 +134,8 @@ class CpuBackend(Backend):
         shared = y.shape[2] != 1
         result = self.empty((len(chosen), *y.shape[1:]), y.dtype)
         nothing = y[:0]
-        job = conditional.Visit(
-            chosen, int(shared), Noise(nothing, nothing), nothing, _as_groups(result, shared)
-        )
+        unwanted = Noise(nothing, nothing), nothing, nothing
+        job = conditional.Visit(chosen, int(shared), *unwanted, _as_groups(result, shared))
         work = _PER_FUNCTION * layout.n_parameters / len(layout.nodes) * result.size
         arguments = layout.tables_within(limits), theta, _as_groups(y, shared), job
         self._launch(conditional.visit, self._parts(work, len(chosen)), *arguments)
@@ -166,6 +166,11 @@ class CpuBackend(Backend):
         )
         return Conditional(*out)
 
+    def cdf(self, layout: Layout, theta: Theta, y: Array, probes: Array) -> Array:
+        masses = np.empty((*probes.shape, y.shape[2]), y.dtype)
+        cumulative.cdf(layout.tables, theta, y, np.ascontiguousarray(probes), masses)
+        return masses
+
     def sample(
         self,
         layout: Layout,
@@ -175,21 +180,29 @@ class CpuBackend(Backend):
         nodes: range,
         log_prob: Array | None = None,
         limits: Array | None = None,
+        innovations: Array | None = None,
     ) -> None:
         shared = y.shape[2] != 1
         if not shared:
             noise = Noise(*(_as_groups(np.broadcast_to(a, y.shape).copy(), shared) for a in noise))
         nothing = y[:0]
-        terms = nothing if log_prob is None else _as_groups(log_prob, shared)
+        innovations, terms = (
+            nothing if a is None else _as_groups(a, shared) for a in (innovations, log_prob)
+        )
         job = conditional.Visit(
-            np.arange(nodes.start, nodes.stop), int(shared), noise, terms, nothing
+            np.arange(nodes.start, nodes.stop), int(shared), noise, innovations, terms, nothing
         )
         conditional.visit((0, 1), layout.tables_within(limits), theta, _as_groups(y, shared), job)
 
     def unmap(self, curves: Curves, z: Array) -> Array:
         y = np.empty((z.shape[1], len(z), z.shape[2]))
-        unmap(curves.table, np.ascontiguousarray(z), y)
+        unmap(curves.table, curves.index, np.ascontiguousarray(z), y)
         return y
+
+    def similarity(self, rows: Array, points: Array, variances: Array) -> Array:
+        out = np.empty((rows.shape[1], points.shape[2]))
+        similarity(rows, points, variances, out)
+        return out
 
     # Training.
 

@@ -19,16 +19,15 @@ from .node import (
     Scratch,
     absorb,
     count_constant,
-    diagonal,
     dimension,
     exponentiate,
-    framed,
     gate,
     kernel_at,
     make_scratch,
     place,
     prepare,
     spread_row,
+    units,
 )
 from .parts import Part, Span, span
 
@@ -39,7 +38,8 @@ class Visit(NamedTuple):
     nodes: Array
     shared: int  # as in `Place`
     noise: Noise  # for the NaNs; without it they are scored by their limits
-    by_output: Array  # the terms, shaped like y
+    innovations: Array  # shaped like y
+    by_output: Array  # the terms, likewise
     by_node: Array  # their sums
 
 
@@ -49,13 +49,6 @@ def _points_of(first: int, y: Array, shared: bool) -> tuple[Span, Span]:
     if shared:
         return (first, min(first + WIDTH, y.shape[1])), (ZERO, y.shape[2])
     return (ZERO, ZERO + 1), (first, first + 1)
-
-
-@inline
-def _units(tables: Tables, at: Place, work: Scratch, dim: Dimension) -> tuple[Lanes, Lanes]:
-    """Return the origin and the unit, in y, of an own dimension."""
-    inverse = 1 / diagonal(tables, at, dim.number)
-    return -inverse * framed(tables, at, work, dim, dim.number), inverse / work.ready[dim.row + 1]
 
 
 @kernel
@@ -79,7 +72,7 @@ def condition(
                 for i in range(at.n_parents, j):
                     absorb(tables, y, at, work, i)
                 log_mass = log(exponentiate(work, at.n_kernels)[1])
-                origin, unit = _units(tables, at, work, dim)
+                origin, unit = units(tables, at, work, dim)
                 for k in range(at.n_kernels):
                     centre, inverse = kernel_at(work, dim, k, at.n_kernels)
                     store(out.log_weights, (k, group, lane), work.log_weights[k] - log_mass)
@@ -101,7 +94,7 @@ def _weigh_by_limits(
     if not len(domains.limits):
         return mass, zero
     seen = observe(domains, dim.output, at, zero + math.nan)
-    origin, unit = _units(tables, at, work, dim)
+    origin, unit = units(tables, at, work, dim)
     n = at.n_kernels
     for k in range(n):
         centre, inverse = kernel_at(work, dim, k, at.n_kernels)
@@ -118,9 +111,9 @@ def _weigh_by_limits(
 @inline
 def _draw(
     tables: Tables, at: Place, work: Scratch, dim: Dimension, pick: Lanes, draw: Lanes
-) -> Lanes:
-    """Return a draw of an own dimension, from the kernel that `pick` chooses by `work.weights`."""
-    below = middle = sharpness = chosen = filled(pick, 0.0)
+) -> tuple[Lanes, Lanes]:
+    """Return a draw and its innovation, from the kernel that `pick` chooses by `work.weights`."""
+    below = moment = middle = sharpness = chosen = filled(pick, 0.0)
     for k in range(at.n_kernels):
         centre, inverse = kernel_at(work, dim, k, at.n_kernels)
         # The last kernel with weight whose stretch begins at or before pick.
@@ -129,11 +122,14 @@ def _draw(
         sharpness = where(passed, sharpness, inverse)
         chosen = where(passed, chosen, filled(pick, k))
         below += work.weights[k]
-    origin, unit = _units(tables, at, work, dim)
+        moment += work.weights[k] * centre
+    origin, unit = units(tables, at, work, dim)
+    free = middle + draw / sharpness
+    innovation = unit * (free - moment / below)
     if not is_confined(tables.domains, dim.output):
-        return origin + unit * (middle + draw / sharpness)
+        return origin + unit * free, innovation
     picked: Any = chosen, origin + unit * middle, unit / sharpness
-    return draw_within(tables.domains, tables.family, dim.output, at, picked, draw)
+    return draw_within(tables.domains, tables.family, dim.output, at, picked, draw), innovation
 
 
 @inline
@@ -151,7 +147,10 @@ def _visit_points(tables: Tables, y: Array, job: Visit, at: Place, work: Scratch
         if not every(given > 0.0):
             within, term = _weigh_by_limits(tables.domains, tables, at, work, dim, mass)
             noise = dim.output, at.group if picks.shape[1] > 1 else ZERO, at.lane
-            drawn = _draw(tables, at, work, dim, load(picks, noise) * within, load(draws, noise))
+            pick = load(picks, noise) * within
+            drawn, innovation = _draw(tables, at, work, dim, pick, load(draws, noise))
+            if len(job.innovations):
+                store(job.innovations, here, innovation)
             store(y, here, where(given > 0.0, value, drawn))
         scored = len(job.by_output) + len(job.by_node) > 0 and not every(given == 0.0)
         if scored or j + 1 < at.n_dims:

@@ -1,18 +1,26 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import gc
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+
+from .cache import KernelCache
+
+if numba.config.DISABLE_JIT:
+    raise RuntimeError(
+        "NUMBA_DISABLE_JIT is set, but the CPU's kernels run only when they are compiled. Unset "
+        'it, or use backend="numpy"; factor graphs and CRFs have no such backend'
+    )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,18 +44,6 @@ def _digest(folder: Path) -> str:
 ZERO = cast(int, np.int64(0))
 YES = cast(bool, np.True_)
 NO = cast(bool, np.False_)
-
-
-class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, for a disk that may be full or unreadable. That costs only time."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        with contextlib.suppress(OSError):
-            return super().load_overload(signature, context)
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, compiled)
 
 
 class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
@@ -77,13 +73,34 @@ class _HelperCompiler(Compiler):  # type: ignore[misc]
 HELPER_OPTIONS = {"no_cpython_wrapper": True, "pipeline_class": _HelperCompiler, **_OPTIONS}
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, which would take a quarter of the compiler's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def cache_folder() -> str:
+    """Return where this folder's kernels are kept, or raise if no place can be written."""
+    try:
+        return KernelCache(cache_folder).cache_path
+    except RuntimeError:
+        raise OSError("no folder for the cache can be written; set NUMBA_CACHE_DIR") from None
+
+
 def kernel(function: F) -> F:
     """Compile an entry point on first use. It releases the GIL, and is cached if it can be."""
     digest = _digest(Path(inspect.getfile(function)).parent)
     function.__qualname__ += f"_{digest}"  # Numba names the cache files after this
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher.compile = _without_collecting()(dispatcher.compile)
     with contextlib.suppress(RuntimeError):  # no directory can be written
-        dispatcher._cache = _OptionalCache(function)  # as cache=True sets Numba's own
+        dispatcher._cache = KernelCache(function)  # as cache=True sets Numba's own
     return cast(F, dispatcher)
 
 

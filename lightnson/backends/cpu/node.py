@@ -214,6 +214,13 @@ def framed(tables: Tables, at: Place, work: Scratch, dim: Dimension, stop: int) 
 
 
 @inline
+def units(tables: Tables, at: Place, work: Scratch, dim: Dimension) -> tuple[Lanes, Lanes]:
+    """Return the origin and the unit, in y, of an own dimension."""
+    inverse = 1 / diagonal(tables, at, dim.number)
+    return -inverse * framed(tables, at, work, dim, dim.number), inverse / work.ready[dim.row + 1]
+
+
+@inline
 def kernel_at(work: Scratch, dim: Dimension, k: int, n: int) -> tuple[Lanes, Lanes]:
     """Return the centre of kernel k of n, as its links move it, and its inverse bandwidth."""
     row = dim.row + 2 + k

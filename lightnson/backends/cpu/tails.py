@@ -76,6 +76,23 @@ def _log_tail(family: int, u: Lanes, tilt: Lanes) -> Lanes:
 
 
 @inline
+def mass_below(family: int, u: Lanes) -> Lanes:
+    """Return κ's CDF, with no logarithm, and so without the digits of a far tail."""
+    size = smaller(abs(u), FARTHEST)
+    if family == GAUSSIAN:
+        inverse = 1.0 / (size + _PIVOT)
+        smooth = polynomial(_gaussian_series(u), (size - _PIVOT) * inverse) * inverse
+        tail = smooth * exp_negative(-0.5 * size * size)
+    elif family == STUDENT_T:
+        sine = size / sqrt(4.0 + size * size)
+        tail = 0.5 - 0.25 * sine * (3.0 - sine * sine)
+    else:
+        tail = exp_negative(-size)
+        tail = 0.5 * tail if family == LAPLACE else tail / (1.0 + tail)
+    return where(u < 0.0, tail, 1.0 - tail)
+
+
+@inline
 def _other_side(log_tail: Lanes) -> Lanes:
     return log(1.0 - exp_negative(log_tail))
 

@@ -32,6 +32,10 @@ R = TypeVar("R")
 
 _MOST_SCRATCH = 1 << 26  # numbers; larger nodes get fewer threads
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have it
+_MOST_CELLS = 1 << 26  # of particles, in one piece of a summary
+_BYTES_PER_CELL = (
+    400  # of the free memory; with its sorts and indices, a summary takes half of them
+)
 _MOST_STREAMS = 8  # more members than a round has
 
 
@@ -48,7 +52,6 @@ class GpuBackend(Backend):
     name = "gpu"
     resident_cells = 1 << 29
     summary_rows = evidence_rows = 2_048
-    summary_cells = evidence_cells = 1 << 26
 
     def __init__(self, n_threads: int | None = None) -> None:
         super().__init__(1)  # CuPy's current device and stream belong to the calling thread
@@ -56,6 +59,8 @@ class GpuBackend(Backend):
         self._n_streams = min(n_threads or _MOST_STREAMS, _MOST_STREAMS)
         self._tables: WeakKeyDictionary[Layout | Curves, dict[int, list[Array]]]  # by device
         self._tables = WeakKeyDictionary()
+        free = self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
+        self.summary_cells = self.evidence_cells = min(max(free // _BYTES_PER_CELL, 1), _MOST_CELLS)
 
     # Memory and streams.
 
@@ -217,6 +222,13 @@ class GpuBackend(Backend):
         self._walk("condition", layout, theta, y, None, 1, index, j, out)
         return Conditional(*self._beside(y, [out])[0])
 
+    def cdf(self, layout: Layout, theta: Theta, y: Array, probes: Array) -> Array:
+        out = self.empty((*probes.shape, y.shape[2]), layout.dtype)
+        count = len(layout.nodes)
+        arguments = count, *self._reals(layout, probes), probes.shape[2], out
+        self._walk("cdf", layout, theta, y, None, count, *arguments)
+        return self._beside(y, [out])[0]
+
     def sample(
         self,
         layout: Layout,
@@ -226,12 +238,15 @@ class GpuBackend(Backend):
         nodes: range,
         log_prob: Array | None = None,
         limits: Array | None = None,
+        innovations: Array | None = None,
     ) -> None:
-        changed = [y] if log_prob is None else [y, log_prob]
+        results = y, log_prob, innovations
+        changed = [array for array in results if array is not None]
         placed = self._reals(layout, *changed)
-        terms = None if log_prob is None else placed[1]
+        each = iter(placed)
+        _, *wanted = (None if array is None else next(each) for array in results)
         noise_points = noise.picks.shape[1] * noise.picks.shape[2]
-        arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), noise_points, terms
+        arguments = nodes.start, nodes.stop, *self._reals(layout, *noise), noise_points, *wanted
         self._walk("sample", layout, theta, placed[0], limits, 1, *arguments)
         for target, result in zip(changed, self._beside(y, placed), strict=True):
             if result is not target:
@@ -248,6 +263,14 @@ class GpuBackend(Backend):
         (table,) = placed[device]
         self._launch("unmap", z.dtype, z.size, table, table.shape[1], z, *z.shape, y)
         return y
+
+    def similarity(self, rows: Array, points: Array, variances: Array) -> Array:
+        out = self.empty((rows.shape[1], points.shape[2]), np.float64)
+        (placed,) = self.upload([[rows, points, variances]])
+        # Either module has this kernel, and most models need only float32's.
+        sizes = *rows.shape[1:], points.shape[2]
+        self._launch("similarity", np.dtype(np.float32), out.size, *placed, *sizes, out)
+        return out.get()
 
     # Training.
 

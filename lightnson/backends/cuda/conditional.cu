@@ -30,6 +30,31 @@ KERNEL condition(PROBLEM_PARAMETERS, Index index, Index j, real *out) {
     }
 }
 
+// Writes the masses (D, n, P, M) of each output's mixture below the probes (D, n, P).
+KERNEL cdf(PROBLEM_PARAMETERS, Index n_nodes, const real *probes, Index n_probes, real *out) {
+    const Problem problem = PROBLEM;
+    FOR_EACH(item, n_nodes * problem.n_points()) {
+        const Index point = item % problem.n_points();
+        const Walk node(problem, item / problem.n_points(), point);
+        node.absorb(0, node.n_parents);
+        for (Index j = node.n_parents; j < node.n_dims; j++) {
+            const Units units(node, j);
+            const Index first = (node.dim(j, OUTPUT) * n_rows + node.row) * n_probes;
+            for (Index p = first; p < first + n_probes; p++) {
+                real below = 0;
+                for (Index k = 0; k < node.n_kernels; k++) {
+                    const Kernel at = node.kernel(j, k);
+                    const real u = (probes[p] - units.centre(at)) / units.bandwidth(at);
+                    const real tail = exp(log_tail(family, fmin(fabs(u), real(FARTHEST)), 0));
+                    below += exp(node.log_weights[k]) * (u < 0 ? tail : 1 - tail);
+                }
+                out[p * per_row + point % per_row] = below;
+            }
+            if (j + 1 < node.n_dims) node.absorb(j, j + 1);
+        }
+    }
+}
+
 // Kernel k's log weight, times its share within the limits of own dimension j, which is NaN.
 HELPER real log_weight_within(const Walk &node, Index j, Index k) {
     if (!node.p.limits) return node.log_weights[k];
@@ -57,10 +82,19 @@ HELPER Index choose(const Walk &node, Index j, real log_mass, real pick) {
     return chosen;
 }
 
-// The noise has `noise_points` for each output, and repeats. `terms` may be null.
+// The mean of own dimension j's centres, by the weights that `choose` has.
+HELPER real mean_centre(const Walk &node, Index j, real log_mass) {
+    const Units units(node, j);
+    real mean = 0;
+    for (Index k = 0; k < node.n_kernels; k++)
+        mean += exp(log_weight_within(node, j, k) - log_mass) * units.centre(node.kernel(j, k));
+    return mean;
+}
+
+// The noise has `noise_points` for each output, and repeats. The last two arrays may be null.
 KERNEL sample(
     PROBLEM_PARAMETERS, Index first, Index last, const real *picks, const real *draws,
-    Index noise_points, real *terms
+    Index noise_points, real *terms, real *innovations
 ) {
     const Problem problem = PROBLEM;
     FOR_EACH(point, problem.n_points()) {
@@ -77,6 +111,9 @@ KERNEL sample(
                     const Kernel at = node.kernel(j, k);
                     const Units units(node, j);
                     const real centre = units.centre(at), width = units.bandwidth(at);
+                    if (innovations)
+                        innovations[node.place(j)] =
+                            centre + width * draws[noise] - mean_centre(node, j, log_mass);
                     value = node.confined(j)
                                 ? node.domain(j).draw(family, k, node.n_kernels, centre, width, draws[noise])
                                 : centre + width * draws[noise];

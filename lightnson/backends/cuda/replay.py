@@ -17,6 +17,7 @@ from .blas import WORKSPACE_BYTES, current_blas
 from .streams import own_stream
 
 SETTING = "LIGHTNSON_GPU_REPLAY"
+_MOST_CAPTURES = 3  # tries, since another thread can spoil one
 UNROLLED = 8  # repetitions in the longer graph, which spares most of the launches
 
 
@@ -67,17 +68,30 @@ class Replay:
             self._results = self._work()
 
     def _graph(self, repetitions: int) -> Any:
-        if repetitions not in self._graphs:
-            # The caller's stream may be the default one, which cannot be captured.
-            with own_stream(self._cupy) as stream, self._blas.bound(stream, self._workspace):
-                stream.begin_capture()
-                try:
-                    for _ in range(repetitions):
-                        self._work()
-                finally:
-                    graph = stream.end_capture()
-            self._graphs[repetitions] = graph
+        failures: list[Exception] = []
+        while repetitions not in self._graphs:
+            try:
+                self._graphs[repetitions] = self._captured(repetitions)
+            except RuntimeError as error:  # as CuPy's errors from CUDA are
+                failures.append(error)
+            if len(failures) == _MOST_CAPTURES:
+                raise RuntimeError(
+                    f"a training step could not be captured as a CUDA graph ({failures[-1]}). "
+                    "Another thread that waits for the whole device can cause that. Set the "
+                    f"environment variable {SETTING}=0 to train without graphs, which is slower"
+                ) from failures[-1]
         return self._graphs[repetitions]
+
+    def _captured(self, repetitions: int) -> Any:
+        # The caller's stream may be the default one, which cannot be captured.
+        with own_stream(self._cupy) as stream, self._blas.bound(stream, self._workspace):
+            stream.begin_capture()
+            try:
+                for _ in range(repetitions):
+                    self._work()
+            finally:
+                graph = stream.end_capture()
+        return graph
 
     def _first_time(self) -> None:
         """Do the work plainly, undo that, replay it, and check that both gave the same."""

@@ -21,6 +21,7 @@ _FILES = (
     "gradient.cu",
     "conditional.cu",
     "curves.cu",
+    "similarity.cu",
     "network.cu",
     "periodic.cu",
     "convolution.cu",
@@ -117,8 +118,12 @@ def thread_count(work: int) -> int:
 def launch(cupy: Any, name: str, dtype: Any, work: int, *arguments: Any) -> None:
     """Start a kernel for so many items of work, on the current stream.
 
-    Arrays must be contiguous. None is passed as a null pointer, and an int with 64 bits.
+    Arrays must be in C order. None is passed as a null pointer, and an int with 64 bits.
     """
+    if not all(part.flags.c_contiguous for part in arguments if isinstance(part, cupy.ndarray)):
+        raise ValueError(
+            f"the kernel {name} would misread a strided array, or one in Fortran order"
+        )
     if work:
         kernel = _kernel(cupy, dtype.name, name, cupy.cuda.runtime.getDevice())
         kernel((thread_count(work) // BLOCK,), (BLOCK,), arguments)
