@@ -1,12 +1,10 @@
-"""How well a default fit uses cores, and how soon a new process has fitted.
+"""How well a default fit uses cores.
 
 With `--beside`, the folder of another release is measured in turns with this one.
 The share that holds the GIL needs py-spy on the PATH.
 """
 
 import argparse
-import compileall
-import os
 import shutil
 import sys
 import tempfile
@@ -25,13 +23,6 @@ import lightnson as ln
 
 MANY_THREADS = 16
 SAMPLES_A_SECOND = 200
-FIRST_FIT = """
-import numpy as np, lightnson as ln
-rng = np.random.default_rng(0)
-x = rng.normal(size=(1000, 8))
-y = np.cumsum(np.sin(x[:, :4]) + 0.3 * rng.normal(size=(1000, 4)), axis=1)
-ln.NSON(random_state=0, verbose=False).fit(x, y)
-"""
 
 
 def timed_fit(model: ln.NSON, x: Any, y: Any) -> float:
@@ -140,20 +131,6 @@ def fits_row(name: str, label: str, folder: Path, args: argparse.Namespace) -> l
     return [f"`{name}`", label, *cells, gil_share(folder, *arguments), ratios]
 
 
-def start_row(label: str, folder: Path) -> list[str]:
-    """Return the seconds of a process that fits 1,000 rows: with an empty cache, and after that."""
-    compileall.compile_dir(folder / "lightnson", quiet=1)  # as pip does on installing
-    seconds = []
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["NUMBA_CACHE_DIR"] = cache
-        for _ in range(4):
-            start = time.perf_counter()
-            report.output_with(folder, [sys.executable, "-c", FIRST_FIT])
-            seconds.append(time.perf_counter() - start)
-        del os.environ["NUMBA_CACHE_DIR"]
-    return [label, f"{seconds[0]:.1f}", f"{min(seconds[1:]):.1f}"]
-
-
 def main() -> None:
     """Print the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -175,8 +152,6 @@ def main() -> None:
     rows = (fits_row(name, *release, args) for name in args.tasks for release in releases)
     header += ["two processes at once", "holds the GIL", "work over the longest chain"]
     report.print_table(header, rows)
-    header = ["a new process that fits 1,000 rows", "cache empty, s", "cache warm, s"]
-    report.print_table(header, (start_row(*release) for release in releases))
 
 
 if __name__ == "__main__":

@@ -58,8 +58,8 @@ def entities(sentences: list[Any]) -> set[tuple[int, int, int, str]]:
     return found
 
 
-def with_crfsuite(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[float, Any, Any]:
-    """Return the seconds of a fit, its objective by iteration, and the test set's tags."""
+def with_crfsuite(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[Any, Any, Any]:
+    """Return the seconds of a fit and of tagging, its objective by iteration, and the test set's tags."""
     import pycrfsuite
 
     with tempfile.TemporaryDirectory() as folder:
@@ -73,19 +73,23 @@ def with_crfsuite(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[floa
         seconds = time.perf_counter() - start
         tagger = pycrfsuite.Tagger()
         tagger.open(f"{folder}/model")
+        start = time.perf_counter()
         tags = [tagger.tag([token | {"bias": 1} for token in features]) for features in test]
-    return seconds, [step["loss"] for step in trainer.logparser.iterations], tags
+    history = [step["loss"] for step in trainer.logparser.iterations]
+    return (seconds, time.perf_counter() - start), history, tags
 
 
-def with_lightnson(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[float, Any, Any]:
+def with_lightnson(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[Any, Any, Any]:
     """Do as `with_crfsuite` does, until the fit stops by itself."""
     import lightnson as ln
 
     crf = ln.CRF(l1=c1, l2=2 * c2, n_threads=1, verbose=False)
-    crf.fit(x[:20], y[:20])  # compiles
+    crf.fit(x[:20], y[:20]).predict(x[:20])  # compiles
     start = time.perf_counter()
     crf.fit(x, y)
-    return time.perf_counter() - start, crf.history_, crf.predict(test)
+    fitted = time.perf_counter()
+    tags = crf.predict(test)
+    return (fitted - start, time.perf_counter() - fitted), crf.history_, tags
 
 
 def run_here(contender: str, data: Path, c1: float, c2: float, many_tags: bool) -> list[str]:
@@ -100,11 +104,18 @@ def run_here(contender: str, data: Path, c1: float, c2: float, many_tags: bool) 
                 token["pair"] = f"{token.get('-1:word')} {token['word']}"
                 token["next"] = f"{token['end3']} {token.get('+1:word')}"
     fit = with_crfsuite if contender == "CRFsuite" else with_lightnson
-    seconds, history, tags = fit(x, y, test, c1, c2)
+    (seconds, tagging), history, tags = fit(x, y, test, c1, c2)
     found, wanted = entities(tags), entities(truth)
-    f1 = "" if many_tags else f"{2 * len(found & wanted) / (len(found) + len(wanted)):.3f}"
+    f1 = "" if many_tags else f"{2 * len(found & wanted) / (len(found) + len(wanted)):.4f}"
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    return [str(len(history)), f"{history[-1]:,.0f}", f1, f"{seconds:.1f}", f"{megabytes:,.0f}"]
+    return [
+        str(len(history)),
+        f"{history[-1]:,.0f}",
+        f1,
+        f"{seconds:.1f}",
+        f"{sum(map(len, test)) / tagging:,.0f}",
+        f"{megabytes:,.0f}",
+    ]
 
 
 def main() -> None:
@@ -127,7 +138,16 @@ def main() -> None:
     runs = [(t, c, *p, False) for t, p in PENALTIES.items() for c in ("CRFsuite", "lightnson")]
     runs.append(("45 tags", "lightnson", *PENALTIES["L1 and L2"], True))
     print(report.machine())
-    header = "penalty", "", "iterations", "objective", "entity F1", "seconds", "peak MB"
+    header = (
+        "penalty",
+        "",
+        "iterations",
+        "objective",
+        "entity F1",
+        "seconds",
+        "tags a second",
+        "peak MB",
+    )
     report.print_table(header, (row(*run) for run in runs))
 
 

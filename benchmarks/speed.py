@@ -119,7 +119,7 @@ def time_head(shape: str, name: str) -> float:
     member, (x, y, _) = problem(shape)
     backend = get_backend(name)
     layout = member.layout
-    parameters = member.forward(get_backend("numpy"), x)
+    parameters = member.forward(get_backend("numpy"), x, None)
     shifts = layout.tables.source[np.concatenate([rows.shift for rows in layout.rows])]
     parameters.predicted[shifts[shifts >= 0]] += parameters.offset[shifts >= 0]
     head = member.head
@@ -128,7 +128,7 @@ def time_head(shape: str, name: str) -> float:
     rows = backend.to_device(y.T.copy())
     (found,) = backend.to_host([head.log_prob(theta, rows)])
     expected = get_backend("numpy").log_prob(
-        layout, member.forward(get_backend("numpy"), x), y[..., None]
+        layout, member.forward(get_backend("numpy"), x, None), y[..., None]
     )
     np.testing.assert_allclose(found, expected.sum(axis=0)[:, 0], rtol=1e-4)
     return report.median_seconds(lambda: backend.to_host([head.value_and_grad(theta, rows)[0]]))
@@ -142,7 +142,7 @@ def time_ours(shape: str, name: str) -> dict[str, float]:
     rates_and_decays = dict.fromkeys(member.weights, (1.0, DECAY))
     optimizer = FlatAdamW(backend, member.weights, rates_and_decays, 1.0, 100)
     member = member.on(backend, optimizer.weights)
-    theta = member.forward(backend, batch.features)
+    theta = member.forward(backend, batch.features, None)
     n_steps = STEPS_PER_WAIT["cuda" if name == "gpu" else "cpu"]
     rows = backend.to_device(np.arange(n_steps * BATCH) % BATCH)
     block = Batch(batch.features[rows], batch.y[:, rows].copy(), batch.weights[rows])

@@ -9,10 +9,11 @@ from ._estimators.forecasting.forecast import Forecast
 from ._estimators.forecasting.forecaster import Forecaster
 from ._estimators.imputer import NSONImputer
 from ._estimators.nson import NSON
+from ._factor_graphs.bif import read_bif
 from ._factor_graphs.factors import Potts, Spring, TruncatedLinear, TruncatedQuadratic
-from ._factor_graphs.formats import read_bif, read_uai, read_uai_evidence, write_uai
 from ._factor_graphs.graph import FactorGraph
 from ._factor_graphs.results import Labeling, Marginals
+from ._factor_graphs.uai import read_uai, read_uai_evidence, write_uai
 from ._files import old_pickles as _old_pickles
 from ._graphs.chow_liu import learn_graph
 from ._graphs.graph import Graph

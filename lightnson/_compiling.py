@@ -18,7 +18,7 @@ from .backends import get_backend
 
 
 def _ask(posterior: Posterior) -> None:
-    """Ask a row the usual questions."""
+    """Ask the usual questions."""
     (draw,) = posterior.sample(1, random_state=0)
     first = posterior.output_names[0]
     given = posterior.condition({first: draw[:, 0]})
@@ -34,12 +34,14 @@ def _ask(posterior: Posterior) -> None:
 
 def _for_ensemble(model: Ensemble) -> None:
     backend = get_backend("cpu")
-    x = np.zeros((1, len(model.inputs.n_levels)), model.dtype)
+    x = np.zeros((2, len(model.inputs.n_levels)), model.dtype)
     if model.guard:
-        x = model.guard.read(backend, x, np.zeros(1))
+        x = model.guard.read(backend, x, np.zeros(2))
         for member in model.every_member:  # also those that answer only for unusual rows
             member.theta(backend, x)
-    _ask(Posterior(Query.of(model, backend, x, None, 0, False), range(len(model.outputs))))
+    posterior = Posterior(Query.of(model, backend, x, None, 0, False), range(len(model.outputs)))
+    _ask(posterior)
+    _ask(posterior[0])
 
 
 def _for_forecasts() -> None:

@@ -15,9 +15,20 @@ from lightnson.nn._layers import DenseLayers, Layer, Masks
 
 from .crf_examples import Example
 from .objective import Gradients, Joined, SomeRows, Truth, cut_into_batches
+from .sparse_rows import SparseRows
 
 _MOST_CELLS = 1 << 22  # of a batch's features and tables, unless one example has more
+_MARKS_PER_INDEX = 16  # cost about as much as sorting it
 _WORKING_COPIES = 4  # about how many arrays of the energies' size a loss and its gradient need
+
+
+def _distinct(indices: Array, size: int) -> tuple[Array, Array]:
+    """Return what `np.unique` does with its inverse, with no sort where there are many indices."""
+    if size > len(indices) * _MARKS_PER_INDEX:
+        return np.unique(indices, return_inverse=True)
+    is_used = np.zeros(size, bool)
+    is_used[indices] = True
+    return np.flatnonzero(is_used), (is_used.cumsum() - 1)[indices]
 
 
 class Design:
@@ -39,10 +50,11 @@ class Design:
         self._whole = whole
         self._columns: Array | None = None
         if sparse.issparse(rows):
-            self._columns, places = np.unique(rows.indices, return_inverse=True)
+            self._columns, places = _distinct(rows.indices, self.width)
             arrays = rows.data, places.astype(rows.indptr.dtype), rows.indptr
             rows = sparse.csr_array(arrays, (rows.shape[0], len(self._columns)))
         self._rows = rows
+        self._compiled: SparseRows | None = None
 
     def _by_group(self, rows: Array, whole: bool = False) -> Sequence[Array]:
         if whole or self.n_groups == 1:
@@ -57,10 +69,11 @@ class Design:
         result[:, self._columns] = self._rows.toarray()
         return result
 
-    def drop_zeros(self) -> None:
-        """Forget the zeros that sparse features hold."""
-        if self._columns is not None:
-            self._rows.eliminate_zeros()
+    def compile(self) -> None:
+        """Keep sparse features only in the form for `times` and for a plain `backward`."""
+        if self._columns is not None and self.n_groups == 1:
+            self._compiled = SparseRows(self._rows, self._columns)
+            self._rows = sparse.coo_array(self._rows.shape)
 
     def like(self, rows: Array) -> "Design":
         """Return the design of other features for the same rows."""
@@ -68,6 +81,10 @@ class Design:
 
     def times(self, weights: Array) -> Array:
         """Return features @ weights, plus any intercept, (N, outputs)."""
+        if self._compiled:
+            out = self._compiled.times(weights[0])
+            out += weights[0, self.width :].sum(axis=0)
+            return out
         out = np.empty((self.size, weights.shape[2]))
         parts = self._by_group(self._rows, self._whole)
         for part, matrix, target in zip(parts, weights, self._by_group(out), strict=True):
@@ -87,7 +104,9 @@ class Design:
         out = np.empty((self.n_groups, used + width - self.width, upstream.shape[1]))
         parts = self._by_group(rows, self._whole)
         for part, gradient, target in zip(parts, self._by_group(upstream), out, strict=True):
-            target[:used] = part.T @ gradient
+            target[:used] = (
+                self._compiled.backward(gradient) if self._compiled else part.T @ gradient
+            )
             target[used:] = np.ones(len(gradient)) @ gradient
         if self._columns is None:
             return out

@@ -240,8 +240,8 @@ def _solve(
         shape = start.weights["unary"].shape
         searched["unary"] = _for_unary(batches, truths, shape, goal, settings.all_pairs)
     start = frozen or start
-    for batch in batches:
-        batch.features.drop_zeros()
+    for batch in batches if not settings.hidden else ():
+        batch.features.compile()
 
     def network(weights: Weights) -> Network:
         return start._replace(weights={**start.weights, **weights})

@@ -190,9 +190,9 @@ class _Predictor:
 
         owners, weights = zip(*self._shares(case), strict=True)
         thetas = self._parameters(owners, placed)
-        rows = placed[0]  # what is read of them below is the same in all versions
         components = []
-        for owner, weight, theta in zip(owners, weights, thetas, strict=True):
+        for i, (owner, weight, theta) in enumerate(zip(owners, weights, thetas, strict=True)):
+            rows = placed[i % len(placed)]
             member = self._members[owner]
             if beyond:
                 theta = self._trends[owner].apply(backend, theta, *beyond)

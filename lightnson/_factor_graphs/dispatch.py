@@ -309,7 +309,8 @@ class Solver:
         self._unfixed = np.full(len(flat.first_state) - 1, -1)
         self._chained = beliefs.find_chained(flat)
         self._plan = None
-        if self._graph.forest is None:
+        has_loops = self._chained is None and self._graph.forest is None  # chains need no forest
+        if has_loops:
             everyone = np.arange(len(self._unfixed))
             most_cells = max(
                 _SMALL_EXAMPLE_CELLS * float(np.sum(sizes <= _SMALL_EXAMPLE)),
@@ -320,7 +321,7 @@ class Solver:
             order, memory, cells = ordering.plan(flat, everyone, budget, budget, search=False)
             if order is not None and cells <= most_cells and memory <= _SOLVER_BYTES:
                 self._plan = arrange(flat, order)
-        self.exact = self._graph.forest is not None or self._plan is not None
+        self.exact = not has_loops or self._plan is not None
 
     def _exactly(self, flat: Flat, soft: bool) -> ForestPasses | JunctionTree | None:
         if self._graph.forest:

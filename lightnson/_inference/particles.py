@@ -132,11 +132,12 @@ class ParticleEngine(NamedTuple):
         return max((2 * self.size) >> (n_components - 1).bit_length(), least)
 
     def weighted(
-        self, components: Sequence[Component], given: Array, move: bool
+        self, components: Sequence[Component], given: Array, move: bool, enough: float = 0
     ) -> Iterator[Weighted]:
         """Yield the particles of each row once, a few rows at a time, given (D, n).
 
         Moves do not change the evidence, so `move` can be False where only that is wanted.
+        With `enough`, rows that have fewer effective particles or need annealing are left out.
         """
         count = self._share(len(components))
         n_outputs, n = given.shape
@@ -161,9 +162,10 @@ class ParticleEngine(NamedTuple):
                     problem.move_weak(found, weighted.shares[i] >= _LEAST_MOVED_SHARE)
                 if len(places := np.flatnonzero(best == i)):
                     surprising[places] = is_surprising(problem.take(places), found.take(places))
-            if not surprising.all():
-                yield weighted.take(np.flatnonzero(~surprising))
-            for place in np.argwhere(surprising):
+            is_good = ~surprising & ~(weighted.effective_size < enough)
+            if is_good.any():
+                yield weighted.take(np.flatnonzero(is_good))
+            for place in np.argwhere(surprising & (not enough)):
                 yield self._annealed(weighted.take(place), given[:, rows[place]], move)
 
     def _annealed(self, row: Weighted, given: Array, move: bool) -> Weighted:

@@ -100,13 +100,13 @@ def means(query: Query, out: Array, columns: Sequence[int]) -> Array:
         distances *= distances
         return np.concatenate([found, cloud.average(distances)[:, None]], axis=1)
 
+    informed = query.informed.any(axis=0)
     moments = np.empty((len(out), 1 + has_ends, len(columns)))
     out[:] = summarise(query, moments, columns, of_marginal, of_cloud, aim="means")[:, 0]
     is_rough = moments[:, -1] >= (1 + _MOST_VARIATION**2) * (out - ends) ** 2
     is_rough &= ~query.exact_rows[:, None] & ~query.given_mask[list(columns)].T
     if not is_rough.any():
         return out
-    informed = query.informed.any(axis=0)
     for i, j in enumerate(columns):
         _by_layers(query, out[:, i], j, np.flatnonzero(is_rough[:, i] & ~informed))
     rows = np.flatnonzero(is_rough.any(axis=1) & informed)

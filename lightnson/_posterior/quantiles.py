@@ -21,9 +21,9 @@ from .summaries import exactly, from_clouds, points_for_tail, summarise, without
 
 _MOST_LEVELS = 12  # each costs two CDFs at every point, so for more a full cloud is cheaper
 _REACH = 1.0  # from a level to its two probes, in standard errors of counting
-# In deviations: the standard error that independent points may leave, which Sobol's about halve;
-# and how far apart the probes may lie for a line between them to hold.
-_MOST_ERROR = 0.09
+# In deviations: the standard error that independent points may leave, which a lattice's about
+# halve; and how far apart the probes may lie for a line between them to hold.
+_MOST_ERROR = 0.075
 _MOST_WIDTH = 0.8
 
 

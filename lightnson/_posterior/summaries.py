@@ -11,12 +11,14 @@ from lightnson._base.checks import warn
 from lightnson._base.cloud import Cloud
 from lightnson._inference import exact
 from lightnson._inference.components import Component
+from lightnson._inference.particles import ParticleEngine
 from lightnson._inference.prior import Prior
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
 from .queries import Chunk, Query
 
+_ENOUGH_FOR_A_MEAN = 400  # effective particles under evidence; a row with fewer gets all the usual
 _EXACT_KERNELS_AT_ONCE = 1 << 13
 # A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
 _POINTS_BEYOND_QUANTILE = 4
@@ -95,6 +97,41 @@ def each_cloud(
         query.each_chunk(run, rows, serial=serial)
 
 
+def _with_evidence(
+    query: Query,
+    out: Array,
+    columns: Sequence[int],
+    summary: OfCloud,
+    rows: Array,
+    engine: ParticleEngine,
+    enough: float = 0,
+) -> Array:
+    """Fill these rows of `out`, and return those that are left.
+
+    With `enough`, it is only a first try, which leaves the rows with fewer effective particles.
+    """
+    if not len(rows):
+        return rows
+    backend = query.backend
+    is_done = np.zeros(len(out), bool)
+
+    def run(chunk: Chunk) -> None:
+        for weighted in engine.weighted(chunk.components, chunk.given, not enough, enough):
+            sizes = weighted.effective_size
+            report(sizes)
+            for places, z, weights in weighted.clouds(backend.summary_cells):
+                own = chunk.rows[weighted.rows[places]]
+                cloud = Cloud(query.to_user(z, columns, own), weights, sizes[places])
+                (out[own],) = backend.to_host([summary(own, cloud)])
+                is_done[own] = True
+
+    # Irregular outputs are mapped on the host, and walls need dequantising there.
+    on_device = not query.model.outputs.irregular and query.model.layouts[0].plain
+    with query.watching_weights() as report:
+        query.each_chunk(run, rows, device_rows=backend.evidence_rows if on_device else 0)
+    return rows[~is_done[rows]]
+
+
 def from_clouds(
     query: Query,
     out: Array,
@@ -125,21 +162,12 @@ def from_clouds(
         y = query.to_user(z, columns, rows)
         return summary(rows, Cloud(y, weights, engine.size, ordered=aim == "marginals"))
 
-    def with_evidence(chunk: Chunk) -> None:
-        for weighted in engine.weighted(chunk.components, chunk.given, move=True):
-            sizes = weighted.effective_size
-            report(sizes)
-            for places, z, weights in weighted.clouds(backend.summary_cells):
-                own = chunk.rows[weighted.rows[places]]
-                cloud = Cloud(query.to_user(z, columns, own), weights, sizes[places])
-                (out[own],) = backend.to_host([summary(own, cloud)])
-
     has_evidence = query.informed[:, rows].any(axis=0)
     without_evidence(query, out, rows[~has_evidence], plan, of_prior, on_device)
-    plain = on_device and query.model.layouts[0].plain  # walls need dequantising
-    with query.watching_weights() as report:
-        device_rows = backend.evidence_rows if plain else 0
-        query.each_chunk(with_evidence, rows[has_evidence], device_rows=device_rows)
+    rows = rows[has_evidence]
+    if aim == "means" and query.tol is None:
+        rows = _with_evidence(query, out, columns, summary, rows, engine, _ENOUGH_FOR_A_MEAN)
+    _with_evidence(query, out, columns, summary, rows, query.engine_with(least))
     return out
 
 

@@ -214,7 +214,7 @@ def test_the_command_checks_the_backend_and_can_fail(gpu, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["lightnson", "--backend", gpu])
     main()
     report = capsys.readouterr().out
-    assert report.count(" ok\n") == 18
+    assert report.count(" ok\n") == 22
     assert "fit on 'cpu'" in report
     assert "fit on 'gpu'" in report
     monkeypatch.setattr(GpuBackend, "sample", lambda *arguments: None)

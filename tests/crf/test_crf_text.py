@@ -204,3 +204,26 @@ def test_a_call_with_no_known_feature_is_warned_of():
     with pytest.warns(UserWarning, match="none of X's features, such as 'w:the'.*like 'word:"):
         crf.predict([[{"w": "the"}], []])
     crf.predict([[{"w": "the"}], [{"word": "the"}]])
+
+
+@pytest.mark.parametrize("as_vector", [np.array, list, tuple])
+def test_a_vector_is_a_feature_for_each_entry(as_vector):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(30, 5, 3))
+    y = (vectors[..., 1] > 0).astype(int)
+    x = [[{"v": as_vector(vector)} for vector in example] for example in vectors]
+    crf = ln.CRF(all_pairs=True).fit(x, y)
+    assert crf.feature_names_in_.tolist() == ["v:0", "v:1", "v:2"]
+    dense = ln.CRF().fit(list(vectors), y)
+    np.testing.assert_allclose(crf.log_prob(x, y), dense.log_prob(list(vectors), y), atol=1e-3)
+    with pytest.raises(ValueError, match=r"X\[0\]\[1\] has a vector for 'v'"):
+        crf.predict([[{"v": [0.0]}, {"v": [1.0, np.nan]}]])
+
+
+def test_a_feature_that_is_given_twice_counts_twice():
+    y = [["A", "B"], ["B", "B"]]
+    twice = [[["a", "a"], ["b"]], [["a"], ["b", "w:x", "w:x"]]]
+    spelt = [[{"a": 2}, {"b": True}], [{"a": 1.0}, {"b": 1, "w": "x", "w:x": 1}]]
+    found, expected = (ln.CRF(l2=0.1).fit(x, y) for x in (twice, spelt))
+    assert found.objective_ == pytest.approx(expected.objective_)
+    np.testing.assert_allclose(found.log_prob(twice, y), found.log_prob(spelt, y))

@@ -9,7 +9,7 @@ import pytest
 from discrete_builders import NETWORK
 
 import lightnson as ln
-from lightnson._factor_graphs import formats
+from lightnson._factor_graphs import text_files
 
 RAIN = np.array([0.7, 0.3])
 HOSE = np.array([[0.5, 0.3, 0.2], [0.9, 0.1, 0]])
@@ -76,7 +76,7 @@ def test_small_files_that_would_be_huge_are_refused(tmp_path, monkeypatch):
     text = "".join(f"variable {name} {{ type discrete [2] {{a, b}}; }}" for name in names)
     with pytest.raises(ValueError, match="tables have more than"):
         read(text + f"probability ({' '.join(names)}) {{ default 0.5, 0.5; }}", tmp_path)
-    monkeypatch.setattr(formats, "TEXT", 10_000)
+    monkeypatch.setattr(text_files, "TEXT", 10_000)
     with pytest.raises(ValueError, match="unpacking"):
         read(" " * 100_000 + NETWORK, tmp_path, "bomb.gz")
 
@@ -113,3 +113,35 @@ def test_alarm_matches_a_contraction_of_its_tables(shared_data):
     found = graph.marginals({"HR": "HIGH"})
     np.testing.assert_allclose(found.variables[asked], high / high.sum())
     assert found.by_name()["HYPOVOLEMIA"]["TRUE"] == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        ("very low", "very high"),
+        ("[1.2_3.4]", "_3.4_5.6]"),
+        ("(-0.5, 3]", "(3, 5]"),
+        ("[1.2,3.4]", "<=50K"),
+        ("a;b", "x|y"),
+        ("http://a.b", "1) or 2)"),
+        ("1,5 kg", "{3}"),
+    ],
+    ids="; ".join,
+)
+def test_names_are_read_as_writers_put_them(states, tmp_path):
+    low, high = states
+    text = f"""network unknown {{
+}}
+variable dose (mg) {{ type discrete [ 2 ] {{ {low}, {high} }}; }}
+variable sex {{ type discrete[2] {{f, m// "m"
+}}; }}
+variable next day {{ type discrete [ 2 ] {{ {high}, {low} }}; }}
+probability ( dose (mg) ) {{ table 0.3, 0.7 ; }}
+probability (sex) {{ table 0.5 0.5;/* even */ }}
+probability ( next day | dose (mg), sex ) {{
+    ( {low}, f ) 0.9, 0.1; ( {low}, m ) 0.7, 0.3; // by day
+    ( {high}, f ) 0.2, 0.8; ({high}, m) 0.4 0.6;
+}}"""
+    found = read(text, tmp_path).marginals({"dose (mg)": high}).by_name()
+    assert found["next day"] == pytest.approx({high: 0.3, low: 0.7})
+    assert list(found["sex"]) == ["f", "m"]

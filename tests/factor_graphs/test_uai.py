@@ -28,6 +28,7 @@ def written(path, text):
         "\ufeff" + MODEL.strip(),
         MODEL.replace("0.125", "1.25E-01").replace("0.5", "+.5e0"),
         MODEL.replace("MARKOV", "BAYES"),
+        MODEL.replace("1 0\n", "1 0   # asia\n").replace("0.75\n", "0.75#last\n// next\n"),
     ],
 )
 def test_every_spelling_gives_the_same_model(text, path):
@@ -41,7 +42,7 @@ def test_every_spelling_gives_the_same_model(text, path):
         ("", "ends before its type"),
         (MODEL.replace("MARKOV", "MRF"), "line 1: .*MARKOV or BAYES"),
         (MODEL[:-6], "line 11: .*ends before the table of factor 1: 5 of 6"),
-        (MODEL + "\n1", "line 15: 1 values follow"),
+        (MODEL + "\n1", "line 15: '1' follows"),
         (MODEL.replace("2 0 1", "2 0 2"), "line 6: the scope of factor 1"),
         (MODEL.replace("2 0 1", "2 1 1"), "line 6: the scope of factor 1"),
         (MODEL.replace("2 3", "2 3.0"), "line 3: expected a whole number"),
@@ -122,3 +123,68 @@ def test_lines_that_start_with_c_are_comments(tmp_path):
     path.write_text("c first\nMARKOV\nc third\nmany\n")
     with pytest.raises(ValueError, match="line 4"):
         ln.read_uai(path)
+
+
+# P(A) = 0.3, 0.7 and P(B) = 0.2, 0.3, 0.5; then P(C | A, B).
+CHANCES = np.array([[0.1, 0.2, 0.3], [0.4, 0.55, 0.6]])
+TABLE = np.stack([CHANCES, 1 - CHANCES], axis=-1)
+C_FIRST = np.array([0.3, 0.7]) @ CHANCES @ [0.2, 0.3, 0.5]
+
+
+def network(scope, table, comment=""):
+    entries = " ".join(map(str, table.ravel()))
+    scopes = "".join(f"{line}{comment}\n" for line in ("1 0", "1 1", f"3 {scope}"))
+    return f"BAYES\n3\n2 3 2\n3\n{scopes}2 0.3 0.7\n3 0.2 0.3 0.5\n12\n{entries}\n"
+
+
+def test_a_network_is_read_in_the_order_in_which_its_rows_add_up(path):
+    for text in network("0 1 2", TABLE), network("1 0 2", TABLE.transpose(2, 0, 1)):
+        assert ln.read_uai(written(path, text)).marginals().variables[2][0] == pytest.approx(
+            C_FIRST
+        )
+    pgmpys = "BAYES 2 2 2 2 1 0 2 0 1 2 0.3 0.7 4 0.9 0.2 0.1 0.8"
+    found = ln.read_uai(written(path, pgmpys)).marginals().variables[1]
+    np.testing.assert_allclose(found, [0.41, 0.59])
+
+
+def test_rows_that_have_absorbed_evidence_are_read_in_the_standard_order(path):
+    found = ln.read_uai(written(path, network("0 1 2", TABLE * [1, 0]))).marginals()
+    assert found.log_z == pytest.approx(np.log(C_FIRST))
+
+
+def test_an_ambiguous_order_is_named(path):
+    written(path, "BAYES 2 3 3 2 1 0 2 0 1 3 1 0 0\n9 0 1 0 0 0 1 1 0 0")
+    with pytest.raises(ValueError, match=r"line 2: .*ambiguous.*order='pgmpy'"):
+        ln.read_uai(path)
+    found = [ln.read_uai(path, order=order).map().labels[1] for order in ("standard", "pgmpy")]
+    assert found == [1, 2]
+
+
+def test_pyagrums_orders_are_known_by_its_comments(path):
+    written(path, network("0 1 2", TABLE.transpose(1, 0, 2), "   # name"))
+    with pytest.warns(UserWarning, match="pyAgrum's order"):
+        found = ln.read_uai(path)
+    for graph in found, ln.read_uai(path, order="pyagrum"):
+        assert graph.marginals().variables[2][0] == pytest.approx(C_FIRST)
+    entries = " ".join(map(str, TABLE.transpose(1, 0, 2).ravel()))
+    field = f"MARKOV\n3 # nbr Nodes\n2 3 2\n1 # nbr Factors\n3 1 2 0\n12 # {{2, 0, 1}}\n{entries}"
+    scope, energies = ln.read_uai(written(path, field)).factor(0)
+    np.testing.assert_allclose(np.exp(-energies), TABLE.transpose(scope))
+
+
+def test_of_several_samples_of_evidence_one_must_be_chosen(path):
+    written(path, "2\n1 0 1\n0\n")
+    with pytest.raises(ValueError, match=r"line 1: it holds 2 samples"):
+        ln.read_uai_evidence(path)
+    assert [ln.read_uai_evidence(path, sample=i) for i in (0, 1)] == [{0: 1}, {}]
+    assert ln.read_uai_evidence(written(path, "2\n1 0\n3 0")) == {1: 0, 3: 0}
+    assert ln.read_uai_evidence(written(path, "2\n1 0\n1 0")) == {1: 0}
+
+
+def test_a_written_file_has_no_exponent_and_falling_scopes(path):
+    graph = ln.FactorGraph([2, 2])
+    graph.add_factor([0, 1], -np.log([[1e-6, 0.5], [2, 1e17]]))
+    ln.write_uai(graph, path)
+    assert "e" not in path.read_text()
+    words = np.array(path.read_text().split()[5:], float)
+    np.testing.assert_allclose(words, [2, 1, 0, 4, 1e-6, 2, 0.5, 1e17])

@@ -21,7 +21,7 @@ def outputs(kind, rng, n=1500):
         "with a rare mode": first + noise + 15 * (rng.random(n) < 0.05),
         "a count": rng.poisson(100 * np.exp(0.2 * first)),
     }[kind]
-    return x, np.column_stack([first, second, first - noise])
+    return x, np.column_stack([first, second, first + rng.normal(size=n)])
 
 
 @pytest.mark.parametrize("kind", ["skewed", "all but fixed by the first", "a count"])

@@ -99,7 +99,8 @@ def assert_summaries(posterior, marginals_with, tolerance):
 def test_summaries_match_quadrature(d, form, method, tolerance, kernel):
     members = [multimodal(1, kernel, form, d), multimodal(2, "gaussian", form, d)]
     maps = [PLAIN, SKEWED, PLAIN][:d]
-    posterior = as_estimator(members, [0.7, 0.3], maps).posterior(X)
+    tol = None if method == "exact" else 0.012  # by default, errors are bounded only on average
+    posterior = as_estimator(members, [0.7, 0.3], maps).posterior(X, tol=tol)
     assert posterior.method == method
     truth = partial(chain_marginals, members, [0.7, 0.3], maps, None)
     marginals = assert_summaries(posterior, truth, tolerance)

@@ -10,7 +10,7 @@ from builders import as_estimator, blank_member, quick, random_member, sinh_spli
 from scipy import integrate, special, stats
 
 from lightnson._graphs.graph import GraphNode, fixed_structure
-from lightnson._inference.particles import ParticleEngine
+from lightnson._inference.prior import Prior
 from lightnson._outputs.maps import Bound, OutputMap
 
 # What the engines aim for by default, in standard deviations: 1e-3, and √(2 / 16,384).
@@ -223,18 +223,18 @@ def test_evaluate_agrees_with_the_posterior_and_draws_each_row_once(monkeypatch)
     in_box = ((lower <= y) & (y <= upper)).all(axis=1)
     expected = [model.score(x, y), p.energy_score(y).mean(), in_box.mean(), *p.crps(y).mean(axis=0)]
     drawn = []
-    prior = ParticleEngine.prior
+    joint = Prior.joint
 
     def counting(*arguments):
-        z = prior(*arguments)
+        z, weights = joint(*arguments)
         drawn.append(z.shape[1])
-        return z
+        return z, weights
 
-    monkeypatch.setattr(ParticleEngine, "prior", counting)
+    monkeypatch.setattr(Prior, "joint", counting)
     report = model.evaluate(x, y, level=0.6)
     assert sum(drawn) == len(x)
-    joint = [report[name] for name in ("log_prob", "energy_score", "joint_coverage")]
-    np.testing.assert_allclose([*joint, *report["crps"].values()], expected)
+    found = [report[name] for name in ("log_prob", "energy_score", "joint_coverage")]
+    np.testing.assert_allclose([*found, *report["crps"].values()], expected)
 
 
 def test_evaluate_of_one_output_without_inputs():

@@ -105,7 +105,9 @@ def answers(name, thing):
             return {"log_prob": ln.load(HERE / "loglinear-2.npz").log_prob([thing], [[1, 4]])}
         case ln.Posterior():
             point = np.full(len(thing.output_names), 0.5)
-            return {"repr": repr(thing), "log_prob": thing.log_prob(point), "mean": thing.mean()}
+            # These are the points from which the releases took a mean.
+            mean = thing.mean() if thing.method == "exact" else thing.expect(lambda y: y)
+            return {"repr": repr(thing), "log_prob": thing.log_prob(point), "mean": mean}
         case ln.KernelMixture():
             given = thing.condition([0], [0.3])
             return {"log_prob": thing.log_prob([0.1, 0.2]), "weights": given.weights}

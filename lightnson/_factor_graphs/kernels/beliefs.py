@@ -349,16 +349,22 @@ def _times(rows: Array, row: int, matrix: Array, column: int) -> Array:
 
 @kernel
 def _chain_passes(
-    unary: Array, chained: Array, tables: Array, importance: Array, terms: Array, out: Array
+    unary: Array,
+    chained: Array,
+    tables: Array,
+    importance: Array,
+    terms: Array,
+    scales: Array,
+    out: Array,
 ) -> bool:
     """Write the marginals to out[0], and add the pairs' to tables[2], but for their potentials.
 
     tables[0] has the potentials and tables[1] their transpose. Rows are padded to whole lanes.
+    The terms of -log Z are `terms` plus the logarithms of the `scales`.
     """
     n = len(chained)
     _, k, width = tables.shape
     forward, own = out[0], out[1]
-    scales = np.empty(n)
     for v in range(n):
         least = lowest(unary[v * k :], k)
         mass = 0.0
@@ -372,7 +378,7 @@ def _chain_passes(
         if not mass > 1 / _MOST_GAIN:
             return False
         scales[v] = 1 / mass
-        terms[v] = least - math.log(mass)
+        terms[v] = least
     counts = tables[2]
     for v in range(n - 1, -1, -1):
         joined = v + 1 < n and chained[v + 1]
@@ -412,8 +418,9 @@ def along_chains(
     potentials = np.exp(floor - flat.values).reshape(k, k)
     tables = np.zeros((3, k, width))
     tables[:2, :, :k] = potentials, potentials.T
-    terms = np.empty(n)
+    terms, scales = np.empty((2, n))
     out = np.empty((3, n, width))
-    if not _chain_passes(flat.unary, chained, tables, importance, terms, out):
+    if not _chain_passes(flat.unary, chained, tables, importance, terms, scales, out):
         return None
+    terms += np.log(scales)
     return terms + floor * chained, out[0, :, :k].ravel(), (tables[2, :, :k] * potentials).ravel()
