@@ -59,7 +59,7 @@ def entities(sentences: list[Any]) -> set[tuple[int, int, int, str]]:
 
 
 def with_crfsuite(x: Any, y: Any, test: Any, c1: float, c2: float) -> tuple[Any, Any, Any]:
-    """Return the seconds of a fit and of tagging, its objective by iteration, and the test set's tags."""
+    """Return the seconds of a fit and of tagging, the objective by iteration, and the tags."""
     import pycrfsuite
 
     with tempfile.TemporaryDirectory() as folder:

@@ -71,8 +71,8 @@ def time_here(task: Task, path: Path) -> dict[str, float]:
         "`predict`, one row a call": (7, lambda n: [model.predict(x[[i]]) for i in range(n)]),
     }
     for title, (one_in, query) in queries.items():
-        query(len(x) if title == "`log_prob`" else 40)  # compiles, and measures any trends
         count = len(x) // one_in
+        query(count)  # compiles, and measures any trends beyond the inputs
         found[title] = count / seconds(lambda: query(count))  # noqa: B023
     return found
 
@@ -122,7 +122,7 @@ def start_up(folder: Path, model: Path) -> list[str]:
     compileall.compile_dir(folder / "lightnson", quiet=1)  # as pip does on installing
 
     def python(*arguments: str) -> float:
-        return seconds(lambda: report.output_with(folder, [sys.executable, *arguments]))
+        return seconds(lambda: report.output_with(folder, [sys.executable, "-Wignore", *arguments]))
 
     cells = []
     for code, turns in (FIRST_ANSWER.format(str(model)), 3), (FIRST_FIT, 1):

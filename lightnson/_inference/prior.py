@@ -103,11 +103,17 @@ class Prior(NamedTuple):
         _, parts, innovations = zip(*self._drawn(components, True), strict=True)
         return self._joined(parts), _control_weights(self._joined(innovations))
 
-    def probed(self, components: Sequence[Component], ranks: Array) -> tuple[Array, Array, Array]:
-        """Return sorted points, those (D, n, P) of some ranks, and each point's CDFs at them."""
+    def probed(
+        self, components: Sequence[Component], ranks: Array, count: int
+    ) -> tuple[Array, Array]:
+        """Return each output's draws (D, n, ranks) of some ranks.
+
+        Also return every point's conditional CDFs (D, n, count, M) at the first of them.
+        """
         drawn = self._drawn(components)
         z = self._joined([own for _, own, _ in drawn])
         z.sort(axis=2)
-        probes = z.take(ranks, axis=2)
-        terms = [self.backend.cdf(c.layout, c.theta, own, probes) for c, own, _ in drawn]
-        return z, probes, self._joined(terms)
+        chosen = z.take(ranks, axis=2)
+        probes = chosen[..., :count].copy()
+        cdfs = [self.backend.cdf(c.layout, c.theta, own, probes) for c, own, _ in drawn]
+        return chosen, self._joined(cdfs)

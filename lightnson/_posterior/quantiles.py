@@ -3,16 +3,19 @@
 Given its parents, an output's CDF is known. The mean of those CDFs over a few hundred points is as
 precise as counting among thousands (Rao and Blackwell), unless the parents all but fix the output.
 So it is taken at two of the points' own quantiles, one on each side of a level, and the answer is
-read off between them. Where that is not precise enough, a full cloud answers.
+read off between them. Where that is not precise enough, it is done again with more points,
+and at last a full cloud answers.
 """
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
 from lightnson._base.cloud import Cloud
 from lightnson._inference.components import Component
 from lightnson._inference.exact import Marginal
+from lightnson._inference.particles import ParticleEngine
 from lightnson._inference.prior import Prior
 from lightnson.backends.arrays import Array
 
@@ -21,57 +24,73 @@ from .summaries import exactly, from_clouds, points_for_tail, summarise, without
 
 _MOST_LEVELS = 12  # each costs two CDFs at every point, so for more a full cloud is cheaper
 _REACH = 1.0  # from a level to its two probes, in standard errors of counting
-# In deviations: the standard error that independent points may leave, which a lattice's about
-# halve; and how far apart the probes may lie for a line between them to hold.
-_MOST_ERROR = 0.075
-_MOST_WIDTH = 0.8
+_MORE_POINTS = 2_399  # in the second try
+# In deviations: the standard error that independent points may leave, as a root mean square over
+# the outputs, which a lattice about halves; and how far a line between the probes may reach.
+_MOST_ERROR = 0.08
+_MOST_WIDTH = 1.0
+# A deviation is judged by the points at these normal scores.
+_SCORES = np.linspace(-3, 3, 13)
+_SHARES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+_SCORE_LEVELS = np.array([NormalDist().cdf(score) for score in _SCORES])
 
 
 def _log_odds(shares: Array) -> Array:
     return np.log(shares) - np.log1p(-shares)
 
 
-def _from_conditionals(query: Query, levels: Array, rows: Array) -> Array:
-    """Return some rows' quantiles (n, levels, D) in the model's units, or NaN where imprecise."""
-    engine = query.marginal_engine
-    reach = _REACH * np.sqrt(levels * (1 - levels) / engine.size)
-    ranks = (np.concatenate([levels - reach, levels + reach]) * engine.size).astype(int)
-    ranks = query.backend.to_device(ranks)
+def _probe(query: Query, engine: ParticleEngine, probed: Array) -> list[Array]:
+    """Return arrays (n, D, ...) of what the points of a query's rows say about some levels.
+
+    Those are their own quantiles at the `probed` levels and then at the scores'; and at the
+    former, the means of their conditional CDFs and of those CDFs' squares.
+    """
+    ranks = (np.append(probed, _SCORE_LEVELS) * engine.size).astype(int)
+    placed = query.backend.to_device(ranks)
 
     def measure(prior: Prior, components: Sequence[Component], rows: Array) -> Array:
-        """Return the probes, the CDF there, the variance of its terms, and the points' spread."""
-        z, probes, terms = prior.probed(components, ranks)
-        found = np.empty((4, *probes.shape), z.dtype, like=z)
-        found[0] = probes
-        found[1] = terms.mean(axis=3)
-        terms *= terms
-        found[2] = terms.mean(axis=3) - found[1] * found[1]
-        z -= z.mean(axis=2)[..., None]
-        found[3] = np.sqrt((z * z).mean(axis=2))[..., None]
-        return np.swapaxes(found, 0, 2)
+        points, cdfs = prior.probed(components, placed, len(probed))
+        means = cdfs.mean(axis=3)
+        cdfs *= cdfs
+        return np.swapaxes(np.concatenate([points, means, cdfs.mean(axis=3)], axis=2), 0, 1)
 
-    found = np.empty((len(rows), len(query.model.outputs), 4, 2 * len(levels)))
-    own = query if len(rows) == len(query.x) else query.take(rows)
-    without_evidence(own, found, np.arange(len(rows)), engine.prior, measure, on_device=True)
-    (low, high), cdfs, variances, (deviation, _) = np.transpose(
-        found.reshape(*found.shape[:3], 2, -1), (2, 3, 0, 4, 1)
+    found = np.empty((len(query.x), len(query.model.outputs), len(ranks) + 2 * len(probed)))
+    without_evidence(query, found, np.arange(len(found)), engine.prior, measure, on_device=True)
+    return np.split(found, [len(ranks), len(ranks) + len(probed)], axis=2)
+
+
+def _by_conditionals(query: Query, engine: ParticleEngine, levels: Array) -> Array:
+    """Return all the outputs' quantiles (n, levels, D), with NaN where they are not precise."""
+    count = len(levels)
+    reach = _REACH * np.sqrt(levels * (1 - levels) / engine.size)
+    z, cdfs, squares = _probe(query, engine, np.append(levels - reach, levels + reach))
+    lower, upper, scored = (
+        np.s_[..., :count],
+        np.s_[..., count : 2 * count],
+        np.s_[..., 2 * count :],
     )
+    columns = range(z.shape[1])
+
+    def to_user(z: Array) -> Array:
+        by_output = np.swapaxes(z, 0, 1).astype(query.model.dtype)
+        return query.to_user(by_output, columns, np.arange(len(z)))
+
+    y = to_user(z)
+    deviations = np.sqrt(np.square(y[scored] - y[scored] @ _SHARES[:, None]) @ _SHARES[:, None])
     with np.errstate(all="ignore"):
-        below, above = _log_odds(cdfs)
-        share = (_log_odds(levels)[:, None] - below) / (above - below)
-        width = (high - low) / deviation
-        error = np.sqrt(variances.mean(axis=0).clip(0) / engine.size) * width / (cdfs[1] - cdfs[0])
-        is_precise = (error < _MOST_ERROR) & (np.abs(2 * share - 1).clip(1) * width < _MOST_WIDTH)
-        return np.where(is_precise, low + share * (high - low), np.nan)
-
-
-def _by_conditionals(query: Query, columns: Sequence[int], levels: Array, rows: Array) -> Array:
-    """Return those (n, levels, columns) in the user's units. The maps are increasing."""
-    z = _from_conditionals(query, levels, rows).astype(query.model.dtype)
-    is_precise = ~np.isnan(z)
-    y = query.to_user(np.moveaxis(np.where(is_precise, z, 0), 2, 0), columns, rows)
-    settled = query.kinds(columns).settled(np.swapaxes(y, 1, 2))
-    return np.where(is_precise[..., list(columns)], settled, np.nan)
+        odds = _log_odds(cdfs)
+        share = (_log_odds(levels) - odds[lower]) / (odds[upper] - odds[lower])
+        has_width = y[upper] > y[lower]  # a value with a probability may hold both probes
+        widths = np.where(has_width, (y[upper] - y[lower]) / deviations, 0)
+        variances = (squares - cdfs**2).clip(0) / engine.size
+        slopes = widths / (cdfs[upper] - cdfs[lower])
+        errors = np.where(has_width, (variances[lower] + variances[upper]) / 2 * slopes**2, 0)
+    on_lines = [domain.ordered for domain in query.model.outputs.domains]
+    is_precise = errors[:, on_lines].mean(axis=1, keepdims=True) < _MOST_ERROR**2
+    is_precise = is_precise & (np.abs(2 * share - 1).clip(1) * widths < _MOST_WIDTH)
+    found = to_user(z[lower] + np.where(is_precise, share, 0) * (z[upper] - z[lower]))
+    settled = query.kinds(columns).settled(np.swapaxes(found, 1, 2))
+    return np.where(np.swapaxes(is_precise, 1, 2), settled, np.nan)
 
 
 def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -> Array:
@@ -84,17 +103,29 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
     domains = [kinds.outputs[i].domain for i in numbers]
     has_ends = any(np.isfinite([d.low, d.high]).any() for d in domains)  # walls, or a circle's
     are_few = 0 < len(levels) <= _MOST_LEVELS and least <= query.marginal_engine.size
-    rows = np.flatnonzero(~query.exact_rows & ~query.informed.any(axis=0))
-    if len(rows) and are_few and query.tol is None and not has_ends:
-        out[rows] = _by_conditionals(query, columns, levels, rows)
+
+    def left(among: Array) -> Array:
+        return np.flatnonzero(among & np.isnan(out).any(axis=1)[:, numbers].any(axis=1))
+
+    def keep(rows: Array, found: Array) -> None:
+        out[rows] = np.where(np.isnan(out[rows]), found, out[rows])
+
+    if are_few and query.tol is None and not has_ends:
+        first = query.marginal_engine
+        for engine in first, first._replace(size=_MORE_POINTS):
+            if len(rows := left(~query.exact_rows & ~query.informed.any(axis=0))):
+                keep(rows, _by_conditionals(query.take(rows), engine, levels)[..., list(columns)])
 
     def of_cloud(rows: Array, cloud: Cloud) -> Array:
         return kinds.quantile(cloud, levels)
 
-    rows = np.flatnonzero(np.isnan(out).any(axis=1)[:, numbers].any(axis=1) & ~query.exact_rows)
-    counted = np.empty(out.shape)  # only its `rows` are ever touched
-    from_clouds(query, counted, columns, of_cloud, rows, least, "marginals")
-    out[rows] = np.where(np.isnan(out[rows]), counted[rows], out[rows])
+    if len(rows := left(~query.exact_rows)):
+        counted = np.empty((len(rows), *out.shape[1:]))
+        every = np.arange(len(rows))
+        keep(
+            rows,
+            from_clouds(query.take(rows), counted, columns, of_cloud, every, least, "marginals"),
+        )
     on_lines = [i for i in numbers if i not in kinds.angles]
     in_order = np.ix_(np.arange(len(out)), np.argsort(levels), np.array(on_lines, int))
     out[in_order] = np.sort(out[in_order], axis=1)  # so that close levels never cross
