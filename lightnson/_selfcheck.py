@@ -118,7 +118,7 @@ def _results(backend: Backend, member: Member) -> dict[str, list[Array]]:
         "density with gradient": [value, *gradient],
         "conditioning": list(backend.condition(layout, theta, points, 3)),
         "CDFs": [backend.cdf(layout, theta, points, points[..., :2] + 0.1)[lines]],
-        "sampling": [drawn, terms, innovations[lines]],
+        "sampling": [drawn, terms, innovations],
         "similarity": [backend.similarity(rows, landmarks, np.array([0.5, 2.0]))],
         "maps back": backend.to_host(
             [backend.unmap(_CURVES, backend.to_device(y[:, None].copy()))]

@@ -18,17 +18,25 @@ from lightnson._files.archive import FilePath
 from lightnson.backends.arrays import Array
 
 from .graph import FactorGraph
-from .text_files import MOST_SCOPE, Cursor, are_normalised, read_text
+from .text_files import MOST_SCOPE, SUM_TOLERANCE, Cursor, off_one, read_text
 
 _MOST_CELLS = TEXT / 8  # in all tables; a `default` row could else make a small file huge
 _QUOTED = r'"[^"\n]*"'
-# The slashes of an address, such as http://, begin no comment.
-_COMMENT = re.compile(rf"{_QUOTED}|((?<!:)//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
+# Straight after a letter, slashes may belong to a name or a path, as in file:///a/*.csv. There a
+# comment must look like one: it has a space, or it holds none of the marks that end a name.
+_COMMENT = re.compile(
+    rf"""{_QUOTED} | (
+        (?<![^\s;{{}}()\[\],|"\d]) (?: //[^\n]* | /\*.*?(?:\*/|\Z) )
+        | //(?=[\s"])[^\n]* | (?<![:/])//[^\n/,;{{}}()]*+(?=\n) | /\*(?:[^\n;{{}}/]|/(?!\*))*?\*/
+    )""",
+    re.DOTALL | re.VERBOSE,
+)
 _WORD = re.compile(rf"[\s,]*+({_QUOTED}|[{{}}()\[\];|]|[^\s{{}}()\[\];|,]*)")
 _END_OF_NAME = re.compile(r"\{(?=\s*+(?:type|property|\}))", re.IGNORECASE)
 _END_OF_STATES = re.compile(r"\}\s*+;")
 _END_OF_FAMILY = re.compile(r"\)\s*+\{")
-_END_OF_ROW = re.compile(r"\)(?=[\s,]*+[-+.\d][^();]*+;)")
+_END_OF_ROW = re.compile(r"\)(?=\s*+(?:[-+.]*+\d|nan)[^\s,;()]*+[\s,;]|[\s,]*+[-+.\d][^();]*+;)")
+_FAMILY = re.compile(rf'((?:{_QUOTED}|[^|"])*+)\|(.*)', re.DOTALL)
 _PIECE = re.compile(rf"{_QUOTED}|,\s*|\s+|[^\s,]")
 
 
@@ -110,9 +118,14 @@ class _Reader:
         """Read a child and its parents."""
         self._expect("(")
         found = self.text.up_to(_END_OF_FAMILY, "the ') {' after a probability's variables")
-        child, bar, parents = found.partition(" | " if " | " in found else "|")
-        readings = [[_name(child), *names] for names in _splits(parents)]
-        readings += [] if bar else _splits(found)
+        parts = [match.groups()] if (match := _FAMILY.fullmatch(found)) else []
+        parts.append(found.partition(" | ")[::2])  # where a name has a bar of its own
+        readings = [
+            [_name(child.rstrip(", ")), *names]
+            for child, given in parts
+            for names in _splits(given)
+        ]
+        readings += _splits(found)
         for names in [[_name(found)], *readings]:
             if names and self.states.keys() >= {*names}:
                 return names
@@ -161,7 +174,7 @@ class _Reader:
             raise self.text.error(f"its tables have more than {_MOST_CELLS:,.0f} cells")
         what = f"the probabilities of {child!r}"
         table = self._table(parents, shape, what)
-        if not (is_sound := are_normalised(table)).all():
+        if not (is_sound := off_one(table) <= SUM_TOLERANCE).all():
             row = np.unravel_index(is_sound.argmin(), is_sound.shape)
             given = listed([[*self.states[p]][i] for p, i in zip(parents, row, strict=True)])
             with np.errstate(over="ignore"):

@@ -44,10 +44,10 @@ def read_text(path: FilePath, errors: str = "strict") -> str:
     return re.sub("\r\n?", "\n", text)
 
 
-def are_normalised(energies: Array) -> Array:
-    """Return whether the probabilities along a table's last axis add up to 1."""
+def off_one(energies: Array) -> Array:
+    """Return how far the probabilities along a table's last axis are from adding up to 1."""
     with np.errstate(over="ignore"):
-        return np.abs(np.exp(-energies).sum(axis=-1) - 1) <= SUM_TOLERANCE
+        return np.abs(np.exp(-energies).sum(axis=-1) - 1)
 
 
 def _energy(word: str) -> float:

@@ -17,7 +17,7 @@ from lightnson._files.archive import FilePath, replacing
 from lightnson.backends.arrays import Array
 
 from .graph import FactorGraph
-from .text_files import MOST_SCOPE, WIDE, Cursor, are_normalised, read_text
+from .text_files import MOST_SCOPE, SUM_TOLERANCE, WIDE, Cursor, off_one, read_text
 
 _ORDERS = "auto", "standard", "pgmpy", "pyagrum"
 _COMMENT_LINE = re.compile(r"^[ \t]*c.*", re.MULTILINE | re.IGNORECASE)
@@ -25,6 +25,9 @@ _WORD = re.compile(r"(?:\s+|#.*|//.*)*+((?:[^\s#/]|/(?!/))*)")
 # pyAgrum's comments: after a network's scope, and after the size of a field's table.
 _NAME_OF_CHILD = re.compile(r"   # ")
 _LISTED_SCOPE = re.compile(r" # \{(\d{1,18}(?:, \d{1,18})*)\}")
+
+_ROUNDING = 1e-6  # of a sum of probabilities
+_CLEARLY = 10  # times the other order's error in the sums
 
 _FLOAT_ENERGY = 700  # up to this size, exp(-energy) is a float with all its digits
 _PLAIN_ENERGY = 70  # and up to this it is written with no exponent, which pgmpy could not read
@@ -93,10 +96,13 @@ def _find_order(text: Cursor, tables: list[_Table], is_network: bool) -> str:
     def changed_by(order: str) -> Iterator[_Table]:
         return (t for t in tables if not np.array_equal(t.in_order(order), t.in_order("standard")))
 
-    def adds_up(order: str) -> bool:
-        return all(are_normalised(t.in_order(order)).all() for t in tables if t.scope)
+    def worst_sum(order: str) -> float:
+        errors = (off_one(table.in_order(order)).max() for table in tables if table.scope)
+        return max(errors, default=0) + _ROUNDING
 
-    if all(table.pyagrums for table in tables) and (not is_network or adds_up("pyagrum")):
+    if all(table.pyagrums for table in tables) and (
+        not is_network or worst_sum("pyagrum") < SUM_TOLERANCE
+    ):
         if is_network and any(changed_by("pyagrum")):
             checks.warn(
                 "this file has pyAgrum's comments, so it is read in pyAgrum's order, in which a "
@@ -105,9 +111,9 @@ def _find_order(text: Cursor, tables: list[_Table], is_network: bool) -> str:
             )
         return "pyagrum"
     # Where evidence has been absorbed, the rows add up in no order.
-    if not is_network or not adds_up("pgmpy"):
+    if not is_network or worst_sum("pgmpy") > min(SUM_TOLERANCE, _CLEARLY * worst_sum("standard")):
         return "standard"
-    if not adds_up("standard"):
+    if worst_sum("standard") > min(SUM_TOLERANCE, _CLEARLY * worst_sum("pgmpy")):
         return "pgmpy"
     for table in changed_by("pgmpy"):
         raise text.error(
@@ -187,7 +193,7 @@ def read_uai_evidence(path: FilePath, *, sample: int | None = None) -> dict[int,
     if alone and counted:  # as a rule a sample has a line, and no pair is split between two
         is_counted = all(starts_a_line(span.start) for span in counted)
         if is_counted and all(map(starts_a_line, range(1, len(numbers)))):
-            raise text.error("with one number in each line, it could be one sample or several")
+            is_counted = len({*numbers[1::2]}) < numbers[0]  # one sample names no variable twice
         alone = None if is_counted else alone
     if not (spans := alone or counted):
         raise text.error("the numbers do not fit the counts of samples and of variables")

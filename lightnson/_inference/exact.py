@@ -41,8 +41,9 @@ _LAST_STEP = 1e-4  # as a share of the tail's mass; Newton's method leaves about
 _SPILLED = 1e-4  # the mass beyond an output's ends that a closed form for its moments may ignore
 # Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
 _ASINH_GRID = (np.arange(-150, 150) + 0.5) / 20
-# By default a mean takes one in so many of them, as far out as they have this share of the mass.
-_MEAN_STRIDE = 5
+# A mean of many kernels takes one in a few of them, as far out as they have this share of the mass.
+_KERNELS_PER_STRIDE = 9
+_MOST_STRIDE = 5
 _LEAST_MASS = 1e-8
 
 _TAIL = 1e-7  # the mass that is left out at each end; the integrand is its square there
@@ -239,8 +240,10 @@ class Marginal(NamedTuple):
         return self.inverse(z).T
 
     def mean(self) -> Array:
-        """Return the mean, (n,). Without a `tol`, its grid is coarser than a deviation needs."""
-        return self.moments(_MEAN_STRIDE if self.tol is None else 1)[0]
+        """Return the mean, (n,). Many kernels make up for a coarser grid, unless there is a `tol`."""
+        n_kernels = sum(kernels.weights.shape[1] for kernels in self.parts)
+        stride = min(max(n_kernels // _KERNELS_PER_STRIDE, 1), _MOST_STRIDE)
+        return self.moments(stride if self.tol is None else 1)[0]
 
     def moments(self, stride: int = 1) -> tuple[Array, Array]:
         """Return the mean and the standard deviation, each (n,). With a `stride`, only the mean."""

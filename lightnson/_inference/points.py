@@ -18,6 +18,7 @@ from lightnson.backends.layout import Layout
 from lightnson.backends.protocol import Noise
 
 _CACHE_BYTES = 1 << 27
+_MOST_MULTIPLIERS = 400  # that are tried
 _COORDINATE_WEIGHT = 0.3  # a lower one cares more for pairs of coordinates, and less for triples
 
 # The mass beyond a far draw is log-uniform between these.
@@ -97,6 +98,7 @@ class _Lattice(PointSet):
     def _made(self, size: int) -> Array:
         steps = np.arange(size)
         multipliers = np.flatnonzero(np.gcd(steps[: size // 2 + 1], size) == 1)
+        multipliers = multipliers[:: math.ceil(len(multipliers) / _MOST_MULTIPLIERS)]
         candidates = multipliers[:, None] * steps % size / size
         unevenness = 1 + _COORDINATE_WEIGHT * (6 * candidates * (candidates - 1) + 1)
         chosen = [0]

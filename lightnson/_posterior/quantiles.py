@@ -23,8 +23,8 @@ from .queries import Query
 from .summaries import exactly, from_clouds, points_for_tail, summarise, without_evidence
 
 _MOST_LEVELS = 12  # each costs two CDFs at every point, so for more a full cloud is cheaper
+_MOST_FOR_TAILS = 599  # points that a level may need; one farther out takes a full cloud
 _REACH = 1.0  # from a level to its two probes, in standard errors of counting
-_MORE_POINTS = 2_399  # in the second try
 # In deviations: the standard error that independent points may leave, as a root mean square over
 # the outputs, which a lattice about halves; and how far a line between the probes may reach.
 _MOST_ERROR = 0.08
@@ -85,9 +85,10 @@ def _by_conditionals(query: Query, engine: ParticleEngine, levels: Array) -> Arr
         variances = (squares - cdfs**2).clip(0) / engine.size
         slopes = widths / (cdfs[upper] - cdfs[lower])
         errors = np.where(has_width, (variances[lower] + variances[upper]) / 2 * slopes**2, 0)
+        spans = np.abs(2 * share - 1).clip(1) * widths
     on_lines = [domain.ordered for domain in query.model.outputs.domains]
     is_precise = errors[:, on_lines].mean(axis=1, keepdims=True) < _MOST_ERROR**2
-    is_precise = is_precise & (np.abs(2 * share - 1).clip(1) * widths < _MOST_WIDTH)
+    is_precise = is_precise & (spans < _MOST_WIDTH)
     found = to_user(z[lower] + np.where(is_precise, share, 0) * (z[upper] - z[lower]))
     settled = query.kinds(columns).settled(np.swapaxes(found, 1, 2))
     return np.where(np.swapaxes(is_precise, 1, 2), settled, np.nan)
@@ -102,7 +103,7 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
     numbers = [i for i in range(len(columns)) if i not in kinds.categories]
     domains = [kinds.outputs[i].domain for i in numbers]
     has_ends = any(np.isfinite([d.low, d.high]).any() for d in domains)  # walls, or a circle's
-    are_few = 0 < len(levels) <= _MOST_LEVELS and least <= query.marginal_engine.size
+    are_few = 0 < len(levels) <= _MOST_LEVELS and least <= _MOST_FOR_TAILS
 
     def left(among: Array) -> Array:
         return np.flatnonzero(among & np.isnan(out).any(axis=1)[:, numbers].any(axis=1))
@@ -111,8 +112,7 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
         out[rows] = np.where(np.isnan(out[rows]), found, out[rows])
 
     if are_few and query.tol is None and not has_ends:
-        first = query.marginal_engine
-        for engine in first, first._replace(size=_MORE_POINTS):
+        for engine in query.marginal_engines:
             if len(rows := left(~query.exact_rows & ~query.informed.any(axis=0))):
                 keep(rows, _by_conditionals(query.take(rows), engine, levels)[..., list(columns)])
 

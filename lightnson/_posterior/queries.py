@@ -31,8 +31,9 @@ MOST_POINTS = 1 << 20
 _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
 # By default a mean and a quantile need only so many, since each point tells more than its place.
-# A lattice is most even where their number is prime.
-_MARGINAL_POINTS = 599
+# Steps and long tails need more. A lattice is most even where their number is prime.
+_FEW_POINTS = 599
+_MORE_POINTS = 2_399
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
 _WEAK = 30  # fewer effective particles earn a warning
@@ -176,11 +177,12 @@ class Query:
         return ParticleEngine(self.backend, self.points, size)
 
     @property
-    def marginal_engine(self) -> ParticleEngine:
-        """The particle engine for means and quantiles, which need few points."""
+    def marginal_engines(self) -> list[ParticleEngine]:
+        """The particle engines that means and quantiles try in turn, since they need few points."""
         if self.tol is not None:
-            return self.engine
-        return ParticleEngine(self.backend, self.points.lattice, _MARGINAL_POINTS)
+            return [self.engine]
+        sizes = [_MORE_POINTS] if self.model.outputs.irregular else [_FEW_POINTS, _MORE_POINTS]
+        return [ParticleEngine(self.backend, self.points.lattice, size) for size in sizes]
 
     def engine_with(self, least: float) -> ParticleEngine:
         """Return the particle engine with at least so many points."""

@@ -18,7 +18,7 @@ from lightnson.backends.arrays import Array
 
 from .queries import Chunk, Query
 
-_ENOUGH_FOR_A_MEAN = 400  # effective particles under evidence; a row with fewer gets all the usual
+_ENOUGH_FOR_A_MEAN = 1_000  # effective particles under evidence; with fewer, a full cloud answers
 _EXACT_KERNELS_AT_ONCE = 1 << 13
 # A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
 _POINTS_BEYOND_QUANTILE = 4
@@ -148,7 +148,9 @@ def from_clouds(
     if not len(rows):
         return out
     backend = query.backend
-    engine = query.marginal_engine if aim == "means" else query.engine_with(least)
+    engine = query.engine_with(least)
+    if aim == "means":
+        engine = next(own for own in query.marginal_engines if own.size >= least)
     on_device = not query.model.outputs.irregular  # those are mapped and summarised on the host
 
     plan = partial(engine.prior, far=aim == "tails")

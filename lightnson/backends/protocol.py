@@ -324,7 +324,7 @@ class Backend(ABC):
         Each value that was given gets its log density, conditional on what comes before it,
         written to `log_prob` (D, n, M), and each that is drawn gets the log probability of its
         limits, which is 0 without any. `innovations` (D, n, M) get each draw before any walls
-        and cells, less its mean given what comes before it.
+        and cells, less its mean given what comes before it. A class counts by its number.
         """
 
     @abstractmethod

@@ -154,6 +154,8 @@ class _Mixture:
         if self.confined(j):
             kernels = self.domains[j], self.family, self.limits[j], centres, bandwidths
             candidates = draw_within(*kernels, draws)
+            if self.domains[j].n_classes:
+                centres = free = candidates
             if self.limits[j] is not None:
                 log_weights, log_mass = _normalize(log_weights + log_shares(*kernels))
         weights = np.exp(log_weights)

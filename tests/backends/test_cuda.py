@@ -59,10 +59,8 @@ def test_every_kernel_compiles_with_nvrtc(require):
         assert set(re.findall(r"\.entry (\w+)", ptx)) == written
         assert machine_code > 10_000
         assert not re.search(r"\.shared|atom\.", ptx)
-        # The user's units and the process are in double precision, whatever the model's are.
-        others = "".join(
-            part for part in ptx.split(".entry ") if not part.startswith(("unmap(", "similarity("))
-        )
+        # The user's units are in double precision, whatever the model's are.
+        others = "".join(part for part in ptx.split(".entry ") if not part.startswith("unmap("))
         assert bool(re.search(r"(mul|fma|add)[.\w]*\.f64", others)) == (dtype == "float64")
 
 
@@ -217,7 +215,7 @@ def test_the_command_checks_the_backend_and_can_fail(gpu, monkeypatch, capsys):
     assert report.count(" ok\n") == 22
     assert "fit on 'cpu'" in report
     assert "fit on 'gpu'" in report
-    monkeypatch.setattr(GpuBackend, "sample", lambda *arguments: None)
+    monkeypatch.setattr(GpuBackend, "sample", lambda *arguments, **_: None)
     monkeypatch.setattr("lightnson._selfcheck.fits", lambda names: [("gpu", 0.0, 0.0)])
     with pytest.raises(SystemExit, match="failed"):
         main()

@@ -59,6 +59,7 @@ def test_answers_by_name_match_enumeration(form, name, tmp_path):
         ("( off , no )", "( full , no )", "line 7: .* this row twice"),
         ("default 0.2 , 0.8 ;", "", "given 'off', 'yes' are missing"),
         ("0.7 , 0.3", "0.7 , 0.7", "'rain' add up to 1.4"),
+        ("1.0 ;", "1.0", "line 7: expected ';'"),
         ("0.7 , 0.3", "0.7", "line 10: expected a number"),
         ("( rain ) { table 0.7 , 0.3", "( rain | grass ) { default 0.7 , 0.3", "cycle"),
         ("probability ( rain ) { table 0.7 , 0.3 ; }", "", "no probability for 'rain'"),
@@ -125,6 +126,8 @@ def test_alarm_matches_a_contraction_of_its_tables(shared_data):
         ("a;b", "x|y"),
         ("http://a.b", "1) or 2)"),
         ("1,5 kg", "{3}"),
+        ("text/*", "image/*"),
+        ("N//A", '"x | y"'),
     ],
     ids="; ".join,
 )
@@ -139,9 +142,11 @@ variable next day {{ type discrete [ 2 ] {{ {high}, {low} }}; }}
 probability ( dose (mg) ) {{ table 0.3, 0.7 ; }}
 probability (sex) {{ table 0.5 0.5;/* even */ }}
 probability ( next day | dose (mg), sex ) {{
-    ( {low}, f ) 0.9, 0.1; ( {low}, m ) 0.7, 0.3; // by day
-    ( {high}, f ) 0.2, 0.8; ({high}, m) 0.4 0.6;
+    default 0.5, 0.5; property source = file:///data/*.csv;
+    ( {high}, f ) 0.2, 0.8; ( {low}, f ) 0.9, 0.1; ( {low}, m ) 0.7, 0.3; // by day
+    ({high}, m/* men */) 0.4 0.6;
 }}"""
+    high = high.strip('"')
     found = read(text, tmp_path).marginals({"dose (mg)": high}).by_name()
     assert found["next day"] == pytest.approx({high: 0.3, low: 0.7})
     assert list(found["sex"]) == ["f", "m"]

@@ -65,6 +65,7 @@ def test_a_damaged_model_is_refused_with_the_place(text, message, path):
     [
         ("2 0 1 5 0", {0: 1, 5: 0}),
         ("\ufeff1\r\n2 0 1\t5 0\r\n", {0: 1, 5: 0}),
+        ("2\n0\n1\n3\n0", {0: 1, 3: 0}),
         ("1 1 0", {1: 0}),
         ("1 1 1 0", {1: 0}),
         ("1\n0", {}),
@@ -158,6 +159,8 @@ def test_an_ambiguous_order_is_named(path):
         ln.read_uai(path)
     found = [ln.read_uai(path, order=order).map().labels[1] for order in ("standard", "pgmpy")]
     assert found == [1, 2]
+    sensor = written(path, "BAYES 2 2 2 2 1 0 2 0 1 2 .3 .7 4 .95 .05 .02 .98")
+    assert ln.read_uai(sensor).marginals().variables[1][0] == pytest.approx(0.299)
 
 
 def test_pyagrums_orders_are_known_by_its_comments(path):

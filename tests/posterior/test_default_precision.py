@@ -19,6 +19,8 @@ def outputs(kind, rng, n=1500):
         "skewed": np.exp(0.3 * first + 0.4 * noise),
         "all but fixed by the first": 2 * first + 0.01 * noise,
         "with a rare mode": first + noise + 15 * (rng.random(n) < 0.05),
+        "a boolean": first + noise > 1,
+        "long-tailed": np.exp(0.3 * first + noise) - 1,
         "a count": rng.poisson(100 * np.exp(0.2 * first)),
     }[kind]
     return x, np.column_stack([first, second, first + rng.normal(size=n)])
@@ -35,6 +37,14 @@ def test_means_and_quantiles_are_within_their_stated_errors(kind):
     mean, *quantiles = np.sqrt(np.square(errors / draws.std(0)).mean(axis=(1, 2)))
     assert mean < 0.01
     assert max(quantiles) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["a boolean", "long-tailed"])
+def test_a_mean_that_few_points_would_miss_gets_more(kind):
+    x, y = outputs(kind, np.random.default_rng(0))
+    p = quick(n_members=3, max_epochs=8, graph="complete").fit(x, y).posterior(x[:12])
+    draws = p.sample(200_000, random_state=0)[..., 1]
+    assert np.sqrt(np.square((p.mean()[:, 1] - draws.mean(0)) / draws.std(0)).mean()) < 0.01
 
 
 def test_a_quantile_beside_a_rare_mode_has_its_level():

@@ -9,7 +9,7 @@ from lightnson.backends.layout import Tables, Theta
 from lightnson.backends.protocol import Conditional, Noise
 
 from .access import load, store
-from .domains import draw_within, is_confined, observe, own_term
+from .domains import count_classes, draw_within, is_confined, observe, own_term
 from .functions import log
 from .jit import NO, ZERO, inline, kernel
 from .lanes import WIDTH, Lanes, every, filled, where
@@ -114,8 +114,11 @@ def _draw(
 ) -> tuple[Lanes, Lanes]:
     """Return a draw and its innovation, from the kernel that `pick` chooses by `work.weights`."""
     below = moment = middle = sharpness = chosen = filled(pick, 0.0)
+    n_classes = count_classes(tables.domains, dim.output)
     for k in range(at.n_kernels):
         centre, inverse = kernel_at(work, dim, k, at.n_kernels)
+        if n_classes:
+            centre = filled(centre, k * n_classes // at.n_kernels)
         # The last kernel with weight whose stretch begins at or before pick.
         passed = where(work.weights[k] > 0.0, below, math.inf) > pick
         middle = where(passed, middle, centre)
@@ -125,7 +128,7 @@ def _draw(
         moment += work.weights[k] * centre
     origin, unit = units(tables, at, work, dim)
     free = middle + draw / sharpness
-    innovation = unit * (free - moment / below)
+    innovation = middle - moment / below if n_classes else unit * (free - moment / below)
     if not is_confined(tables.domains, dim.output):
         return origin + unit * free, innovation
     picked: Any = chosen, origin + unit * middle, unit / sharpness

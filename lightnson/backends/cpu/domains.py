@@ -52,6 +52,14 @@ def is_confined(domains: Domains | None, output: int) -> bool:
 
 
 @inline
+def count_classes(domains: Domains | None, output: int) -> int:
+    """Return an output's number of classes, or 0."""
+    if domains is None:
+        return 0
+    return domains.table[output, COUNT] if domains.table[output, KIND] == CLASSES else 0
+
+
+@inline
 def view(domains: Domains | None, output: int, index: int, z: Lanes) -> Lanes:
     """Return what children see of an output."""
     if domains is None:

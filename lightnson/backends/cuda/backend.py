@@ -265,12 +265,10 @@ class GpuBackend(Backend):
         return y
 
     def similarity(self, rows: Array, points: Array, variances: Array) -> Array:
-        out = self.empty((rows.shape[1], points.shape[2]), np.float64)
-        (placed,) = self.upload([[rows, points, variances]])
-        # Either module has this kernel, and most models need only float32's.
-        sizes = *rows.shape[1:], points.shape[2]
-        self._launch("similarity", np.dtype(np.float32), out.size, *placed, *sizes, out)
-        return out.get()
+        # They are needed on the host, where computing them takes little longer than their transfer.
+        from lightnson.backends.cpu import CpuBackend
+
+        return CpuBackend(1).similarity(rows, points, variances)
 
     # Training.
 

@@ -82,12 +82,20 @@ HELPER Index choose(const Walk &node, Index j, real log_mass, real pick) {
     return chosen;
 }
 
-// The mean of own dimension j's centres, by the weights that `choose` has.
-HELPER real mean_centre(const Walk &node, Index j, real log_mass) {
+// Kernel k's draw of own dimension j before any walls and cells, or else its class.
+HELPER real unconfined(const Walk &node, Index j, Index k, real draw) {
+    const Domain domain = node.domain(j);
+    if (domain.kind == CLASSES) return real(k * domain.count / node.n_kernels);
     const Units units(node, j);
+    const Kernel at = node.kernel(j, k);
+    return units.centre(at) + units.bandwidth(at) * draw;
+}
+
+// The mean of those draws, by the weights that `choose` has.
+HELPER real mean_draw(const Walk &node, Index j, real log_mass) {
     real mean = 0;
     for (Index k = 0; k < node.n_kernels; k++)
-        mean += exp(log_weight_within(node, j, k) - log_mass) * units.centre(node.kernel(j, k));
+        mean += exp(log_weight_within(node, j, k) - log_mass) * unconfined(node, j, k, 0);
     return mean;
 }
 
@@ -113,7 +121,7 @@ KERNEL sample(
                     const real centre = units.centre(at), width = units.bandwidth(at);
                     if (innovations)
                         innovations[node.place(j)] =
-                            centre + width * draws[noise] - mean_centre(node, j, log_mass);
+                            unconfined(node, j, k, draws[noise]) - mean_draw(node, j, log_mass);
                     value = node.confined(j)
                                 ? node.domain(j).draw(family, k, node.n_kernels, centre, width, draws[noise])
                                 : centre + width * draws[noise];

@@ -21,7 +21,6 @@ _FILES = (
     "gradient.cu",
     "conditional.cu",
     "curves.cu",
-    "similarity.cu",
     "network.cu",
     "periodic.cu",
     "convolution.cu",
