@@ -240,7 +240,7 @@ class Marginal(NamedTuple):
         return self.inverse(z).T
 
     def mean(self) -> Array:
-        """Return the mean, (n,). Many kernels make up for a coarser grid, unless there is a `tol`."""
+        """Return the mean, (n,). Without a `tol`, many kernels make up for a coarser grid."""
         n_kernels = sum(kernels.weights.shape[1] for kernels in self.parts)
         stride = min(max(n_kernels // _KERNELS_PER_STRIDE, 1), _MOST_STRIDE)
         return self.moments(stride if self.tol is None else 1)[0]

@@ -21,8 +21,9 @@ from lightnson.backends.protocol import Backend, Noise
 from .queries import Chunk, Query
 from .summaries import from_clouds, summarise
 
-_MOST_VARIATION = 1.5  # a deviation over the mean's distance from the output's end
-_LONG_TAIL = 9.0  # deviations; where one of few points lies so far out, more are drawn
+# A deviation over the mean's distance from the output's end. Irregular outputs begin with four
+# times the points, and so bear twice as much.
+_MOST_VARIATION = 1.5
 _N_LAYERS = 3
 _LAYER_SHARE = 0.9
 _LAYER_POINTS = 2_048
@@ -87,47 +88,33 @@ def means(query: Query, out: Array, columns: Sequence[int]) -> Array:
     """Fill out (n, columns) with the means."""
     kinds = query.kinds(columns)
     ends = np.array([_end_of(output)[0] for output in kinds.outputs])
-
-    ends_on_device = cache(lambda: query.backend.to_device(ends))
+    has_ends = not np.isnan(ends).all()
+    starts = np.where(ends == ends, ends, 0)[:, None]
+    starts_on_device = cache(lambda: query.backend.to_device(starts))
+    variation = _MOST_VARIATION * (2 if query.model.outputs.irregular and not query.tol else 1)
 
     def of_marginal(marginal: Marginal, *_: object) -> Array:
         return marginal.mean()[:, None]
 
     def of_cloud(rows: Array, cloud: Cloud) -> Array:
-        """Return the means, and the mean and the largest square of the distances from the ends.
-
-        For an output with no end, those are from its mean.
-        """
+        """Return the means, and the mean squares of the distances from the ends."""
         found = kinds.mean(cloud)[:, None]
-        placed = ends if isinstance(found, np.ndarray) else ends_on_device()
-        squares = cloud.values - np.where(np.isnan(placed), found[:, 0], placed)[..., None]
-        squares *= squares
-        others = cloud.average(squares)[:, None], squares.max(axis=2)[:, None]
-        return np.concatenate([found, *others], axis=1)
+        if not has_ends:
+            return found
+        origins = starts if isinstance(found, np.ndarray) else starts_on_device()
+        distances = cloud.values - origins
+        distances *= distances
+        return np.concatenate([found, cloud.average(distances)[:, None]], axis=1)
 
-    informed = query.informed.any(axis=0)
-    moments = np.empty((len(out), 3, len(columns)))
-    summarise(query, moments, columns, of_marginal, of_cloud, aim="means")
-    mean, square, largest = np.swapaxes(moments, 0, 1)
-    offsets = np.abs(np.where(ends == ends, mean - ends, 0))
-    is_drawn = ~query.exact_rows[:, None] & ~query.given_mask[list(columns)].T
-    is_rough = is_drawn & (square >= (1 + _MOST_VARIATION**2) * (mean - ends) ** 2)
-    is_long = (np.sqrt(np.abs(largest)) - offsets) ** 2 > _LONG_TAIL**2 * (square - offsets**2)
-    out[:] = mean
-
-    def plain(rows: Array, cloud: Cloud) -> Array:
-        return kinds.mean(cloud)
-
-    first, *others = query.marginal_engines
-    if others and (again := is_long & is_drawn & ~is_rough & ~informed[:, None]).any():
-        rows = np.flatnonzero(again.any(axis=1))
-        more = from_clouds(
-            query, np.empty(out.shape), columns, plain, rows, first.size + 1, "means"
-        )
-        out[again] = more[again]
+    moments = np.empty((len(out), 1 + has_ends, len(columns)))
+    out[:] = summarise(query, moments, columns, of_marginal, of_cloud, aim="means")[:, 0]
+    is_rough = moments[:, -1] >= (1 + variation**2) * (out - ends) ** 2
+    is_rough &= ~query.exact_rows[:, None] & ~query.given_mask[list(columns)].T
     if not is_rough.any():
         return out
+    informed = query.informed.any(axis=0)
     for i, j in enumerate(columns):
         _by_layers(query, out[:, i], j, np.flatnonzero(is_rough[:, i] & ~informed))
     rows = np.flatnonzero(is_rough.any(axis=1) & informed)
-    return from_clouds(query, out, columns, plain, rows, _MORE_UNDER_EVIDENCE * query.engine.size)
+    least = _MORE_UNDER_EVIDENCE * query.engine.size
+    return from_clouds(query, out, columns, lambda _, cloud: kinds.mean(cloud), rows, least)

@@ -31,7 +31,7 @@ MOST_POINTS = 1 << 20
 _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
 # By default a mean and a quantile need only so many, since each point tells more than its place.
-# Steps and long tails need more. A lattice is most even where their number is prime.
+# Outputs with steps need more. A lattice is most even where their number is prime.
 _FEW_POINTS = 599
 _MORE_POINTS = 2_399
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
@@ -178,7 +178,7 @@ class Query:
 
     @property
     def marginal_engines(self) -> list[ParticleEngine]:
-        """The particle engines that means and quantiles try in turn, since they need few points."""
+        """The particle engines that quantiles try in turn. A mean takes the first."""
         if self.tol is not None:
             return [self.engine]
         sizes = [_MORE_POINTS] if self.model.outputs.irregular else [_FEW_POINTS, _MORE_POINTS]

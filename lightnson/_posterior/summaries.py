@@ -148,9 +148,7 @@ def from_clouds(
     if not len(rows):
         return out
     backend = query.backend
-    engine = query.engine_with(least)
-    if aim == "means":
-        engine = next(own for own in query.marginal_engines if own.size >= least)
+    engine = query.marginal_engines[0] if aim == "means" else query.engine_with(least)
     on_device = not query.model.outputs.irregular  # those are mapped and summarised on the host
 
     plan = partial(engine.prior, far=aim == "tails")

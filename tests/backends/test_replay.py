@@ -86,8 +86,7 @@ def test_predict_moves_only_inputs_and_results(stand_in, n_members):
     assert np.median(np.abs(found - expected)) < 1e-5
     # Unfamiliar rows come in batches of their own, one for each share of the guard's.
     assert stand_in.counts["uploads"] + stand_in.counts["downloads"] <= 20 + 4 * N_SHARES
-    # Each mean comes with two measures of its tail, and the device has had a first trial.
-    assert stand_in.counts["downloaded bytes"] <= 3 * found.nbytes + 8
+    assert stand_in.counts["downloaded bytes"] <= found.nbytes + 8  # and the device's first trial
 
 
 def test_each_member_has_a_stream_of_its_own(gpu):

@@ -40,7 +40,7 @@ def test_means_and_quantiles_are_within_their_stated_errors(kind):
 
 
 @pytest.mark.parametrize("kind", ["a boolean", "long-tailed"])
-def test_a_mean_that_few_points_would_miss_gets_more(kind):
+def test_the_mean_of_an_awkward_output_is_as_precise(kind):
     x, y = outputs(kind, np.random.default_rng(0))
     p = quick(n_members=3, max_epochs=8, graph="complete").fit(x, y).posterior(x[:12])
     draws = p.sample(200_000, random_state=0)[..., 1]
