@@ -4,7 +4,7 @@ BIN = .venv/bin
 .PHONY: demo test examples lint api figures gpu
 
 demo: .venv/tutorials.installed
-	$(BIN)/python tutorials/01_image_patches.py $(ARGS)
+	$(BIN)/python tutorials/11_image_patches.py $(ARGS)
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
@@ -17,7 +17,7 @@ api: .venv/test.installed
 
 figures: .venv/tutorials.installed
 	$(BIN)/python docs/make_figure.py
-	$(BIN)/python tutorials/01_image_patches.py --figure docs/patches.png
+	$(BIN)/python tutorials/11_image_patches.py --figure docs/patches.png
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -26,7 +26,7 @@ lint: .venv/lint.installed
 
 # This uses the current environment, since only you know which CuPy suits your driver.
 gpu:
-	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py $(ARGS)
+	$(PYTHON) -m benchmarks.speed.gpu $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 .venv/%.installed: pyproject.toml | $(BIN)/python

@@ -1,7 +1,4 @@
-"""How the benchmarks report: their common arguments, timing, and Markdown tables.
-
-Run as a script, this prints the stored results as the docs and the README show them.
-"""
+"""How the benchmarks report: their common arguments, timing, and Markdown tables."""
 
 import argparse
 import os
@@ -11,9 +8,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-import comparison
-import results
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -54,7 +48,7 @@ def releases(beside: Path | None) -> dict[str, Path]:
 
 def output_with(folder: Path, command: Sequence[str]) -> str:
     """Run a command that imports lightnson from this folder, and return what it prints."""
-    environment = os.environ | {"PYTHONPATH": str(folder)}
+    environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     return subprocess.check_output(command, cwd=folder, env=environment, text=True)
 
 
@@ -82,19 +76,3 @@ def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> N
     print_row(*["---"] * len(header))
     for row in rows:
         print_row(*row)
-
-
-def main() -> None:
-    """Print lightnson's stored results beside the peers'."""
-    arguments = argparse.ArgumentParser(description=main.__doc__)
-    arguments.add_argument("files", type=Path, nargs="*", default=[results.OURS, results.PEERS])
-    records = [record for path in arguments.parse_args().files for record in results.read(path)]
-    print("For docs/benchmarks.md:")
-    for table in *comparison.docs_tables(records), comparison.coverage_table(records):
-        print_table(*table)
-    print("\nFor README.md:")
-    print_table(*comparison.readme_table(records))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,34 +1,22 @@
 """The benchmarks' scores of draws, against the closed forms for normal distributions."""
 
-import runpy
-import sys
-from pathlib import Path
-from unittest import mock
-
 import numpy as np
 import pytest
 from scipy import stats
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
-
-
-@pytest.fixture
-def scoring(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    with mock.patch.dict(sys.modules):  # or our `tables` would pass for PyTables in other tests
-        return runpy.run_path(BENCHMARKS / "scoring.py")
+from benchmarks.comparison.scoring import DRAWS, score_draws
 
 
 @pytest.mark.parametrize("truth", [0.5, -2.0])
-def test_crps_and_error_are_unbiased_with_only_four_draws(scoring, truth):
+def test_crps_and_error_are_unbiased_with_only_four_draws(truth):
     draws = np.random.default_rng(0).normal(size=(4, 100_000, 2))
-    scores = scoring["score_draws"](draws, np.full(draws.shape[1:], truth))
+    scores = score_draws(draws, np.full(draws.shape[1:], truth))
     mean_distance = truth * (2 * stats.norm.cdf(truth) - 1) + 2 * stats.norm.pdf(truth)
     assert scores["crps"] == pytest.approx(mean_distance - 1 / np.sqrt(np.pi), abs=0.005)
     assert scores["error"] == pytest.approx(abs(truth), abs=0.005)
 
 
-def test_draws_of_the_true_distribution_cover_nine_in_ten(scoring):
-    values = np.random.default_rng(0).normal(size=(1 + scoring["DRAWS"], 20_000, 2))
-    scores = scoring["score_draws"](values[1:], values[0])
+def test_draws_of_the_true_distribution_cover_nine_in_ten():
+    values = np.random.default_rng(0).normal(size=(1 + DRAWS, 20_000, 2))
+    scores = score_draws(values[1:], values[0])
     assert scores["coverage"] == pytest.approx(0.9, abs=0.005)

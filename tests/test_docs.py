@@ -38,32 +38,34 @@ CLAIMS = {
     "scaling": "__name__ != '__main__' or predictions.shape == (2000, 2)",
     "scikit-learn": "accuracy.mean() > 0.9 and not filled.isna().any(axis=None) "
     "and 0.8 < ((bands[:, 0] < y[400:]) & (y[400:] < bands[:, 1])).mean() < 1",
-    "01_image_patches": "neighbours.mean() > 0.9 "
+    "11_image_patches": "neighbours.mean() > 0.9 "
     "and np.diff([m.score(X_test, y_test) for m in models.values()]).min() > 10 "
     "and np.std([*columns.values()][-1] - y_test[shown]) "
     "< 0.7 * np.std(columns['mean'] - y_test[shown])",
-    "02_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
+    "01_robot_arm": "scores['kernel mixture'] > scores['one Gaussian'] + 1 "
     "and 3 * misses['kernel mixture', 'mode'] < misses['kernel mixture', 'mean']",
-    "03_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1 "
+    "02_mathematics": "errors.min() < 1e-8 and errors_if_wrong.min() > 0.1 "
     "and learned > start + 0.4 and learned > truth - 0.1",
-    "04_your_table": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
+    "03_your_table": "all(abs(share - 0.9) < 0.08 for share in report['coverage'].values()) "
     "and risks[1] > 2 * risks[0] and 2 * errors[1] < errors[0]",
-    "05_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
-    "06_factor_graphs": "best.exact and not beliefs.exact and accuracy['learned'] > 0.95 "
+    "06_skeleton": "scores[1] > scores[0] + 1 and 2 * errors[1] < errors[0]",
+    "08_factor_graphs": "best.exact and not beliefs.exact and accuracy['learned'] > 0.95 "
     "and accuracy['learned'] > accuracy['by hand'] "
     "and parts_found['with springs'] > parts_found['each part alone'] + 0.2",
-    "07_backends": "disagreement < 1e-2 and np.array_equal(*on_cpu)",
-    "08_mixed_table": "stages_right > 0.75 and errors['impute'] < 0.6 * max(errors.values()) "
+    "10_backends": "disagreement < 1e-2 and np.array_equal(*on_cpu)",
+    "05_mixed_table": "stages_right > 0.75 and errors['impute'] < 0.6 * max(errors.values()) "
     "and abs(zeros[0] - zeros[1]) < 0.04 "
     "and abs(chances.iloc[:, ::2].to_numpy() - chances.iloc[:, 1::2].to_numpy()).max() < 0.1 "
     "and all(abs(curves[stage] - true_curves[stage]).max() < 0.07 for stage in curves)",
-    "09_forecast": "shares['daily intervals'] < 0.8 < 0.87 < shares['joint band'] "
-    "and shares['joint band, rough times'] < 0.8 "
-    "and abs(shares['conformal band, rough times'] - 0.9) < 0.06 "
-    "and totals.std() > 1.5 * if_independent and model.input_kinds_['sales[t]'] == 'drifting'",
-    "10_simulator": "min(overlaps.values()) > 0.8 "
+    "12_forecast": "abs(np.mean([*report['coverage'].values()]) - 0.9) < 0.07 "
+    "and shares['daily intervals'] < 0.8 < shares['joint band'] "
+    "and abs(enough.mean() - 0.9) < 0.08 and (stock < by_days).all()",
+    "04_pipeline": "errors['NSONImputer'] < 0.85 * errors['the median'] "
+    "and scores.loc['NSONClassifier', 'accuracy'] > 0.9 "
+    "and scores['log loss'].max() < 0.35",
+    "07_simulator": "min(overlaps.values()) > 0.8 "
     "and all(abs(share - 0.9) < 0.05 for share in report['coverage'].values())",
-    "11_tagging": "right['the chain'] > 0.85 > 0.6 > right['each word alone'] "
+    "09_tagging": "right['the chain'] > 0.85 > 0.6 > right['each word alone'] "
     "and all(0.2 < np.exp(log_p) < 0.8 for _, log_p in readings[:2]) and settled[-1] == 'I-FROM'",
 }
 

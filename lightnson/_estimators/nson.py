@@ -424,7 +424,8 @@ class NSON(Saved):
         rows = np.flatnonzero(gaps.any(axis=1) | (n_draws > 0))
         known = imputing.evidence_in(table, model.outputs, rows)
         query = query.take(rows % len(query.x))
-        query = with_evidence(query, range(len(known)), known.T, table.ends(rows))
+        # A known cell stays as it is, so one that fit did not foresee needs no warning.
+        query = with_evidence(query, range(len(known)), known.T, table.ends(rows), warns=False)
         if n_draws and gaps.any():
             counts = model.inputs.n_levels, model.n_observed
             found = list(imputing.drawn(query, gaps, *counts, n_draws, rng))

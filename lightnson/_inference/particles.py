@@ -137,7 +137,8 @@ class ParticleEngine(NamedTuple):
         """Yield the particles of each row once, a few rows at a time, given (D, n).
 
         Moves do not change the evidence, so `move` can be False where only that is wanted.
-        With `enough`, rows that have fewer effective particles or need annealing are left out.
+        With `enough`, rows that have fewer effective particles are left out. Without `move`, so
+        are then those that need annealing.
         """
         count = self._share(len(components))
         n_outputs, n = given.shape
@@ -165,8 +166,10 @@ class ParticleEngine(NamedTuple):
             is_good = ~surprising & ~(weighted.effective_size < enough)
             if is_good.any():
                 yield weighted.take(np.flatnonzero(is_good))
-            for place in np.argwhere(surprising & (not enough)):
-                yield self._annealed(weighted.take(place), given[:, rows[place]], move)
+            for place in np.argwhere(surprising & (move or not enough)):
+                annealed = self._annealed(weighted.take(place), given[:, rows[place]], move)
+                if not annealed.effective_size < enough:
+                    yield annealed
 
     def _annealed(self, row: Weighted, given: Array, move: bool) -> Weighted:
         """Anneal one row. A light component is done again in full if it turns out to be heavy."""

@@ -212,9 +212,12 @@ def _refuse_values(query: Query, values: Array, before: Array, ranges: Array) ->
 
 
 def with_evidence(
-    query: Query, columns: Sequence[int], values: Array, ranges: Array | None
+    query: Query, columns: Sequence[int], values: Array, ranges: Array | None, warns: bool = True
 ) -> Query:
-    """Return the query given values (n, columns) and any ranges (2, columns, 1 or n)."""
+    """Return the query given values (n, columns) and any ranges (2, columns, 1 or n).
+
+    `warns` tells the user of values that an inferred kind did not foresee.
+    """
     shape = query.given_mask.shape
     before = np.full(shape, np.nan if query.known is None else query.known)
     new = np.full(shape, np.nan)
@@ -227,7 +230,8 @@ def with_evidence(
         within = outputs.without_stranded(within)
     within = overlap(within, query.ranges)
     _refuse_values(query, new, before, within)
-    warn_of_unforeseen(new.T, outputs.columns, query.model.output_names, "known")
+    if warns:
+        warn_of_unforeseen(new.T, outputs.columns, query.model.output_names, "known")
     known = np.where(np.isnan(new), before, new)
     within[:, ~np.isnan(known)] = np.nan
     if np.isnan(within).all():

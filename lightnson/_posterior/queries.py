@@ -244,11 +244,16 @@ class Query:
                     y[:, i] = np.fmin(np.fmax(y[:, i], low[:, i]), high[:, i])
         return y
 
+    @property
+    def weak_size(self) -> float:
+        """The effective size below which a row's answer is rough."""
+        return min(_WEAK, self.engine.size / 8)
+
     @contextmanager
     def watching_weights(self) -> Iterator[Callable[[Array | float], object]]:
         """Collect effective sizes from any thread, and warn once if some are small."""
         weak: list[float] = []
-        least = min(_WEAK, self.engine.size / 8)
+        least = self.weak_size
         yield lambda sizes: weak.extend(size for size in np.ravel(sizes) if size < least)
         if weak:
             warn(

@@ -19,6 +19,7 @@ from lightnson.backends.arrays import Array
 from .queries import Chunk, Query
 
 _ENOUGH_FOR_A_MEAN = 1_000  # effective particles under evidence; with fewer, a full cloud answers
+_POINTS_FOR_WEAK_ROWS = 512  # where a loose `tol` has left too few effective ones
 _EXACT_KERNELS_AT_ONCE = 1 << 13
 # A quantile, or a face of a box, is placed by the points beyond it. A cloud grows to have so many.
 _POINTS_BEYOND_QUANTILE = 4
@@ -105,10 +106,12 @@ def _with_evidence(
     rows: Array,
     engine: ParticleEngine,
     enough: float = 0,
+    quick: bool = False,
 ) -> Array:
     """Fill these rows of `out`, and return those that are left.
 
     With `enough`, it is only a first try, which leaves the rows with fewer effective particles.
+    A `quick` one neither moves nor anneals them.
     """
     if not len(rows):
         return rows
@@ -116,7 +119,7 @@ def _with_evidence(
     is_done = np.zeros(len(out), bool)
 
     def run(chunk: Chunk) -> None:
-        for weighted in engine.weighted(chunk.components, chunk.given, not enough, enough):
+        for weighted in engine.weighted(chunk.components, chunk.given, not quick, enough):
             sizes = weighted.effective_size
             report(sizes)
             for places, z, weights in weighted.clouds(backend.summary_cells):
@@ -165,9 +168,12 @@ def from_clouds(
     has_evidence = query.informed[:, rows].any(axis=0)
     without_evidence(query, out, rows[~has_evidence], plan, of_prior, on_device)
     rows = rows[has_evidence]
+    answer = partial(_with_evidence, query, out, columns, summary)
     if aim == "means" and query.tol is None:
-        rows = _with_evidence(query, out, columns, summary, rows, engine, _ENOUGH_FOR_A_MEAN)
-    _with_evidence(query, out, columns, summary, rows, query.engine_with(least))
+        rows = answer(rows, engine, _ENOUGH_FOR_A_MEAN, quick=True)
+    elif engine.size < _POINTS_FOR_WEAK_ROWS:
+        rows = answer(rows, engine, query.weak_size)
+    answer(rows, query.engine_with(max(least, _POINTS_FOR_WEAK_ROWS)))
     return out
 
 

@@ -1,0 +1,1 @@
+"""How good the default answers are, subject by subject."""

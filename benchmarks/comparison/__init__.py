@@ -1,0 +1,1 @@
+"""Fifteen tasks with many outputs, beside flows and boosted trees."""

@@ -1,0 +1,1 @@
+"""Factor graphs, their files and conditional random fields."""
