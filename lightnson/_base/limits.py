@@ -13,7 +13,7 @@ CELLS = 1 << 29  # numbers in one result or table, or in one piece of work
 ENERGY = 1e100  # sums of these stay finite, so that only infinity forbids
 WEIGHT = 1e12  # in an NSON's file, and what its network makes of them; squares must fit float32
 MODEL_FILE = 8e9  # bytes, unpacked
-TEXT = 256e6  # bytes of a UAI file, or of a model file's header
+TEXT = 256e6  # bytes of a UAI or BIF file, or of a model file's header
 
 
 def size(n_bytes: float) -> str:

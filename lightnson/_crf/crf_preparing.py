@@ -70,7 +70,8 @@ def _read_forbidden(pairs: Any, classes: Array) -> Array:
     listed: list[Any] = list(pairs) if isinstance(pairs, Collection) else [None]
     if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in listed):
         raise ValueError(f"forbidden must list pairs of labels, as [('O', 'I')]; got {pairs!r}")
-    sides = ([side if isinstance(side, Set) else [side] for side in pair] for pair in listed)
+    # A side may be a set of labels, which a file holds as a list.
+    sides = ([side if isinstance(side, Set | list) else [side] for side in pair] for pair in listed)
     listed = [pair for both in sides for pair in itertools.product(*both)]
     codes = {label: code for code, label in enumerate(classes.tolist())}
     if absent := [label for pair in listed for label in pair if label not in codes]:

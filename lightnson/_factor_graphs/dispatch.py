@@ -43,7 +43,7 @@ _USABLE_MEMORY = 0.8  # the share of the budget that "auto" gives to tables
 # To bound its time, "auto" allows all cliques together so many cells for each byte of the budget.
 _CELLS_PER_BYTE = 1.5
 _MOST_COUNTED = 1e18  # bytes; to say what an exact method would need, they are counted this far
-_LARGE = 4_000  # variables, beyond which converged propagation is not checked by particles
+_LARGE = 4_000  # variables, beyond which converged propagation and expansion are the last word
 
 SOLVER_SWEEPS = 10  # of loopy belief propagation
 _SMALL_EXAMPLE = 64  # variables

@@ -285,7 +285,7 @@ class Wide:
     @property
     def has_room(self) -> bool:
         """Whether the memory holds more than the factors themselves."""
-        return self.memory > ordering.BYTES_PER_CELL * ordering.factor_cells(self.flat, self.order)
+        return self.memory > BYTES_PER_CELL * ordering.factor_cells(self.flat, self.order)
 
     def guide(self, most_cells: float, soft: bool) -> MiniBuckets:
         """Return mini-buckets of at most so many cells."""

@@ -34,9 +34,7 @@ _GAUSS_POINTS = 3  # in each piece of the grid
 _TOLERANCE_MARGIN = 50
 _ROUNDING_CHANGE = 2e-6
 _DEFAULT_TOL = 1e-3
-_MOST_STEPS = (
-    100  # towards a quantile; halving alone would exhaust a float's digits in half as many
-)
+_MOST_STEPS = 100  # towards a quantile; halving alone exhausts a float's digits in half as many
 _LAST_STEP = 1e-4  # as a share of the tail's mass; Newton's method leaves about its square
 _SPILLED = 1e-4  # the mass beyond an output's ends that a closed form for its moments may ignore
 # Midpoints in asinh(u), which reach 900 bandwidths into heavy tails.
@@ -49,6 +47,11 @@ _LEAST_MASS = 1e-8
 _TAIL = 1e-7  # the mass that is left out at each end; the integrand is its square there
 _ROUNDS = 24  # so that a piece can shrink to 1e-7 of the whole range
 _HALVED_IN_A_ROUND = 8  # pieces of each row
+
+
+def log_odds(shares: Array) -> Array:
+    """Return log(p / (1 - p))."""
+    return np.log(shares) - np.log1p(-shares)
 
 
 class Kernels(NamedTuple):
@@ -189,15 +192,15 @@ class Marginal(NamedTuple):
         below = y <= low if self.output.map.bounds else y < low  # what falls beyond is moved there
         return np.where(below, 0.0, np.where(y >= high, 1.0, inside))
 
-    def _bracket(self, levels: Array) -> tuple[Array, Array]:
-        """Return the lowest and the highest of the kernels' own quantiles, as z (n, levels)."""
-        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
-        return each.min(axis=1), each.max(axis=1)
+    def _own_quantiles(self, levels: Array) -> Array:
+        """Return each kernel's own quantiles, as z (n, N, levels)."""
+        return np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
 
     def reach(self, tail: float) -> tuple[Array, Array]:
         """Return the values of y (n,) below and above which no kernel has more mass than `tail`."""
-        low, high = self._bracket(np.array([tail, 1 - tail]))
-        return self.output.inverse(low.min(axis=1)), self.output.inverse(high.max(axis=1))
+        each = self._own_quantiles(np.array([tail, 1 - tail]))
+        low, high = each.min(axis=(1, 2)), each.max(axis=(1, 2))
+        return self.output.inverse(low), self.output.inverse(high)
 
     def _density(self, z: Array) -> Array:
         """Return the density of z (n, M)."""
@@ -216,10 +219,10 @@ class Marginal(NamedTuple):
         Newton's method works on the log odds, which are nearly straight. Where it would leave the
         bracket, or has not halved its step, the bracket is halved instead.
         """
-        each = np.hstack([k.at(k.family.quantile(levels)) for k in self.parts])
+        each = self._own_quantiles(levels)
         low, high = each.min(axis=1), each.max(axis=1)
         z = (np.hstack([k.weights for k in self.parts])[:, None] @ each)[:, 0].clip(low, high)
-        log_odds = np.log(levels) - np.log1p(-levels)
+        wanted = log_odds(levels)
         last_step = np.full(z.shape, np.inf)
         is_open = high > low
         for _ in range(_MOST_STEPS):
@@ -230,7 +233,7 @@ class Marginal(NamedTuple):
             below = np.where(cdf < levels, at, low[rows])
             above = np.where(cdf < levels, high[rows], at)
             with np.errstate(all="ignore"):
-                error = np.log(cdf) - np.log1p(-cdf) - log_odds
+                error = log_odds(cdf) - wanted
                 step = -error * cdf * (1 - cdf) / own._density(at)
             is_sound = (below <= at + step) & (at + step <= above)
             is_sound &= np.abs(step) <= last_step[rows] / 2

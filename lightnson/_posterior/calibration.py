@@ -12,7 +12,7 @@ _PREFIX = "calibration."
 
 
 class Calibration(NamedTuple):
-    """The scores of n rows that `fit` never saw, as `posterior/conformal/scores.py` defines them.
+    """The scores of n rows that `fit` never saw, as `conformal.py` defines them.
 
     They belong to one set of members, weights and maps. Whatever changes those must drop them.
     """

@@ -7,7 +7,6 @@ import numpy as np
 from lightnson._base.cloud import Cloud
 from lightnson._inference import modes
 from lightnson._inference.components import at_row
-from lightnson._inference.modes import beams
 from lightnson._inference.weights import gather
 from lightnson._outputs.outputs import Kinds
 from lightnson.backends import threads
@@ -62,7 +61,7 @@ def _starts(
     found = [_densest(query, chunk, points, _CLOUD_STARTS if has_beams else _BEAM_STARTS)]
     for component in components if has_beams else ():
         threads.checkpoint()
-        paths = beams(query.backend, component, chunk.given)
+        paths = modes.beams(query.backend, component, chunk.given)
         found.append(_densest(query, chunk, paths, max(2, _BEAM_STARTS // len(components))))
     starts = list(np.concatenate(found, axis=2, dtype=np.float64).swapaxes(0, 1))
     for i in range(len(starts)) if any(domain.has_cells for domain in outputs.domains) else ():

@@ -89,7 +89,7 @@ def means(query: Query, out: Array, columns: Sequence[int]) -> Array:
     kinds = query.kinds(columns)
     ends = np.array([_end_of(output)[0] for output in kinds.outputs])
     has_ends = not np.isnan(ends).all()
-    starts = np.where(ends == ends, ends, 0)[:, None]
+    starts = np.nan_to_num(ends)[:, None]
     starts_on_device = cache(lambda: query.backend.to_device(starts))
     variation = _MOST_VARIATION * (2 if query.model.outputs.irregular and not query.tol else 1)
 

@@ -25,20 +25,11 @@ from lightnson.backends.families import FAMILIES
 
 from . import arguments, decisions, densities, rules, sampling, scores, tables
 from . import conformal as conformal_sets
-from .arguments import with_evidence
-from .decisions import least_risk
 from .means import means
 from .pickling import pack_query, unpack_query
 from .quantiles import cumulative, quantiles
 from .queries import Query
-from .summaries import (
-    Aim,
-    OfCloud,
-    each_cloud,
-    from_clouds,
-    points_for_box,
-    summarise,
-)
+from .summaries import Aim, OfCloud, each_cloud, from_clouds, points_for_box, summarise
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -369,7 +360,7 @@ class Posterior:
         `f` gets one row's points at a time, shaped as from `sample`: (M, 1, D). It must keep the
         first two axes, as ``lambda y: y[..., 0] > y[..., 1]`` does.
         """
-        means: dict[int, Array] = {}
+        found: dict[int, Array] = {}
 
         def visit(row: int, cloud: Cloud) -> None:
             values = np.asarray(f(self._kinds.to_labels(cloud.values.T[:, None])), np.float64)
@@ -382,10 +373,10 @@ class Posterior:
                     f"shape {values.shape}; select outputs with y[..., j]"
                 )
             # An f that holds a value for each row has broadcast this row against all of them.
-            means[row] = cloud.average(np.moveaxis(values[:, row % values.shape[1]], 0, -1))
+            found[row] = cloud.average(np.moveaxis(values[:, row % values.shape[1]], 0, -1))
 
         each_cloud(self._query, visit, self._columns, serial=True)
-        return np.array([means[row] for row in range(len(self))])
+        return np.array([found[row] for row in range(len(self))])
 
     def decide(self, loss: str | Callable[[Floats, Floats], ArrayLike] = "squared") -> Floats:
         """Return the prediction with the least expected loss, (n, D).
@@ -401,12 +392,12 @@ class Posterior:
                 return self.mean()
             medians = self.quantile(0.5)
             for i in self._kinds.categories:
-                medians[:, i] = self.probabilities(i).argmax(axis=1)
+                medians[:, i] = self.probabilities(self.output_names[i]).argmax(axis=1)
             return self._kinds.to_labels(medians)
         result = self._empty()
 
         def visit(row: int, cloud: Cloud) -> None:
-            result[row] = least_risk(cloud, loss, self._kinds)
+            result[row] = decisions.least_risk(cloud, loss, self._kinds)
 
         each_cloud(self._query, visit, self._columns, serial=True)
         return self._kinds.to_labels(result)
@@ -430,7 +421,7 @@ class Posterior:
         values, ranges = self._read(known, "known", optional=True, strict=True)
         rows = self._repeated_for(values)
         values = arguments.by_row(values, len(rows), "known")
-        query = with_evidence(rows._query, self._columns, values, ranges)
+        query = arguments.with_evidence(rows._query, self._columns, values, ranges)
         return type(self)(query, self._columns, rows._index)
 
     def local_mixture(self, node: Label, *, member: int = 0) -> KernelMixture:

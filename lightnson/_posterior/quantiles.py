@@ -14,16 +14,15 @@ import numpy as np
 
 from lightnson._base.cloud import Cloud
 from lightnson._inference.components import Component
-from lightnson._inference.exact import Marginal
+from lightnson._inference.exact import Marginal, log_odds
 from lightnson._inference.particles import ParticleEngine
 from lightnson._inference.prior import Prior
 from lightnson.backends.arrays import Array
 
-from .queries import Query
+from .queries import FEW_POINTS, Query
 from .summaries import exactly, from_clouds, points_for_tail, summarise, without_evidence
 
 _MOST_LEVELS = 12  # each costs two CDFs at every point, so for more a full cloud is cheaper
-_MOST_FOR_TAILS = 599  # points that a level may need; one farther out takes a full cloud
 _REACH = 1.0  # from a level to its two probes, in standard errors of counting
 # In deviations: the standard error that independent points may leave, as a root mean square over
 # the outputs, which a lattice about halves; and how far a line between the probes may reach.
@@ -33,10 +32,6 @@ _MOST_WIDTH = 1.0
 _SCORES = np.linspace(-3, 3, 13)
 _SHARES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _SCORE_LEVELS = np.array([NormalDist().cdf(score) for score in _SCORES])
-
-
-def _log_odds(shares: Array) -> Array:
-    return np.log(shares) - np.log1p(-shares)
 
 
 def _probe(query: Query, engine: ParticleEngine, probed: Array) -> list[Array]:
@@ -78,8 +73,8 @@ def _by_conditionals(query: Query, engine: ParticleEngine, levels: Array) -> Arr
     y = to_user(z)
     deviations = np.sqrt(np.square(y[scored] - y[scored] @ _SHARES[:, None]) @ _SHARES[:, None])
     with np.errstate(all="ignore"):
-        odds = _log_odds(cdfs)
-        share = (_log_odds(levels) - odds[lower]) / (odds[upper] - odds[lower])
+        odds = log_odds(cdfs)
+        share = (log_odds(levels) - odds[lower]) / (odds[upper] - odds[lower])
         has_width = y[upper] > y[lower]  # a value with a probability may hold both probes
         widths = np.where(has_width, (y[upper] - y[lower]) / deviations, 0)
         variances = (squares - cdfs**2).clip(0) / engine.size
@@ -103,7 +98,7 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
     numbers = [i for i in range(len(columns)) if i not in kinds.categories]
     domains = [kinds.outputs[i].domain for i in numbers]
     has_ends = any(np.isfinite([d.low, d.high]).any() for d in domains)  # walls, or a circle's
-    are_few = 0 < len(levels) <= _MOST_LEVELS and least <= _MOST_FOR_TAILS
+    are_few = 0 < len(levels) <= _MOST_LEVELS and least <= FEW_POINTS
 
     def left(among: Array) -> Array:
         return np.flatnonzero(among & np.isnan(out).any(axis=1)[:, numbers].any(axis=1))

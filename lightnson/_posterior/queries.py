@@ -26,13 +26,13 @@ from lightnson.backends.protocol import Backend
 
 from .calibration import Calibration
 
-MOST_POINTS = 1 << 20
+_MOST_POINTS = 1 << 20
 # Pairs of a model's size, as the most kernel terms in one draw, and the points that it gets.
 _DEFAULT_POINTS = (64, 16_384), (1_000, 4_096), (math.inf, 1_024)
 _LEAST_POINTS = 64
 # By default a mean and a quantile need only so many, since each point tells more than its place.
 # Outputs with steps need more. A lattice is most even where their number is prime.
-_FEW_POINTS = 599
+FEW_POINTS = 599
 _MORE_POINTS = 2_399
 _MOST_EXACT_KERNELS = 32  # the exact engine's cost grows with their square
 _TIGHT_TOL = 0.01  # below it, particles would cost more than the exact engine with any kernels
@@ -114,7 +114,7 @@ class Chunk(NamedTuple):
 
 def power_of_two(size: float) -> int:
     """Round a number of points up to a power of two, at which Sobol points are balanced."""
-    return min(1 << math.ceil(math.log2(max(size, 1))), MOST_POINTS)
+    return min(1 << math.ceil(math.log2(max(size, 1))), _MOST_POINTS)
 
 
 def _seed(random_state: checks.Seed) -> int:
@@ -181,7 +181,7 @@ class Query:
         """The particle engines that quantiles try in turn. A mean takes the first."""
         if self.tol is not None:
             return [self.engine]
-        sizes = [_MORE_POINTS] if self.model.outputs.irregular else [_FEW_POINTS, _MORE_POINTS]
+        sizes = [_MORE_POINTS] if self.model.outputs.irregular else [FEW_POINTS, _MORE_POINTS]
         return [ParticleEngine(self.backend, self.points.lattice, size) for size in sizes]
 
     def engine_with(self, least: float) -> ParticleEngine:

@@ -57,7 +57,7 @@ def levels(posterior: Posterior, y: Array, rng: "np.random.Generator") -> Array:
         found[:, list(kinds.angles)] = ((found - seams) % 1)[:, list(kinds.angles)]
     # The likeliest classes come first, as the middle of an interval does.
     for i in kinds.categories:
-        chances = posterior.probabilities(i)
+        chances = posterior.probabilities(posterior.output_names[i])
         own = own_chance(chances, y[:, i])
         found[:, i] = (1 + likelier_mass(chances, y[:, i]) + own * rng.random(len(y))) / 2
     return found

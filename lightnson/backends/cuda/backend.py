@@ -33,10 +33,8 @@ R = TypeVar("R")
 _MOST_SCRATCH = 1 << 26  # numbers; larger nodes get fewer threads
 _ALIGNMENT = 256  # bytes, as CUDA's own allocations have it
 _MOST_CELLS = 1 << 26  # of particles, in one piece of a summary
-_BYTES_PER_CELL = (
-    400  # of the free memory; with its sorts and indices, a summary takes half of them
-)
-_MOST_STREAMS = 8  # more members than a round has
+_BYTES_PER_CELL = 400  # of the free memory; a summary, with its sorts and indices, takes half
+_MOST_STREAMS = 8  # members that train at once
 
 
 def _tables_of(layout: Layout) -> list[Array]:
