@@ -1,1 +1,1 @@
-"""`NSON`: an ensemble of networks with heads, and all that fits one."""
+"""`NSON`, an ensemble of networks with heads; all that fits one; and its shells."""

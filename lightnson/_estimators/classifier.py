@@ -160,7 +160,8 @@ class NSONClassifier(Shell):
         warn_of_order("sample_weight", sample_weight, row_index(X), table.index)
         if not weights.any():
             raise ValueError("y has no rows with labels to score")
-        posterior = Posterior(model._query(x[rows]), range(len(table.columns)))
+        query = model._query(x[np.zeros_like(rows) if X is None else rows])
+        posterior = Posterior(query, range(len(table.columns)))
         found = [posterior.probabilities(name).argmax(axis=1) for name in posterior.output_names]
         wrong = np.abs(table.numbers(rows) - np.transpose(found)) > 0
         return float(np.average(~wrong.any(axis=1), weights=weights))

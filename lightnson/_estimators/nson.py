@@ -26,7 +26,6 @@ from lightnson._posterior.arguments import (
 from lightnson._posterior.conformal import calibrate
 from lightnson._posterior.posterior import Floats, Posterior
 from lightnson._posterior.queries import Query
-from lightnson._tables.between import refuse_unordered_ranges
 from lightnson._tables.drifts import at_central_levels
 from lightnson._tables.frames import row_index, warn_of_other_order
 from lightnson._tables.grid import Grid
@@ -399,6 +398,8 @@ class NSON(Saved):
         params = self.get_params()
         names = earlier.output_names if earlier else examples.y.names_or("y")
         settings = read_settings(params, names)
+        if not examples.x.columns:  # with no inputs there is no process to start from
+            settings.fixed.pop("start", None)
         with threads.serial_blas():
             if earlier:
                 rows = prepare_again(examples, earlier, params, settings)
@@ -464,9 +465,7 @@ class NSON(Saved):
         if X is not None and inputs.n_rows != table.n_rows:
             raise ValueError(f"X has {inputs.n_rows} rows, but y has {table.n_rows}")
         warn_of_other_order("y", table.index, "X", inputs.index)
-        refuse_unordered_ranges(
-            {table.column_label(j): outputs.columns[j].kind for j in table.ranges}
-        )
+        outputs.refuse_unordered_ranges(table)
         return table
 
     def _read_rows(self, X: Any, y: Any, strict: bool = False) -> tuple[Array, Table, Array]:

@@ -14,7 +14,7 @@ class Recipe(HeadSettings):
     """A member's settings, with nothing left as "auto": its head's, its network's and AdamW's."""
 
     start: str = "linear"  # or "kernel", from the Gaussian process
-    graph: str = "learned"  # or a named graph, or "given" by the user
+    graph: str = "learned"  # or "coarse_to_fine", a named graph, or "given" by the user
     max_parents: int = 4
     hidden: tuple[int, ...] = (128, 128, 128)
     least_relevance: float = 0.0  # of an input that it reads, as a share of the highest

@@ -33,7 +33,6 @@ from lightnson._posterior.arguments import warn_of_impossible
 from lightnson._posterior.pickling import register
 from lightnson._posterior.posterior import Posterior
 from lightnson._posterior.queries import Predict, Provider, Query
-from lightnson._tables.between import refuse_unordered_ranges
 from lightnson._tables.reading import read_outputs
 from lightnson._tables.table import Table
 from lightnson.backends import get_backend, threads
@@ -347,9 +346,7 @@ class Head:
         table = outputs.coder(strict=False)(table.select(outputs.names, len(outputs)))
         if table.n_rows != n_rows:
             raise ValueError(f"theta has {n_rows} rows, but y has {table.n_rows}")
-        refuse_unordered_ranges(
-            {table.column_label(j): outputs.columns[j].kind for j in table.ranges}
-        )
+        outputs.refuse_unordered_ranges(table)
         values = table.exact_numbers().T
         ranges = table.ends()
         within = None

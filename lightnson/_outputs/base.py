@@ -16,9 +16,8 @@ from lightnson.backends.domains import Domain
 from .lattice import Tally
 from .maps import OutputMap
 
-_LOG_EXCEPTION = math.log(
-    1e-3
-)  # how likely an unforeseen value is, beside the nearest foreseen one
+# How likely an unforeseen value is, beside the nearest foreseen one.
+_LOG_EXCEPTION = math.log(1e-3)
 FLOOR = 1e-3  # in deviations: an output with no spread of its own is spread this wide
 _TIED_SHARE = 0.02  # a kernel can collapse onto a common value that this share of the rows have
 
@@ -211,4 +210,5 @@ class Declared(NamedTuple):
 
 
 def is_tied(tally: Tally) -> bool:
+    """Return whether a kernel could collapse onto one of these values."""
     return bool((tally.common & (tally.counts >= _TIED_SHARE * tally.counts.sum())).any())

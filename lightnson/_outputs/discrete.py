@@ -27,8 +27,8 @@ from .lattice import (
 from .maps import OutputMap
 
 FEW_VALUES = 12  # so few take no skew, and count as a rating even if an end is open
-PILE = 0.1  # the share of the rows from which one value says nothing of the others' shape
-WIDEST_CELL = 1.5  # in z
+_PILE = 0.1  # the share of the rows from which one value says nothing of the others' shape
+_WIDEST_CELL = 1.5  # in z
 _SAME = 1e-6  # a few roundings of float32, as a share of a value
 _FINEST_CELL = 1e-4  # times 1 + |z|; float32 could not tell finer ones, so they count by density
 
@@ -95,7 +95,7 @@ class DiscreteOutput(Output):
 
     def _with_widths(self, smooth: Array, factors: Array) -> Self:
         """Return the output with z at `smooth` on the knots, but each stretch times a factor."""
-        widths = np.minimum(np.diff(smooth) * factors, WIDEST_CELL * np.diff(self.knots))
+        widths = np.minimum(np.diff(smooth) * factors, _WIDEST_CELL * np.diff(self.knots))
         heights = np.cumsum([0, *widths])
         return replace(self, heights=(heights - np.interp(0, smooth, heights)).tolist())
 
@@ -331,9 +331,9 @@ def _with_cells(
     indices, which = np.unique(np.round(lattice.position(tally.values)), return_inverse=True)
     counts = np.bincount(which, tally.counts).astype(int)
     cells = Tally(indices, counts, np.bincount(which, tally.common) > 0)
-    piled = cells.common & (counts > PILE * counts.sum())
+    piled = cells.common & (counts > _PILE * counts.sum())
     shaping = cells.take(~piled).rows if len(indices) > FEW_VALUES else cells.rows
-    scale = max(location_and_scale(shaping)[1], 1 / WIDEST_CELL)
+    scale = max(location_and_scale(shaping)[1], 1 / _WIDEST_CELL)
     knots = _knots(cells, first, last)
     factors = _factors(cells, piled, knots, int(_WINDOW * scale))
     centre = lattice.origin + lattice.step * blended_median(shaping)

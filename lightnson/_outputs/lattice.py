@@ -189,9 +189,8 @@ def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
     """Return the lattice of a given step, or of the one that ties show, if it holds all values."""
     values, counts, common = tally
     decimal = decimal_lattice(tally) if step is None else None
-    rows = (
-        tally.rows if decimal is None else np.round(tally.rows, decimal.decimals or 0)
-    )  # as typed
+    # The rows as they were typed, without the floats' error.
+    rows = tally.rows if decimal is None else np.round(tally.rows, decimal.decimals or 0)
     found = find_step(rows) if step is None else step
     if not found:
         return None

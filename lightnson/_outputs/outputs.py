@@ -10,7 +10,7 @@ import numpy as np
 
 from lightnson._base.checks import Label
 from lightnson._base.cloud import Cloud
-from lightnson._tables.between import typical
+from lightnson._tables.between import refuse_unordered_ranges, typical
 from lightnson._tables.date_types import DateType
 from lightnson._tables.grid import Cells
 from lightnson._tables.labels import Coder
@@ -97,6 +97,10 @@ class Outputs:
         """Return what turns tables of these outputs into numbers."""
         dates = [DateType.named(dtype) for dtype in self.dtypes]
         return Coder([column.labels for column in self.columns], strict, dates)
+
+    def refuse_unordered_ranges(self, y: Table) -> None:
+        """Raise if a table of these outputs has ranges of a category or an angle."""
+        refuse_unordered_ranges({y.column_label(j): self.columns[j].kind for j in y.ranges})
 
     def forward(self, y: Array) -> tuple[Array, Array]:
         """Return z and log dz/dy for y (D, ...)."""

@@ -15,7 +15,7 @@ from .base import FLOOR, Declared
 from .lattice import Tally, find_rounding
 from .real import RealOutput, measure_real
 
-Z_RANGE = 3.0  # about the stretch of z that the values fill; a mass gets its share of it
+_Z_RANGE = 3.0  # about the stretch of z that the values fill; a mass gets its share of it
 _LEAST_SLOPE = 0.05
 _CLEARANCE = 1e-5  # times 1 + |z|: other values stay so far from a mass's cell, even in float32
 _SAME = 1e-7  # float32's rounding, as a share of a value
@@ -47,7 +47,7 @@ class PointMassOutput(RealOutput):
         """The factor that makes room for the cells between the bounds."""
         pairs = zip(self.masses, self.gaps, strict=True)
         inner = sum(gap for mass, gap in pairs if mass not in self.support)
-        return max(1 - inner / Z_RANGE, _LEAST_SLOPE)
+        return max(1 - inner / _Z_RANGE, _LEAST_SLOPE)
 
     @cached_property
     def _offsets(self) -> Array:
@@ -216,7 +216,7 @@ def measure_point_mass(
         others if len(others) > 1 else values, rest, declared._replace(bounds=(low, high))
     )
     sides = zip((low, high), real.overhangs, strict=True)
-    gaps = np.where(np.isin(masses, [low, high]), 1, Z_RANGE * exact.counts[found] / len(values))
+    gaps = np.where(np.isin(masses, [low, high]), 1, _Z_RANGE * exact.counts[found] / len(values))
     fields: dict[str, Any] = vars(real) | {
         "kind": "point_mass",
         "overhangs": tuple(0.0 if end in masses else length for end, length in sides),

@@ -163,7 +163,7 @@ def check_values(y: Table, outputs: Outputs, used: Array) -> None:
     Only the rows that are `used` must be on their steps.
     """
     columns = outputs.columns
-    refuse_unordered_ranges({y.column_label(j): columns[j].kind for j in y.ranges})
+    outputs.refuse_unordered_ranges(y)
     _refuse_out_of_bounds(y, [column.declared_bounds for column in columns])
     unforeseen: dict[int, str] = {}
     for rows in y.blocks():

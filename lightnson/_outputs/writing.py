@@ -25,7 +25,7 @@ Cells: TypeAlias = Mapping[int, Any]  # by row
 
 def is_integer(dtype: str) -> bool:
     """Return whether a dtype of this name holds integers."""
-    return dtype.lower().startswith(("int", "uint"))
+    return dtype.lower().startswith(("int", "uint")) and not dtype.startswith("interval")
 
 
 def is_categorical(dtype: str) -> bool:

@@ -179,8 +179,7 @@ class Inputs:
     @property
     def kinds(self) -> dict[Label, str]:
         """Each column's kind, as `input_kinds_` has it."""
-        drifting = {j for drift in self.drifts for j in drift.inputs}
-        kinds = ["drifting" if j in drifting else c.kind for j, c in enumerate(self.columns)]
+        kinds = ["drifting" if j in self.histories else c.kind for j, c in enumerate(self.columns)]
         return dict(zip(self.names or range(len(kinds)), kinds, strict=True))
 
     def with_spans(self, x: Array, weights: Array) -> "Inputs":
@@ -207,6 +206,11 @@ class Inputs:
     def n_levels(self) -> list[int]:
         """For each compact column, its number of categories, or 0 for a number."""
         return [len(self.columns[j].levels) for j in self.owners] + [0] * len(self.drifts)
+
+    @cached_property
+    def histories(self) -> set[int]:
+        """The user's columns that are steps of a series that drifts."""
+        return {j for drift in self.drifts for j in drift.inputs}
 
     @property
     def drifting(self) -> list[int]:
@@ -272,11 +276,10 @@ class Inputs:
 
     def changed(self, table: Table) -> dict[int, Array]:
         """Return for each column that was constant in which rows it has another value."""
-        drifting = {j for drift in self.drifts for j in drift.inputs}
         return {
             j: categories.encode(table.columns[j], column.rare, [None]) == categories.NEW
             for j, column in enumerate(self.columns)
-            if column.kind == "constant" and column.rare and j not in drifting
+            if column.kind == "constant" and column.rare and j not in self.histories
         }
 
     def clip(self, x: Array, far: bool = False) -> Array:

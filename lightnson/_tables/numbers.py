@@ -123,7 +123,3 @@ class Number:
         z = standardised(known, centre, scale, _MOST_DEVIATIONS)
         reach = bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
         return cls(centre, scale, min((2 if cyclic else _FARTHEST) * reach, _MOST_DEVIATIONS))
-
-    def encode(self, values: Array) -> Array:
-        """Standardise, and compress the tails."""
-        return compress(standardised(values, self.centre, self.scale or 1.0, self.limit))

@@ -274,7 +274,10 @@ def _on_clock(times: Times, is_local: bool) -> Array:
 
 
 def _find_calendar(times: Times, order: Array, firsts: Array) -> Calendar:
-    """Where the clocks change, days stay regular in local time, and hours in UTC."""
+    """Return the calendar that fits best, in local time or in UTC.
+
+    Where the clocks change, days stay regular in the first, and hours in the second.
+    """
     is_dated = times.local.dtype.kind == "M"
     options = []
     for is_local in (True,) if times.utc is None else (True, False):

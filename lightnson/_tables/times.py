@@ -98,8 +98,7 @@ class Clock(NamedTuple):
             days = "" if self.weekdays == _EVERY_DAY else ", or on the weekdays of the others"
             raise ValueError(
                 f"the times do not lie on even steps{days}, as {name(row)}; "
-                "resample to one step, or "
-                "number the rows to take them as they are"
+                "resample to one step, or number the rows to take them as they are"
             )
         return steps
 
@@ -170,6 +169,7 @@ class Times(NamedTuple):
 
 
 def of_index(index: Any, argument: str) -> Times | None:
+    """Return the times in pandas' index, if it has any."""
     if index is None:
         return None
     if index.nlevels > 1:

@@ -150,11 +150,6 @@ class GridEncoder:
     def decayed(self) -> set[str]:
         return self._mlp.decayed | {f"{layer.name}.weight" for layer in self._layers[1:]}
 
-    @property
-    def cost(self) -> int:
-        terms = (len(layer.steps) * layer.n_read for layer in self._layers)
-        return self._mlp.cost + sum(map(math.prod, zip(terms, self.layer_widths, strict=False)))
-
     def initial_weights(self, rng: "np.random.Generator") -> dict[str, Array]:
         weights = {}
         for i, layer in enumerate(self._layers):

@@ -72,10 +72,6 @@ class Encoder(Protocol):
     def decayed(self) -> set[str]:
         """The names of the weights that weight decay shrinks."""
 
-    @property
-    def cost(self) -> int:
-        """The multiplications of a forward pass for one row."""
-
     def initial_weights(self, rng: "np.random.Generator") -> dict[str, Array]:
         """Return random weights to start from."""
 
@@ -171,13 +167,6 @@ class DenseLayers:
         if self.embedding:
             return matrices | {_READS_EMBEDDINGS} | self.embedding.decayed
         return matrices
-
-    @property
-    def cost(self) -> int:
-        cost = sum(n_in * n_out for n_in, n_out in self._sizes)
-        if self.embedding:
-            return cost + self.embedding.cost + self.layer_widths[0] * self.embedding.width
-        return cost
 
     def initial_weights(self, rng: "np.random.Generator") -> dict[str, Array]:
         weights = {}

@@ -1,5 +1,6 @@
 """`MLP`: dense layers and a linear output layer, with their weights."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,7 +57,8 @@ class MLP:
     ) -> None:
         layers = DenseLayers(checks.integer("n_inputs", n_inputs, 0), checks.widths(hidden))
         shape = checks.integer("n_outputs", n_outputs, 1), layers.width
-        limits.refuse_count("weights", layers.cost + shape[0] * shape[1], limits.PARAMETERS)
+        sizes = itertools.pairwise([layers.n_features, *layers.layer_widths, shape[0]])
+        limits.refuse_count("weights", sum(a * b for a, b in sizes), limits.PARAMETERS)
         dtype = checks.float_type(dtype)
         rng = checks.generator(random_state)
         self._backend = get_backend(backend)

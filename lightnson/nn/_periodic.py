@@ -13,7 +13,6 @@ from lightnson.backends.protocol import N_MIXED, N_WAVES, Backend, Waves
 
 _SLOWEST = 0.05  # as `Periodic.fastest`, for the first wave
 _FIRST_GAIN = 0.1  # so that an input whose detail does not matter adds little noise
-_COST_OF_A_WAVE = 40  # as so many multiplications in a matrix product
 
 _NAMES = Waves(*(f"periodic.{field}" for field in Waves._fields))
 
@@ -44,11 +43,6 @@ class Periodic:
     def decayed(self) -> set[str]:
         """The names of the weights that weight decay shrinks."""
         return {_NAMES.mix, _NAMES.gain}
-
-    @property
-    def cost(self) -> int:
-        """The multiplications of a forward pass for one row."""
-        return self.n_inputs * N_WAVES * _COST_OF_A_WAVE
 
     def initial_weights(self, rng: "np.random.Generator") -> dict[str, Array]:
         """Return waves from slow to fast, with small gains."""

@@ -138,11 +138,11 @@ def build_guard(
     )
 
     block = rows.unanchored().load_first(rng.permutation(runs), sample_size(rows.n_columns))
-    n_gaps = np.minimum(block.weights, 1) @ gaps_in(block.x, inputs.n_levels)
+    counts = np.minimum(block.weights, 1)
+    n_gaps = counts @ gaps_in(block.x, inputs.n_levels)
     n_gaps[: len(inputs.owners)] *= [not inputs.columns[j].complete for j in inputs.owners]
     gap_states = np.digitize(n_gaps, _ROWS_OF_GAPS).astype(np.int64)
     gap_states[np.greater(inputs.n_levels, 0) & (gap_states == THIN)] = UNLEARNED
-    counts = np.minimum(block.weights, 1)
     levels = zip(process.views.matched, process.views.codes, strict=True)
     n_rows = np.array([counts @ (block.x[:, place] == code) for place, code in levels])
     is_gap = [level is None for column in inputs.columns for level in column.levels]

@@ -25,7 +25,7 @@ _IMPOSSIBLE = -1e30  # a finite log density, so that a row which no member expla
 _FARTHEST_DRAW = 1e3  # in the model's units; a member that has failed may draw anything
 _LEAST_FACTOR = 0.1  # by which a weight is multiplied in one round
 
-LEAST_WEIGHT = 1e-4  # of a member that is kept
+_LEAST_WEIGHT = 1e-4  # of a member that is kept
 _DRAWS = 16
 _MOST_DRAWN_CELLS = 8_000  # rows × outputs
 _LEAST_DRAWN_ROWS = 200
@@ -120,7 +120,7 @@ def weigh(backend: Backend, folds: Sequence[Fold], rng: "np.random.Generator") -
         is_drawn = np.concatenate([np.arange(len(rows.x)) < most for _, rows in folds])
         order = np.argsort(~is_drawn, kind="stable")
         densities, row_weights = densities[:, order], row_weights[order]
-    return np.maximum(stacking_weights(densities, row_weights, rng, distances), LEAST_WEIGHT)
+    return np.maximum(stacking_weights(densities, row_weights, rng, distances), _LEAST_WEIGHT)
 
 
 def common_width(backend: Backend, folds: Sequence[Fold], weights: Array, rows: Rows) -> float:
@@ -154,7 +154,7 @@ def with_heavy_tails(model: Ensemble) -> Ensemble:
     return replace(
         model,
         members=[*model.members, twin],
-        weights=[*(weight * (1 - LEAST_WEIGHT) for weight in model.weights), LEAST_WEIGHT],
+        weights=[*(weight * (1 - _LEAST_WEIGHT) for weight in model.weights), _LEAST_WEIGHT],
         histories=[*model.histories, model.histories[0]],
         seen=[*model.seen, model.seen[0]],
     )

@@ -150,7 +150,7 @@ _IMAGE_DILATIONS = (1, 1, 1)
 _SERIES_DILATIONS = (1, 2, 4, 1)
 _WITHOUT_CONVOLUTIONS = 2  # the recipe that suits inputs which are no pattern after all
 
-_PEAKED_ONE_IN = 3  # of the candidates, which are adapted where an output has a point mass
+_PEAKED_ONE_IN = 3  # of the candidates, which are adapted where an output is `floored`
 _LEAST_ROWS_PER_GRADED_INPUT = 20
 _LARGE_TABLE = 50_000  # rows, from which batches are twice as large
 _HIDDEN_WITHOUT_INPUTS = (8,)  # such a network computes only constants
@@ -162,10 +162,7 @@ def _for_peaks(recipe: Recipe) -> Recipe:
 
 
 def _for_skews(recipe: Recipe) -> Recipe:
-    """Do without Student-t's tails, which a power would stretch until they carry the variance.
-
-    Gaussian tails would be lighter still. But at a wall, their truncation can lose all its digits.
-    """
+    """Do without Student-t's tails, which a power would stretch until they carry the variance."""
     return replace(recipe, kernel="logistic")
 
 

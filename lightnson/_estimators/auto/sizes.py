@@ -44,7 +44,7 @@ class Shape(NamedTuple):
     inputs: int  # features
     graded: int  # numeric inputs with more than two values
     outputs: int
-    peaked: bool  # whether an output has a point mass
+    peaked: bool  # whether an output has a peak that only the floor keeps finite
     skewed: bool  # whether an output is bent by a power
     grid: Features | None = None  # those of a member with convolutions, if there is an input grid
     domains: Sequence[Domain] = ()  # the outputs'

@@ -104,7 +104,7 @@ def _seasons(panel: Panel, longest: int, rng: "np.random.Generator") -> list[int
     changes /= np.linalg.norm(changes, axis=1, keepdims=True) + 1e-300
     power = np.abs(np.fft.rfft(changes, 2 * n_steps)) ** 2
     correlations = np.fft.irfft(power.mean(axis=0))[: longest + 2]
-    lags = np.arange(2, longest + 1)
+    lags = np.arange(2, len(correlations) - 1)
     heights = correlations[lags]
     peaks = lags[(heights > correlations[lags - 1]) & (heights >= correlations[lags + 1])]
     found = [round(cycle / panel.calendar.clock.length) for cycle in _cycles(panel)]

@@ -165,9 +165,7 @@ class Likelihood(NamedTuple):
 
     by_covariance: Covariance
     by_shared_noise: float
-    errors: (
-        Array  # (n,) the expected square of each row's noise, over its variance at a factor of 1
-    )
+    errors: Array  # (n,) each row's expected squared noise, over its variance at a factor of 1
 
 
 def _by_places(by_squares: Array, places: Array) -> Array:

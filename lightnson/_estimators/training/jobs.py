@@ -90,7 +90,7 @@ def start_member(
 
 
 def _initialise(job: Job, rng: "np.random.Generator", n_threads: int) -> Member:
-    """Return the member that the job begins from: a fitted one, or else a linear model."""
+    """Return the member that the job begins from: a fitted one, or else an untrained one."""
     if isinstance(job.start, Member):
         return job.start
     structure, sample = job.start

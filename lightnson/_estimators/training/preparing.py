@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lightnson._base import checks
 from lightnson._base.checks import listed, warn
 from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.settings import Settings
@@ -54,7 +53,7 @@ def sample_rows(examples: Examples) -> Array:
     empty = [y.labels[j] for j in np.flatnonzero(np.isnan(y.numbers(sample)).all(axis=0)).tolist()]
     if empty:
         raise ValueError(
-            f"y has no values in the columns {checks.listed(empty)}, so they cannot be fitted"
+            f"y has no values in the columns {listed(empty)}, so they cannot be fitted"
         )
     if n_usable < 2:
         raise ValueError("fit needs at least 2 rows with outputs and weight, but got 1 sample")
@@ -81,9 +80,8 @@ def prepare(examples: Examples, params: Mapping[str, Any], dtype: str) -> Rows:
         groups = originals(inputs.encode(examples.x, dtype, sample), inputs.n_levels)
     else:
         groups = examples.groups[sample]
-    drifting = {j for drift in drifts for j in drift.outputs}
-    outputs = replace(fit_outputs(y.take(sample), declared, groups, drifting), grid=output_cells)
-    return read_rows(examples, sample, inputs, outputs, dtype)
+    outputs = fit_outputs(y.take(sample), declared, groups, inputs.drifting)
+    return read_rows(examples, sample, inputs, replace(outputs, grid=output_cells), dtype)
 
 
 def _refuse_vast_range(label: str, output: AnyOutput, kept: Array, dtype: str) -> None:
@@ -105,7 +103,7 @@ def _warn_of_wild_rows(examples: Examples, limits: Array, argument: str) -> None
         column = y.columns[j]
         wild = np.flatnonzero(((column < low) | (column > high)) & (examples.weights > 0))
         if len(wild):
-            checks.warn(
+            warn(
                 f"{y.column_label(j)} has wild values, such as {column[wild[0]]:g} in row "
                 f"{wild[0]}. The rows of {argument} beyond ({low:g}, {high:g}) are left out: "
                 f"{len(wild):,} of {y.n_rows:,}"
@@ -270,6 +268,6 @@ def prepare_again(
     for j, column in enumerate(inputs.columns):
         compact = x[:, np.flatnonzero(np.equal(inputs.owners, j))]
         label = examples.x.column_label(j)
-        drifts = any(j in drift.inputs for drift in inputs.drifts)
+        drifts = j in inputs.histories
         _warn_of_unlearnable(column, examples.x.columns[j][sample], compact, label, drifts)
     return read_rows(examples, sample, inputs, model.outputs, model.dtype)

@@ -22,7 +22,7 @@ _OWN_PLACE_RATE = 0.3  # what one place of a grid learns alone rests on fewer va
 _MAX_GRADIENT_NORM = 1.0
 _AVERAGED_STEPS = 100
 _PROBE_ROWS = 256
-# Training has diverged when its log density lies this far below that of the linear start.
+# Training has diverged when its log density lies this far below that at its start.
 _DIVERGED_NATS = 10
 _DIVERGED_NATS_PER_OUTPUT = 2
 # Among hundreds of epochs, some will suit a few validation rows by luck. So a gain on the training

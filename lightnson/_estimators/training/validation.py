@@ -126,7 +126,7 @@ def given_rows(rows: Rows, held: Rows, rng: "np.random.Generator") -> Validation
 def _node_terms(
     member: Member, chunks: Iterable[tuple[Array, ...]], backend: Backend
 ) -> list[Array]:
-    """Return the nodes' log densities for each pair of features and outputs."""
+    """Return the nodes' log densities for each chunk of features, anchors, outputs and limits."""
     parts = []
     for features, anchors, z, limits in chunks:
         threads.checkpoint()
