@@ -19,7 +19,8 @@ SECTIONS = {
     "Forecasts": "Forecaster Forecast",
     "Plots": "plot " + " ".join(f"plot.{name}" for name in ln.plot.__all__),
 }
-RESULTS = ln.Posterior, ln.MixtureGradient, ln.Marginals, ln.Labeling  # users do not make these
+# Users do not make these.
+RESULTS = ln.Posterior, ln.Forecast, ln.MixtureGradient, ln.Marginals, ln.Labeling
 INTRODUCTION = """\
 # API reference
 

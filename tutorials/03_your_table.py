@@ -54,23 +54,22 @@ print(pd.concat([X, y], axis=1).head())
 # The defaults train an ensemble: several small models, its *members*, which are weighed on rows
 # that `fit` holds out itself.
 #
-# Afterwards, look at how the columns were read. The model has noticed which outputs were rounded,
-# and to what step, so that it does not mistake ties for sharp peaks. Tutorial 5 has outputs that
-# are labels, counts or censored times.
+# Afterwards, print the model to see how the columns were read. It has noticed which outputs were
+# rounded, and to what step, so that it does not mistake ties for sharp peaks. Tutorial 5 has
+# outputs that are labels, counts or censored times.
 #
 # From here on, columns are matched by name, so we can hand over the whole test frame.
 
 # %%
 model = ln.NSON(n_members=2 if args.quick else "auto", backend=args.backend, random_state=0)
 model.fit(X, y)
-print("inputs:", model.input_kinds_)
-print("rounded to:", {name: round(step, 3) for name, step in model.resolution_.items()})
+print(model)
 
 # %% [markdown]
 # ## Intervals, and whether to believe them
 #
 # `posterior` holds a distribution for each row, and every question is put to that. Answers are
-# arrays with a column for each output.
+# arrays with a column for each output, and `summary` gives a frame with the rows' own index.
 #
 # A 90% interval promises to hold the truth for nine patients in ten, and `evaluate` counts whether
 # it does. With 130 patients, chance alone moves that coverage by up to five points or so. The CRPS
@@ -79,9 +78,7 @@ print("rounded to:", {name: round(step, 3) for name, step in model.resolution_.i
 
 # %%
 p = model.posterior(test)
-lower, upper = p[0].interval(0.9)
-first = {"first patient: low": lower[0], "high": upper[0], "true": test[outputs].iloc[0]}
-print(pd.DataFrame(first).round())
+print(p.marginal("ldl").summary([0.05, 0.95]).join(test["ldl"]).head().round())
 
 report = model.evaluate(test, test, level=0.9)
 print(pd.DataFrame({key: report[key] for key in ("coverage", "width", "rmse", "crps")}).round(2))

@@ -84,13 +84,13 @@ model = ln.NSON(
     random_state=0,
 )
 model.fit(None, known)
-print(model.output_kinds_)
+print(model)
 
 # %% [markdown]
 # ## Fill the gaps
 #
 # `impute` fills each gap from the rest of its row, with the median or the likeliest label. For a
-# statistical analysis use `draw=True` and repeat it, so that the doubt about each cell carries on.
+# statistical analysis use `draw=True` with `n_draws`, so that the doubt about each cell carries on.
 
 # %%
 filled = model.impute(None, known[:500])
@@ -153,7 +153,7 @@ months = np.arange(0, 49, 3)
 curves, true_curves = {}, {}
 for stage in "early", "middle", "late":
     time = anyone.condition({"stage": stage}).marginal("months")
-    curves[stage] = np.array([1 - time.marginal_cdf({"months": t}).item() for t in months])
+    curves[stage] = 1 - time.marginal_cdf({"months": months}).ravel()
     true_times = crowd.loc[crowd["stage"] == stage, "months"]
     true_curves[stage] = np.array([(true_times > t).mean() for t in months])
 

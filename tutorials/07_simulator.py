@@ -114,7 +114,7 @@ for p, (name, cases) in zip(posterior, outbreaks.items(), strict=True):
 # so also see that the intervals are narrower than the prior's.
 #
 # Neither check says whether the simulator resembles the world. `posterior.extrapolated` marks an
-# observation with a count far beyond any that was simulated, but not an odd pattern of usual ones.
+# observation that is unlike all the simulated ones, which is a sign that it does not.
 
 # %%
 fresh = simulate(500)

@@ -41,7 +41,8 @@ class CRF(DiscreteEstimator):
             loss. CRFsuite's c1 is l1.
         l2: CRFsuite's c2 is l2 / 2.
         n_latent: The number of hidden sub-states of each class.
-        forbidden: Pairs of labels that no edge may have, such as ``[("O", "I-PER")]``.
+        forbidden: Pairs of labels that no edge may have, such as ``[("O", "I-PER")]``. Either
+            side may be a set of labels.
         all_pairs: Whether a feature has a weight for every class, or as in CRFsuite only for those
             with which it occurs. "auto" is False for features by name, and for sparse ones that
             would have over two million weights.

@@ -8,6 +8,7 @@ import numpy as np
 from lightnson._base.checks import listed
 from lightnson._outputs.outputs import Outputs
 from lightnson._outputs.point_mass import PointMassOutput
+from lightnson._outputs.real import RealOutput
 
 from .ensemble import Ensemble
 
@@ -29,12 +30,12 @@ def _details(outputs: Outputs, j: int) -> list[str]:
     if isinstance(output, PointMassOutput) and not output.peak_width:
         found[0] += f" at {listed(output.masses, spelt)}"
     if output.step:
-        found.append(f"in steps of {output.step:g}" + " seconds" * bool(dates))
+        lattice = output.lattice if isinstance(output, RealOutput) else None  # as draws have it
+        found.append(f"in steps of {(lattice or output).step:g}" + " seconds" * bool(dates))
     elif output.classes is not None:
         return [*found, f"with the values {listed(output.classes.tolist(), spelt)}"]
-    ends = [
-        f"{word} {spelt(end)}" for word, end in (("from", low), ("to", high)) if math.isfinite(end)
-    ]
+    words = ("from", low), ("to" if math.isfinite(low) else "up to", high)
+    ends = [f"{word} {spelt(end)}" for word, end in words if math.isfinite(end)]
     return [*found, " ".join(ends)] if ends else found
 
 

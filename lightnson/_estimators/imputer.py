@@ -135,7 +135,7 @@ class NSONImputer(Shell):
         if not any(modelled):
             raise ValueError("X has no column that can be filled")
         columns = Modelled(table.names, modelled)
-        if isinstance(declared, Mapping) or checks.is_text(self.output_kinds, "auto"):
+        if isinstance(declared, Mapping) or self.output_kinds in ("auto", "infer"):
             # A density round a constant would fill its gaps with values that it never has.
             constants = [names[j] for j in columns.places if _is_constant(table.columns[j])]
             params["output_kinds"] = dict.fromkeys(constants, "category") | dict(declared)

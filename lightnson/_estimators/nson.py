@@ -418,7 +418,7 @@ class NSON(Saved):
         The query has a row for each of the table's, or one for all.
         """
         model = self._model
-        coder = model.outputs.coder(strict=False)
+        coder = model.outputs.coder(strict=False)._replace(warns=False)  # `evidence_in` does
         table = coder(raw)
         gaps = np.isnan(table.exact_numbers())
         # Draws share errors that are measured on all the rows. A median needs only its own.

@@ -198,7 +198,14 @@ def find_lattice(tally: Tally, step: float | None) -> Lattice | None:
     if not common[counts.argmax()]:  # the lattice must not name a rare value
         origin += found * round((blended_median(rows) - origin) / found)
     lattice = lattice_of(values, common, origin, found)
-    return lattice or decimal
+    if lattice or not decimal:
+        return lattice
+    # Most values lie on that step. The others may still share one that is above the last decimal.
+    shared = np.gcd.reduce(np.diff(np.round(decimal.position(values)).astype(np.int64)))
+    coarse = (
+        lattice_of(values, common, origin, float(shared) * decimal.step) if shared > 1 else None
+    )
+    return coarse or decimal
 
 
 def decimal_lattice(tally: Tally) -> Lattice | None:

@@ -95,7 +95,7 @@ class Posterior:
 
     @property
     def effective_sample_size(self) -> Floats:
-        """For each row, how many particles its summaries are worth; infinity if they are exact."""
+        """For each row, how many plain draws a full cloud is worth; infinity if it is exact."""
         query = self._query
         sizes = np.where(query.exact_rows, np.inf, query.engine.size)
         rows = np.flatnonzero(query.informed.any(axis=0))

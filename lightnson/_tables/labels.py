@@ -174,11 +174,12 @@ class Coder(NamedTuple):
     labels: Sequence[Labels | None]
     strict: bool = True  # whether a new label is an error, and not just impossible
     dates: Sequence[DateType | None] = ()  # for each output, or empty if none is a date
+    warns: bool = True  # of a new label that is no error
 
     def select(self, columns: Sequence[int]) -> "Coder":
         """Return the coder of some of the outputs."""
         dates = [self.dates[j] for j in columns] if self.dates else ()
-        return Coder([self.labels[j] for j in columns], self.strict, dates)
+        return Coder([self.labels[j] for j in columns], self.strict, dates, self.warns)
 
     def holds_labels(self, y: Table, j: int) -> bool:
         """Return whether a column has labels, and not numbers or codes."""
@@ -204,7 +205,8 @@ class Coder(NamedTuple):
             )
             if self.strict:
                 raise ValueError(problem)
-            warn(f"{problem}, and others have a probability of 0")
+            if self.warns:
+                warn(f"{problem}, and others have a probability of 0")
         return codes
 
     def __call__(self, y: Table) -> Table:

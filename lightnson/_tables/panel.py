@@ -18,6 +18,7 @@ from .table import Dtype, Table, are_whole, holds_numbers
 from .times import TIME, Clock, Times, as_ticks, of_index, warn_of_holes
 
 GAPS: dict[str, Any] = {"f": np.nan, "M": np.datetime64("NaT"), "O": None}
+_DURATIONS = "holds durations; add a starting date to them, or divide them by their step"
 _DATED_UNITS = "month", "day", "tick", "weekday"
 
 
@@ -233,6 +234,8 @@ def _read_times(
 ) -> tuple[Times, Dtype]:
     """Return the rows' times and their type: from a column, or the index, or the rows' order."""
     if not names:
+        if table.index is not None and table.index.dtype.kind == "m":
+            raise ValueError(f"the index of {table.argument} {_DURATIONS}")
         if times := of_index(table.index, table.argument):
             zone = zone_of(table.index[:1])
             is_of_days = table.index.inferred_type == "date"
@@ -252,6 +255,8 @@ def _read_times(
         return Times(order.argsort() - np.searchsorted(series[order], series)), Dtype("int64")
     j = table.names_or("").index(names[0])
     label = table.column_label(j)
+    if j in table.timed:
+        raise ValueError(f"{label} {_DURATIONS}")
     values = typed(replace(table, categorical=frozenset()), j)
     if values.dtype.kind == "O" or (values.dtype.kind == "f" and not are_whole(values)):
         raise ValueError(f"{label} must hold dates or whole numbers, but begins with {values[0]!r}")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _HORIZONS_SHOWN = 4  # of the history
 _LEAST_SHOWN = 24
+_HEADROOM = 0.2  # for the legend
 
 
 def fan(
@@ -56,5 +57,7 @@ def fan(
         ax.xaxis.set_major_formatter(concise(ax.xaxis.get_major_locator(), zone))
     series = forecast._framed.series
     ax.set(title=literal(name), xlabel=literal(series.time), ylabel=literal(series.target))
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(bottom, top + _HEADROOM * (top - bottom))
     ax.legend(loc="upper left", ncols=len(masses) + 1)
     return ax

@@ -227,3 +227,12 @@ def test_a_feature_that_is_given_twice_counts_twice():
     found, expected = (ln.CRF(l2=0.1).fit(x, y) for x in (twice, spelt))
     assert found.objective_ == pytest.approx(expected.objective_)
     np.testing.assert_allclose(found.log_prob(twice, y), found.log_prob(spelt, y))
+
+
+def test_a_set_in_a_forbidden_pair_lasts_through_a_file_and_a_refit(tmp_path):
+    x, y = [[["a"], ["b"], ["c"]]], [["B", "I", "O"]]
+    ln.CRF(forbidden=[({"O", "I"}, "I")]).fit(x, y).save(tmp_path / "crf")
+    (found,) = (
+        ln.load(tmp_path / "crf").fit(x, y).predict_marginals([x[0][:2]], evidence=[{1: "I"}])
+    )
+    np.testing.assert_allclose(found[0], [1, 0, 0], atol=1e-12)

@@ -93,3 +93,10 @@ def test_a_file_and_a_pickle_keep_the_answers(tmp_path):
 def test_what_is_no_label_is_refused(y, message):
     with pytest.raises(ValueError, match=message):
         quick().fit(X, y)
+
+
+def test_with_no_inputs_the_commonest_label_is_predicted_under_either_start():
+    y = np.repeat(["a", "b"], [80, 20])
+    assert ln.NSONClassifier(n_members=1, random_state=0).fit(None, y).score(None, y) == 0.8
+    model = ln.NSON(start="kernel", n_members=1, random_state=0).fit(None, y)
+    assert model.predict(None).tolist() == ["a"]

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 import sklearn
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_wine
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 
@@ -151,3 +152,19 @@ def test_times_durations_and_labels_are_filled_in_their_own_type(values, make):
     assert type(filled) is type(table)
     assert pa.table(filled)["v"].to_pylist() == cells
     assert pa.table(filled).schema.types == pa.table(table).schema.types
+
+
+@pytest.mark.parametrize("kinds", ["auto", "infer"])
+def test_a_constant_is_filled_with_itself(kinds):
+    table = np.column_stack([np.random.default_rng(0).normal(size=40), np.full(40, 2.5)])
+    imputer = ln.NSONImputer(output_kinds=kinds, n_members=1, max_epochs=2).fit(table)
+    assert imputer.transform([[0.1, np.nan]])[0, 1] == 2.5
+
+
+@pytest.mark.filterwarnings("ignore:the importance weights are weak in [12] rows")
+def test_new_rows_are_filled_with_no_warning_of_finer_values_and_hardly_any_weak_weights():
+    wines = load_wine(as_frame=True).data
+    gappy = wines.mask(np.random.default_rng(0).random(wines.shape) < 0.3)
+    imputer = ln.NSONImputer(n_members=1, random_state=0).fit(gappy[::2])
+    filled = imputer.transform(gappy[1::2].assign(hue=gappy["hue"] + 0.003))
+    assert ((filled - wines[1::2]).abs() / wines.std()).mean(axis=None) < 0.25

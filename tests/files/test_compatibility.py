@@ -32,7 +32,7 @@ def test_a_file_of_every_version_gives_its_log_densities(path, tmp_path):
     model.save(tmp_path / "again.npz")
     x, y, keywords = files.rows(path.stem)
     for copy in model, ln.load(tmp_path / "again.npz"):
-        found = copy.log_prob(x, y, **keywords)
+        found = files.log_prob(copy, x, y, **keywords)
         np.testing.assert_allclose(found, expected["log_prob"], rtol=1e-5, atol=1e-4)
         assert repr(copy) == expected["repr"]
         for name, value in expected["attributes"].items():
@@ -60,7 +60,7 @@ def test_a_released_pickle_gives_its_answers(path):
         for question, answer in expected.items():
             if isinstance(copy, ln.Posterior) and question == "repr":  # whose wording is free
                 names = ", ".join(map(repr, copy.output_names))
-                assert answer == f"<Posterior of {len(copy)} rows over {names}>"
+                assert answer in (repr(copy), f"<Posterior of {len(copy)} rows over {names}>")
             elif isinstance(answer, str):
                 assert found[question] == answer
             else:

@@ -102,7 +102,7 @@ def path(tmp_path_factory):
 
 def names_an_argument(error):
     """Whether an error is about what the user passed. Any other means that damage got through."""
-    return bool(re.search(r"\b(X|y|edges?|edge_features|n_threads|verbose)\b", str(error)))
+    return bool(re.search(r"\b(X|y|table|edges?|edge_features|n_threads|verbose)\b", str(error)))
 
 
 def test_an_error_from_deep_inside_is_not_taken_for_a_refusal():
@@ -128,7 +128,7 @@ def test_a_mangled_model(seed, name, path):
         x, y, keywords = files.rows(name)
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                found = model.log_prob(x, y, **keywords)
+                found = files.log_prob(model, x, y, **keywords)
         except ValueError as error:  # it may now be a model of other data, or have a bad setting
             if not names_an_argument(error):
                 raise

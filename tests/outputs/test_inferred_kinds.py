@@ -344,3 +344,11 @@ def test_one_answer_for_each_row_has_the_index_of_x():
     test["mean"] = p.to_frame(p.mean())["score"]
     np.testing.assert_array_equal(test["mean"], fitted.predict(test))
     assert p.to_frame(p.sample(2)).index.tolist() == list(range(100))
+
+
+def test_draws_keep_a_step_of_which_most_values_have_the_double():
+    rng = np.random.default_rng(0)
+    grams = 50 * rng.normal(80, 15, 300).round() + 25 * (rng.random(300) < 0.15)
+    model = quick().fit(None, grams)
+    assert (draws_of(model) % 25 == 0).all()
+    assert "in steps of 25" in str(model)

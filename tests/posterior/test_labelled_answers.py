@@ -85,3 +85,11 @@ def test_printing_says_what_was_inferred_and_how_to_overrule_it(model, tmp_path)
     assert str(ln.NSON()) == "NSON()"
     p = model.posterior(ASKED).condition({"sky": "blue"}).marginal(["price", "sky"])
     assert repr(p) == "<Posterior of 3 rows over price (real), sky (category, given)>"
+
+
+def test_outputs_may_have_digits_as_names_and_intervals_as_labels():
+    y = pd.DataFrame({"1": X["size"], "2": pd.cut(X["size"], [-9, 1, 9]).astype("interval")})
+    p = quick().fit(None, y).posterior()
+    frame = p.to_frame(p.decide("absolute"))
+    assert frame["2"].tolist() == ["(-9, 1]"]
+    assert abs(frame["1"][0]) < 0.3

@@ -37,9 +37,18 @@ def rows(name):
 
 def arguments(name, x, y):
     """Turn plain data into what the model of this name takes."""
-    if name.startswith("nson"):
+    if name.startswith(("nson", "classifier", "imputer", "forecaster")):
         return pd.DataFrame(x), pd.DataFrame(y)
     return (list(map(feature_graph, x)) if name.startswith("loglinear") else x), y
+
+
+def log_prob(model, x, y, **keywords):
+    """Return the log densities of any estimator. The shells have them from what they hold."""
+    if isinstance(model, ln.Forecaster):
+        return model.forecast(x).log_prob(y)
+    if isinstance(model, ln.NSONImputer):
+        return model.nson_.log_prob(None, model.transform(x))
+    return getattr(model, "nson_", model).log_prob(x, y, **keywords)
 
 
 def mixed_table(rng):
@@ -55,6 +64,50 @@ def mixed_table(rng):
     model = ln.NSON(output_kinds=kinds, bounds=bounds, n_members=3, **SMALL)
     model.fit(x[:450], y[:450]).conformalize(x[450:], y[450:])
     return model, x[:6].to_dict("records"), y[:6].to_dict("records")
+
+
+def records(rng):
+    """The kernel start, inferred kinds, dates and a censored time."""
+    x = pd.DataFrame({"age": rng.uniform(20, 80, 120).round(), "ward": rng.choice([*"ab"], 120)})
+    y = pd.DataFrame({"bill": (rng.random(120) < 0.6) * rng.lognormal(size=120).round(2)})
+    y["months"] = rng.exponential(900 / x["age"])
+    days = pd.to_datetime(19_000 + rng.integers(365, size=120), unit="D")
+    known = y.assign(months=y["months"].clip(upper=30), day=days)
+    ends = known.assign(months=y["months"].where(y["months"] < 30, np.inf))
+    model = ln.NSON(start="kernel", n_members=2, **SMALL).fit(x, ln.Between(known, ends))
+    y = y.assign(months=y["months"].clip(upper=20), day=days.as_unit("s").astype(int))
+    return model, x[:6].to_dict("records"), y[:6].to_dict("records")
+
+
+def classifier(rng):
+    """Labels of text."""
+    x = pd.DataFrame({"size": rng.normal(size=60)})
+    y = pd.DataFrame({"kind": np.where(rng.normal(x["size"]) > 0, "big", "é")})
+    model = ln.NSONClassifier(n_members=1, hidden=(3,), random_state=0).fit(x, y["kind"])
+    return model, x[:6].to_dict("records"), y[:6].to_dict("records")
+
+
+def imputer(rng):
+    """Two labels, so that what fills a gap does not rest on particles' digits."""
+    x = pd.DataFrame({"wet": rng.choice(["no", "yes"], 200)})
+    x["sky"] = x["wet"].map({"no": "blue", "yes": "grey"})
+    model = ln.NSONImputer(n_members=1, random_state=0).fit(x)
+    return model, [{"wet": "no", "sky": None}, {"wet": None, "sky": "grey"}], []
+
+
+def forecaster(rng):
+    """A panel of counts with a season and a covariate."""
+    x = pd.DataFrame({"shop": np.repeat([*"ab"], 62), "week": np.tile(range(62), 2)})
+    x["sale"] = rng.random(124) < 0.3
+    x["sales"] = pd.Series(rng.poisson(9 + x["week"] % 4 + 5 * x["sale"])).where(x["week"] < 60)
+    model = ln.Forecaster(2, history=8, n_members=1, random_state=0)
+    model.fit(x, target="sales", time="week", id="shop", covariates=["sale"])
+    x = x[x["week"] > 49].astype(object)
+    return (
+        model,
+        x.where(x.notna(), None).to_dict("list"),
+        {"sales[t+1]": [9, 12], "sales[t+2]": [10, 15]},
+    )
 
 
 def series(rng):
@@ -89,7 +142,11 @@ def parts(rng):
 
 MODELS = {
     "nson": mixed_table,
+    "nson-records": records,
     "nson-series": series,
+    "classifier": classifier,
+    "imputer": imputer,
+    "forecaster": forecaster,
     "crf": tagger,
     "crf-table": label_table,
     "loglinear": parts,
@@ -102,7 +159,7 @@ if __name__ == "__main__":
             "X": x,
             "y": y,
             "keywords": {},
-            "log_prob": model.log_prob(*arguments(name, x, y)),
+            "log_prob": log_prob(model, *arguments(name, x, y)),
             "repr": repr(model),
             "attributes": {key: getattr(model, key) for key in ATTRIBUTES if hasattr(model, key)},
         }

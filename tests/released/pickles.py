@@ -73,6 +73,7 @@ def objects():
         "posterior-asked": asked,
         "posterior-numpy": plain.posterior(train[:3, :1]),
         "posterior-ranged": nson.posterior(x).condition(ranged),
+        "forecast": ln.load(HERE / "forecaster-3.npz").forecast(files.rows("forecaster-3")[0]),
         "posterior-of-a-head": head.posterior(net(train[:3, :1])[0]),
         "head-network-and-optimizer": (head, net, ln.nn.AdamW(net.weights)),
         "factor-graph": factor_graph(),
@@ -95,14 +96,19 @@ def answers(name, thing):
     """Return what an object says, by the name of the question."""
     if name in FILES:
         x, y, keywords = files.rows(FILES[name])
-        found = {"repr": repr(thing), "log_prob": thing.log_prob(x, y, **keywords)}
-        if name == "nson-2":
+        found = {"repr": repr(thing), "log_prob": files.log_prob(thing, x, y, **keywords)}
+        if name in ("nson-2", "nson-3"):
             numbers = thing.posterior(x).marginal(["price", "share"])
             found["conformal"] = np.array(numbers.interval(0.8, conformal=True))
         return found
     match thing:
         case ln.FeatureGraph():
             return {"log_prob": ln.load(HERE / "loglinear-2.npz").log_prob([thing], [[1, 4]])}
+        case ln.Forecast():
+            return {
+                "log_prob": thing.log_prob([9, 12]),
+                "weeks": thing.to_long_frame()["week"].tolist(),
+            }
         case ln.Posterior():
             point = np.full(len(thing.output_names), 0.5)
             # These are the points from which the releases took a mean.

@@ -326,3 +326,24 @@ def test_a_fan_has_the_history_and_the_intervals(model):
     np.testing.assert_allclose(np.unique(corners[:, 1]), np.unique(forecast[1].interval(0.8)))
     assert ax.get_title() == "s1"
     plt.close(ax.figure)
+
+
+def test_durations_are_refused_as_times():
+    table = long(walks(1, 40, 0)[0], pd.to_timedelta(np.arange(40), "h"))
+    with pytest.raises(ValueError, match=r"'t'.* holds durations"):
+        quick().fit(table, **NAMES)
+    with pytest.raises(ValueError, match=r"index.* holds durations"):
+        quick().fit(table.set_index("t")["y"])
+
+
+def test_a_forecast_of_series_that_dates_name_is_pickled(model):
+    table = long(walks(2, 70, 6)[0])
+    table["id"] = pd.to_datetime(table["id"].map({"s0": "2024-01-01", "s1": "2024-02-01"}))
+    frame = pickle.loads(pickle.dumps(model.forecast(table))).to_long_frame()
+    assert frame["id"].unique().tolist() == table["id"].unique().tolist()
+
+
+def test_a_backtest_of_short_series_hides_at_most_a_third_by_default():
+    table = long(walks(10, 20, 0)[0])
+    model = quick(3).fit(table, **NAMES)
+    assert model.backtest(table) == model.backtest(table, n_windows=2)

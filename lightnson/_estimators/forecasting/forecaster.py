@@ -168,7 +168,9 @@ class Forecaster(Saved):
             index = firsts.set_index([*panel.ids]).index
         return Forecast(query, range(fitted.framing.horizon), index)
 
-    def backtest(self, table: Any, *, n_windows: int = 4, level: float = 0.9) -> dict[str, Any]:
+    def backtest(
+        self, table: Any, *, n_windows: int | None = None, level: float = 0.9
+    ) -> dict[str, Any]:
         """Return the measures of `NSON.evaluate`, by step ahead, on each series' last steps.
 
         A model with the same settings is fitted to what comes before those steps, and this one
@@ -176,14 +178,17 @@ class Forecaster(Saved):
 
         Args:
             table: As for `forecast`.
-            n_windows: The forecasts of each series. Their origins lie a horizon apart.
+            n_windows: The forecasts of each series. Their origins lie a horizon apart. By default
+                there are four, or fewer if they would hide over a third of a typical series.
             level: The mass of the intervals and of the joint band.
         """
         fitted: _Fitted = self._fitted()
-        n_windows = checks.integer("n_windows", n_windows, 1)
         level = checks.number("level", level, 0, 1)
         horizon = checks.integer("horizon", self.horizon, 1)
         panel = read_panel(table, fitted.columns, calendar=fitted.calendar)
+        if n_windows is None:
+            n_windows = int(np.clip(np.median(panel.lengths) // (3 * horizon), 1, 4))
+        n_windows = checks.integer("n_windows", n_windows, 1)
         limits.refuse_large("the backtest", len(panel.ends) * n_windows * horizon)
         origins = panel.ends[:, None] - 1 - horizon * np.arange(1, n_windows + 1)
         origins = origins[origins >= panel.starts[:-1, None]]

@@ -16,6 +16,7 @@ from lightnson._estimators import storage
 from lightnson._estimators.ensemble import Ensemble
 from lightnson._estimators.guard import N_SHARES
 from lightnson._files.records import parse
+from lightnson._files.saving import pack_setting, unpack_setting
 from lightnson._head.settings import make_layout
 from lightnson._inference.components import Component, to_host
 from lightnson._outputs.discrete import FEW_VALUES, DiscreteOutput
@@ -156,14 +157,16 @@ class Framed(Provider):
 
 def _pack(framed: Framed) -> tuple[dict[str, Any], dict[str, Array]]:
     header, arrays = storage.pack(framed.model)
-    header |= {"steps": asdict(framed.outputs), "series": asdict(framed.series)}
+    series = asdict(framed.series) | {"ids": pack_setting(framed.series.ids)}  # may hold dates
+    header |= {"steps": asdict(framed.outputs), "series": series}
     return header, arrays | {"past": framed.past, "ticks": framed.ticks}
 
 
 def _unpack(header: dict[str, Any], arrays: dict[str, Array]) -> Framed:
     arrays = dict(arrays)
     past, ticks = arrays.pop("past"), arrays.pop("ticks")
-    outputs, series = parse(Outputs, header, "steps"), Series(**header["series"])
+    outputs = parse(Outputs, header, "steps")
+    series = Series(**header["series"] | {"ids": unpack_setting(header["series"]["ids"])})
     return Framed(storage.unpack(header, arrays), outputs, series, past, ticks)
 
 
