@@ -6,8 +6,9 @@ BIN = .venv/bin
 demo: .venv/tutorials.installed
 	$(BIN)/python tutorials/11_image_patches.py $(ARGS)
 
+# Each of the two workers takes one core. The tests of threads ask for more themselves.
 test: .venv/test.installed
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 examples: .venv/test.installed
 	$(BIN)/python -m pytest -n 2 -m examples tests/test_docs.py $(ARGS)

@@ -154,7 +154,8 @@ class NSONImputer(Shell):
         count = len(columns.modelled)
         table = read_inputs(X, 0, columns.names, count).select(columns.names, count)
         query = model._query(np.empty((1, 0)), self.tol)
-        (cells,) = model._imputed(query, columns.outputs_in(table))
+        # A new fold often has a finer or a farther value, which is kept and needs no warning.
+        (cells,) = model._imputed(query, columns.outputs_in(table), warns=False)
         fills = {columns.places[j]: own for j, own in cells.items()}
         filled = writing.filled(X, table.names, fills, table.n_rows)
         return self._contained(frames.with_columns_named(filled, columns.names))

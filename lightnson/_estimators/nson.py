@@ -411,11 +411,12 @@ class NSON(Saved):
         return self
 
     def _imputed(
-        self, query: Query, raw: Table, n_draws: int = 0, rng: Any = None
+        self, query: Query, raw: Table, n_draws: int = 0, rng: Any = None, warns: bool = True
     ) -> list[dict[int, writing.Cells]]:
         """Return the cells that fill a table: one set of medians, or so many sets of draws.
 
-        The query has a row for each of the table's, or one for all.
+        The query has a row for each of the table's, or one for all. `warns` tells the user of
+        known values that an inferred kind did not foresee.
         """
         model = self._model
         coder = model.outputs.coder(strict=False)._replace(warns=False)  # `evidence_in` does
@@ -425,8 +426,7 @@ class NSON(Saved):
         rows = np.flatnonzero(gaps.any(axis=1) | (n_draws > 0))
         known = imputing.evidence_in(table, model.outputs, rows)
         query = query.take(rows % len(query.x))
-        # A known cell stays as it is, so one that fit did not foresee needs no warning.
-        query = with_evidence(query, range(len(known)), known.T, table.ends(rows), warns=False)
+        query = with_evidence(query, range(len(known)), known.T, table.ends(rows), warns)
         if n_draws and gaps.any():
             counts = model.inputs.n_levels, model.n_observed
             found = list(imputing.drawn(query, gaps, *counts, n_draws, rng))

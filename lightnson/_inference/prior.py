@@ -17,10 +17,15 @@ def _control_weights(innovations: Array) -> Array:
     """Return weights (n, M) under which the innovations (D, n, M) have about their true mean, 0.
 
     An average with them is the regression estimate with those control variates. Innovations are
-    uncorrelated, so each has its own slope, and no system is solved.
+    uncorrelated, so each has its own slope, and no system is solved. Where the points miss a rare
+    class, an innovation is constant and would take all the weight. A ridge, which hardly touches
+    the others, holds what all of them take below a half.
     """
     by_row = np.swapaxes(innovations, 0, 1)
-    slopes = by_row.mean(axis=2) / ((by_row * by_row).mean(axis=2) + 1e-30)
+    means = by_row.mean(axis=2)
+    with np.errstate(over="ignore"):  # such an innovation gets no slope
+        ridge = 2 * len(innovations) * means * means + 1e-30
+        slopes = means / ((by_row * by_row).mean(axis=2) + ridge)
     weights = 1 - (slopes[:, None] @ by_row)[:, 0].astype(np.float64)
     weights /= weights.sum(axis=1)[:, None]
     return weights

@@ -210,6 +210,19 @@ def _rebuilt(series: Any, cells: list[Any]) -> Any:
     return pa.chunked_array([coded])
 
 
+def _scattered_in_arrow(series: Any, rows: list[int], values: Any) -> Any:
+    """Set some cells of a series of PyArrow. Narwhals would lose the exact type of times."""
+    import narwhals.stable.v2 as nw
+    import pyarrow as pa
+
+    old = series.to_native()
+    new = pa.chunked_array([values]).cast(old.type)
+    order = np.arange(len(old))
+    order[rows] = len(old) + np.arange(len(rows))
+    both = pa.chunked_array([*old.chunks, *new.chunks])
+    return nw.from_native(both.take(order), series_only=True).alias(series.name)
+
+
 def _filled_series(series: Any, cells: Cells) -> Any:
     """Fill a series of Narwhals."""
     import narwhals.stable.v2 as nw
@@ -233,8 +246,9 @@ def _filled_series(series: Any, cells: Cells) -> Any:
     if library != "polars" and series.dtype in (nw.String, nw.Categorical, nw.Unknown):
         merged = [None if is_missing(cell) else cell for cell in merged]
         return nw.from_native(_rebuilt(series, merged), series_only=True).alias(series.name)
-    if dtype.dates and library == "pyarrow":  # a cast of Narwhals would lose its exact type
-        return series.scatter(list(cells), date_series(library, "", new, dtype.dates))
+    if library == "pyarrow":
+        dated = date_series(library, "", new, dtype.dates) if dtype.dates else None
+        return _scattered_in_arrow(series, list(cells), new if dated is None else dated.to_native())
     if index is None:
         values = nw.new_series("", new, backend=series.implementation).cast(series.dtype)
         return series.scatter(list(cells), values)

@@ -29,12 +29,12 @@ from lightnson.backends.cuda import blas, replay, runtime
     ],
 )
 def test_a_replayed_fit_equals_a_plain_one(gpu, settings, dtype, monkeypatch):
-    monkeypatch.setattr(steps, "_BLOCK_CELLS", 2_000)
-    x, y = regression(430)
+    monkeypatch.setattr(steps, "_BLOCK_CELLS", 700)
+    x, y = regression(150)
     y[::7, 0] = np.nan
     model = quick(backend=gpu, max_epochs=3, batch_size=16, dtype=dtype, **settings)
     found = []
-    for setting, n_threads in ("1", None), ("0", 1):
+    for setting, n_threads in ("1", 3), ("0", 1):
         monkeypatch.setenv(replay.SETTING, setting)
         model.set_params(n_threads=n_threads).fit(x, y)
         found.append((model.history_, model.log_prob(*regression(20, seed=1)).tolist()))

@@ -1,9 +1,11 @@
 """Compile the .cu source with a C++ compiler, and launch its kernels with their types checked."""
 
 import ctypes
+import functools
 import os
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,18 +19,22 @@ COMPILER = shutil.which(os.environ.get("CXX", "c++"))
 FLAGS = os.environ.get("CXXFLAGS", "-O2").split()
 
 
+_name = functools.cache(str)  # of a dtype, which NumPy is slow to spell
+
+
 def _argument(value, declared):
-    """Return the bytes that a launch would pass, if the kernel would read them rightly."""
+    """Return the 8 bytes that a launch would pass, if the kernel would read them rightly."""
     declared = declared.removeprefix("const_")
     if value is None and declared.endswith("*"):
-        return np.zeros(1, np.uintp)
+        return bytes(8)
     if isinstance(value, ndarray):
-        if not value.flags.c_contiguous:
+        values = value._values
+        if not values.flags.c_contiguous:
             raise ValueError("a kernel would misread a strided array")
-        passed, result = f"{value.dtype}*", np.array([value._values.ctypes.data], np.uintp)
+        passed, result = f"{_name(values.dtype)}*", struct.pack("P", values.ctypes.data)
     elif isinstance(value, int | float | np.generic):
-        result = np.array([value])  # Python's numbers are passed with 64 bits
-        passed = str(result.dtype)
+        number = np.array(value)  # Python's numbers are passed with 64 bits
+        passed, result = _name(number.dtype), number.tobytes().ljust(8, b"\0")
     else:
         raise TypeError(f"Unsupported type {type(value)}")
     if passed != declared:
@@ -57,11 +63,12 @@ class RawModule:
             if not (0 < n_blocks < 2**31 and 0 < n_threads <= 1024 and isinstance(args, tuple)):
                 raise ValueError("invalid launch")
             pairs = list(zip(args, parameters, strict=True))
-            frozen = [_argument(*pair) for pair in pairs]
+            frozen = ctypes.create_string_buffer(b"".join([_argument(*pair) for pair in pairs]))
             arrays = [(a._memory, declared) for a, declared in pairs if isinstance(a, ndarray)]
 
             def run():
-                pointers = (ctypes.c_void_p * len(frozen))(*(part.ctypes.data for part in frozen))
+                first = ctypes.addressof(frozen)
+                pointers = (ctypes.c_void_p * len(pairs))(*range(first, first + 8 * len(pairs), 8))
                 launch(n_blocks, n_threads, pointers)
 
             writes = [memory for memory, declared in arrays if not declared.startswith("const_")]
