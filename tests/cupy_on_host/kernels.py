@@ -68,7 +68,8 @@ class RawModule:
 
             def run():
                 first = ctypes.addressof(frozen)
-                pointers = (ctypes.c_void_p * len(pairs))(*range(first, first + 8 * len(pairs), 8))
+                count = len(parameters)  # the arguments themselves must not be kept alive
+                pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
                 launch(n_blocks, n_threads, pointers)
 
             writes = [memory for memory, declared in arrays if not declared.startswith("const_")]

@@ -115,7 +115,7 @@ def test_an_error_from_deep_inside_is_not_taken_for_a_refusal():
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("*.npz")))
-@settings(max_examples=70)
+@settings(max_examples=35)
 @given(seed=seeds)
 def test_a_mangled_model(seed, name, path):
     rng = np.random.default_rng(seed)

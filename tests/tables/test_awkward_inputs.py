@@ -46,7 +46,8 @@ def test_units_do_not_matter(scale, shift, baseline):
 
 @pytest.mark.parametrize("power", [-40, 20])
 def test_a_power_of_two_gives_exactly_the_same_model(power):
-    y, scale = np.column_stack([np.exp(2 * Y[:, 0]), Y[:, 1].round(1)]), 2.0**power
+    eighths = np.round(8 * Y[:, 1]) / 8  # tenths are spelt as decimals at only one of the scales
+    y, scale = np.column_stack([np.exp(2 * Y[:, 0]), eighths]), 2.0**power
     before, after = (quick(bounds={0: (0, None)}).fit(X * s, y * s) for s in (1, scale))
     np.testing.assert_array_equal(after.predict(X[:5] * scale), before.predict(X[:5]) * scale)
     moved = after.log_prob(X * scale, y * scale) + np.log(scale)  # the second has probabilities
