@@ -124,6 +124,20 @@ def test_counts_of_every_size_are_whole_and_have_their_chances():
     assert np.exp(forecast[0].log_prob(paths)).sum() == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize("kind", ["counts", "amounts"])
+def test_one_series_that_is_mostly_zero_gets_its_mean_and_may_leave_zero(kind):
+    rng = np.random.default_rng(0)
+    series = rng.poisson(0.05, (40, 800))
+    if kind == "amounts":
+        series = (rng.random(series.shape) < 0.3) * rng.gamma(1, 5, series.shape)
+    fitted = quick().fit(long(series[:1]), **NAMES)
+    draws = fitted.forecast(long(series)).sample(500, random_state=0)
+    assert draws.mean() == pytest.approx(series[0].mean(), rel=0.25)
+    assert (draws > 0).mean() == pytest.approx((series[0] > 0).mean(), rel=0.25)
+    busy = long(rng.poisson(1000, (10, 800)))
+    np.testing.assert_allclose(fitted.forecast(busy).mean(), 1000, rtol=0.05)
+
+
 def test_an_amount_that_rests_on_zero_stays_there():
     rng = np.random.default_rng(0)
     sun = np.maximum(np.sin(np.arange(1500) * np.pi / 6), 0) * rng.uniform(0.5, 1, 1500)

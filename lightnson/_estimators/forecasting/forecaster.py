@@ -32,6 +32,7 @@ from .choosing import choose_framing, find_origins
 from .forecast import Forecast
 from .framed import Framed, Series, output_for
 from .framing import Framing, Values
+from .totals import with_totals
 
 # A frame goes into the nodes' shifts and scales, so the model's own maps must be straight.
 _STRAIGHT = {"output_kinds": "real", "output_transform": None, "resolution": None}
@@ -206,7 +207,7 @@ class Forecaster(Saved):
 
     def _described(self) -> list[str]:
         model, framing, columns, _ = self._model
-        kind = output_for(framing.values, framing.usual_spread).shown_kind
+        kind = output_for(framing).shown_kind
         season = f"a season of {self.season_} steps" if self.season_ else "no season"
         return [
             f"Fitted on {model.n_rows:,} windows of {columns.targets[0]!r} ({kind}).",
@@ -233,6 +234,7 @@ class Forecaster(Saved):
             )
             held = rows.like(_examples(panel, origins.held, framing, rng))
             model = fit_ensemble(backend, settings, rows, held, rng, self.verbose, None)
+        framing = with_totals(backend, model, framing, panel, origins, rng)
         return _Fitted(model, framing, columns, panel.calendar)
 
     def _query(
@@ -246,11 +248,12 @@ class Forecaster(Saved):
         inputs = framing.inputs(panel, origins, own)
         x = model.read(inputs, self._backend())
         model.warn_of_unfamiliar(inputs, x)
+        own = framing.stretched(own, past)
         x = np.column_stack([x, own.levels, own.spreads, np.arange(len(x))])
 
         (target,), time = columns.targets, "".join(columns.time)
         names = [Lag(target, step + 1).name for step in range(framing.horizon)]
-        output = output_for(framing.values, framing.usual_spread)
+        output = output_for(framing)
         dtypes = [panel.dtypes[target].name] * len(names)
         outputs = Outputs([output] * len(names), names, False, None, panel.library, dtypes)
         dtype = panel.dtypes[time]

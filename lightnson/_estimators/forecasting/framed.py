@@ -30,28 +30,28 @@ from lightnson.backends.arrays import Array
 from lightnson.backends.layout import Layout, Theta
 from lightnson.backends.protocol import Backend
 
-from .framing import ZERO_COUNT, Values
+from .framing import ZERO_COUNT, Framing
 
 _N_GUARD_CASES = 2 * (N_SHARES + 1)
 # A node's log scale is limited, so rows whose spreads differ more than this get other layouts.
 _SCALE_STEP = 16.0
-_FIRST_EDGE = 0.3  # between the counts 0 and 1, where their kernels spill about equally
 _N_SCALES = 512  # more than float64 has
 
 
-def output_for(values: Values, unit: float) -> AnyOutput:
-    """Return one step ahead as an output. Whole numbers are their own z, and others over `unit`."""
+def output_for(framing: Framing) -> AnyOutput:
+    """Return one step ahead as an output. Whole numbers are their own z."""
+    values = framing.values
     decimals = round(-math.log10(values.step or 1))
     lattice = Lattice(0.0, values.step, decimals, []) if values.step else None
     if lattice and values.step == 1:
         knots = heights = [-0.5, 0.5, 1.5, 2 * FEW_VALUES + 0.5]
         if values.are_counts:
-            heights = [2 * ZERO_COUNT - _FIRST_EDGE, _FIRST_EDGE, *knots[2:]]
+            heights = [2 * ZERO_COUNT - framing.first_edge, framing.first_edge, *knots[2:]]
         ends = 0 if values.are_counts else None, None
         return DiscreteOutput(
             OutputMap(0.0, 1.0), lattice, [], *ends, knots, heights, [], allowed=(None, None)
         )
-    real = RealOutput(OutputMap(0.0, unit), lattice=lattice, allowed=(None, None))
+    real = RealOutput(OutputMap(0.0, framing.usual_spread), lattice=lattice, allowed=(None, None))
     return with_ends(real, (None if values.is_signed else 0.0, None))
 
 

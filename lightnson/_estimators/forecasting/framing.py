@@ -22,6 +22,7 @@ SPREADS = "change", "deviation"  # the first is from one season to the next, or 
 # A count of zero stands lower than its value, so that its kernel can keep clear of the next count.
 ZERO_COUNT = -1.0
 _ZERO_COUNT_DEVIATION = 0.35
+FIRST_EDGE = 0.3  # between the counts 0 and 1, where their kernels spill about equally
 _ZERO_DEPTHS = 0.3, 0.1  # the mean and the deviation, in spreads, of any other zero below its end
 _JITTER = 1e-3  # in spreads, which keeps a kernel from collapsing on a series that stays flat
 _FARTHEST = 200.0  # in spreads; a value beyond it trains as if it lay there
@@ -137,13 +138,17 @@ class Framing:
     varying: list[str]  # the covariates that change within a series
     static: list[str]
     clips_spikes: bool = True
+    # These two are set after training, for the sake of the totals.
+    first_edge: float = FIRST_EDGE  # where the count 0 ends on the model's line
+    stretch: float = 1.0  # of the answers
 
     @property
     def is_sound(self) -> bool:
         """Whether the fields fit together. Those of a damaged file may not."""
         sizes = self.horizon, self.season, self.usual_share, self.usual_spread, *self.cycles
         named = self.level in LEVELS and self.spread in SPREADS and len(self.size_limits) in (0, 4)
-        return named and min(sizes) > 0 <= self.values.step and self.season <= self.history
+        ordered = ZERO_COUNT < self.first_edge < 1.5 and self.season <= self.history
+        return named and ordered and min(*sizes, self.stretch) > 0 <= self.values.step
 
     def past(self, panel: Panel, origins: Array) -> Array:
         """Return the histories (n, history) that end at these places."""
@@ -192,6 +197,15 @@ class Framing:
         levels = levels[:, np.arange(self.horizon) % levels.shape[1]]
         sizes = np.column_stack([np.arcsinh(level / self.usual_spread), np.log(spreads)])
         return Frames(shape, levels, spreads, sizes, n_known / self.history)
+
+    def stretched(self, frames: Frames, past: Array) -> Frames:
+        """Return the frames of the answers, which are stretched about their levels.
+
+        As far as a history rests on zero, they are stretched about that, so its chance stays.
+        """
+        at_zero = np.mean(past == 0, axis=1, keepdims=True)
+        levels = frames.levels + (self.stretch - 1) * at_zero * np.maximum(frames.levels, 0)
+        return frames._replace(levels=levels, spreads=self.stretch * frames.spreads)
 
     def with_usual_sizes(self, past: Array) -> "Framing":
         """Return the framing with what is usual among these histories."""
