@@ -202,3 +202,13 @@ def test_weights_maximise_the_log_density_less_the_log_crps():
     found = stacking_weights(log_densities, np.ones(4000), rng, Distances.of(draws, y[None]))
     assert loss(np.log(found)) < best.fun + 0.004
     assert loss(np.log(stacking_weights(log_densities, np.ones(4000), rng))) > best.fun + 0.02
+
+
+@pytest.mark.parametrize("shape", [0.5, 1.0])
+def test_a_few_zeros_keep_their_share_beside_many_small_values(shape):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 2))
+    y = rng.gamma(shape, np.exp(0.4 * x[:, 0])) * (rng.random(3000) > 0.01)
+    model = ln.NSON(n_members=2, random_state=0).fit(x, y)
+    draws = model.posterior(x).sample(100, random_state=0)
+    assert (draws == 0).mean() == pytest.approx((y == 0).mean(), rel=0.25)

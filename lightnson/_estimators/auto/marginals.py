@@ -124,8 +124,11 @@ def _pool(
     return pooled
 
 
-def _bins_moved(output: AnyOutput, pooled: _Pooled, z: Array) -> tuple[AnyOutput, float]:
+def _bins_moved(
+    output: AnyOutput, pooled: _Pooled, y: Array, only_cells: bool = False
+) -> tuple[AnyOutput, float]:
     """Give each cell and each short stretch the data's share, as far as leave-one-out gains."""
+    z, _ = output.forward(y)
     domain = output.domain
     levels = np.linspace(0, 1, min(len(z) // _ROWS_PER_BIN, _MOST_BINS) + 1)[1:-1]
     edges = np.append(domain.pieces.starts, domain.cell(pooled.quantile(levels))[1])
@@ -134,6 +137,9 @@ def _bins_moved(output: AnyOutput, pooled: _Pooled, z: Array) -> tuple[AnyOutput
     expected = len(z) * np.diff([0, *pooled.cdf(edges), 1])
     found = np.bincount(np.searchsorted(edges, z), minlength=len(expected))
     own = expected + found >= 2 * _LEAST_OWN_ROWS
+    if only_cells:
+        _, starts, stops = domain.cell(z)
+        own &= np.isin(np.arange(len(own)), np.searchsorted(edges, z[starts < stops]))
     if not (len(edges) and own.any()):
         return output, 0.0
     groups = np.where(own, np.cumsum(own), 0)  # all other values share one ratio
@@ -144,7 +150,7 @@ def _bins_moved(output: AnyOutput, pooled: _Pooled, z: Array) -> tuple[AnyOutput
     left_out = np.maximum(ratios - 1 / (sums + alphas), 1e-9)
     totals = (ratios @ sums)[:, None] - sums / (sums + alphas)
     gains = np.log(left_out * len(z) / totals) @ counts
-    if gains.max() < _LEAST_GAIN:
+    if gains.max() <= (0 if only_cells else _LEAST_GAIN):
         return output, 0.0
     levels = np.cumsum(expected * ratios[gains.argmax(), groups])
     new = pooled.quantile(levels[:-1] / levels[-1])
@@ -291,9 +297,12 @@ def with_marginals(
             times = np.where(np.isfinite(low), low, values)
             output = _beyond_follow_up(columns[j], pooled[j], times)
             return output, 0.0 if output is columns[j] else math.inf
-        output, gain = _bins_moved(columns[j], pooled[j], columns[j].forward(values)[0])
+        output, gain = _bins_moved(columns[j], pooled[j], values)
         if np.ptp(values) > 0:
             output, further = _smoothly_moved(output, pooled[j], values)
+            gain += further
+        if output.kind == "point_mass":  # both moves trade a small mass against its neighbours
+            output, further = _bins_moved(output, pooled[j], values, only_cells=True)
             gain += further
         return output, gain * (gain >= least_gain)
 
