@@ -124,6 +124,14 @@ def _pool(
     return pooled
 
 
+def _only_moving(moving: Array, edges: Array, new: Array) -> tuple[Array, Array]:
+    """Return edges and their new places, where the others stay unless a moving one passes them."""
+    below = np.maximum.accumulate(np.where(moving, new, -np.inf))
+    above = np.minimum.accumulate(np.where(moving, new, np.inf)[::-1])[::-1]
+    kept = moving | ((below < edges) & (edges < above))
+    return edges[kept], np.where(moving, new, edges)[kept]
+
+
 def _bins_moved(
     output: AnyOutput, pooled: _Pooled, y: Array, only_cells: bool = False
 ) -> tuple[AnyOutput, float]:
@@ -155,6 +163,8 @@ def _bins_moved(
     levels = np.cumsum(expected * ratios[gains.argmax(), groups])
     new = pooled.quantile(levels[:-1] / levels[-1])
     new += _KEPT_SHARE * (edges - new)
+    if only_cells:  # their neighbours make up the difference, so that the total stays
+        edges, new = _only_moving(own[:-1] | own[1:], edges, new)
     # Beyond the outer edges it only shifts, unless a wall holds it.
     low, high = domain.low, domain.high
     old, new = (
