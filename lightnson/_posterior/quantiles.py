@@ -98,6 +98,8 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
     numbers = [i for i in range(len(columns)) if i not in kinds.categories]
     domains = [kinds.outputs[i].domain for i in numbers]
     has_ends = any(np.isfinite([d.low, d.high]).any() for d in domains)  # walls, or a circle's
+    # Between two probes a discrete CDF is a step, so nearly every row would need a cloud anyway.
+    has_steps = any(kinds.outputs[i].kind == "discrete" for i in numbers)
     are_few = 0 < len(levels) <= _MOST_LEVELS and least <= FEW_POINTS
 
     def left(among: Array) -> Array:
@@ -106,7 +108,7 @@ def quantiles(query: Query, out: Array, columns: Sequence[int], levels: Array) -
     def keep(rows: Array, found: Array) -> None:
         out[rows] = np.where(np.isnan(out[rows]), found, out[rows])
 
-    if are_few and query.tol is None and not has_ends:
+    if are_few and query.tol is None and not (has_ends or has_steps):
         for engine in query.marginal_engines:
             if len(rows := left(~query.exact_rows & ~query.informed.any(axis=0))):
                 keep(rows, _by_conditionals(query.take(rows), engine, levels)[..., list(columns)])
