@@ -1,7 +1,8 @@
 """Read what the arguments say about each output, and hold the outputs' values to it."""
 
+import datetime
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,26 +32,38 @@ def _read_end(end: Any, open_end: float) -> float:
     return value * math.inf if abs(value) > _AS_GOOD_AS_INFINITE else value
 
 
-def _without_dates(pair: Any, name: str, dates: DateType | None) -> Any:
-    """Return an output's bounds with seconds in place of any date or time."""
+def _without_duration(value: Any, name: str, is_timed: bool) -> Any:
+    """Return an output's bound or step, with seconds in place of a duration."""
+    if not isinstance(value, datetime.timedelta | np.timedelta64):
+        return value
+    if not is_timed:
+        raise ValueError(f"output {name!r} holds no durations, so {value!r} cannot apply to it")
+    return read({name: [value]}, "a duration").numbers().item()
+
+
+def _without_times(pair: Any, name: str, dates: DateType | None, is_timed: bool) -> Any:
+    """Return an output's bounds with seconds in place of any date, time or duration."""
     if not isinstance(pair, tuple | list | np.ndarray):
         return pair
     coder = Coder([None], dates=[dates])
     return [
         coder(read({name: end}, "bounds")).numbers().item()
         if isinstance(end, DATE_OBJECTS)
-        else end
+        else _without_duration(end, name, is_timed)
         for end in pair
     ]
 
 
 def read_bounds(
-    bounds: Any, names: list[str], dates: Sequence[DateType | None]
+    bounds: Any, names: list[str], dates: Sequence[DateType | None], timed: Container[int]
 ) -> list[tuple[float, float]]:
-    """Return (low, high) for each output, with infinity for an open end."""
+    """Return (low, high) for each output, with infinity for an open end.
+
+    The outputs that are `timed` hold durations.
+    """
     result = [(-math.inf, math.inf)] * len(names)
     for j, pair in _by_output("bounds", {} if bounds is None else bounds, names).items():
-        ends = _without_dates(pair, names[j], dates[j] if dates else None)
+        ends = _without_times(pair, names[j], dates[j] if dates else None, j in timed)
         try:
             low, high = ends
             low = _read_end(low, -math.inf)
@@ -66,13 +79,16 @@ def read_bounds(
     return result
 
 
-def read_resolution(resolution: Any, names: list[str]) -> list[float | None]:
+def read_resolution(
+    resolution: Any, names: list[str], dates: Sequence[DateType | None], timed: Container[int]
+) -> list[float | None]:
     """Return each output's rounding step: 0 for none, and None where it is to be looked for."""
     if resolution is None or isinstance(resolution, str):
         checks.choice("resolution, unless it is a dict,", resolution, ("auto", None))
         return [None if resolution else 0.0] * len(names)
     steps: list[float | None] = [None] * len(names)
-    for j, step in _by_output("resolution", resolution, names).items():
+    for j, given in _by_output("resolution", resolution, names).items():
+        step = _without_duration(given, names[j], j in timed or bool(dates and dates[j]))
         name = f"resolution of output {names[j]!r}"
         steps[j] = 0.0 if step is None or step == 0 else checks.number(name, step, 0)
     return steps
@@ -122,9 +138,10 @@ def read_specified(
     names = y.names_or("y")
     labelled = [has_labels(y, j) for j in range(len(names))]
     kinds = read_kinds(output_kinds, names, labelled)
-    intervals = read_bounds(bounds, names, [y.date_type(j) for j in range(len(names))])
+    dates = [y.date_type(j) for j in range(len(names))]
+    intervals = read_bounds(bounds, names, dates, y.timed)
     bounded = _by_output("bounds", bounds or {}, names)
-    steps = read_resolution(resolution, names)
+    steps = read_resolution(resolution, names, dates, y.timed)
     result = []
     for j, (kind, interval, step) in enumerate(zip(kinds, intervals, steps, strict=True)):
         if kind == "angle" and not np.isfinite(interval).all():

@@ -288,3 +288,19 @@ def test_dates_may_still_be_declared_labels():
 def test_a_value_of_another_type_is_refused(model, known, message):
     with pytest.raises(ValueError, match=message):
         model.posterior().condition(known)
+
+
+@pytest.mark.parametrize(
+    "spell", [dt.timedelta, pd.Timedelta(days=1).__mul__, np.timedelta64(1, "D").__mul__]
+)
+def test_bounds_and_steps_may_be_durations(spell):
+    days = np.random.default_rng(0).integers(2, 30, size=200)
+    y = pd.DataFrame({"stay": pd.to_timedelta(days, "D")})
+    declared = {"bounds": {"stay": (spell(1), spell(30))}, "resolution": {"stay": spell(1)}}
+    model = quick(**declared).fit(None, y).set_params(warm_start=True)
+    in_seconds = quick(bounds={"stay": (DAY, 30 * DAY)}, resolution={"stay": DAY}).fit(None, y)
+    assert model.score(None, y) == in_seconds.score(None, y)
+    assert model.fit(None, y).resolution_ == {"stay": DAY}
+    for argument, value in declared.items():
+        with pytest.raises(ValueError, match="'stay' holds no durations"):
+            quick(**{argument: value}).fit(None, {"stay": days})

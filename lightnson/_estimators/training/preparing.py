@@ -207,7 +207,8 @@ def _changed_settings(
     outputs = model.outputs.columns
     names = model.output_names
     fixed = settings.fixed
-    steps = zip(read_resolution(params["resolution"], names), outputs, strict=True)
+    dates, timed = model.outputs.coder().dates, examples.y.timed
+    steps = zip(read_resolution(params["resolution"], names, dates, timed), outputs, strict=True)
     categorical = read_categorical(params["categorical"], examples.x)
     declared = [model.inputs.columns[j] for j in categorical]
     cells, output_cells = read_grids(params, examples)
@@ -220,7 +221,7 @@ def _changed_settings(
         changed["graph"] = any(member.structure != structure for member in members)
     labelled = [column.labels is not None for column in outputs]
     kinds = zip(read_kinds(params["output_kinds"], names, labelled), outputs, strict=True)
-    intervals = read_bounds(params["bounds"], names, model.outputs.coder().dates)
+    intervals = read_bounds(params["bounds"], names, dates, timed)
     bounds = zip(intervals, outputs, strict=True)
     changed |= {
         "n_members": settings.n_members not in (None, len(members)),
