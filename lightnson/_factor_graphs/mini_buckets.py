@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from lightnson._base.cloud import resample
 from lightnson.backends import threads
 from lightnson.backends.arrays import Array
 
@@ -127,13 +128,6 @@ class Run(NamedTuple):
     labels: Array  # (V, n) of equal weight
 
 
-def _resampled(weights: Array, n: int, rng: "np.random.Generator") -> Array:
-    cumulative = np.cumsum(weights)
-    return np.searchsorted(
-        cumulative, (np.arange(n) + rng.random()) * (cumulative[-1] / n), "right"
-    )
-
-
 def _run(guide: MiniBuckets, n: int, n_kept: int, seed: int) -> Run | None:
     """Return None if every particle has met a dead end."""
     rng = np.random.default_rng(seed)
@@ -156,7 +150,7 @@ def _run(guide: MiniBuckets, n: int, n_kept: int, seed: int) -> Run | None:
             weights = np.exp(log_weights - peak)
             if weights.sum() ** 2 < n / 2 * (weights @ weights) or not weights.all():
                 log_z += peak + math.log(weights.mean())
-                chosen = _resampled(weights, n, rng)
+                chosen = resample(weights, n, rng.random())
                 labels, potentials = labels.take(chosen, axis=1), potentials.take(chosen, axis=1)
                 log_weights = np.zeros(n)
         labels[v] = (potentials[:-1] <= rng.random(n) * potentials[-1]).sum(axis=0)
@@ -164,7 +158,7 @@ def _run(guide: MiniBuckets, n: int, n_kept: int, seed: int) -> Run | None:
     weights = softmax(log_weights)
     sizes = guide.plan.sizes.tolist()
     counts = [np.bincount(row, weights, size) for row, size in zip(labels, sizes, strict=True)]
-    kept = labels[:, _resampled(weights, n_kept, rng)]
+    kept = labels[:, resample(weights, n_kept, rng.random())]
     return Run(log_z + total - math.log(n), np.concatenate(counts), kept)
 
 
