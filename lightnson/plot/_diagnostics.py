@@ -7,6 +7,7 @@ import numpy as np
 from lightnson._base import checks
 from lightnson._base.checks import Seed
 from lightnson._crf.crf import CRF
+from lightnson._crf.loglinear import LogLinear
 from lightnson._estimators.nson import NSON
 from lightnson._posterior.posterior import Posterior
 from lightnson.backends.arrays import Array
@@ -143,14 +144,14 @@ def _members(ax: "Axes", model: NSON) -> None:
     ax.legend(handles=legend, fontsize="small")
 
 
-def history(model: NSON | CRF, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw a fit's progress: each member's log density by epoch, or a CRF's objective.
+def history(model: NSON | CRF | LogLinear, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw a fit's progress: each member's log density by epoch, or the objective of labelings.
 
     The three heaviest members are in colour. Each keeps the weights of its best held-out epoch;
     a jump shows where it stalled, and went back to them to finish at a falling rate.
     They may hold out different rows, so compare their curves' shapes rather than their heights.
     """
-    checks.instance("model", model, NSON, CRF)
+    checks.instance("model", model, NSON, CRF, LogLinear)
     model._fitted()
     ax = single(ax)
     if isinstance(model, NSON):

@@ -20,7 +20,7 @@ _HEADROOM = 0.2  # for the legend
 
 def fan(
     forecast: Forecast,
-    row: int = 0,
+    row: int | str = 0,
     *,
     levels: Sequence[float] = (0.5, 0.8, 0.95),
     ax: "Axes | None" = None,
@@ -31,17 +31,20 @@ def fan(
 
     Args:
         forecast: From `Forecaster.forecast`, with or without evidence.
-        row: Which of its series.
+        row: Which of its series: a position, or an id as text. Commas join several: "Oslo, tea".
         levels: The masses of the bands.
         ax: Where to draw.
     """
     checks.instance("forecast", forecast, Forecast)
+    names = forecast._series_names
+    if isinstance(row, str):
+        row = checks.position("row", row, names, "series")
     if checks.integer("row", row, 0) >= len(forecast):
         raise ValueError(f"row must be below {len(forecast)}, got {row}")
     masses = np.sort([checks.number("each of levels", level, 0, 1) for level in levels])[::-1]
     ax = single(ax, (8, 3.6))
     quantiles = forecast[row].quantile([0.5, *(1 - masses) / 2, *(1 + masses) / 2])[:, 0]
-    name, past_times, past, times = forecast._in_time(row)
+    past_times, past, times = forecast._in_time(row)
     shown = -max(_HORIZONS_SHOWN * len(times), _LEAST_SHOWN)
     ax.plot(np.array(past_times[shown:]), past[shown:], ".-", color="black", markersize=3)
     ahead = np.array(times)
@@ -56,7 +59,7 @@ def fan(
         concise: Any = ConciseDateFormatter
         ax.xaxis.set_major_formatter(concise(ax.xaxis.get_major_locator(), zone))
     series = forecast._framed.series
-    ax.set(title=literal(name), xlabel=literal(series.time), ylabel=literal(series.target))
+    ax.set(title=literal(names[row]), xlabel=literal(series.time), ylabel=literal(series.target))
     bottom, top = ax.get_ylim()
     ax.set_ylim(bottom, top + _HEADROOM * (top - bottom))
     ax.legend(loc="upper left", ncols=len(masses) + 1)

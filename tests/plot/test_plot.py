@@ -184,9 +184,9 @@ def test_histories_are_drawn_as_they_were_recorded(fitted):
     assert [dot.get_offsets()[0, 1] for dot in ax.collections] == best
     drawn = [list(line.get_ydata()) for line in ax.lines]
     assert drawn == [scores[key] for scores in model.history_ for key in ("train", "validation")]
-    crf = ln.CRF()
-    crf._model, crf.history_ = object(), [3.0, 2.0]  # a real fit would compile in this process too
-    assert ln.plot.history(crf).lines[0].get_xydata().tolist() == [[1, 3], [2, 2]]
+    for other in ln.CRF(), ln.LogLinear():
+        other._model, other.history_ = object(), [3.0, 2.0]  # a real fit would have to compile
+        assert ln.plot.history(other).lines[0].get_xydata().tolist() == [[1, 3], [2, 2]]
 
 
 @pytest.mark.parametrize(

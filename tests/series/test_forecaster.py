@@ -330,11 +330,14 @@ def test_bad_tables_are_refused_with_their_cause(table, names, message):
         quick().fit(table, **NAMES | names)
 
 
-def test_a_fan_has_the_history_and_the_intervals(model):
+@pytest.mark.parametrize("row", [1, "s1"])
+def test_a_fan_has_the_history_and_the_intervals(model, row):
     plt = pytest.importorskip("matplotlib.pyplot")
     values, _ = walks(2, 70, 6)
     forecast = model.forecast(long(values))
-    ax = ln.plot.fan(forecast, 1, levels=[0.8])
+    with pytest.raises(ValueError, match="unknown series 's2'"):
+        ln.plot.fan(forecast, "s2")
+    ax = ln.plot.fan(forecast, row, levels=[0.8])
     np.testing.assert_array_equal(ax.lines[0].get_data(), [range(46, 70), values[1, -24:]])
     corners = ax.collections[0].get_paths()[0].vertices
     np.testing.assert_allclose(np.unique(corners[:, 1]), np.unique(forecast[1].interval(0.8)))

@@ -45,13 +45,18 @@ class Forecast(Posterior):
         instants = (time.replace(tzinfo=datetime.UTC) for time in ticks.astype(TIME).tolist())
         return [instant.astimezone(dates.tzinfo) for instant in instants]
 
-    def _in_time(self, row: int) -> tuple[str, list[Any], Array, list[Any]]:
-        """Return a row's series, the times and the values of its history, and the times ahead."""
+    @property
+    def _series_names(self) -> list[str]:
+        """Each row's ids, as text."""
+        ids = self._framed.series.ids.values()
+        return [", ".join(str(cells[number]) for cells in ids) for number in self._numbers]
+
+    def _in_time(self, row: int) -> tuple[list[Any], Array, list[Any]]:
+        """Return the times and the values of a row's history, and the times ahead."""
         framed, number = self._framed, self._numbers[row]
-        name = ", ".join(str(cells[number]) for cells in framed.series.ids.values())
         past = framed.past[number]
         times = self._times(framed.ticks[number])
-        return name, times[: len(past)], past, [times[len(past) + j] for j in self._columns]
+        return times[: len(past)], past, [times[len(past) + j] for j in self._columns]
 
     def to_long_frame(self, quantiles: ArrayLike = (0.05, 0.5, 0.95)) -> Any:
         """Return a frame with a row for each series and step ahead, in the library of the table.
