@@ -11,7 +11,7 @@ from builders import rewrite
 from scipy import stats
 
 import lightnson as ln
-from lightnson._estimators.forecasting.choosing import find_origins
+from lightnson._estimators.forecasting.choosing import _seasons, find_origins
 from lightnson._tables.panel import Columns, read_panel
 
 NAMES = {"target": "y", "time": "t", "id": "id"}
@@ -280,6 +280,12 @@ def test_no_held_out_value_is_in_a_training_window():
     places = np.arange(len(panel.values), dtype=float)
     seen = before.around(places + 0 * before.values, train, np.arange(-400, 7))
     assert not np.isin(panel.around(places, held, np.arange(1, 7)), seen).any()
+
+
+def test_a_history_may_be_longer_than_the_stretch_in_which_seasons_are_sought():
+    wave = np.sin(2 * np.pi * np.arange(9000) / 24)
+    panel = read_panel(long([wave]), Columns.of("y", "t", "id", None))
+    assert _seasons(panel, 4000, np.random.default_rng(0)) == [24]
 
 
 def test_it_is_saved_and_pickled_with_its_answers(model, tmp_path):

@@ -288,8 +288,6 @@ def test_a_marker_is_known_but_does_not_hide_the_end_of_the_range(line, n_marked
     lower, upper = (ends[:, 0] for ends in p.interval())
     assert p.extrapolated.tolist() == [True, True, n_marked == 5]
     assert ((lower < [20, 20, 5]) & (upper > [40, 100, 5])).all()
-    if n_marked == 100 and not (upper[:2] > [60, 200]).all():
-        pytest.xfail("a marker in a sixth of the rows flattens the process's trend")
     assert (upper[:2] > [60, 200]).all()
 
 
