@@ -69,15 +69,11 @@ class Guard:
     level_variances: Array  # (drifts,) of each series' levels, over the plain member's variance
 
     @cached_property
-    def _doubts(self) -> tuple[Array, Array]:
-        """Each compact column's variance for a squared deviation beyond its range, and if unknown.
-
-        A frequent marker can make the deviation longer than the range of the other values.
-        """
+    def _trend_variances(self) -> Array:
+        """What each compact column adds for each squared deviation beyond its range."""
         edges = np.where(np.isfinite(self.inputs.edges), self.inputs.edges, 0)
         ranges = np.diff(decompress(edges), axis=0)[0]
-        effects = _TREND_DOUBT**2 * self.process.effects(*edges)
-        return effects / np.where(ranges > 0, ranges, 1) ** 2, effects / np.maximum(ranges, 1) ** 2
+        return _TREND_DOUBT**2 * self.process.effects(*edges) / np.maximum(ranges, 1) ** 2
 
     def _unlearned_gaps(self, x: Array) -> Array:
         return gaps_in(x, self.inputs.n_levels) & (self.gap_states == UNLEARNED)
@@ -113,12 +109,11 @@ class Guard:
             views = process.with_nearest_views(views, unlearned[:, process.views.columns])
             filled = process.covariance.scaled(views)
         (usual,) = process.usual
-        trend_variances, unknown_variances = self._doubts
 
         is_known = x == x
         beyond = np.where(is_known, decompress(x) - decompress(near), 0)
         within = process.variance(filled, backend.similarity) / usual
-        trends = beyond**2 @ trend_variances / usual
+        trends = beyond**2 @ self._trend_variances / usual
         # Whatever an input has done so far, a row at the far end of its span is unfamiliar.
         reach = np.where(x < near, *inputs.margins)
         outside = changed + (np.abs(x - near) / reach).max(axis=1, initial=0, where=is_known)
@@ -130,7 +125,7 @@ class Guard:
         with_gaps = distance + gaps @ (gap_noise * (self.gap_states == THIN))
         is_thin = self._has_level(x, THIN).any(axis=1)
         width = np.maximum(with_gaps, is_thin * _THIN_WIDTH**2)
-        hidden = unlearned @ unknown_variances / usual
+        hidden = unlearned @ self._trend_variances / usual
         hidden += gaps @ (gap_noise * (self.gap_states == LEARNED))
         # The covariance was learned near the data, and may promise too much far from it.
         untested = within * (np.clip(np.sqrt(within), 1, _MOST_UNTESTED) - 1)

@@ -72,6 +72,14 @@ def _is_outlier(x: Array) -> Array:
     return np.abs(z) > bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
 
 
+def _without_markers(values: Array) -> Array:
+    """Return a column's known values but for its markers, however many rows those fill."""
+    distinct, counts = np.unique(values, return_counts=True)
+    centre, scale = location_and_scale(distinct)
+    apart = _is_outlier(compress(standardised(distinct, centre, scale or 1, _MOST_DEVIATIONS)))
+    return values[~np.isin(values, distinct[apart & (counts >= _LEAST_MARKED_ROWS)])]
+
+
 def fit_span(x: Array) -> tuple[Span, list[float]]:
     """Return the span of compact values, and their markers.
 
@@ -117,7 +125,7 @@ class Number:
     def fit(cls, values: Array, cyclic: bool = False) -> "Number":
         """Find the scale of a column of float64. A `cyclic` one has no trend to extrapolate."""
         known = values[~np.isnan(values)]
-        centre, scale = location_and_scale(known) if len(known) else (0.0, 0.0)
+        centre, scale = location_and_scale(_without_markers(known)) if len(known) else (0.0, 0.0)
         if not scale:
             return cls(centre, 0.0, 0.0)
         z = standardised(known, centre, scale, _MOST_DEVIATIONS)

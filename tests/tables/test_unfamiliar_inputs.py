@@ -291,6 +291,17 @@ def test_a_marker_is_known_but_does_not_hide_the_end_of_the_range(line, n_marked
     assert (upper[:2] > [60, 200]).all()
 
 
+@pytest.mark.parametrize(("marker", "n_marked"), [(-999, 800), (99_999, 3000)])
+def test_a_marker_in_most_rows_does_not_flatten_the_other_values(line, marker, n_marked):
+    x, y = line
+    noise = np.random.default_rng(1).normal(size=n_marked)
+    model = quick().fit(np.vstack([x, np.full((n_marked, 1), marker)]), np.append(y, 5 + noise))
+    with pytest.warns(UserWarning, match="far outside"):
+        p = model.posterior([[1], [5], [9], [marker], [30]])
+    np.testing.assert_allclose(p.mean()[:4, 0], [2, 10, 18, 5], atol=0.5)
+    assert p.extrapolated.tolist() == [False] * 4 + [True]
+
+
 @pytest.mark.filterwarnings("ignore:.*so their answers are guesses")
 def test_a_curved_trend_is_followed_on_both_sides(line):
     x, y = line
