@@ -9,7 +9,7 @@ from lightnson.backends.arrays import Array
 
 from .scaling import bulk_reach, location_and_scale
 
-_LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
+LINEAR_REACH = 4.0  # deviations; beyond them a number grows by its logarithm
 _FARTHEST = 1e6  # times the range; so far out, a greater distance changes nothing
 _MOST_DEVIATIONS = 1e30  # a logarithmic view divides by as little as 1e-6, and must fit float32
 # An outlier lies this many times farther out than all but this share of a column's values.
@@ -29,13 +29,13 @@ _FEW_ROWS = 20  # the range of so few says little, so far is twice as far
 
 def compress(z: Array) -> Array:
     """Return standardised values in compact units, whose tails are logarithmic."""
-    inside = np.minimum(np.maximum(z, -_LINEAR_REACH), _LINEAR_REACH)
+    inside = np.minimum(np.maximum(z, -LINEAR_REACH), LINEAR_REACH)
     return inside + np.arcsinh(z - inside)
 
 
 def decompress(x: Array) -> Array:
     """Undo `compress`."""
-    inside = np.minimum(np.maximum(x, -_LINEAR_REACH), _LINEAR_REACH)
+    inside = np.minimum(np.maximum(x, -LINEAR_REACH), LINEAR_REACH)
     return inside + np.sinh(x - inside)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightnson._tables.numbers import decompress
+from lightnson._tables.numbers import LINEAR_REACH, decompress
 from lightnson.backends.arrays import Array
 
 # An input gets a logarithmic view if, measured from its least value, its last percentile lies so
@@ -118,6 +118,12 @@ class Features(NamedTuple):
         return self.expansion(x.dtype).apply(x, dtype)
 
 
+def _centred_map(known: Array, origin: float, width: float) -> tuple[float, ...]:
+    """Return the map of a logarithmic view, with the shift and the scale that standardise it."""
+    view = _log_view(known, origin, width)
+    return origin, width, float(np.median(view)), max(float(view.std()), 1.0)
+
+
 def _log_map(known: Array) -> tuple[float, ...] | None:
     """Return the map of a logarithmic view, for compact values that span orders of magnitude."""
     values = decompress(known.astype(np.float64))
@@ -126,9 +132,7 @@ def _log_map(known: Array) -> tuple[float, ...] | None:
     width, decile, top = np.quantile(distances, [_LINEAR_SHARE, 0.1, 0.99], method="nearest")
     if top < _ORDERS_OF_MAGNITUDE * decile:
         return None
-    width = max(width, _LEAST_LINEAR_WIDTH)
-    view = _log_view(known, origin, width)
-    return origin, width, float(np.median(view)), max(float(view.std()), 1.0)
+    return _centred_map(known, origin, max(width, _LEAST_LINEAR_WIDTH))
 
 
 def plan_features(
@@ -163,6 +167,10 @@ def plan_features(
             continue
         known = x[~np.isnan(x[:, j]), j]
         distinct = np.unique(known)
+        if len(distinct) > 1 and abs(np.median(known)) > LINEAR_REACH:
+            # Most rows hold a marker. As it is, it would push every unit of the first layer aside.
+            log_maps[j] = _centred_map(known, 0.0, 1.0)
+            continue
         if len(distinct) > 2 and (log_map := _log_map(known)):
             log_maps[j] = log_map
         if len(distinct) > 2 and j not in log_maps:
