@@ -67,8 +67,7 @@ class Span(NamedTuple):
     far_high: float
 
 
-def _is_outlier(x: Array) -> Array:
-    z = decompress(x)
+def _is_outlier(z: Array) -> Array:
     return np.abs(z) > bulk_reach(z, _OUTLIER_GAP, _OUTLIER_SHARE)
 
 
@@ -76,7 +75,7 @@ def _without_markers(values: Array) -> Array:
     """Return a column's known values but for its markers, however many rows those fill."""
     distinct, counts = np.unique(values, return_counts=True)
     centre, scale = location_and_scale(distinct)
-    apart = _is_outlier(compress(standardised(distinct, centre, scale or 1, _MOST_DEVIATIONS)))
+    apart = _is_outlier(standardised(distinct, centre, scale or 1, _MOST_DEVIATIONS))
     return values[~np.isin(values, distinct[apart & (counts >= _LEAST_MARKED_ROWS)])]
 
 
@@ -86,9 +85,9 @@ def fit_span(x: Array) -> tuple[Span, list[float]]:
     A marker, such as 9999 for "unknown", lies as far out as an outlier, but fills enough rows to
     be learned. It is familiar itself, but the values between it and the rest are not.
     """
-    x = x[~_is_outlier(x)]
+    x = x[~_is_outlier(decompress(x))]
     distinct, counts = np.unique(x, return_counts=True)
-    apart = _is_outlier(distinct)
+    apart = _is_outlier(decompress(distinct))
     markers = distinct[apart & (counts >= _LEAST_MARKED_ROWS)]
     x = x[~np.isin(x, distinct[apart])]
     low, far_low = _upper_ends(-x)
